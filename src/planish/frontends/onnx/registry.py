@@ -1,0 +1,55 @@
+"""Which function decodes which operator.
+
+A decoder takes the node's inputs by position (None for one left out) and its attributes by
+keyword, with the specification's defaults. One that declares the keyword `node` gets a `Context`.
+It returns a tensor or a sequence of them; outputs that the node does not name are dropped.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from planish.ops.builder import Builder
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a decoder may need beside inputs and attributes."""
+
+    graph: Builder
+    opset: int
+    output_count: int
+
+
+@dataclass(frozen=True)
+class Decoder:
+    since: int
+    function: Callable[..., Any]
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+
+_decoders: dict[tuple[str, str], list[Decoder]] = {}
+
+
+def operator(name: str, *, since: int = 1, domain: str = "") -> Callable[[F], F]:
+    """Register a decoder for the opsets from `since` up to that of the next decoder."""
+
+    def register(function: F) -> F:
+        _decoders.setdefault((domain, name), []).append(Decoder(since, function))
+        return function
+
+    return register
+
+
+def find(domain: str, name: str, opset: int) -> Decoder | None:
+    fitting = [decoder for decoder in _decoders.get((domain, name), ()) if decoder.since <= opset]
+    return max(fitting, key=lambda decoder: decoder.since, default=None)

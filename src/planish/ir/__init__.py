@@ -1,0 +1,1 @@
+"""The intermediate representation (private): types, sizes, expressions and graphs."""

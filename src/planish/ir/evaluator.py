@@ -1,0 +1,257 @@
+"""The meaning of every primitive, in NumPy.
+
+It is the oracle for passes and back ends, and finds the few values that decide a graph's
+structure. It is never the way a model runs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from planish.errors import ExecutionError, InputError
+from planish.ir import dims, scalar
+from planish.ir.dims import Index, Symbol
+from planish.ir.dtypes import Array, DType
+from planish.ir.expr import (
+    TRUE,
+    Apply,
+    Bitcast,
+    Cast,
+    Check,
+    Computed,
+    Const,
+    Expr,
+    Load,
+    Position,
+    Select,
+    Value,
+)
+from planish.ir.graph import Compute, Graph, Map, Node, ReadSizes, Requirement, Scan, Scatter, Sort
+from planish.ir.reductions import Attend, Dot, Reduce
+from planish.ir.scalar import Op
+from planish.ir.terms import Term
+
+_DIM_OPS = {
+    dims.FloorDiv: np.floor_divide,
+    dims.Mod: np.mod,
+    dims.Min: np.minimum,
+    dims.Max: np.maximum,
+}
+
+
+def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    evaluator = Evaluator(dict(graph.constants), {})
+    return evaluator.run(graph, inputs)
+
+
+def holds(condition: Expr, sizes: Mapping[Symbol, int]) -> bool:
+    """Decide a condition on sizes."""
+    return bool(_Elements(Evaluator({}, dict(sizes)), ()).of(condition))
+
+
+def check_requirements(
+    requirements: Sequence[Requirement], sizes: Mapping[Symbol, int]
+) -> list[Requirement]:
+    """Raise InputError for the first that fails; return those whose sizes are not yet known."""
+    undecided = []
+    for requirement in requirements:
+        if not requirement.condition.variables <= sizes.keys():
+            undecided.append(requirement)
+        elif not holds(requirement.condition, sizes):
+            raise InputError(requirement.explain(sizes))
+    return undecided
+
+
+class Evaluator:
+    """The state of one run: every tensor and size so far."""
+
+    def __init__(self, arrays: dict[Value, Any], sizes: dict[Symbol, int]) -> None:
+        self.arrays = arrays
+        self.sizes = sizes
+
+    def bind(self, value: Value, array: Any) -> None:
+        self.arrays[value] = array
+        for dim, size in zip(value.shape, array.shape, strict=True):
+            if isinstance(dim, Symbol):
+                self.sizes[dim] = size
+
+    def run(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+        for value, array in zip(graph.inputs, inputs, strict=True):
+            self.bind(value, array)
+        pending = check_requirements(graph.requirements, self.sizes)
+        for node in graph.nodes:
+            self.execute(node)
+            if not isinstance(node, Compute):
+                pending = check_requirements(pending, self.sizes)
+        return [self.arrays[value] for value in graph.outputs]
+
+    def execute(self, node: Node) -> None:
+        if isinstance(node, Compute):
+            with np.errstate(all="ignore"):
+                result = self._compute(node)
+                self.arrays[node.output] = result.astype(node.output.dtype.numpy, order="C")
+        elif isinstance(node, ReadSizes):
+            sizes = self.arrays[node.source].ravel().tolist()
+            self.sizes.update(zip(node.symbols, sizes, strict=True))
+        else:
+            raise NotImplementedError(type(node).__name__)
+
+    def _compute(self, node: Compute) -> Array:
+        shape = [dims.evaluate(dim, self.sizes) for dim in node.output.shape]
+        if 0 in shape:
+            return np.empty(shape, node.output.dtype.compute.numpy)
+        elements = _Elements(self, node.origins)
+        body = elements.dense(node.body, dims.indices_in(node.axes)).reshape(shape)
+        match node:
+            case Map():
+                return body
+            case Scan():
+                running: Array = scalar.NUMPY_FUNCTIONS[node.op].accumulate(body, node.axis)
+                return running
+            case Sort(descending=False):
+                return np.argsort(body, node.axis, kind="stable")
+            case Sort():
+                order = np.argsort(np.flip(body, node.axis), node.axis, kind="stable")
+                return shape[node.axis] - 1 - np.flip(order, node.axis)
+            case Scatter():
+                return self._scatter(node, body.copy(), elements)
+        raise NotImplementedError(type(node).__name__)
+
+    def _scatter(self, node: Scatter, result: Array, elements: _Elements) -> Array:
+        if any(elements.extent(index) == 0 for index in node.over):
+            return result
+        offset = dims.flatten(node.target, node.output.shape)
+        mask, offsets, updates = (
+            elements.dense(term, node.over).ravel() for term in (node.mask, offset, node.update)
+        )
+        if node.op is None:
+            result.reshape(-1)[offsets[mask]] = updates[mask]
+        else:
+            scalar.NUMPY_FUNCTIONS[node.op].at(result.reshape(-1), offsets[mask], updates[mask])
+        return result
+
+
+class _Elements:
+    """Evaluates terms for every index at once: each index has an array axis of its own."""
+
+    def __init__(self, state: Evaluator, origins: Sequence[str]) -> None:
+        self.state = state
+        self.origins = origins
+        self.axis_of: dict[Index, int] = {}
+        self.done: dict[Term, Array] = {}
+
+    def extent(self, index: Index) -> int:
+        return max(dims.evaluate(index.extent, self.state.sizes), 0)
+
+    def axis(self, index: Index) -> int:
+        """Axes count from the end, as broadcasting does."""
+        return self.axis_of.setdefault(index, -1 - len(self.axis_of))
+
+    def of(self, term: Any) -> Array:
+        if isinstance(term, int):
+            return np.array(term, np.int64)
+        if term not in self.done:
+            self.done[term] = np.asarray(self._evaluate(term))
+        return self.done[term]
+
+    def dense(self, term: Any, order: Sequence[Index]) -> Array:
+        """Return the term's values with exactly one axis for each index of `order`."""
+        axes = [self.axis(index) for index in order]
+        array = self.of(term)
+        array = array.reshape((1,) * (len(self.axis_of) - array.ndim) + array.shape)
+        array = np.moveaxis(array, axes, range(len(axes)))
+        array = array.reshape(array.shape[: len(axes)])
+        return np.broadcast_to(array, [self.extent(index) for index in order])
+
+    def spread(self, array: Array, order: Sequence[Index]) -> Array:
+        """The inverse of `dense`."""
+        axes = [self.axis(index) for index in order]
+        array = array.reshape(array.shape + (1,) * (len(self.axis_of) - array.ndim))
+        return np.moveaxis(array, range(len(axes)), axes)
+
+    def _evaluate(self, term: Term) -> Any:
+        match term:
+            case Symbol():
+                return np.int64(self.state.sizes[term])
+            case Index():
+                return self.spread(np.arange(self.extent(term)), [term])
+            case dims.Sum():
+                return sum(
+                    math.prod(map(self.of, atoms), start=np.int64(scale))
+                    for atoms, scale in term.terms
+                )
+            case dims.Binary():
+                with np.errstate(all="ignore"):
+                    return _DIM_OPS[type(term)](self.of(term.left), self.of(term.right))
+            case Position() | Computed():
+                return self.of(term.children[0])
+            case Const():
+                return term.array
+            case Load():
+                return self._load(term).astype(term.dtype.numpy, copy=False)
+            case Apply():
+                return scalar.compute(term.op, *map(self.of, term.operands))
+            case Select():
+                return np.where(*map(self.of, term.children))
+            case Cast():
+                return scalar.convert(self.of(term.operand), term.to)
+            case Bitcast():
+                return self.of(term.operand).view(term.dtype.numpy)
+            case Check():
+                if not self.of(term.ok).all():
+                    raise ExecutionError(term.fault.describe(self.origins))
+                return self.of(term.result)
+            case Reduce():
+                return self._reduce(term)
+            case Dot():
+                return self._dot(term)
+            case Attend():
+                return self.of(term.spelled_out())
+        raise NotImplementedError(type(term).__name__)
+
+    def _load(self, load: Load) -> Array:
+        array = self.state.arrays[load.value]
+        if load.mask is TRUE and load.index == dims.axes(load.value.shape) and array.size:
+            order = dims.indices_in(load.index)
+            return self.spread(array.reshape([self.extent(index) for index in order]), order)
+        mask = self.of(load.mask)
+        index = [np.where(mask, self.of(i), 0) for i in load.index]
+        if array.size == 0:
+            return np.zeros(np.broadcast_shapes(*(i.shape for i in index)), array.dtype)
+        if any((i < 0).any() for i in index):
+            raise IndexError(f"a negative index into {load.value}")
+        return np.where(mask, array[tuple(index)], np.zeros((), array.dtype))
+
+    def _free(self, term: Expr) -> list[Index]:
+        return sorted(dims.indices_in(term.variables), key=self.axis)
+
+    def _reduce(self, term: Reduce) -> Array:
+        kept = self._free(term)
+        body = self.dense(term.body, [*kept, *term.over])
+        accumulator = DType.float64 if term.dtype.is_float and term.op is Op.add else term.dtype
+        result = scalar.NUMPY_FUNCTIONS[term.op].reduce(
+            body,
+            axis=tuple(range(len(kept), body.ndim)),
+            dtype=accumulator.numpy,
+            initial=scalar.identity(term.op, term.dtype),
+        )
+        return self.spread(np.asarray(result, term.dtype.numpy), kept)
+
+    def _dot(self, term: Dot) -> Array:
+        kept = self._free(term)
+        rows = [index for index in kept if index not in term.right.variables]
+        columns = [index for index in kept if index not in term.left.variables]
+        batch = [index for index in kept if index not in rows + columns]
+
+        def matrices(operand: Expr, *groups: Sequence[Index]) -> Array:
+            array = self.dense(operand, [index for group in groups for index in group])
+            return array.reshape([math.prod(map(self.extent, group)) for group in groups])
+
+        left = matrices(term.left, batch, rows, term.over)
+        right = matrices(term.right, batch, term.over, columns)
+        order = [*batch, *rows, *columns]
+        return self.spread((left @ right).reshape([self.extent(i) for i in order]), order)

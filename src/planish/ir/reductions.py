@@ -1,0 +1,127 @@
+"""Expressions that loop: plain reductions, and the two kinds that have a tuned schedule.
+
+A matrix product and a convolution are both a `Dot`; they differ only in how they index.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from planish.ir import dims, scalar
+from planish.ir.dims import Dim, Index
+from planish.ir.dtypes import DType
+from planish.ir.expr import Expr, apply, const, is_nan, select
+from planish.ir.scalar import Op
+from planish.ir.terms import substitute, walk
+
+
+class Reduction(Expr):
+    """An expression that binds the indices it runs `over`."""
+
+    over: tuple[Index, ...]
+
+    def _bind(self, over: tuple[Index, ...], *children: Expr) -> None:
+        self.over = over
+        self.dtype = children[0].dtype
+        self._adopt(*children)
+        self.variables -= frozenset(over)
+
+    @property
+    def extent(self) -> Dim:
+        return dims.product(index.extent for index in self.over)
+
+
+class Reduce(Reduction):
+    """The `add`, `mul`, `min` or `max` of `body`, in any order."""
+
+    def __init__(self, op: Op, over: tuple[Index, ...], body: Expr) -> None:
+        self.op, self.body = op, body
+        self._bind(over, body)
+
+    def rebuild(self, children: list[Any]) -> Expr:
+        return Reduce(self.op, self.over, children[0])
+
+
+class Dot(Reduction):
+    """The sum of `left * right`, floats whose values fit `precision` or may be rounded to it."""
+
+    def __init__(self, over: tuple[Index, ...], left: Expr, right: Expr, precision: DType) -> None:
+        self.left, self.right, self.precision = left, right, precision
+        self._bind(over, left, right)
+
+    def rebuild(self, children: list[Any]) -> Expr:
+        return Dot(self.over, children[0], children[1], self.precision)
+
+    def spelled_out(self) -> Expr:
+        return Reduce(Op.add, self.over, self.left * self.right)
+
+
+class Attend(Reduction):
+    """The sum of `softmax(score) * value` over one index, that of the keys.
+
+    `score` holds exactly one `Dot`, of query and key; the rest of it is scale, mask and bias.
+    With `zero_nan`, weights that come out NaN (as those of a row of -inf do) count as zero.
+    """
+
+    def __init__(
+        self, over: tuple[Index, ...], score: Expr, value: Expr, precision: DType, zero_nan: bool
+    ) -> None:
+        self.score, self.value = score, value
+        self.precision, self.zero_nan = precision, zero_nan
+        self._bind(over, score, value)
+
+    def rebuild(self, children: list[Any]) -> Expr:
+        return Attend(self.over, children[0], children[1], self.precision, self.zero_nan)
+
+    def spelled_out(self) -> Expr:
+        [key] = self.over
+
+        def score(at: Dim) -> Expr:
+            return substitute(self.score, {key: at})
+
+        peak = reduce(Op.max, [key.extent], score)
+        total = reduce(Op.add, [key.extent], lambda at: apply(Op.exp, score(at) - peak))
+        weight = apply(Op.exp, self.score - peak) / total
+        if self.zero_nan:
+            weight = select(is_nan(weight), 0, weight)
+        return Dot(self.over, weight, self.value, self.precision)
+
+
+def reduce(op: Op, extents: Sequence[Dim], element: Callable[..., Expr]) -> Expr:
+    """Combine `element(*index)` over every index within `extents`."""
+    index = dims.fresh_indices(extents)
+    body = element(*index)
+    if 0 in extents:
+        return const(scalar.identity(op, body.dtype), body.dtype)
+    over = dims.indices_in(index)
+    return Reduce(op, over, body) if over else body
+
+
+def dot(
+    extents: Sequence[Dim], factors: Callable[..., tuple[Expr, Expr]], precision: DType
+) -> Expr:
+    """Sum the products of `factors(*index)`. Weights, if any, go on the right."""
+    index = dims.fresh_indices(extents)
+    left, right = factors(*index)
+    if 0 in extents:
+        return const(0, left.dtype)
+    over = dims.indices_in(index)
+    if not over:
+        return left * right
+    return (
+        Dot(over, left, right, precision)
+        if left.dtype.is_float
+        else Reduce(Op.add, over, left * right)
+    )
+
+
+def reductions_in(x: Expr) -> list[Reduction]:
+    """Return every reduction, the outermost first."""
+    found = walk(x, enter=lambda term: isinstance(term, Expr) or term.reads_memory)
+    return [term for term in found if isinstance(term, Reduction)]
+
+
+def anchor_of(x: Expr) -> Dot | Attend | None:
+    """Return the reduction that decides the schedule of a kernel that computes `x`."""
+    return next((r for r in reductions_in(x) if isinstance(r, Dot | Attend)), None)

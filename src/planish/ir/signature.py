@@ -1,0 +1,49 @@
+"""A model as a front end hands it over: its ports, and a way to build its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from planish.ir.assumptions import Assumptions
+from planish.ir.graph import Graph
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output of a program.
+
+    A dimension is a size, a name, or None if nothing is known of it; `shape` is None if even the
+    rank is unknown.
+    """
+
+    name: str
+    dtype: np.dtype[Any] | None
+    shape: tuple[int | str | None, ...] | None
+
+    def admits(self, shape: Sequence[int]) -> bool:
+        """Tell whether a tensor of this shape has the right rank and fixed sizes."""
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        fixed = all(size == actual for size, actual in pairs if isinstance(size, int))
+        return fixed and len(shape) == len(self.shape)
+
+
+class Source(Protocol):
+    """A model that has been read and found to be supported."""
+
+    @property
+    def inputs(self) -> tuple[Port, ...]: ...
+
+    @property
+    def outputs(self) -> tuple[Port, ...]: ...
+
+    def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Assumptions]:
+        """Return a graph that suits these inputs, or with none the likeliest.
+
+        Its inputs are named after the ports. Raises NeedsExampleError if there is no likeliest.
+        """

@@ -1,0 +1,305 @@
+"""A graph under construction, and the tensors that builders hand to each other."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from planish.errors import ModelError
+from planish.ir import dims, expr
+from planish.ir.assumptions import Assumptions, NeedsExampleError
+from planish.ir.dims import Dim, Shape, Symbol
+from planish.ir.dtypes import Array, DType
+from planish.ir.evaluator import Evaluator, holds
+from planish.ir.expr import FALSE, TRUE, Const, Expr, Load, Operand, Value
+from planish.ir.graph import Compute, Graph, Map, Node, ReadSizes, Requirement
+from planish.ir.reductions import Reduce, Reduction
+from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of
+
+MOST_KNOWN_ELEMENTS = 32
+"""Tensors up to this size carry their elements as expressions, so shape arithmetic vanishes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value, and the builder that it belongs to. Indexing it gives an expression."""
+
+    graph: Builder
+    value: Value
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.value.shape)
+
+    @property
+    def size(self) -> Dim:
+        return self.value.size
+
+    @property
+    def elements(self) -> tuple[Expr, ...] | None:
+        """The elements in row-major order, if they are few and depend on sizes alone."""
+        return self.graph.known.get(self.value)
+
+    def __getitem__(self, index: Dim | Sequence[Dim]) -> Expr:
+        """Load an element; the index must be in range."""
+        element = expr.load(self.value, index if isinstance(index, Sequence) else (index,))
+        return self.graph.fold(element) if self.elements else element
+
+    def __iter__(self) -> Iterator[Expr]:
+        raise TypeError("a tensor is not iterable")
+
+    def padded(self, index: Sequence[Dim], fill: Operand = 0) -> Expr:
+        """Load an element, or give `fill` if the index is out of range."""
+        return expr.branch(expr.in_range(index, self.shape), self[index], fill)
+
+
+class Builder:
+    """Collects nodes, and the assumptions under which they mean what the model means.
+
+    `example` is the inputs of the call that this graph is for, if there has been one.
+    """
+
+    def __init__(self, example: Mapping[str, Any] | None = None) -> None:
+        self.origin = ""
+        """The name of the model's node that is being built."""
+        self.known: dict[Value, tuple[Expr, ...]] = {}
+        self.assumptions = Assumptions()
+        self._example = example
+        self._example_sizes: dict[Symbol, int] = {}
+        self._input_symbols: set[Symbol] = set()
+        self._inputs: list[Value] = []
+        self._constants: dict[Value, Array] = {}
+        self._nodes: list[Node] = []
+        self._requirements: dict[Expr, Requirement] = {}
+        self._producers: dict[Value, Node] = {}
+        self._symbol_numbers = itertools.count()
+
+    # Sources
+
+    def input(self, name: str, dtype: DType, shape: Sequence[Dim]) -> Tensor:
+        value = Value(dtype, tuple(shape), name)
+        self._inputs.append(value)
+        self._input_symbols |= variables_of(*shape)
+        if self._example is not None:
+            pairs = zip(shape, self._example[name].shape, strict=True)
+            self._example_sizes |= {dim: size for dim, size in pairs if isinstance(dim, Symbol)}
+        return Tensor(self, value)
+
+    def weight(self, array: Array, name: str = "") -> Tensor:
+        """Add a constant whose elements never become part of the code."""
+        value = Value(DType.of(array.dtype), array.shape, name)
+        self._constants[value] = array
+        return Tensor(self, value)
+
+    def constant(self, data: Any, dtype: DType | None = None, name: str = "") -> Tensor:
+        """Add a constant; a small one may become literals."""
+        tensor = self.weight(np.asarray(data, dtype.numpy if dtype else None), name)
+        array = self._constants[tensor.value]
+        if array.size <= MOST_KNOWN_ELEMENTS and tensor.dtype is not DType.string:
+            self.known[tensor.value] = tuple(expr.const(x, tensor.dtype) for x in array.flat)
+        return tensor
+
+    def symbol(self, *, signed: bool = False) -> Symbol:
+        """Return a new size, for a node to bind at run time."""
+        return Symbol(f"#{next(self._symbol_numbers)}", signed)
+
+    # Nodes
+
+    def emit(self, node: Node) -> list[Tensor]:
+        node = replace(node, origins=(self.origin,) if self.origin else ())
+        self._nodes.append(node)
+        self._producers |= dict.fromkeys(node.outputs, node)
+        return [Tensor(self, value) for value in node.outputs]
+
+    def map(self, shape: Sequence[Dim], dtype: DType, element: Callable[..., Operand]) -> Tensor:
+        """Make the tensor whose element at each index is `element(*index)`."""
+        if dtype is DType.string:
+            raise ModelError("this operator does not take strings")
+        output = Value(dtype, tuple(shape))
+        body = expr.as_expr(element(*dims.axes(shape)), dtype)
+        if body.dtype is not dtype.compute:
+            raise TypeError(f"a {body.dtype} expression for a {dtype} tensor")
+        node = Map(output, body)
+        if (elements := self._elements(node)) is not None:
+            self.known[output] = elements
+            if len(set(elements)) == 1:
+                node = Map(output, elements[0])
+        return self.emit(node)[0]
+
+    def fold(self, x: Expr) -> Expr:
+        """Replace the loads of known elements."""
+
+        def known_element(term: Term, visit: Visit) -> Any:
+            if isinstance(term, Load) and (elements := self.known.get(term.value)):
+                at = dims.flatten([visit(i) for i in term.index], term.value.shape)
+                if isinstance(at, int) or len(set(elements)) == 1:
+                    element = elements[at % len(elements) if isinstance(at, int) else 0]
+                    return expr.select(visit(term.mask), element, 0)
+            if isinstance(term, Reduce) and isinstance(term.extent, int):
+                return visit(_unrolled(term)) if self._is_small_and_known(term) else None
+            return None if term.reads_memory else term
+
+        return rewrite(x, known_element)
+
+    def _is_small_and_known(self, term: Reduce) -> bool:
+        loads_known = all(load.value in self.known for load in expr.loads_in(term))
+        return loads_known and dims.estimate(term.extent) <= MOST_KNOWN_ELEMENTS
+
+    def _elements(self, node: Map) -> tuple[Expr, ...] | None:
+        shape, dtype = node.output.shape, node.output.dtype
+        static = [size for size in shape if isinstance(size, int)]
+        if len(static) < len(shape) or dims.estimate(node.output.size) > MOST_KNOWN_ELEMENTS:
+            return None
+        if any(value not in self.known for value in node.inputs):
+            return None
+        elements = []
+        for index in np.ndindex(*static):
+            element = self.fold(node.inlined(Load(node.output, index, TRUE)))
+            if element.reads_memory or isinstance(element, Reduction):
+                return None
+            elements.append(expr.cast(element, dtype))
+        return tuple(elements)
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        """Collect the nodes of an inner graph; call `finish` before leaving."""
+        outer = self._nodes, self._requirements
+        self._nodes, self._requirements = [], {}
+        try:
+            yield
+        finally:
+            self._nodes, self._requirements = outer
+
+    def finish(self, outputs: Sequence[Tensor], inputs: Sequence[Value] | None = None) -> Graph:
+        """Return the graph: the model's, or with `inputs` a nested one."""
+        return Graph(
+            tuple(self._inputs if inputs is None else inputs),
+            tuple(self._nodes),
+            tuple(tensor.value for tensor in outputs),
+            self._constants if inputs is None else {},
+            tuple(self._requirements.values()),
+        ).pruned()
+
+    # Facts that are known only at run time
+
+    def require(self, condition: Expr, message: str, *shown: Dim | Shape) -> None:
+        """Make it an error if a condition on sizes fails. `message` has a {} for each shown."""
+        if condition is FALSE:
+            raise ModelError(Requirement(condition, message, shown).explain())
+        if condition is not TRUE:
+            place = f"node {self.origin!r}: ".replace("{", "{{").replace("}", "}}")
+            requirement = Requirement(condition, place * bool(self.origin) + message, shown)
+            self._requirements.setdefault(condition, requirement)
+
+    def decide(self, condition: Expr, *, likely: bool) -> bool | None:
+        """Settle a condition on sizes; a call for which it is otherwise gets another graph.
+
+        Returns None if it depends on data, for then nothing can be assumed.
+        """
+        if isinstance(condition, Const):
+            return bool(condition.value)
+        if not condition.variables <= self._input_symbols:
+            return None
+        conditions = self.assumptions.conditions
+        if condition not in conditions:
+            guess = likely if self._example is None else holds(condition, self._example_sizes)
+            conditions[condition] = guess
+        return conditions[condition]
+
+    def static(self, dim: Dim) -> int:
+        """Return a size as a number; a call with another gets another graph."""
+        if isinstance(dim, int):
+            return dim
+        if not dim.variables <= self._input_symbols:
+            raise ModelError("a size that decides the graph's structure depends on data")
+        if self._example is None:
+            raise NeedsExampleError
+        size = dims.evaluate(dim, self._example_sizes)
+        self.assumptions.conditions[expr.equal(dim, size)] = True
+        return size
+
+    def sizes(self, tensor: Tensor, *, signed: bool = True) -> list[Dim]:
+        """Return the elements of an integer tensor as dims, reading them at run time if need be."""
+        count = self.static(tensor.size)
+        known = [_as_size(x) for x in tensor.elements or ()]
+        if len(known) == count and None not in known:
+            return [dim for dim in known if dim is not None]
+        source = self.map(tensor.shape, DType.int64, lambda *i: expr.cast(tensor[i], DType.int64))
+        symbols = [self.symbol(signed=signed) for _ in range(count)]
+        self.emit(ReadSizes(source.value, tuple(symbols)))
+        return list(symbols)
+
+    def array(self, tensor: Tensor) -> Array:
+        """Return the value of a tensor that decides structure, such as a list of axes.
+
+        If it comes from inputs, a call that feeds other values gets another graph.
+        """
+        if tensor.value in self._constants:
+            return self._constants[tensor.value]
+        elements = tensor.elements
+        if elements is not None and all(isinstance(x, Const) for x in elements):
+            values = [x.value for x in elements if isinstance(x, Const)]
+            return np.array(values, tensor.dtype.numpy).reshape([*map(self.static, tensor.shape)])
+        evaluator = Evaluator(dict(self._constants), {})
+        for node in self._ancestors(tensor.value, evaluator):
+            for symbol in variables_of(*node.terms, *node.output.shape):
+                if isinstance(symbol, Symbol):
+                    evaluator.sizes[symbol] = self.static(symbol)
+            evaluator.execute(node)
+        result: Array = evaluator.arrays[tensor.value]
+        return result
+
+    def ints(self, tensor: Tensor) -> list[int]:
+        return [int(x) for x in self.array(tensor).flat]
+
+    def _ancestors(self, value: Value, evaluator: Evaluator) -> list[Compute]:
+        """Return the nodes that `value` needs, in order, and give `evaluator` their inputs."""
+        needed, pending = {value}, [value]
+        while pending:
+            source = pending.pop()
+            node = self._producers.get(source)
+            if isinstance(node, Compute):
+                pending += set(node.inputs) - needed
+                needed.update(node.inputs)
+            elif source in self._inputs:
+                evaluator.bind(source, self._fed(source))
+            elif source not in self._constants:
+                raise ModelError("a value that decides the graph's structure depends on data")
+        nodes = (node for value, node in self._producers.items() if value in needed)
+        return [node for node in nodes if isinstance(node, Compute)]
+
+    def _fed(self, value: Value) -> Array:
+        if self._example is None:
+            raise NeedsExampleError
+        return self.assumptions.assume_fed(value.name, self._example[value.name])
+
+
+def _unrolled(term: Reduce) -> Expr:
+    extents = [dims.estimate(index.extent) for index in term.over]
+    first, *rest = (
+        substitute(term.body, dict(zip(term.over, index, strict=True)))
+        for index in np.ndindex(*extents)
+    )
+    for element in rest:
+        first = expr.apply(term.op, first, element)
+    return first
+
+
+def _as_size(x: Expr) -> Dim | None:
+    """See through the casts that exporters put on sizes, which are far below 2**31."""
+    while isinstance(x, expr.Cast) and x.to in (DType.int32, DType.int64):
+        x = x.operand
+    return expr.as_dim(expr.cast(x, DType.int64)) if x.dtype.is_integer else None

@@ -1,0 +1,159 @@
+"""Broadcasting, and operators that work element by element."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from planish.errors import ModelError
+from planish.ir import dims, expr
+from planish.ir.dims import Dim, Shape
+from planish.ir.dtypes import DType
+from planish.ir.expr import Const, Expr, Fault, Operand
+from planish.ir.scalar import TRANSCENDENTALS, Op
+from planish.ops.builder import Builder, Tensor
+from planish.ops.checks import common_dtype, float_dtype, simpler
+
+_CANNOT_BROADCAST = "shapes {} and {} do not broadcast"
+
+
+def broadcast_shapes(graph: Builder, *shapes: Sequence[Dim]) -> Shape:
+    result: Shape = ()
+    for shape in map(tuple, shapes):
+        rank = max(len(result), len(shape))
+        pairs = zip(_with_rank(result, rank), _with_rank(shape, rank), strict=True)
+        result = tuple(_broadcast_size(graph, a, b, result, shape) for a, b in pairs)
+    return result
+
+
+def _with_rank(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def _broadcast_size(graph: Builder, a: Dim, b: Dim, *shapes: Shape) -> Dim:
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    if graph.decide(_equal(a, b), likely=True):
+        return simpler(a, b)
+    for one, other in ((a, b), (b, a)):
+        if graph.decide(expr.equal(one, 1), likely=True):
+            return other
+    fits = _equal(a, b) | expr.equal(a, 1) | expr.equal(b, 1)
+    graph.require(fits, _CANNOT_BROADCAST, *shapes)
+    if isinstance(a, int) or isinstance(b, int):
+        return simpler(a, b)
+    return dims.maximum(a, b) * dims.minimum(dims.minimum(a, b), 1)
+
+
+def _equal(a: Dim, b: Dim) -> Expr:
+    """One spelling for both orders, so that it is decided once."""
+    return expr.equal(*sorted((a, b), key=str))
+
+
+def broadcast_index(graph: Builder, shape: Shape, index: Sequence[Dim], full: Shape) -> Shape:
+    """Return where a tensor of `shape`, broadcast to `full`, holds the element at `index`."""
+
+    def along(i: Dim, size: Dim, full_size: Dim) -> Dim:
+        if size == 1:
+            return 0
+        if size == full_size or graph.decide(_equal(size, full_size), likely=True):
+            return i
+        return 0 if graph.decide(expr.equal(size, 1), likely=True) else dims.minimum(i, size - 1)
+
+    skipped = len(full) - len(shape)
+    return tuple(map(along, index[skipped:], shape, full[skipped:]))
+
+
+def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """Broadcast one way: `shape` is the result's."""
+    graph, full = x.graph, tuple(shape)
+    if x.shape == full:
+        return x
+    if x.rank > len(full):
+        raise ModelError(f"shape {list(x.shape)} does not broadcast to {list(full)}")
+    for size, wanted in zip(reversed(x.shape), reversed(full), strict=False):
+        fits = _equal(size, wanted) | expr.equal(size, 1)
+        graph.require(fits, "shape {} does not broadcast to {}", x.shape, full)
+    return graph.map(full, x.dtype, lambda *i: x[broadcast_index(graph, x.shape, i, full)])
+
+
+def pointwise(
+    function: Callable[..., Operand], *operands: Tensor, dtype: DType | None = None
+) -> Tensor:
+    """Broadcast the operands and apply a scalar function. Without `dtype` they share one type."""
+    graph = operands[0].graph
+    shape = broadcast_shapes(graph, *(x.shape for x in operands))
+
+    def element(*index: Dim) -> Operand:
+        return function(*(x[broadcast_index(graph, x.shape, index, shape)] for x in operands))
+
+    return graph.map(shape, dtype or common_dtype(*operands), element)
+
+
+def apply(op: Op, *operands: Tensor) -> Tensor:
+    """Apply one scalar operation. For `div`, `rem` and `pow`, see the functions below."""
+    dtype = float_dtype(*operands) if op in TRANSCENDENTALS else common_dtype(*operands)
+    result = DType.bool if op in (Op.eq, Op.lt, Op.le) else dtype
+    return pointwise(lambda *x: expr.apply(op, *x), *operands, dtype=result)
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype is dtype else pointwise(lambda a: expr.cast(a, dtype), x, dtype=dtype)
+
+
+def where(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
+    if condition.dtype is not DType.bool:
+        raise ModelError(f"a condition must be bool, not {condition.dtype}")
+    return pointwise(expr.select, condition, then, otherwise, dtype=common_dtype(then, otherwise))
+
+
+def _checked_divisor(divisor: Expr, result: Expr) -> Expr:
+    # Sizes are exempt: a tensor with no elements may well have a size divided by zero.
+    if divisor.dtype.is_float or isinstance(divisor, expr.Position):
+        return result
+    return expr.check(~expr.equal(divisor, 0), result, Fault.integer_division_by_zero)
+
+
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    """Integers truncate."""
+    return pointwise(lambda x, y: _checked_divisor(y, x / y), a, b)
+
+
+def remainder(a: Tensor, b: Tensor, *, floored: bool) -> Tensor:
+    """The result has the divisor's sign if `floored`, as in Python, and else the dividend's."""
+
+    def element(x: Expr, y: Expr) -> Expr:
+        rest = expr.apply(Op.rem, x, y)
+        if floored and x.dtype.kind != "uint":
+            opposite = ((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0))
+            rest = expr.select(opposite, rest + y, rest)
+        return _checked_divisor(y, rest)
+
+    return pointwise(element, a, b)
+
+
+def power(base: Tensor, exponent: Tensor) -> Tensor:
+    """The result has the base's type."""
+    return pointwise(_power, base, exponent, dtype=base.dtype)
+
+
+def _power(x: Expr, y: Expr) -> Expr:
+    if isinstance(y, Const) and y.value in (1, 2, 3):
+        return {1: x, 2: x * x, 3: x * x * x}[y.value]
+    if x.dtype.is_float:
+        return expr.apply(Op.pow, x, expr.cast(y, x.dtype))
+    if y.dtype.is_float:
+        wide = DType.float64
+        return expr.cast(expr.apply(Op.pow, expr.cast(x, wide), expr.cast(y, wide)), x.dtype)
+    return _integer_power(x, expr.cast(y, DType.int64))
+
+
+def _integer_power(x: Expr, y: Expr) -> Expr:
+    """Exact, by squaring. Past 2**6 only 0, 1 and -1 have powers that fit any integer type."""
+    exponent = expr.select((y < 0) | (y > 63), 62 + (y & 1), y)
+    result, square = expr.as_expr(1, x.dtype), x
+    for bit in range(6):
+        result = expr.select(expr.equal(exponent & (1 << bit), 0), result, result * square)
+        square = square * square
+    return expr.select((y < 0) & (abs(x) > 1), 0, result)

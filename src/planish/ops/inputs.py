@@ -1,0 +1,55 @@
+"""From a model's declared inputs to a graph's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from planish.errors import InputError, ModelError
+from planish.ir.assumptions import NeedsExampleError
+from planish.ir.dims import Dim, Symbol
+from planish.ir.dtypes import DType
+from planish.ir.signature import Port
+from planish.ops.builder import Builder, Tensor
+
+
+def pin_shapes(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> tuple[Port, ...]:
+    """Return the ports with the shapes that the user asked for."""
+    pinned = {port.name: port for port in ports}
+    for name, shape in shapes.items():
+        if name not in pinned:
+            raise InputError(f"shapes names {name!r}, but the inputs are {list(pinned)}")
+        sizes = tuple(int(size) for size in shape)
+        if min(sizes, default=0) < 0 or not pinned[name].admits(sizes):
+            expected = list(pinned[name].shape or ())
+            raise InputError(f"input {name!r} has shape {expected}, so it cannot be {list(sizes)}")
+        pinned[name] = replace(pinned[name], shape=sizes)
+    return tuple(pinned.values())
+
+
+def declare_inputs(
+    graph: Builder, ports: Sequence[Port], example: Mapping[str, Any] | None
+) -> dict[str, Tensor]:
+    """Dimensions of one name share a symbol, unless the example shows that they differ."""
+    symbols: dict[object, Symbol] = {}
+
+    def size(port: Port, axis: int, declared: int | str | None) -> Dim:
+        if isinstance(declared, int):
+            return declared
+        actual = None if example is None else example[port.name].shape[axis]
+        key = (declared, actual) if declared else (port.name, axis, actual)
+        return symbols.setdefault(key, Symbol(f"s{len(symbols)}", False))
+
+    tensors = {}
+    for port in ports:
+        shape = port.shape
+        if shape is None:
+            if example is None:
+                raise NeedsExampleError
+            shape = (None,) * len(example[port.name].shape)
+        if port.dtype is None:
+            raise ModelError(f"input {port.name!r} has no element type")
+        sizes = [size(port, axis, declared) for axis, declared in enumerate(shape)]
+        tensors[port.name] = graph.input(port.name, DType.of(port.dtype), sizes)
+    return tensors

@@ -1,0 +1,93 @@
+"""Matrix products and convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from planish.errors import ModelError
+from planish.ir import dims, expr
+from planish.ir.dims import Dim, Shape
+from planish.ir.expr import Expr
+from planish.ir.reductions import dot
+from planish.ops.builder import Builder, Tensor
+from planish.ops.checks import common_dtype, same_size
+from planish.ops.elementwise import broadcast_index, broadcast_shapes
+from planish.ops.views import squeeze, unsqueeze
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """As NumPy's."""
+    graph, dtype = a.graph, common_dtype(a, b)
+    if a.rank == 0 or b.rank == 0:
+        raise ModelError("a matrix product does not take a scalar")
+    if a.rank == 1:
+        return squeeze(matmul(unsqueeze(a, [0]), b), [-2 if b.rank > 1 else -1])
+    if b.rank == 1:
+        return squeeze(matmul(a, unsqueeze(b, [1])), [-1])
+    depth = same_size(graph, a.shape[-1], b.shape[-2], "the inner sizes of a matrix product")
+    batch = broadcast_shapes(graph, a.shape[:-2], b.shape[:-2])
+
+    def element(*index: Dim) -> Expr:
+        *outer, row, column = index
+        left, right = (broadcast_index(graph, x.shape[:-2], outer, batch) for x in (a, b))
+        return dot([depth], lambda k: (a[*left, row, k], b[*right, k, column]), dtype)
+
+    return graph.map((*batch, a.shape[-2], b.shape[-1]), dtype, element)
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a convolution or a pool slides along one axis."""
+
+    size: Dim
+    stride: int = 1
+    dilation: int = 1
+    before: Dim = 0
+    after: Dim = 0
+
+    def __post_init__(self) -> None:
+        if self.stride < 1 or self.dilation < 1:
+            raise ModelError("strides and dilations must be positive")
+
+    @property
+    def span(self) -> Dim:
+        return (self.size - 1) * self.dilation + 1
+
+    def count(self, graph: Builder, length: Dim) -> Dim:
+        """Return how many whole windows fit."""
+        padded = length + self.before + self.after
+        fits = expr.at_most(self.span, padded + self.stride)
+        graph.require(fits, "a window of {} does not fit a padded size of {}", self.span, padded)
+        return dims.maximum(dims.floordiv(padded - self.span + self.stride, self.stride), 0)
+
+    def source(self, position: Dim, tap: Dim) -> Dim:
+        """Return where a tap of the window at `position` falls in the input."""
+        return position * self.stride + tap * self.dilation - self.before
+
+
+def conv(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int = 1) -> Tensor:
+    """`x` is [batch, channels, *spatial] and `weight` [filters, channels / groups, *window]."""
+    graph, dtype = x.graph, common_dtype(x, weight)
+    if not x.rank == weight.rank == len(windows) + 2 or groups < 1:
+        raise ModelError(f"cannot convolve {list(x.shape)} with {list(weight.shape)}")
+    filters, depth = weight.shape[:2]
+    same_size(graph, x.shape[1], depth * groups, "the channels of input and weights")
+    whole = expr.equal(dims.mod(filters, groups), 0)
+    graph.require(whole, "{} filters do not make {} groups", filters, groups)
+    taps: Shape = weight.shape[2:]
+    counts = [window.count(graph, size) for window, size in zip(windows, x.shape[2:], strict=True)]
+
+    def element(item: Dim, filter_: Dim, *position: Dim) -> Expr:
+        first = dims.floordiv(filter_, dims.floordiv(filters, groups)) * depth
+
+        def factors(channel: Dim, *tap: Dim) -> tuple[Expr, Expr]:
+            source = tuple(map(Window.source, windows, position, tap))
+            padded = [axis for axis, w in enumerate(windows) if (w.before, w.after) != (0, 0)]
+            inside = expr.in_range([source[a] for a in padded], [x.shape[a + 2] for a in padded])
+            pixel = expr.branch(inside, x[item, first + channel, *source], 0)
+            return pixel, weight[filter_, channel, *tap]
+
+        return dot([depth, *taps], factors, dtype)
+
+    return graph.map((x.shape[0], filters, *counts), dtype, element)

@@ -1,0 +1,154 @@
+"""Operators that only move elements. Most cost nothing: they fold into the loads of their users."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import TypeVar
+
+from planish.errors import ModelError
+from planish.ir import dims, expr
+from planish.ir.dims import Dim, Shape
+from planish.ir.expr import Expr
+from planish.ops.builder import Tensor
+from planish.ops.checks import axes_of, axis_of, common_dtype, same_size
+
+T = TypeVar("T")
+
+_MOST_CONCATENATED = 16
+"""Each element of a concatenation costs a test per part, so a longer one is built in stages."""
+
+
+def with_item(items: Sequence[T], position: int, item: T) -> tuple[T, ...]:
+    return (*items[:position], item, *items[position + 1 :])
+
+
+def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """One size may be -1, for whatever is left."""
+    graph, new = x.graph, tuple(shape)
+    if new.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in new):
+        raise ModelError(f"{list(new)} is not a shape")
+    if -1 in new:
+        rest = dims.product(size for size in new if size != -1)
+        new = with_item(new, new.index(-1), dims.floordiv(x.size, rest))
+    fits = expr.equal(dims.product(new), x.size)
+    graph.require(fits, "cannot reshape {} to {}", x.shape, tuple(shape))
+    if new == x.shape:
+        return x
+    if x.size == 0:
+        return graph.map(new, x.dtype, lambda *_: 0)
+    groups = _matching_groups(x.shape, new)
+
+    def element(*index: Dim) -> Expr:
+        parts = (
+            dims.unflatten(dims.flatten(index[outer], new[outer]), x.shape[inner])
+            for inner, outer in groups
+        )
+        return x[[i for part in parts for i in part]]
+
+    return graph.map(new, x.dtype, element)
+
+
+def _matching_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """Cut both shapes wherever they agree, so that axes that do not change stay apart."""
+    new_ends = {dims.product(new[:end]): end for end in range(len(new), 0, -1)}
+    cuts = [(0, 0)]
+    for end in range(1, len(old)):
+        match = new_ends.get(dims.product(old[:end]), 0)
+        if match > cuts[-1][1]:
+            cuts.append((end, match))
+    cuts.append((len(old), len(new)))
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in pairwise(cuts)]
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    order = axes_of(order, x.rank)
+    if len(order) != x.rank:
+        raise ModelError(f"{order} is not a permutation of {x.rank} axes")
+    inverse = [order.index(axis) for axis in range(x.rank)]
+    shape = [x.shape[axis] for axis in order]
+    return x.graph.map(shape, x.dtype, lambda *index: x[[index[axis] for axis in inverse]])
+
+
+def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
+    rank = x.rank + len(axes)
+    added = axes_of(axes, rank)
+    kept = [axis for axis in range(rank) if axis not in added]
+    shape = [x.shape[kept.index(axis)] if axis in kept else 1 for axis in range(rank)]
+    return x.graph.map(shape, x.dtype, lambda *index: x[[index[axis] for axis in kept]])
+
+
+def squeeze(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    """With no axes, drop every one of size 1."""
+    if axes is None:
+        ones = [x.graph.decide(expr.equal(size, 1), likely=False) for size in x.shape]
+        if None in ones:
+            raise ModelError("the rank of this squeeze depends on data; name its axes")
+        axes = [axis for axis, one in enumerate(ones) if one]
+    dropped = axes_of(axes, x.rank)
+    for axis in dropped:
+        x.graph.require(
+            expr.equal(x.shape[axis], 1), f"cannot squeeze axis {axis} of {{}}", x.shape
+        )
+    kept = [axis for axis in range(x.rank) if axis not in dropped]
+    return x.graph.map(
+        [x.shape[axis] for axis in kept],
+        x.dtype,
+        lambda *index: x[
+            [index[kept.index(axis)] if axis in kept else 0 for axis in range(x.rank)]
+        ],
+    )
+
+
+def strided(x: Tensor, windows: Mapping[int, tuple[Dim, Dim, Dim]]) -> Tensor:
+    """Along some axes, take `count` elements from `start` by `step`; all must be in range."""
+    whole = [windows.get(axis, (0, size, 1)) for axis, size in enumerate(x.shape)]
+    return x.graph.map(
+        [count for _, count, _ in whole],
+        x.dtype,
+        lambda *index: x[
+            [start + i * step for i, (start, _, step) in zip(index, whole, strict=True)]
+        ],
+    )
+
+
+def split(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
+    axis = axis_of(axis, x.rank)
+    valid = expr.all_of([expr.at_most(0, size) for size in sizes])
+    fits = valid & expr.equal(dims.total(sizes), x.shape[axis])
+    x.graph.require(fits, "cannot split a size of {} into {}", x.shape[axis], tuple(sizes))
+    parts: list[Tensor] = []
+    start: Dim = 0
+    for size in sizes:
+        parts.append(strided(x, {axis: (start, size, 1)}))
+        start += size
+    return parts
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    first = parts[0]
+    graph, dtype = first.graph, common_dtype(*parts)
+    axis = axis_of(axis, first.rank)
+    if len(parts) > _MOST_CONCATENATED:
+        starts = range(0, len(parts), _MOST_CONCATENATED)
+        return concat([concat(parts[i : i + _MOST_CONCATENATED], axis) for i in starts], axis)
+    shape = with_item(first.shape, axis, dims.total(x.shape[axis] for x in parts if x.rank > axis))
+    for x in parts:
+        if x.rank != first.rank:
+            raise ModelError(f"cannot concatenate shapes {list(first.shape)} and {list(x.shape)}")
+        shape = tuple(
+            size if other == axis else same_size(graph, size, x.shape[other], "the other sizes")
+            for other, size in enumerate(shape)
+        )
+
+    def element(*index: Dim) -> Expr:
+        result = expr.as_expr(0, dtype)
+        end = shape[axis]
+        for x in reversed(parts):
+            start = end - x.shape[axis]
+            after, before = expr.at_most(start, index[axis]), expr.less(index[axis], end)
+            part = expr.only_if(after & before, x[with_item(index, axis, index[axis] - start)])
+            result, end = expr.select(before, part, result), start
+        return result
+
+    return graph.map(shape, dtype, element)
