@@ -1,0 +1,39 @@
+"""From a model to a program: a front end, the passes, a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from planish.backends.device import open_device
+from planish.errors import InputError
+from planish.frontends import read
+from planish.passes.pipeline import optimise
+from planish.runtime.program import Program
+
+
+def compile(
+    model: object,
+    device: str = "cpu",
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    precision: str | None = None,
+    threads: int | None = None,
+) -> Program:
+    """Compile a model to native code.
+
+    Args:
+        model: a path to an ONNX file, its bytes, or an `onnx.ModelProto`.
+        device: "cpu", "cuda" or "cuda:N".
+        shapes: fixed shapes for some inputs, by name. Others keep their dynamic dimensions.
+        outputs: the names of the tensors to return; by default, the model's outputs.
+        precision: None, to compute in the model's own types.
+        threads: how many CPU threads a run uses; by default, what affinity and cgroup allow.
+    """
+    if precision is not None:
+        raise InputError(f"precision {precision!r} is not supported; use None")
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise InputError(f"threads must be a positive integer, not {threads!r}")
+    target = open_device(device, threads)
+    passes = partial(optimise, before_fusion=target.before_fusion, after_fusion=target.after_fusion)
+    return Program(read(model, shapes, outputs), target, passes)

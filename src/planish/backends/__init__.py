@@ -1,0 +1,1 @@
+"""Back ends (private): a fused graph's segments in, native code out."""

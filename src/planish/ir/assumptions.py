@@ -10,8 +10,8 @@ import numpy as np
 
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array
-from planish.ir.evaluator import holds
 from planish.ir.expr import Expr
+from planish.ir.requirements import holds
 
 
 class NeedsExampleError(Exception):

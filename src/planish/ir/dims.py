@@ -207,6 +207,15 @@ def indices_in(dims: Iterable[Any]) -> tuple[Index, ...]:
     return tuple(dim for dim in dims if isinstance(dim, Index))
 
 
+def extent_of(indices: Iterable[Index]) -> Dim:
+    return product(index.extent for index in indices)
+
+
+def spread(position: Dim, indices: Sequence[Index]) -> dict[Index, Dim]:
+    """Return what each index is when one row-major `position` counts through them all."""
+    return dict(zip(indices, unflatten(position, [i.extent for i in indices]), strict=True))
+
+
 def terms_of(dim: Dim) -> Sequence[tuple[Monomial, int]]:
     if isinstance(dim, int):
         return (((), dim),) if dim else ()

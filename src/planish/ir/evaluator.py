@@ -7,12 +7,12 @@ structure. It is never the way a model runs.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from planish.errors import ExecutionError, InputError
+from planish.errors import ExecutionError
 from planish.ir import dims, scalar
 from planish.ir.dims import Index, Symbol
 from planish.ir.dtypes import Array, DType
@@ -30,7 +30,16 @@ from planish.ir.expr import (
     Select,
     Value,
 )
-from planish.ir.graph import Compute, Graph, Map, Node, ReadSizes, Requirement, Scan, Scatter, Sort
+from planish.ir.graph import (
+    Compute,
+    Graph,
+    Map,
+    Scan,
+    Scatter,
+    Segment,
+    Sort,
+)
+from planish.ir.interpreter import Interpreter
 from planish.ir.reductions import Attend, Dot, Reduce
 from planish.ir.scalar import Op
 from planish.ir.terms import Term
@@ -48,57 +57,16 @@ def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     return evaluator.run(graph, inputs)
 
 
-def holds(condition: Expr, sizes: Mapping[Symbol, int]) -> bool:
-    """Decide a condition on sizes."""
-    return bool(_Elements(Evaluator({}, dict(sizes)), ()).of(condition))
+class Evaluator(Interpreter):
+    def on_host(self, value: Value) -> Array:
+        array: Array = self.tensors[value]
+        return array
 
-
-def check_requirements(
-    requirements: Sequence[Requirement], sizes: Mapping[Symbol, int]
-) -> list[Requirement]:
-    """Raise InputError for the first that fails; return those whose sizes are not yet known."""
-    undecided = []
-    for requirement in requirements:
-        if not requirement.condition.variables <= sizes.keys():
-            undecided.append(requirement)
-        elif not holds(requirement.condition, sizes):
-            raise InputError(requirement.explain(sizes))
-    return undecided
-
-
-class Evaluator:
-    """The state of one run: every tensor and size so far."""
-
-    def __init__(self, arrays: dict[Value, Any], sizes: dict[Symbol, int]) -> None:
-        self.arrays = arrays
-        self.sizes = sizes
-
-    def bind(self, value: Value, array: Any) -> None:
-        self.arrays[value] = array
-        for dim, size in zip(value.shape, array.shape, strict=True):
-            if isinstance(dim, Symbol):
-                self.sizes[dim] = size
-
-    def run(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
-        for value, array in zip(graph.inputs, inputs, strict=True):
-            self.bind(value, array)
-        pending = check_requirements(graph.requirements, self.sizes)
-        for node in graph.nodes:
-            self.execute(node)
-            if not isinstance(node, Compute):
-                pending = check_requirements(pending, self.sizes)
-        return [self.arrays[value] for value in graph.outputs]
-
-    def execute(self, node: Node) -> None:
-        if isinstance(node, Compute):
+    def compute(self, node: Compute | Segment) -> None:
+        for step in node.nodes if isinstance(node, Segment) else [node]:
             with np.errstate(all="ignore"):
-                result = self._compute(node)
-                self.arrays[node.output] = result.astype(node.output.dtype.numpy, order="C")
-        elif isinstance(node, ReadSizes):
-            sizes = self.arrays[node.source].ravel().tolist()
-            self.sizes.update(zip(node.symbols, sizes, strict=True))
-        else:
-            raise NotImplementedError(type(node).__name__)
+                result = self._compute(step)
+                self.tensors[step.output] = result.astype(step.output.dtype.numpy, order="C")
 
     def _compute(self, node: Compute) -> Array:
         shape = [dims.evaluate(dim, self.sizes) for dim in node.output.shape]
@@ -214,7 +182,7 @@ class _Elements:
         raise NotImplementedError(type(term).__name__)
 
     def _load(self, load: Load) -> Array:
-        array = self.state.arrays[load.value]
+        array = self.state.tensors[load.value]
         if load.mask is TRUE and load.index == dims.axes(load.value.shape) and array.size:
             order = dims.indices_in(load.index)
             return self.spread(array.reshape([self.extent(index) for index in order]), order)
@@ -242,10 +210,7 @@ class _Elements:
         return self.spread(np.asarray(result, term.dtype.numpy), kept)
 
     def _dot(self, term: Dot) -> Array:
-        kept = self._free(term)
-        rows = [index for index in kept if index not in term.right.variables]
-        columns = [index for index in kept if index not in term.left.variables]
-        batch = [index for index in kept if index not in rows + columns]
+        batch, rows, columns = term.roles(self._free(term))
 
         def matrices(operand: Expr, *groups: Sequence[Index]) -> Array:
             array = self.dense(operand, [index for group in groups for index in group])

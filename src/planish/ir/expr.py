@@ -260,7 +260,7 @@ def load(value: Value, index: Sequence[Dim], mask: Expr = TRUE) -> Expr:
         raise ValueError(f"{len(index)} indices for shape {value.shape}")
     if mask is FALSE or 0 in value.shape:
         return const(0, value.dtype)
-    return Load(value, tuple(index), mask)
+    return Load(value, tuple(map(dims.recombine, index)), mask)
 
 
 def _expressions(operands: Sequence[Operand]) -> tuple[Expr, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -11,8 +11,9 @@ from planish.ir import dims
 from planish.ir.dims import Dim, Index, Shape, Symbol
 from planish.ir.dtypes import Array
 from planish.ir.expr import TRUE, Expr, Load, Value, const, loads_in, only_if, select
+from planish.ir.reductions import reductions_in
 from planish.ir.scalar import Op
-from planish.ir.terms import substitute
+from planish.ir.terms import substitute, variables_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,19 @@ class Compute(Node):
     def loads(self) -> list[Load]:
         return loads_in(*self.terms)
 
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        """Every size that it depends on."""
+        sizes = [dim for value in (self.output, *self.inputs) for dim in value.shape]
+        sizes += [index.extent for index in self.loops]
+        return frozenset(v for v in variables_of(*self.terms, *sizes) if isinstance(v, Symbol))
+
     @property
+    def loops(self) -> list[Index]:
+        """The indices that it runs over besides its axes."""
+        return [index for r in reductions_in(*self.terms) for index in r.over]
+
+    @cached_property
     def inputs(self) -> tuple[Value, ...]:
         return tuple(dict.fromkeys(load.value for load in self.loads))
 
@@ -110,6 +123,10 @@ class Scatter(Compute):
     def terms(self) -> tuple[Any, ...]:
         return (self.body, *self.target, self.update, self.mask)
 
+    @property
+    def loops(self) -> list[Index]:
+        return [*self.over, *super().loops]
+
     def with_terms(self, change: Callable[[Any], Any]) -> Self:
         body, *target, update, mask = map(change, self.terms)
         return replace(self, body=body, target=tuple(target), update=update, mask=mask)
@@ -129,6 +146,33 @@ class ReadSizes(Node):
     @property
     def outputs(self) -> tuple[Value, ...]:
         return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Segment(Node):
+    """A run of kernels that is one native call, or one CUDA graph."""
+
+    nodes: tuple[Compute, ...]
+    results: tuple[Value, ...]
+    """What outlives the segment. Every other value that it computes lives in the arena."""
+    prepares: bool = False
+    """Whether it works on weights alone, and so runs once."""
+    offsets: Mapping[Value, Dim] = field(default_factory=dict)
+    arena_bytes: Dim = 0
+
+    @cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        own = {node.output for node in self.nodes}
+        return tuple({v: None for node in self.nodes for v in node.inputs if v not in own})
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.results
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        found = frozenset().union(*(node.symbols for node in self.nodes))
+        return tuple(sorted(found, key=str))
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,6 +206,9 @@ class Graph:
     @cached_property
     def producers(self) -> dict[Value, Node]:
         return {value: node for node in self.nodes for value in node.outputs}
+
+    def with_nodes(self, nodes: Iterable[Node]) -> Graph:
+        return replace(self, nodes=tuple(nodes)).pruned()
 
     def pruned(self) -> Graph:
         """Return the graph without the nodes that no output needs."""

@@ -23,7 +23,7 @@ from planish.ir.expr import (
     Select,
     Value,
 )
-from planish.ir.graph import Compute, Graph, Map, Node
+from planish.ir.graph import Compute, Graph, Map, Node, Segment
 from planish.ir.reductions import Attend, Dot, Reduce, Reduction
 from planish.ir.scalar import Op
 from planish.ir.terms import walk
@@ -74,6 +74,12 @@ class _Printer:
         yield f"return {self.join(graph.outputs)}"
 
     def node(self, node: Node) -> Iterator[str]:
+        if isinstance(node, Segment):
+            self.local = {}
+            kind = "prepare" if node.prepares else "segment"
+            yield f"{kind}, with an arena of {self.show(node.arena_bytes)} bytes:"
+            yield from (f"  {line}" for step in node.nodes for line in self.node(step))
+            return
         self.local = {}
         shared = list(self.shared(node)) if isinstance(node, Compute) else []
         parts = {f.name: getattr(node, f.name) for f in fields(node)}

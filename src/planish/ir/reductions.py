@@ -5,8 +5,8 @@ A matrix product and a convolution are both a `Dot`; they differ only in how the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from planish.ir import dims, scalar
 from planish.ir.dims import Dim, Index
@@ -14,6 +14,23 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, apply, const, is_nan, select
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute, walk
+
+
+class Roles(NamedTuple):
+    """A kernel's indices, as those of a batch of matrix products."""
+
+    batch: tuple[Index, ...]
+    rows: tuple[Index, ...]
+    columns: tuple[Index, ...]
+
+    @staticmethod
+    def of(indices: Iterable[Index], left: frozenset[Any], right: frozenset[Any]) -> Roles:
+        every = tuple(indices)
+        return Roles(
+            batch=tuple(index for index in every if index in left and index in right),
+            rows=tuple(index for index in every if index not in right),
+            columns=tuple(index for index in every if index in right and index not in left),
+        )
 
 
 class Reduction(Expr):
@@ -27,9 +44,16 @@ class Reduction(Expr):
         self._adopt(*children)
         self.variables -= frozenset(over)
 
+    def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
+        """Return this reduction with other indices and children."""
+        raise NotImplementedError
+
+    def rebuild(self, children: list[Any]) -> Expr:
+        return self.rebind(self.over, children)
+
     @property
     def extent(self) -> Dim:
-        return dims.product(index.extent for index in self.over)
+        return dims.extent_of(self.over)
 
 
 class Reduce(Reduction):
@@ -39,8 +63,8 @@ class Reduce(Reduction):
         self.op, self.body = op, body
         self._bind(over, body)
 
-    def rebuild(self, children: list[Any]) -> Expr:
-        return Reduce(self.op, self.over, children[0])
+    def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
+        return Reduce(self.op, tuple(over), children[0])
 
 
 class Dot(Reduction):
@@ -50,8 +74,11 @@ class Dot(Reduction):
         self.left, self.right, self.precision = left, right, precision
         self._bind(over, left, right)
 
-    def rebuild(self, children: list[Any]) -> Expr:
-        return Dot(self.over, children[0], children[1], self.precision)
+    def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
+        return Dot(tuple(over), children[0], children[1], self.precision)
+
+    def roles(self, indices: Iterable[Index]) -> Roles:
+        return Roles.of(indices, self.left.variables, self.right.variables)
 
     def spelled_out(self) -> Expr:
         return Reduce(Op.add, self.over, self.left * self.right)
@@ -71,8 +98,18 @@ class Attend(Reduction):
         self.precision, self.zero_nan = precision, zero_nan
         self._bind(over, score, value)
 
-    def rebuild(self, children: list[Any]) -> Expr:
-        return Attend(self.over, children[0], children[1], self.precision, self.zero_nan)
+    def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
+        return Attend(tuple(over), children[0], children[1], self.precision, self.zero_nan)
+
+    @property
+    def product(self) -> Dot:
+        """The product of query, on the left, and key."""
+        return next(r for r in reductions_in(self.score) if isinstance(r, Dot))
+
+    def roles(self, indices: Iterable[Index]) -> Roles:
+        """Rows are queries, and columns the elements of a value."""
+        keyed = self.product.right.variables | self.value.variables
+        return Roles.of(indices, self.score.variables, keyed)
 
     def spelled_out(self) -> Expr:
         [key] = self.over
@@ -116,9 +153,9 @@ def dot(
     )
 
 
-def reductions_in(x: Expr) -> list[Reduction]:
+def reductions_in(*terms: Any) -> list[Reduction]:
     """Return every reduction, the outermost first."""
-    found = walk(x, enter=lambda term: isinstance(term, Expr) or term.reads_memory)
+    found = walk(*terms, enter=lambda term: isinstance(term, Expr) or term.reads_memory)
     return [term for term in found if isinstance(term, Reduction)]
 
 

@@ -15,10 +15,11 @@ from planish.ir import dims, expr
 from planish.ir.assumptions import Assumptions, NeedsExampleError
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.dtypes import Array, DType
-from planish.ir.evaluator import Evaluator, holds
+from planish.ir.evaluator import Evaluator
 from planish.ir.expr import FALSE, TRUE, Const, Expr, Load, Operand, Value
 from planish.ir.graph import Compute, Graph, Map, Node, ReadSizes, Requirement
 from planish.ir.reductions import Reduce, Reduction
+from planish.ir.requirements import holds
 from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of
 
 MOST_KNOWN_ELEMENTS = 32
@@ -259,7 +260,7 @@ class Builder:
                 if isinstance(symbol, Symbol):
                     evaluator.sizes[symbol] = self.static(symbol)
             evaluator.execute(node)
-        result: Array = evaluator.arrays[tensor.value]
+        result: Array = evaluator.tensors[tensor.value]
         return result
 
     def ints(self, tensor: Tensor) -> list[int]:
@@ -275,7 +276,7 @@ class Builder:
                 pending += set(node.inputs) - needed
                 needed.update(node.inputs)
             elif source in self._inputs:
-                evaluator.bind(source, self._fed(source))
+                evaluator.bind([source], [self._fed(source)])
             elif source not in self._constants:
                 raise ModelError("a value that decides the graph's structure depends on data")
         nodes = (node for value, node in self._producers.items() if value in needed)

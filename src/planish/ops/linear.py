@@ -13,7 +13,7 @@ from planish.ir.reductions import dot
 from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import common_dtype, same_size
 from planish.ops.elementwise import broadcast_index, broadcast_shapes
-from planish.ops.views import squeeze, unsqueeze
+from planish.ops.views import reshape, squeeze, unsqueeze
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -78,16 +78,18 @@ def conv(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int = 1) 
     taps: Shape = weight.shape[2:]
     counts = [window.count(graph, size) for window, size in zip(windows, x.shape[2:], strict=True)]
 
-    def element(item: Dim, filter_: Dim, *position: Dim) -> Expr:
-        first = dims.floordiv(filter_, dims.floordiv(filters, groups)) * depth
+    group_size = dims.floordiv(filters, groups)
 
+    # The group has an axis of its own, so that it is the batch of a matrix product.
+    def element(item: Dim, group: Dim, member: Dim, *position: Dim) -> Expr:
         def factors(channel: Dim, *tap: Dim) -> tuple[Expr, Expr]:
             source = tuple(map(Window.source, windows, position, tap))
             padded = [axis for axis, w in enumerate(windows) if (w.before, w.after) != (0, 0)]
             inside = expr.in_range([source[a] for a in padded], [x.shape[a + 2] for a in padded])
-            pixel = expr.branch(inside, x[item, first + channel, *source], 0)
-            return pixel, weight[filter_, channel, *tap]
+            pixel = expr.branch(inside, x[item, group * depth + channel, *source], 0)
+            return pixel, weight[group * group_size + member, channel, *tap]
 
         return dot([depth, *taps], factors, dtype)
 
-    return graph.map((x.shape[0], filters, *counts), dtype, element)
+    grouped = graph.map((x.shape[0], groups, group_size, *counts), dtype, element)
+    return reshape(grouped, (x.shape[0], filters, *counts))

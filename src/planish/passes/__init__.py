@@ -1,0 +1,1 @@
+"""Passes (private): graph in, graph out. `pipeline.py` lists them in order."""

@@ -1,0 +1,68 @@
+"""What the runtime needs of a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from planish.errors import DeviceError
+from planish.ir.dims import Symbol
+from planish.ir.dtypes import Array
+from planish.ir.expr import Value
+from planish.ir.graph import Graph, Segment
+
+Runner = Callable[[Mapping[Value, Any], Mapping[Symbol, int]], Sequence[Any]]
+"""Runs a segment: takes the tensors and sizes so far, returns new tensors for its results.
+
+A tensor may be a C-contiguous NumPy array on any device. It may be called from many threads.
+"""
+
+
+class Code(Protocol):
+    """A compiled segment. It holds no weights."""
+
+    def bind(self, weights: Mapping[Value, Any]) -> Runner:
+        """Fix the inputs that are among `weights`, which are on the device and never move."""
+
+    def listing(self) -> Sequence[str]:
+        """Return the generated source of each of the segment's nodes."""
+
+
+class Device(Protocol):
+    name: str
+
+    @property
+    def before_fusion(self) -> Sequence[Callable[[Graph], Graph]]: ...
+
+    @property
+    def after_fusion(self) -> Sequence[Callable[[Graph], Graph]]: ...
+
+    def compile(self, segments: Sequence[Segment]) -> Sequence[Code]: ...
+
+    def upload(self, array: Array) -> Any:
+        """Return a copy on the device."""
+
+    def download(self, tensor: Any) -> Array:
+        """Return a tensor as a NumPy array, which may share its memory."""
+
+    def copy(self, tensor: Any) -> Any: ...
+
+    def adopt(self, foreign: Any) -> tuple[Any, np.dtype[Any]]:
+        """Return another library's tensor (DLPack) as one that a runner takes, and its type."""
+
+
+def open_device(name: str, threads: int | None = None) -> Device:
+    """Import and start the back end for "cpu", "cuda" or "cuda:N"."""
+    kind, colon, number = str(name).partition(":")
+    if kind == "cpu" and not colon:
+        from planish.backends.cpu.device import CpuDevice  # type: ignore[attr-defined]
+
+        cpu: Device = CpuDevice(threads)
+        return cpu
+    if kind == "cuda" and (number.isdecimal() or not colon):
+        from planish.backends.gpu import open_gpu
+
+        return open_gpu(int(number) if colon else None)
+    raise DeviceError(f"unknown device {name!r}; expected 'cpu', 'cuda' or 'cuda:N'")

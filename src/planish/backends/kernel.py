@@ -1,0 +1,213 @@
+"""A node as a back end wants it: flat buffers, merged loops, and nothing of any one model.
+
+Kernels of equal structure are equal, so twelve equal layers compile once.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+from planish.backends import narrow
+from planish.ir import dims, expr
+from planish.ir.dims import Dim, Index, Symbol
+from planish.ir.dtypes import DType
+from planish.ir.expr import TRUE, Cast, Expr, Load, Position, Value
+from planish.ir.graph import Compute, Scan, Scatter, Sort
+from planish.ir.reductions import Reduce, Reduction, reductions_in
+from planish.ir.scalar import Op
+from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of, walk
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """For each value of `indices`, outermost first, `body` goes to the element `target` names.
+
+    Every load has one index, an offset in elements. Types that hardware lacks have become bits.
+    """
+
+    kind: Literal["map", "scan", "sort", "scatter"]
+    indices: tuple[Index, ...]
+    target: Load
+    body: Expr
+    buffers: tuple[Value, ...]
+    """The target's is the first."""
+    symbols: tuple[Symbol, ...]
+    op: Op | None = None
+    """How a scan or a scatter combines. A scan or a sort runs along the last of `indices`."""
+    descending: bool = False
+    stored: DType | None = None
+    """For a scan or a scatter, which must combine before they `narrow.encode`: the real type."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    values: tuple[Value, ...]
+    """What each of the kernel's buffers is."""
+    node: Compute
+
+
+def launches(node: Compute) -> list[Launch]:
+    """Return the kernels that compute a node: one, but for a scatter, which first fills."""
+    axes = dims.indices_in(node.axes)
+    target = Load(node.output, node.axes, TRUE)
+    if isinstance(node, Scan | Sort):
+        along = node.axes[node.axis]
+        last = along if isinstance(along, Index) else Index(node.axis, 1)
+        order = (*(index for index in axes if index is not last), last)
+        if isinstance(node, Scan):
+            return [_lower(node, "scan", order, target, node.body, node.op)]
+        return [_lower(node, "sort", order, target, node.body)]
+    result = [_lower(node, "map", axes, target, node.body)]
+    if isinstance(node, Scatter):
+        target = Load(node.output, node.target, node.mask)
+        result.append(_lower(node, "scatter", node.over, target, node.update, node.op))
+    return result
+
+
+@cache
+def _buffer(slot: int, dtype: DType) -> Value:
+    return Value(dtype, (Symbol("length", False),), f"buffer{slot}")
+
+
+def _lower(
+    node: Compute,
+    kind: Literal["map", "scan", "sort", "scatter"],
+    indices: Sequence[Index],
+    target: Load,
+    body: Expr,
+    op: Op | None = None,
+) -> Launch:
+    buffers: dict[Value, Value] = {}
+
+    def flat(load: Load, visit: Visit) -> Load:
+        value = load.value
+        buffer = buffers.setdefault(value, _buffer(len(buffers), narrow.storage(value.dtype)))
+        return Load(
+            buffer, (dims.flatten([*map(visit, load.index)], value.shape),), visit(load.mask)
+        )
+
+    def rule(term: Term, visit: Visit) -> Any:
+        if isinstance(term, Load):
+            bits = flat(term, visit)
+            element = _decoded(bits, term.value.dtype)
+            # A masked load gives zero bits, which is not zero in a type that has none.
+            lacks_zero = term.value.dtype is DType.float8_e8m0fnu
+            return expr.select(bits.mask, element, 0) if lacks_zero else element
+        if isinstance(term, Cast):
+            return (
+                _decoded(encoded(expr.cast(visit(term.operand), term.dtype), term.to), term.to)
+                if _is_emulated(term.to)
+                else None
+            )
+        return None if isinstance(term, Expr) or term.reads_memory else term
+
+    target = flat(target, lambda term: rewrite(term, rule))
+    body = rewrite(body, rule)
+    stored = node.output.dtype if op is not None else None
+    body = body if op is not None or kind == "sort" else encoded(body, node.output.dtype)
+    body = _with_merged_reductions(body)
+    fixed = 1 if kind in ("scan", "sort") else 0
+    merged, (target, body) = _merge(indices[: len(indices) - fixed], (target, body))
+    indices, (target, body) = _renumbered(
+        [*merged, *indices[len(indices) - fixed :]], (target, body)
+    )
+    loops = [*indices, *(index for r in reductions_in(body) for index in r.over)]
+    variables = variables_of(target, body, *(index.extent for index in loops))
+    symbols = tuple(sorted((v for v in variables if isinstance(v, Symbol)), key=str))
+    descending = isinstance(node, Sort) and node.descending
+    kernel = Kernel(
+        kind, tuple(indices), target, body, (*buffers.values(),), symbols, op, descending, stored
+    )
+    return Launch(kernel, tuple(buffers), node)
+
+
+def _is_emulated(dtype: DType) -> bool:
+    return narrow.storage(dtype) is not dtype
+
+
+def _decoded(bits: Expr, dtype: DType) -> Expr:
+    return narrow.decode(bits, dtype) if _is_emulated(dtype) else bits
+
+
+def encoded(x: Expr, dtype: DType) -> Expr:
+    return narrow.encode(x, dtype) if _is_emulated(dtype) else x
+
+
+def combined(kernel: Kernel, update: Expr) -> Expr:
+    """Return what a scatter stores: the update, combined with what is there."""
+    if kernel.op is None or kernel.stored is None:
+        return update
+    return encoded(
+        expr.apply(kernel.op, _decoded(kernel.target, kernel.stored), update), kernel.stored
+    )
+
+
+def offset_of(load: Load) -> Dim:
+    return load.index[0]
+
+
+def _dims_in(terms: Sequence[Any]) -> list[Dim]:
+    found = walk(*terms, enter=lambda term: isinstance(term, Expr) or term.reads_memory)
+    return [term.children[0] for term in found if isinstance(term, Load | Position)]
+
+
+def _merge(indices: Sequence[Index], terms: tuple[Any, ...]) -> tuple[list[Index], tuple[Any, ...]]:
+    """Make one loop of each two neighbours that every access steps through as one."""
+    merged = list(indices[:1])
+    for inner in indices[1:]:
+        outer = merged[-1]
+        steps = [
+            (dims.stride_along(d, outer), dims.stride_along(d, inner)) for d in _dims_in(terms)
+        ]
+        if all(small is not None and big == small * inner.extent for big, small in steps):
+            merged[-1] = Index(outer.number, outer.extent * inner.extent)
+            terms = tuple(substitute(term, {outer: 0, inner: merged[-1]}) for term in terms)
+        else:
+            merged.append(inner)
+    return merged, terms
+
+
+def _with_merged_reductions(body: Expr) -> Expr:
+    def rule(term: Term, visit: Visit) -> Any:
+        if not isinstance(term, Reduction):
+            return None if isinstance(term, Expr) or term.reads_memory else term
+        children = tuple(map(visit, term.children))
+        over = by_falling_stride(term.over, term.body) if isinstance(term, Reduce) else term.over
+        return term.rebind(*_merge(over, children))
+
+    return rewrite(body, rule)
+
+
+def by_falling_stride(indices: Sequence[Index], x: Expr) -> list[Index]:
+    """Order loops so that the innermost walks through the memory of `x` most closely."""
+    offsets = [dims.flatten(load.index, load.value.shape) for load in expr.loads_in(x)]
+    widest = max(offsets, key=lambda at: len(variables_of(at) & set(indices)), default=0)
+
+    def stride(index: Index) -> float:
+        step = dims.stride_along(widest, index)
+        return float("inf") if step is None or step == 0 else abs(dims.estimate(step))
+
+    return sorted(indices, key=stride, reverse=True)
+
+
+def _renumbered(
+    indices: Sequence[Index], terms: tuple[Any, ...]
+) -> tuple[list[Index], tuple[Any, ...]]:
+    """Number the indices, bound ones too, in order of appearance."""
+    numbers = itertools.count()
+    new: dict[Index, Index] = {}
+    for index in [*indices, *(index for r in reductions_in(*terms) for index in r.over)]:
+        if index not in new:
+            new[index] = Index(next(numbers), index.extent)
+
+    def rule(term: Term, visit: Visit) -> Any:
+        if isinstance(term, Reduction):
+            return term.rebind([new[index] for index in term.over], [*map(visit, term.children)])
+        return new[term] if isinstance(term, Index) else None
+
+    return [new[index] for index in indices], tuple(rewrite(term, rule) for term in terms)

@@ -1,0 +1,255 @@
+"""Decide which values are stored; inline the others into the kernels that use them.
+
+Nodes are visited last to first, so that all the uses of a value are known when it is judged.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+from typing import Any
+
+from planish.ir import dims
+from planish.ir.analysis import cost_of, pinned_values, weight_values
+from planish.ir.dims import Index
+from planish.ir.expr import TRUE, Check, Expr, Load, Value
+from planish.ir.graph import Compute, Graph, Map, Node, Scatter
+from planish.ir.reductions import Attend, Dot, Reduction, anchor_of, reductions_in
+from planish.ir.terms import Term, Visit, rewrite, variables_of, walk
+
+_MOST_NODES = 48
+"""In one kernel. It bounds the depth of expressions, and so the time to compile them."""
+_RECOMPUTE_BUDGET = 24
+"""What may be computed again for each element, in the units of `cost_of`."""
+_MOST_RECOMPUTATIONS = 4
+_FEWEST_ROWS = 8
+_SMALL_TENSOR = 1 << 16
+
+
+class _Place(enum.Enum):
+    """Where in a kernel a load is."""
+
+    top = enum.auto()
+    reduced = enum.auto()
+    staged = enum.auto()
+    """In an operand of attention, which is read once for each tile of queries."""
+    multiplied = enum.auto()
+    """In an operand of a matrix product, which is read many times."""
+
+
+@dataclass(eq=False)
+class _Kernel:
+    root: Compute
+    members: list[Compute]
+    anchored: bool
+    row_indices: list[frozenset[Index]] = field(default_factory=list)
+    """What each of its plain reductions depends on."""
+
+
+@dataclass(frozen=True)
+class _Use:
+    kernel: _Kernel
+    load: Load
+    place: _Place
+    loops: frozenset[Index]
+    """The load runs once for each value of these."""
+    spent: int = field(default=0, compare=False)
+    """The cost of what is already recomputed on the way here."""
+
+    @property
+    def is_once(self) -> bool:
+        """Whether, on the whole, it reads no element twice."""
+        count, size = dims.extent_of(self.loops), self.load.value.size
+        return dims.at_most(count, size) or dims.estimate(count) <= dims.estimate(size)
+
+
+def fuse(graph: Graph) -> Graph:
+    return _Fuser(graph).run()
+
+
+class _Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.pinned = pinned_values(graph)
+        self.weights = weight_values(graph)
+        self.uses: dict[Value, dict[_Use, None]] = defaultdict(dict)
+        self.inlined: dict[Load, Expr] = {}
+        self.expansion_cost: dict[Value, int] = {}
+        self.after_anchor: set[Value] = set()
+        self.statistics: set[Value] = set()
+        self._look_back()
+
+    def _look_back(self) -> None:
+        """Classify values by what they are made of.
+
+        An expansion, such as a mask, is bigger than its sources. A value after an anchor can be
+        stored by a product's epilogue at no cost. A statistic is a reduction, or made of one.
+        """
+        users = Counter(value for node in self.graph.nodes for value in node.inputs)
+        for node in self.graph.nodes:
+            if not isinstance(node, Map):
+                continue
+            full = _full_inputs(node)
+            if anchor_of(node.body) is not None:
+                self.after_anchor.add(node.output)
+            elif reductions_in(node.body) or (full and self.statistics.issuperset(full)):
+                self.statistics.add(node.output)
+            elif _checks(node.body):
+                continue
+            elif any(value in self.after_anchor and users[value] == 1 for value in full):
+                self.after_anchor.add(node.output)
+            elif all(value in self.expansion_cost for value in full):
+                cost = cost_of(node.body) + sum(self.expansion_cost[value] + 1 for value in full)
+                if cost <= _RECOMPUTE_BUDGET // 2 and (node.output.shape or not node.loads):
+                    self.expansion_cost[node.output] = cost
+
+    def run(self) -> Graph:
+        kept: list[Node | _Kernel] = []
+        for node in reversed(self.graph.nodes):
+            if not isinstance(node, Compute):
+                kept.append(node)
+                continue
+            uses = list(self.uses.pop(node.output, ()))
+            if isinstance(node, Map) and self._should_inline(node, uses):
+                self._inline(node, uses)
+            elif uses or node.output in self.pinned:
+                kept.append(self._start_kernel(node))
+        return self.graph.with_nodes(
+            self._finish(item) if isinstance(item, _Kernel) else item for item in reversed(kept)
+        )
+
+    # The cost model
+
+    def _should_inline(self, node: Map, uses: list[_Use]) -> bool:
+        body, value = node.body, node.output
+        if value in self.pinned or any(len(use.kernel.members) >= _MOST_NODES for use in uses):
+            return False
+        if any(use.place is _Place.multiplied for use in uses):
+            return isinstance(body, Load) and len(node.loads) == 1
+        at_run_time = any(use.kernel.root.output not in self.weights for use in uses)
+        if value in self.weights and at_run_time and value not in self.expansion_cost:
+            return False
+        if value in self.statistics or anchor_of(body) is not None:
+            return len({(use.kernel, use.load) for use in uses}) == 1 and self._fits(node, uses[0])
+        if value in self.expansion_cost:
+            return True
+        if len(uses) == 1 and uses[0].is_once:
+            return uses[0].place is not _Place.staged or value not in self.after_anchor
+        return self._is_worth_recomputing(node, uses)
+
+    def _is_worth_recomputing(self, node: Map, uses: list[_Use]) -> bool:
+        """It is if it is cheap, and reads no more than the value itself would be read."""
+        if node.output in self.after_anchor or len(_full_inputs(node)) > 1 or _checks(node.body):
+            return False
+        if len(uses) > _MOST_RECOMPUTATIONS or not all(
+            u.is_once or u.place is _Place.staged for u in uses
+        ):
+            return False
+        budget = _RECOMPUTE_BUDGET if len({use.kernel for use in uses}) == 1 else 2
+        return all(use.spent + cost_of(node.body) <= budget for use in uses)
+
+    def _fits(self, node: Map, use: _Use) -> bool:
+        """Tell whether a reduction can run inside the kernel of its one use."""
+        kernel, load = use.kernel, use.load
+        if not reductions_in(node.body) and use.is_once:
+            return True
+        if kernel.anchored or load.mask is not TRUE or not isinstance(kernel.root, Map):
+            return False
+        needs = frozenset(dims.indices_in(load.variables))
+        if not needs <= set(kernel.root.axes) or any(_is_gathered(i) for i in load.index):
+            return False
+        if (anchor := anchor_of(node.body)) is not None:
+            alone = use.place is _Place.top and not kernel.row_indices
+            return alone and use.is_once and _keeps_roles(node, anchor, load)
+        rows = dims.estimate(dims.extent_of(needs))
+        nested = all(needs <= other or other <= needs for other in kernel.row_indices)
+        parallel = rows >= _FEWEST_ROWS or dims.estimate(kernel.root.output.size) < _SMALL_TENSOR
+        return nested and parallel and replace(use, loops=needs).is_once
+
+    # Bookkeeping
+
+    def _start_kernel(self, node: Compute) -> _Kernel:
+        kernel = _Kernel(node, [node], anchored=False)
+        self._record(kernel, node.body, _Place.top, frozenset(dims.indices_in(node.axes)), 0)
+        if isinstance(node, Scatter):
+            for term in node.terms[1:]:
+                self._record(kernel, term, _Place.top, frozenset(node.over), 0)
+        return kernel
+
+    def _inline(self, node: Map, uses: list[_Use]) -> None:
+        recomputed = cost_of(node.body) if len(uses) > 1 else 0
+        for use in uses:
+            if use.load not in self.inlined:
+                self.inlined[use.load] = node.inlined(use.load)
+            if use.kernel.members[-1] is not node:
+                use.kernel.members.append(node)
+            element = self.inlined[use.load]
+            loops = use.loops
+            if node.output in self.statistics:
+                loops = frozenset(dims.indices_in(use.load.variables))
+            self._record(use.kernel, element, use.place, loops, use.spent + recomputed)
+
+    def _record(
+        self, kernel: _Kernel, root: Any, place: _Place, loops: frozenset[Index], spent: int
+    ) -> None:
+        """Note each load in `root` as a use."""
+        reductions: dict[Reduction, None] = {}
+
+        def enter(term: Term) -> bool:
+            if isinstance(term, Reduction):
+                reductions[term] = None
+            return term.reads_memory and not isinstance(term, Reduction)
+
+        for term in walk(root, enter=enter):
+            if isinstance(term, Load):
+                self.uses[term.value][_Use(kernel, term, place, loops, spent)] = None
+        for reduction in reductions:
+            needs = frozenset(dims.indices_in(reduction.variables))
+            if isinstance(reduction, Attend):
+                places = [_Place.reduced, _Place.staged]
+            elif isinstance(reduction, Dot):
+                places = [_Place.multiplied if place is _Place.top else _Place.staged] * 2
+            else:
+                places = [_Place.reduced]
+                kernel.row_indices.append(needs)
+            kernel.anchored |= isinstance(reduction, Attend | Dot)
+            for child, inner in zip(reduction.children, places, strict=True):
+                self._record(kernel, child, inner, needs | set(reduction.over), spent)
+
+    def _finish(self, kernel: _Kernel) -> Compute:
+        def rule(term: Term, visit: Visit) -> Any:
+            if isinstance(term, Load) and term in self.inlined:
+                return visit(self.inlined[term])
+            return None if term.reads_memory else term
+
+        if len(kernel.members) == 1:
+            return kernel.root
+        origins = {name: None for node in reversed(kernel.members) for name in node.origins}
+        node = kernel.root.with_terms(lambda term: rewrite(term, rule))
+        return replace(node, origins=tuple(origins))
+
+
+def _full_inputs(node: Map) -> set[Value]:
+    """Return the inputs that are not broadcast."""
+    axes = frozenset(dims.indices_in(node.axes))
+    return {load.value for load in node.loads if axes <= load.variables}
+
+
+def _checks(x: Expr) -> bool:
+    return any(isinstance(term, Check) for term in walk(x, enter=lambda term: term.reads_memory))
+
+
+def _is_gathered(index: dims.Dim) -> bool:
+    return not isinstance(index, int) and index.reads_memory
+
+
+def _keeps_roles(node: Map, anchor: Dot | Attend, load: Load) -> bool:
+    """Tell whether the anchor's batch, rows and columns stay apart when indexed as in `load`."""
+    at = dict(zip(node.axes, load.index, strict=True))
+    groups = [
+        set(dims.indices_in(variables_of(*(at[axis] for axis in role))))
+        for role in anchor.roles(dims.indices_in(node.axes))
+    ]
+    return all(a.isdisjoint(b) for a, b in combinations(groups, 2))

@@ -1,0 +1,90 @@
+"""Choose the order in memory of each stored value's axes.
+
+A matrix product writes its columns innermost and likes to read along its depth, which makes
+convolutions channels-last; everything else keeps the order of what it reads. No copy is added.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from planish.ir import dims, expr
+from planish.ir.analysis import pinned_values, replace_loads, weight_values
+from planish.ir.dims import Index
+from planish.ir.expr import Expr, Load, Value
+from planish.ir.graph import Compute, Graph, Map, Node
+from planish.ir.reductions import Attend, Dot, anchor_of
+from planish.ir.terms import substitute, variables_of
+
+
+def choose_layouts(graph: Graph) -> Graph:
+    pinned, weights = pinned_values(graph), weight_values(graph)
+    wanted = _wanted_innermost(graph)
+    moved: dict[Value, tuple[Value, list[int]]] = {}
+
+    def reordered(load: Load) -> Expr | None:
+        if load.value not in moved:
+            return None
+        value, order = moved[load.value]
+        return expr.load(value, [load.index[axis] for axis in order], load.mask)
+
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if isinstance(node, Compute) and not moved.keys().isdisjoint(node.inputs):
+            node = replace_loads(node, reordered)
+        if isinstance(node, Map) and node.output not in pinned:
+            order = _order(node, wanted.get(node.output, []), weights)
+            if order != sorted(order):
+                logical, node = node.output, _permuted(node, order)
+                moved[logical] = node.output, order
+        nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def _wanted_innermost(graph: Graph) -> dict[Value, list[int]]:
+    """Return for each operand of a product the axes that it is read along."""
+    wanted: dict[Value, list[int]] = {}
+    for node in graph.nodes:
+        anchor = anchor_of(node.body) if isinstance(node, Map) else None
+        if isinstance(anchor, Dot) and isinstance(anchor.left, Load):
+            used = [set(dims.indices_in(variables_of(i))) for i in anchor.left.index]
+            depth = [axis for axis, by in enumerate(used) if by and by <= set(anchor.over)]
+            wanted.setdefault(anchor.left.value, depth)
+    return wanted
+
+
+def _order(node: Map, wanted: list[int], weights: set[Value]) -> list[int]:
+    anchor = anchor_of(node.body)
+    roles = None if anchor is None else anchor.roles(dims.indices_in(node.axes))
+    if isinstance(anchor, Dot) and roles is not None and roles.columns:
+        grouped = weights.issuperset(load.value for load in expr.loads_in(anchor.right))
+        last = [index.number for index in (roles.batch if grouped else ()) + roles.columns]
+    elif isinstance(anchor, Attend) and roles is not None:
+        last = wanted + [index.number for index in roles.columns]
+    else:
+        last = wanted or _order_of_input(node, weights)
+    ranks = {axis: rank for rank, axis in enumerate(last)}
+    movable = [index.number for index in dims.indices_in(node.axes)]
+    placed = dict(zip(movable, sorted(movable, key=lambda axis: ranks.get(axis, -1)), strict=True))
+    return [placed.get(axis, axis) for axis in range(len(node.axes))]
+
+
+def _order_of_input(node: Map, weights: set[Value]) -> list[int]:
+    """Return the node's axes in the order in which its largest input holds them."""
+    axes = dims.indices_in(node.axes)
+    full = [load for load in node.loads if load.variables.issuperset(axes)]
+    if not full:
+        return []
+    load = max(full, key=lambda x: (x.value not in weights, dims.estimate(x.value.size)))
+
+    def place(axis: Index) -> int:
+        return max((n for n, i in enumerate(load.index) if axis in variables_of(i)), default=-1)
+
+    return [axis.number for axis in sorted(axes, key=place)]
+
+
+def _permuted(node: Map, order: list[int]) -> Map:
+    output = replace(node.output, shape=tuple(node.output.shape[axis] for axis in order))
+    pairs = zip((node.axes[axis] for axis in order), dims.axes(output.shape), strict=True)
+    body = substitute(node.body, {old: new for old, new in pairs if isinstance(old, Index)})
+    return replace(node, output=output, body=body)

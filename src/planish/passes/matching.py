@@ -1,0 +1,34 @@
+"""Looking through stored values at the expressions behind them, to recognise a pattern."""
+
+from __future__ import annotations
+
+from planish.ir.expr import TRUE, Apply, Cast, Expr, Load
+from planish.ir.graph import Graph, Map
+from planish.ir.scalar import Op
+
+
+class Matcher:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def behind(self, x: Expr) -> Expr:
+        """Return the expression that a load stands for; anything else is returned as it is."""
+        if isinstance(x, Load) and x.mask is TRUE:
+            producer = self.graph.producers.get(x.value)
+            if isinstance(producer, Map):
+                return producer.inlined(x)
+        return x
+
+    def definition(self, x: Expr) -> Expr:
+        """Look through loads, and through casts between float types."""
+        while True:
+            is_rounding = isinstance(x, Cast) and x.operand.dtype.is_float and x.to.bits >= 16
+            inner = x.children[0] if is_rounding and x.dtype.is_float else self.behind(x)
+            if inner is x:
+                return x
+            x = inner
+
+    def operands(self, x: Expr, op: Op) -> tuple[Expr, ...] | None:
+        """Return the operands if `x` is defined by this operation."""
+        x = self.definition(x)
+        return x.operands if isinstance(x, Apply) and x.op is op else None

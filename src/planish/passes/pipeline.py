@@ -1,0 +1,56 @@
+"""Every pass, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from planish.ir.graph import Graph
+from planish.passes.attention import recognise_attention
+from planish.passes.fusion import fuse
+from planish.passes.layout import choose_layouts
+from planish.passes.memory import plan_memory
+from planish.passes.segments import cut_segments, hoist_weights
+from planish.passes.simplify import simplify
+from planish.passes.variance import stabilise_variance
+
+Pass = Callable[[Graph], Graph]
+
+
+def stages(
+    graph: Graph, before_fusion: Sequence[Pass] = (), after_fusion: Sequence[Pass] = ()
+) -> Iterator[tuple[str, Graph]]:
+    """Yield each pass's name and result. A device adds passes of its own at two points."""
+    for step in (
+        simplify,
+        stabilise_variance,
+        recognise_attention,
+        *before_fusion,
+        fuse,
+        choose_layouts,
+        *after_fusion,
+    ):
+        graph = _everywhere(step, graph)
+        yield step.__name__, graph
+    graph = hoist_weights(graph)
+    yield hoist_weights.__name__, graph
+    for step in (cut_segments, plan_memory):
+        graph = _everywhere(step, graph)
+        yield step.__name__, graph
+
+
+def optimise(
+    graph: Graph, before_fusion: Sequence[Pass] = (), after_fusion: Sequence[Pass] = ()
+) -> Graph:
+    for _, graph in stages(graph, before_fusion, after_fusion):  # noqa: B007, B020
+        pass
+    return graph
+
+
+def _everywhere(step: Pass, graph: Graph) -> Graph:
+    """Apply a pass to a graph and to those nested in it, which see the same constants."""
+
+    def inner(nested: Graph) -> Graph:
+        return replace(_everywhere(step, replace(nested, constants=graph.constants)), constants={})
+
+    return step(replace(graph, nodes=tuple(node.with_graphs(inner) for node in graph.nodes)))

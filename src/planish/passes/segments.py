@@ -1,0 +1,52 @@
+"""Group kernels into segments, each of which runs with no return to Python."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from itertools import groupby
+
+from planish.ir import expr
+from planish.ir.graph import Compute, Graph, Node, Segment
+from planish.ir.terms import walk
+
+
+def hoist_weights(graph: Graph) -> Graph:
+    """Move the work on weights, in nested graphs too, to the front and mark it to run once."""
+    hoisted: list[Compute] = []
+
+    def without_weights(inner: Graph, outer_weights: frozenset[expr.Value]) -> Graph:
+        weights = set(outer_weights)
+        nodes: list[Node] = []
+        for node in inner.nodes:
+            is_fixed = isinstance(node, Compute) and weights.issuperset(node.inputs)
+            if isinstance(node, Compute) and is_fixed and not node.symbols and not _can_fail(node):
+                weights.add(node.output)
+                hoisted.append(node)
+            else:
+                nodes.append(node.with_graphs(lambda g: without_weights(g, frozenset(weights))))
+        return replace(inner, nodes=tuple(nodes))
+
+    def _can_fail(node: Compute) -> bool:
+        """A branch that is never taken must not fail the model."""
+        nested = node.output not in graph.producers
+        return nested and any(isinstance(term, expr.Check) for term in walk(*node.terms))
+
+    rest = without_weights(graph, frozenset(graph.constants))
+    used = {*rest.outputs, *(value for node in rest.nodes for value in node.inputs)}
+    results = tuple(node.output for node in hoisted if node.output in used)
+    return rest.with_nodes([Segment(tuple(hoisted), results, prepares=True), *rest.nodes])
+
+
+def cut_segments(graph: Graph) -> Graph:
+    nodes: list[Node] = []
+    uses = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+    for is_compute, group in groupby(graph.nodes, lambda node: isinstance(node, Compute)):
+        if not is_compute:
+            nodes += group
+            continue
+        kernels = tuple(node for node in group if isinstance(node, Compute))
+        inside = Counter(value for node in kernels for value in node.inputs)
+        results = tuple(node.output for node in kernels if uses[node.output] > inside[node.output])
+        nodes.append(Segment(kernels, results))
+    return graph.with_nodes(nodes)

@@ -1,0 +1,46 @@
+"""Fold views and literals into their users, and merge nodes that compute the same thing."""
+
+from __future__ import annotations
+
+from planish.ir import dims, expr
+from planish.ir.analysis import replace_loads
+from planish.ir.expr import TRUE, Const, Expr, Load, Value
+from planish.ir.graph import Compute, Graph, Map, Node
+
+_DEEPEST_INDEX = 6
+"""Reshapes and transposes that do not cancel nest their divisions; past this a view is stored."""
+
+
+def simplify(graph: Graph) -> Graph:
+    folded: dict[Value, Map] = {}
+    first_of: dict[object, Value] = {}
+    nodes: list[Node] = []
+
+    def fold(load: Load) -> Expr | None:
+        return folded[load.value].inlined(load) if load.value in folded else None
+
+    for node in graph.nodes:
+        if isinstance(node, Compute) and not folded.keys().isdisjoint(node.inputs):
+            node = replace_loads(node, fold)
+        if isinstance(node, Map):
+            output = node.output
+            if _is_free(node):
+                folded[output] = node
+            elif (
+                first := first_of.setdefault((node.body, output.dtype, output.shape), output)
+            ) is not output:
+                folded[output] = node = Map(
+                    output, expr.load(first, node.axes), origins=node.origins
+                )
+        nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def _is_free(node: Map) -> bool:
+    body = node.body
+    if not isinstance(body, Load):
+        return isinstance(body, Const)
+    return body.mask is TRUE and all(
+        isinstance(i, int) or (not i.reads_memory and dims.depth_of(i) <= _DEEPEST_INDEX)
+        for i in body.index
+    )

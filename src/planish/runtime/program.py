@@ -1,0 +1,117 @@
+"""A compiled model."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from planish.backends.device import Device
+from planish.errors import ExecutionError, InputError
+from planish.ir.assumptions import NeedsExampleError
+from planish.ir.dims import Symbol
+from planish.ir.graph import Graph, Requirement
+from planish.ir.interpreter import sizes_of
+from planish.ir.requirements import check_requirements
+from planish.ir.signature import Port, Source
+from planish.runtime.feeds import accept, check_shapes
+from planish.runtime.variant import Variant
+
+_MOST_VARIANTS = 8
+_MOST_REMEMBERED_SHAPES = 256
+
+
+@dataclass(frozen=True)
+class _Match:
+    """A variant that suits some input shapes, and what those shapes settle."""
+
+    variant: Variant
+    sizes: Mapping[Symbol, int]
+    undecided: Sequence[Requirement]
+
+
+class Program:
+    """A compiled model. Get one from `planish.compile`; `run` is safe from many threads."""
+
+    def __init__(self, source: Source, device: Device, optimise: Callable[[Graph], Graph]) -> None:
+        self._source = source
+        self._device = device
+        self._optimise = optimise
+        self._variants: list[Variant] = []
+        self._matches: dict[object, _Match] = {}
+        self._lock = threading.Lock()
+        with contextlib.suppress(NeedsExampleError):
+            graph, assumptions = source.build(None)
+            self._variants.append(Variant(optimise(graph), assumptions, device))
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        """The `name`, `dtype` and `shape` of each input."""
+        return self._source.inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        """The `name`, `dtype` and `shape` of each output."""
+        return self._source.outputs
+
+    def run(self, feeds: Mapping[str, Any], donate: Collection[str] = ()) -> dict[str, Any]:
+        """Return the outputs by name, in the model's order.
+
+        They are NumPy arrays, unless an input was a tensor on the program's GPU. An input named
+        in `donate` may be overwritten; no other is.
+        """
+        tensors = accept(feeds, self.inputs, self._device)
+        for name in donate:
+            if name not in tensors:
+                raise InputError(f"donate names {name!r}, but the inputs are {list(tensors)}")
+        shapes = tuple([tensor.shape for tensor in tensors.values()])
+        match = self._matches.get(shapes)
+        try:
+            if match is None or not match.variant.assumptions.hold_for_values(tensors):
+                match = self._match(shapes, tensors)
+            results = match.variant.run(list(tensors.values()), match.sizes, match.undecided)
+        except MemoryError as error:
+            raise ExecutionError(f"out of memory: {error}") from None
+        if all(isinstance(tensor, np.ndarray) for tensor in tensors.values()):
+            results = [self._device.download(result) for result in results]
+        return {port.name: result for port, result in zip(self.outputs, results, strict=True)}
+
+    def _match(self, shapes: object, tensors: Mapping[str, Any]) -> _Match:
+        check_shapes(tensors, self.inputs)
+        with self._lock:
+            variant = next((v for v in self._variants if _suits(v, tensors)), None)
+            variant = variant or self._specialise(tensors)
+            sizes = sizes_of(variant.graph.inputs, list(tensors.values()))
+            match = _Match(variant, sizes, check_requirements(variant.graph.requirements, sizes))
+            if len(self._matches) >= _MOST_REMEMBERED_SHAPES:
+                del self._matches[next(iter(self._matches))]
+            self._matches[shapes] = match
+        return match
+
+    def _specialise(self, tensors: Mapping[str, Any]) -> Variant:
+        graph, assumptions = self._source.build(tensors)
+        # Inputs that are simply wrong should get their error without waiting for a compile.
+        check_requirements(graph.requirements, sizes_of(graph.inputs, list(tensors.values())))
+        variant = Variant(self._optimise(graph), assumptions, self._device)
+        if len(self._variants) >= _MOST_VARIANTS:
+            del self._variants[0]
+            self._matches.clear()
+        self._variants.append(variant)
+        return variant
+
+
+def _suits(variant: Variant, tensors: Mapping[str, Any]) -> bool:
+    inputs, given = variant.graph.inputs, list(tensors.values())
+    if any(len(value.shape) != len(x.shape) for value, x in zip(inputs, given, strict=True)):
+        return False
+    sizes = sizes_of(inputs, given)
+    consistent = all(
+        tuple(x.shape) == tuple(sizes[d] if isinstance(d, Symbol) else d for d in value.shape)
+        for value, x in zip(inputs, given, strict=True)
+    )
+    assumptions = variant.assumptions
+    return consistent and assumptions.hold_for_sizes(sizes) and assumptions.hold_for_values(tensors)
