@@ -86,3 +86,12 @@ class DType(enum.Enum):
     def of(dtype: np.dtype[Any]) -> DType:
         """Return the type that matches NumPy's; raise KeyError if there is none."""
         return DType.string if dtype.kind in "OUST" else DType[dtype.name]
+
+
+class Container(enum.StrEnum):
+    """What may hold tensors: a list, something that may be None, or a dict."""
+
+    sequence = enum.auto()
+    optional = enum.auto()
+    integer_map = enum.auto()
+    string_map = enum.auto()

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from planish.ir.assumptions import Assumptions
+from planish.ir.dtypes import Container
 from planish.ir.graph import Graph
 
 
@@ -17,12 +18,13 @@ class Port:
     """An input or an output of a program.
 
     A dimension is a size, a name, or None if nothing is known of it; `shape` is None if even the
-    rank is unknown.
+    rank is unknown. With `containers`, outermost first, both describe the tensors inside.
     """
 
     name: str
     dtype: np.dtype[Any] | None
     shape: tuple[int | str | None, ...] | None
+    containers: tuple[Container, ...] = ()
 
     def admits(self, shape: Sequence[int]) -> bool:
         """Tell whether a tensor of this shape has the right rank and fixed sizes."""
@@ -38,6 +40,10 @@ class Source(Protocol):
 
     @property
     def inputs(self) -> tuple[Port, ...]: ...
+
+    @property
+    def overridable(self) -> tuple[Port, ...]:
+        """Weights that a call may feed. A graph has as inputs those that its example feeds."""
 
     @property
     def outputs(self) -> tuple[Port, ...]: ...

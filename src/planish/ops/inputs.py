@@ -1,4 +1,4 @@
-"""From a model's declared inputs to a graph's."""
+"""From a model's declared inputs to a graph's, and from a graph's outputs back."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from planish.errors import InputError, ModelError
 from planish.ir.assumptions import NeedsExampleError
 from planish.ir.dims import Dim, Symbol
 from planish.ir.dtypes import DType
+from planish.ir.expr import Value
+from planish.ir.graph import Graph
 from planish.ir.signature import Port
 from planish.ops.builder import Builder, Tensor
 
@@ -53,3 +55,30 @@ def declare_inputs(
         sizes = [size(port, axis, declared) for axis, declared in enumerate(shape)]
         tensors[port.name] = graph.input(port.name, DType.of(port.dtype), sizes)
     return tensors
+
+
+def describe_outputs(
+    outputs: Sequence[Port], graph: Graph, inputs: Sequence[Port]
+) -> tuple[Port, ...]:
+    """Fill in, from the likeliest graph, what the model does not say of its outputs."""
+    names = {
+        dim: declared
+        for port, value in zip(inputs, graph.inputs, strict=True)
+        for declared, dim in zip(port.shape or (), value.shape, strict=False)
+    }
+
+    def describe(port: Port, value: Value) -> Port:
+        shape = port.shape
+        if shape is None or len(shape) != len(value.shape):
+            shape = (None,) * len(value.shape)
+        sizes = (
+            dim
+            if isinstance(dim, int)
+            else declared
+            if isinstance(declared, str)
+            else names.get(dim)
+            for declared, dim in zip(shape, value.shape, strict=True)
+        )
+        return replace(port, dtype=value.dtype.numpy, shape=tuple(sizes))
+
+    return tuple(map(describe, outputs, graph.outputs))

@@ -2,65 +2,138 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import onnx
-from onnx import numpy_helper
-
 from planish.errors import ModelError
-from planish.frontends.onnx import operators, registry  # noqa: F401 - registers the decoders
+from planish.frontends.onnx import registry, schemas
+from planish.frontends.onnx.arguments import check_arguments
+from planish.frontends.onnx.model import Function, Graph, Model, Node, Reference
+from planish.frontends.onnx.tensors import check_size
+from planish.frontends.onnx.wire import MOST_NESTING, TOO_DEEP
 from planish.ops.builder import Builder, Tensor
 
-
-def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
-    return "" if entry.domain == "ai.onnx" else entry.domain
-
-
-def label_of(node: onnx.NodeProto) -> str:
-    return node.name or next(iter(node.output), node.op_type)
+_MISUSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What a decoder raises on ranks, types and lengths that the specification rules out."""
 
 
-class Importer:
-    def __init__(self, graph: Builder, opsets: Mapping[str, int]) -> None:
-        self.graph = graph
-        self.opsets = opsets
-        self.tensors: dict[str, Tensor] = {}
+@dataclass(frozen=True)
+class Scope:
+    """What the names in one graph, or in one call of a function, stand for."""
 
-    def add(self, node: onnx.NodeProto) -> None:
-        self.graph.origin = label_of(node)
+    graph: Builder
+    model: Model
+    opsets: Mapping[str, int]
+    tensors: MutableMapping[str, Tensor | None] = field(default_factory=dict)
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    prefix: str = ""
+    """The labels of the nodes that called the functions around this scope."""
+    depth: int = 0
+
+    def build(self, graph: Graph, inputs: Mapping[str, Tensor | None]) -> list[Tensor | None]:
+        if self.depth > MOST_NESTING:
+            raise ModelError(TOO_DEEP)
+        for name, array in graph.weights.items():
+            if name not in inputs:
+                self.tensors[name] = self.graph.constant(array, name=name)
+        self.tensors.update(inputs)
+        outer = self.graph.origin
+        try:
+            for node in graph.nodes:
+                self._add(node)
+        finally:
+            self.graph.origin = outer
+        return [self.tensors[port.name] for port in graph.outputs]
+
+    def _add(self, node: Node) -> None:
+        self.graph.origin = self.prefix + node.label
         try:
             results = self._decode(node)
+            if any(node.outputs[len(results) :]):
+                raise ModelError(f"it has {len(results)} outputs, not {len(node.outputs)}")
+            for name, tensor in zip(node.outputs, results, strict=False):
+                if name and tensor is not None:
+                    check_size(tensor.shape)
+                    tensor.value.name = tensor.value.name or name
+                self.tensors[name] = tensor
         except ModelError as error:
-            raise ModelError(f"node {label_of(node)!r} ({node.op_type}): {error}") from None
-        for name, tensor in zip(node.output, results, strict=False):
-            tensor.value.name = tensor.value.name or name
-            self.tensors[name] = tensor
+            raise ModelError(f"node {node.label!r} ({node.operator}): {error}") from error.__cause__
+        except _MISUSE as error:
+            given = (self.tensors[name] for name in node.inputs if name)
+            types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in given if x is not None)
+            raise ModelError(
+                f"node {node.label!r} ({node.operator}): cannot be built from ({types}) "
+                f"and its attributes: {type(error).__name__}: {error}"
+            ) from error
 
-    def _decode(self, node: onnx.NodeProto) -> list[Tensor]:
-        opset = self.opsets[domain_of(node)]
-        decoder = registry.find(domain_of(node), node.op_type, opset)
-        assert decoder is not None
-        inputs = [self.tensors[name] if name else None for name in node.input]
-        attributes = {attribute.name: _plain(attribute) for attribute in node.attribute}
+    def _decode(self, node: Node) -> Sequence[Tensor | None]:
+        inputs = [self.tensors[name] if name else None for name in node.inputs]
+        attributes = self._attributes(node)
+        if function := self.model.function_for(node, self.opsets):
+            return self._call(function, inputs, attributes)
+        opset = self.opsets[node.domain]
+        decoder = registry.find(node.domain, node.operator, opset)
+        if decoder is None:
+            if not schemas.has_body(node, opset):
+                raise ModelError("this operator is not supported")
+            function = schemas.body(node, self.opsets, inputs, attributes)
+            return self._call(function, inputs, attributes)
         if "node" in decoder.signature.parameters:
-            attributes["node"] = registry.Context(self.graph, opset, len(node.output))
-        try:
-            decoder.signature.bind(*inputs, **attributes)
-        except TypeError as error:
-            raise ModelError(str(error)) from None
+            attributes["node"] = registry.Context(self.graph, opset, len(node.outputs))
+        check_arguments(decoder, inputs, attributes)
         results = decoder.function(*inputs, **attributes)
         return [results] if isinstance(results, Tensor) else list(results)
 
+    def _attributes(self, node: Node) -> dict[str, Any]:
+        attributes = {}
+        for name, value in node.attributes.items():
+            if not isinstance(value, Reference):
+                attributes[name] = Subgraph(value, self) if isinstance(value, Graph) else value
+            elif value.name in self.attributes:
+                attributes[name] = self.attributes[value.name]
+        return attributes
 
-def _plain(attribute: onnx.AttributeProto) -> Any:
-    """Return an attribute with strings decoded and tensors as arrays."""
+    def _call(
+        self, function: Function, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+    ) -> list[Tensor | None]:
+        names = [port.name for port in function.body.inputs]
+        if len(inputs) > len(names):
+            raise ModelError(f"it takes at most {len(names)} inputs, not {len(inputs)}")
+        inner = replace(
+            self,
+            opsets=function.opsets,
+            tensors={},
+            attributes={**function.defaults, **attributes},
+            prefix=f"{self.graph.origin}/",
+            depth=self.depth + 1,
+        )
+        given = dict.fromkeys(names) | dict(zip(names, inputs, strict=False))
+        return inner.build(function.body, given)
 
-    def plain(item: Any) -> Any:
-        if isinstance(item, list):
-            return [plain(each) for each in item]
-        if isinstance(item, onnx.TensorProto):
-            return numpy_helper.to_array(item)
-        return item.decode() if isinstance(item, bytes) else item
 
-    return plain(onnx.helper.get_attribute_value(attribute))
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph that is an attribute. Calling it builds its nodes, on these inputs."""
+
+    definition: Graph
+    scope: Scope
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        body = self.definition
+        names = [port.name for port in body.inputs]
+        if len(inputs) < len(names):
+            names = [name for name in names if name not in body.weights]
+        if len(inputs) != len(names):
+            raise ModelError(f"its graph takes {len(names)} inputs, not {len(inputs)}")
+        tensors = ChainMap({}, self.scope.tensors)
+        inner = replace(self.scope, tensors=tensors, depth=self.scope.depth + 1)
+        return present(inner.build(body, dict(zip(names, inputs, strict=True))))
+
+
+def present(outputs: Sequence[Tensor | None]) -> list[Tensor]:
+    tensors = [tensor for tensor in outputs if tensor is not None]
+    if len(tensors) < len(outputs):
+        raise ModelError("an output of the graph has no value")
+    return tensors

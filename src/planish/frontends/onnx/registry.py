@@ -3,6 +3,9 @@
 A decoder takes the node's inputs by position (None for one left out) and its attributes by
 keyword, with the specification's defaults. One that declares the keyword `node` gets a `Context`.
 It returns a tensor or a sequence of them; outputs that the node does not name are dropped.
+
+Inputs and attributes are checked against the decoder's annotations. A tensor attribute arrives as
+an array, and a graph as an `importer.Subgraph`.
 """
 
 from __future__ import annotations
@@ -16,6 +19,14 @@ from typing import Any, TypeVar
 from planish.ops.builder import Builder
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+NEWEST_OPSETS = {
+    "": 29,
+    "ai.onnx.ml": 5,
+    "ai.onnx.preview": 1,
+    "ai.onnx.preview.training": 1,
+}
+"""The standard domains. A later opset may give an operator another meaning, so it is refused."""
 
 
 @dataclass(frozen=True)

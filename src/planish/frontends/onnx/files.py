@@ -1,0 +1,81 @@
+"""The files of a model: its own, and those that hold its weights."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import stat
+from pathlib import Path
+
+from planish.errors import ModelError
+
+_LEAST_MAPPED = 4 << 20
+"""Smaller files are read, for each map holds a file descriptor and a model may have thousands."""
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+class Files:
+    """Hands out the contents of files as read-only views, of a memory map if they are large."""
+
+    def __init__(self, model: Path | None) -> None:
+        self._model = model
+        self._contents: dict[Path, memoryview] = {}
+        self._mapped: dict[Path, os.stat_result] = {}
+
+    def read(self, path: Path, what: str) -> memoryview:
+        if path not in self._contents:
+            try:
+                self._contents[path] = self._open(path, what)
+            except (OSError, ValueError) as error:
+                reason = getattr(error, "strerror", error)
+                raise ModelError(f"cannot read the {what} {str(path)!r}: {reason}") from None
+        return self._contents[path]
+
+    def _open(self, path: Path, what: str) -> memoryview:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ModelError(f"the {what} {str(path)!r} is not a regular file")
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_size >= _LEAST_MAPPED:
+                self._mapped[path.resolve()] = status
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            data = file.read()
+        refuse_lfs_pointer(data, f"the {what} {str(path)!r}")
+        return memoryview(data)
+
+    def external(self, location: str) -> memoryview:
+        """Return a weights file, which must be in the model's folder or below it."""
+        if self._model is None:
+            raise ModelError(
+                f"its data is in the file {location!r}; give the model's path, not its contents"
+            )
+        path = self._model.parent / location
+        if not location or "\0" in location:
+            raise ModelError(f"its data is said to be in {location!r}, which is no file name")
+        # In the Hugging Face cache the model and its weights are links into one folder of blobs.
+        homes = [self._model.parent.resolve(), self._model.resolve().parent]
+        target = Path(os.path.realpath(path))
+        climbs = os.path.isabs(location) or os.pardir in Path(os.path.normpath(location)).parts
+        if climbs or not any(target.is_relative_to(home) for home in homes):
+            raise ModelError(f"its data is in {location!r}, outside the model's folder")
+        return self.read(target, "weights file")
+
+    def check_unchanged(self) -> None:
+        """A map shows what is written to its file, but outlives a removal or a replacement."""
+        for path, before in self._mapped.items():
+            try:
+                now = path.stat()
+            except OSError:
+                continue
+            written = (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns)
+            if written and os.path.samestat(now, before):
+                raise ModelError(
+                    f"{str(path)!r} has changed since the model was compiled, and these inputs "
+                    "need it read again; compile the model anew"
+                )
+
+
+def refuse_lfs_pointer(data: bytes, what: str) -> None:
+    if data.startswith(_LFS_POINTER):
+        raise ModelError(f"{what} is a Git LFS pointer; fetch the real file with `git lfs pull`")
