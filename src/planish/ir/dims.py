@@ -326,7 +326,7 @@ def _small_remainder(a: Dim, b: Dim) -> tuple[Dim, Dim] | None:
     if isinstance(b, int):
         carry = dict(terms_of(rest)).get((), 0) // b
         quotient, rest = quotient + carry, rest - carry * b
-    return (quotient, rest) if within(rest, b) else None
+    return (quotient, rest) if rest == 0 or within(rest, b) else None
 
 
 def _common_factor(a: Dim, b: Dim) -> tuple[Dim, Dim, Dim] | None:

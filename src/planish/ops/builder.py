@@ -232,12 +232,26 @@ class Builder:
         self.assumptions.conditions[expr.equal(dim, size)] = True
         return size
 
+    def presume_at_most(self, a: Dim, b: Dim) -> bool:
+        """Tell whether a <= b is proved, assuming if need be that no input is empty."""
+        if dims.at_most(a, b):
+            return True
+        nonempty = {size: size + 1 for size in variables_of(a, b) & self._input_symbols}
+        usual = dims.is_nonnegative(substitute(b - a, nonempty))
+        return usual and bool(self.decide(expr.at_most(a, b), likely=True))
+
+    def known_sizes(self, tensor: Tensor) -> list[Dim] | None:
+        """Return the elements of an integer tensor as dims, if they need not be read."""
+        if not tensor.dtype.is_integer:
+            raise ModelError(f"sizes and indices must be integers, not {tensor.dtype}")
+        known = [size for x in tensor.elements or () if (size := _as_size(x)) is not None]
+        return known if len(known) == tensor.size else None
+
     def sizes(self, tensor: Tensor, *, signed: bool = True) -> list[Dim]:
         """Return the elements of an integer tensor as dims, reading them at run time if need be."""
+        if (known := self.known_sizes(tensor)) is not None:
+            return known
         count = self.static(tensor.size)
-        known = [_as_size(x) for x in tensor.elements or ()]
-        if len(known) == count and None not in known:
-            return [dim for dim in known if dim is not None]
         source = self.map(tensor.shape, DType.int64, lambda *i: expr.cast(tensor[i], DType.int64))
         symbols = [self.symbol(signed=signed) for _ in range(count)]
         self.emit(ReadSizes(source.value, tuple(symbols)))

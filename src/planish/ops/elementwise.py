@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from planish.errors import ModelError
@@ -11,9 +12,17 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr, Fault, Operand
 from planish.ir.scalar import TRANSCENDENTALS, Op
 from planish.ops.builder import Builder, Tensor
-from planish.ops.checks import common_dtype, float_dtype, simpler
+from planish.ops.checks import as_shape, common_dtype, only_element, simpler
 
 _CANNOT_BROADCAST = "shapes {} and {} do not broadcast"
+
+_KINDS: dict[Op, tuple[str, ...]] = {
+    **dict.fromkeys([*TRANSCENDENTALS, Op.sqrt, Op.floor, Op.ceil, Op.trunc, Op.rint], ("float",)),
+    **dict.fromkeys([Op.neg, Op.abs, Op.add, Op.sub, Op.mul], ("float", "int", "uint")),
+    **dict.fromkeys([Op.not_, Op.and_, Op.or_, Op.xor], ("bool", "int", "uint")),
+    **dict.fromkeys([Op.shl, Op.shr], ("int", "uint")),
+}
+"""The kinds of element that an operation takes, where that is not all of them."""
 
 
 def broadcast_shapes(graph: Builder, *shapes: Sequence[Dim]) -> Shape:
@@ -78,6 +87,11 @@ def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     return graph.map(full, x.dtype, lambda *i: x[broadcast_index(graph, x.shape, i, full)])
 
 
+def expand(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """Broadcast both ways."""
+    return broadcast_to(x, broadcast_shapes(x.graph, x.shape, as_shape(x.graph, shape)))
+
+
 def pointwise(
     function: Callable[..., Operand], *operands: Tensor, dtype: DType | None = None
 ) -> Tensor:
@@ -93,9 +107,27 @@ def pointwise(
 
 def apply(op: Op, *operands: Tensor) -> Tensor:
     """Apply one scalar operation. For `div`, `rem` and `pow`, see the functions below."""
-    dtype = float_dtype(*operands) if op in TRANSCENDENTALS else common_dtype(*operands)
+    dtype = common_dtype(*operands)
+    if dtype.kind not in _KINDS.get(op, (dtype.kind,)):
+        raise ModelError(f"{op.strip('_')} does not take {dtype}")
     result = DType.bool if op in (Op.eq, Op.lt, Op.le) else dtype
     return pointwise(lambda *x: expr.apply(op, *x), *operands, dtype=result)
+
+
+def combine(op: Op, operands: Sequence[Tensor]) -> Tensor:
+    """Apply a binary operation across any number of operands."""
+    if not operands:
+        raise ModelError("there must be at least one operand")
+    return functools.reduce(functools.partial(apply, op), operands)
+
+
+def clip(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+    """The bounds are scalars; if they cross, `high` wins."""
+    for op, bound in ((Op.max, low), (Op.min, high)):
+        if bound is not None:
+            common_dtype(x, bound)
+            x = pointwise(lambda a: expr.apply(op, a, only_element(bound)), x)
+    return x
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -106,6 +138,15 @@ def where(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
     if condition.dtype is not DType.bool:
         raise ModelError(f"a condition must be bool, not {condition.dtype}")
     return pointwise(expr.select, condition, then, otherwise, dtype=common_dtype(then, otherwise))
+
+
+def same_value(a: Expr, b: Expr) -> Expr:
+    """Like `equal`, but a NaN is the same as another."""
+    return (
+        expr.equal(a, b) | (expr.is_nan(a) & expr.is_nan(b))
+        if a.dtype.is_float
+        else expr.equal(a, b)
+    )
 
 
 def _checked_divisor(divisor: Expr, result: Expr) -> Expr:

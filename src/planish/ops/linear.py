@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from planish.errors import ModelError
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Shape
-from planish.ir.expr import Expr
+from planish.ir.dtypes import DType
+from planish.ir.expr import Expr, Operand
 from planish.ir.reductions import dot
+from planish.ir.scalar import Op
 from planish.ops.builder import Builder, Tensor
-from planish.ops.checks import common_dtype, same_size
-from planish.ops.elementwise import broadcast_index, broadcast_shapes
+from planish.ops.checks import common_dtype, require_rank, same_shape, same_size
+from planish.ops.elementwise import (
+    apply,
+    broadcast_index,
+    broadcast_shapes,
+    broadcast_to,
+    pointwise,
+)
 from planish.ops.views import reshape, squeeze, unsqueeze
 
 
@@ -36,6 +44,32 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return graph.map((*batch, a.shape[-2], b.shape[-1]), dtype, element)
 
 
+def gemm(a: Tensor, b: Tensor, c: Tensor | None, alpha: float = 1, beta: float = 1) -> Tensor:
+    """Return `alpha * a @ b + beta * c`. With a `beta` of 0, `c` is not read."""
+    result = _scaled(matmul(a, b), alpha)
+    if c is None or beta == 0:
+        return result
+    return apply(Op.add, result, broadcast_to(_scaled(c, beta), result.shape))
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    if factor == 1:
+        return x
+    wide = x.dtype.compute if x.dtype.is_float or factor == int(factor) else DType.float64
+    return pointwise(lambda a: expr.cast(expr.cast(a, wide) * factor, x.dtype.compute), x)
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """Shape a vector so that it broadcasts along axis 1 of `x`."""
+    require_rank(x, 2)
+    same_shape(x.graph, values.shape, x.shape[1:2], "the channels of a parameter and of its data")
+    return reshape(values, [values.size, *[1] * (x.rank - 2)])
+
+
+def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else apply(Op.add, x, per_channel(bias, x))
+
+
 @dataclass(frozen=True)
 class Window:
     """How a convolution or a pool slides along one axis."""
@@ -45,6 +79,8 @@ class Window:
     dilation: int = 1
     before: Dim = 0
     after: Dim = 0
+    overhang: bool = False
+    """Whether the last window may reach past the padding, so long as it starts before it."""
 
     def __post_init__(self) -> None:
         if self.stride < 1 or self.dilation < 1:
@@ -55,15 +91,38 @@ class Window:
         return (self.size - 1) * self.dilation + 1
 
     def count(self, graph: Builder, length: Dim) -> Dim:
-        """Return how many whole windows fit."""
-        padded = length + self.before + self.after
+        """Return how many windows fit."""
+        padded = length + self.before + self.after + (self.stride - 1) * self.overhang
         fits = expr.at_most(self.span, padded + self.stride)
         graph.require(fits, "a window of {} does not fit a padded size of {}", self.span, padded)
-        return dims.maximum(dims.floordiv(padded - self.span + self.stride, self.stride), 0)
+        count = dims.floordiv(padded - self.span + self.stride, self.stride)
+        if self.overhang:
+            count = dims.minimum(count, dims.ceildiv(length + self.before, self.stride))
+        return dims.maximum(count, 0)
+
+    def padded_by(self, total: Dim, *, odd_first: bool) -> Window:
+        """Share padding between the two ends."""
+        before = dims.floordiv(total + odd_first, 2)
+        return replace(self, before=before, after=total - before)
+
+    def covering(self, length: Dim, *, odd_first: bool) -> Window:
+        """Pad so that there is a window for each stride of the input."""
+        reach = (dims.ceildiv(length, self.stride) - 1) * self.stride + self.span
+        return self.padded_by(dims.maximum(reach - length, 0), odd_first=odd_first)
 
     def source(self, position: Dim, tap: Dim) -> Dim:
         """Return where a tap of the window at `position` falls in the input."""
         return position * self.stride + tap * self.dilation - self.before
+
+
+def under_windows(
+    x: Tensor, windows: Sequence[Window], index: Shape, tap: Shape, fill: Operand = 0
+) -> Expr:
+    """Load what a tap covers when the windows are at `index`: [item, channel, *position]."""
+    source = tuple(map(Window.source, windows, index[2:], tap))
+    padded = [a for a, w in enumerate(windows) if (w.before, w.after) != (0, 0) or w.overhang]
+    inside = expr.in_range([source[a] for a in padded], [x.shape[a + 2] for a in padded])
+    return expr.branch(inside, x[*index[:2], *source], fill)
 
 
 def conv(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int = 1) -> Tensor:
@@ -83,10 +142,7 @@ def conv(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int = 1) 
     # The group has an axis of its own, so that it is the batch of a matrix product.
     def element(item: Dim, group: Dim, member: Dim, *position: Dim) -> Expr:
         def factors(channel: Dim, *tap: Dim) -> tuple[Expr, Expr]:
-            source = tuple(map(Window.source, windows, position, tap))
-            padded = [axis for axis, w in enumerate(windows) if (w.before, w.after) != (0, 0)]
-            inside = expr.in_range([source[a] for a in padded], [x.shape[a + 2] for a in padded])
-            pixel = expr.branch(inside, x[item, group * depth + channel, *source], 0)
+            pixel = under_windows(x, windows, (item, group * depth + channel, *position), tap)
             return pixel, weight[group * group_size + member, channel, *tap]
 
         return dot([depth, *taps], factors, dtype)

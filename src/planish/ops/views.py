@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import TypeVar
@@ -9,14 +10,20 @@ from typing import TypeVar
 from planish.errors import ModelError
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Shape
+from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
-from planish.ops.builder import Tensor
-from planish.ops.checks import axes_of, axis_of, common_dtype, same_size
+from planish.ops.builder import Builder, Tensor
+from planish.ops.checks import as_shape, axes_of, axis_of, common_dtype, require_rank, same_size
+from planish.ops.creation import vector
 
 T = TypeVar("T")
 
 _MOST_CONCATENATED = 16
 """Each element of a concatenation costs a test per part, so a longer one is built in stages."""
+
+# Exporters spell "to the end" as 10**9, or as the greatest int32 or int64.
+_MEANT_AS_INFINITE = 10**9
+_BEYOND_ANY_SIZE = 1 << 60
 
 
 def with_item(items: Sequence[T], position: int, item: T) -> tuple[T, ...]:
@@ -47,6 +54,37 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return x[[i for part in parts for i in part]]
 
     return graph.map(new, x.dtype, element)
+
+
+def reshape_by(x: Tensor, shape: Tensor, *, zero_copies: bool) -> Tensor:
+    """Reshape to the elements of a tensor. With `zero_copies`, a 0 keeps that axis of `x`.
+
+    A size that was computed from other sizes and comes out as 0 is taken at its word.
+    """
+    graph = x.graph
+    require_rank(shape, 1, 1)
+    copied = x.shape if zero_copies else ()
+    sizes = graph.known_sizes(shape)
+    if sizes is None or not all(isinstance(n, int) or graph.presume_at_most(0, n) for n in sizes):
+        return reshape(x, as_shape(graph, _resolved_at_run_time(x, shape, copied)))
+    return reshape(x, [copied[k] if n == 0 and k < len(copied) else n for k, n in enumerate(sizes)])
+
+
+def _resolved_at_run_time(x: Tensor, shape: Tensor, copied: Shape) -> list[Dim]:
+    sizes = [expr.cast(shape[k], DType.int64) for k in range(x.graph.static(shape.size))]
+    for k, size in enumerate(copied[: len(sizes)]):
+        sizes[k] = expr.select(expr.equal(sizes[k], 0), size, sizes[k])
+    # One -1 makes the product negative. With two it is not, and so the shape is refused.
+    rest = -math.prod(sizes, start=expr.position(1))
+    left_over = expr.select(rest < 0, -1, x.size / rest)
+    resolved = [expr.select(expr.equal(size, -1), left_over, size) for size in sizes]
+    return x.graph.sizes(vector(x.graph, resolved))
+
+
+def flatten(x: Tensor, axis: int) -> Tensor:
+    """Make a matrix whose columns are the axes from `axis` on."""
+    axis = axis if axis == x.rank else axis_of(axis, x.rank)
+    return reshape(x, [dims.product(x.shape[:axis]), dims.product(x.shape[axis:])])
 
 
 def _matching_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
@@ -110,6 +148,60 @@ def strided(x: Tensor, windows: Mapping[int, tuple[Dim, Dim, Dim]]) -> Tensor:
             [start + i * step for i, (start, _, step) in zip(index, whole, strict=True)]
         ],
     )
+
+
+def sliced(x: Tensor, ranges: Mapping[int, tuple[Dim, Dim, int]]) -> Tensor:
+    """Slice some axes by `start, end, step`; a negative position counts from the end."""
+    pairs = zip(axes_of(ranges, x.rank), ranges.values(), strict=True)
+    windows = {axis: _slice_window(x.graph, x.shape[axis], *bounds) for axis, bounds in pairs}
+    whole = all(window == (0, x.shape[axis], 1) for axis, window in windows.items())
+    return x if whole else strided(x, windows)
+
+
+def _slice_window(
+    graph: Builder, size: Dim, start: Dim, end: Dim, step: int
+) -> tuple[Dim, Dim, Dim]:
+    def at_most(a: Dim, b: Dim) -> bool:
+        if isinstance(b, int) and b >= _MEANT_AS_INFINITE:
+            return b >= _BEYOND_ANY_SIZE or bool(graph.decide(expr.at_most(a, b), likely=True))
+        return graph.presume_at_most(a, b)
+
+    def least(a: Dim, b: Dim) -> Dim:
+        return b if at_most(b, a) else a if at_most(a, b) else dims.minimum(a, b)
+
+    def greatest(a: Dim, b: Dim) -> Dim:
+        return a if at_most(b, a) else b if at_most(a, b) else dims.maximum(a, b)
+
+    def from_start(position: Dim, floor: int) -> Dim:
+        if at_most(0, position):
+            return position
+        if at_most(position, -1) and at_most(size - floor, -position):
+            return floor
+        return greatest(position - size * greatest(least(position, 0), -1), floor)
+
+    if step == 0:
+        raise ModelError("a slice's step cannot be 0")
+    step = max(-_BEYOND_ANY_SIZE, min(step, _BEYOND_ANY_SIZE))
+    if step > 0:
+        start = from_start(start, 0)
+        length = least(from_start(end, 0), size) - start
+    else:
+        start = least(from_start(start, 0), size - 1)
+        length = start - least(from_start(end, -1), size - 1)
+    return start, dims.ceildiv(greatest(length, 0), abs(step)), step
+
+
+def flip(x: Tensor, axis: int) -> Tensor:
+    axis = axis_of(axis, x.rank)
+    return strided(x, {axis: (x.shape[axis] - 1, x.shape[axis], -1)})
+
+
+def split_evenly(x: Tensor, axis: int, count: int) -> list[Tensor]:
+    """The last parts are smaller if `count` does not divide the axis."""
+    size = x.shape[axis_of(axis, x.rank)]
+    part = dims.ceildiv(size, count)
+    ends = [0, *(dims.minimum(part * k, size) for k in range(1, count)), size]
+    return split(x, axis, [end - start for start, end in pairwise(ends)])
 
 
 def split(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:

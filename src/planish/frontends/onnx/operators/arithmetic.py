@@ -5,10 +5,81 @@ from __future__ import annotations
 from functools import partial
 
 from planish.frontends.onnx.registry import operator
+from planish.ir import expr
+from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
 from planish.ops import elementwise
+from planish.ops.builder import Tensor
+from planish.ops.checks import float_dtype
+from planish.ops.elementwise import pointwise
 
-for _name, _op in {"Add": Op.add, "Sub": Op.sub, "Mul": Op.mul}.items():
-    operator(_name, since=7)(partial(elementwise.apply, _op))
+_UNARY = {
+    **{name: Op[name.lower()] for name in ("Abs", "Neg", "Ceil", "Floor", "Sqrt", "Erf")},
+    **{name: Op[name.lower()] for name in ("Exp", "Expm1", "Log", "Log1p")},
+    **{name: Op[name.lower()] for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")},
+    **{name: Op[name.lower()] for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")},
+    "Round": Op.rint,
+    "Not": Op.not_,
+    "BitwiseNot": Op.not_,
+}
+_BINARY = {
+    "Add": Op.add,
+    "Sub": Op.sub,
+    "Mul": Op.mul,
+    "And": Op.and_,
+    "Or": Op.or_,
+    "Xor": Op.xor,
+    "BitwiseAnd": Op.and_,
+    "BitwiseOr": Op.or_,
+    "BitwiseXor": Op.xor,
+    "Equal": Op.eq,
+    "Less": Op.lt,
+    "LessOrEqual": Op.le,
+}
+
+
+def _unary(op: Op, x: Tensor) -> Tensor:
+    return elementwise.apply(op, x)
+
+
+def _binary(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    return elementwise.apply(op, a, b)
+
+
+def _swapped(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    return elementwise.apply(op, b, a)
+
+
+def _variadic(op: Op, *operands: Tensor) -> Tensor:
+    return elementwise.combine(op, operands)
+
+
+for _name, _op in _UNARY.items():
+    operator(_name)(partial(_unary, _op))
+for _name, _op in _BINARY.items():
+    operator(_name, since=7)(partial(_binary, _op))
+for _name, _op in {"Greater": Op.lt, "GreaterOrEqual": Op.le}.items():
+    operator(_name, since=7)(partial(_swapped, _op))
+for _name, _op in {"Sum": Op.add, "Min": Op.min, "Max": Op.max}.items():
+    operator(_name)(partial(_variadic, _op))
 operator("Div", since=7)(elementwise.divide)
 operator("Pow", since=7)(elementwise.power)
+operator("Where")(elementwise.where)
+
+
+@operator("Clip")
+def clip_by_attributes(
+    x: Tensor, *, min: float = -3.4028234663852886e38, max: float = 3.4028234663852886e38
+) -> Tensor:
+    return pointwise(lambda a: expr.minimum(expr.maximum(a, min), max), x)
+
+
+@operator("Clip", since=11)
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    return elementwise.clip(x, low, high)
+
+
+@operator("IsNaN")
+def is_nan(x: Tensor) -> Tensor:
+    float_dtype(x)
+    return pointwise(expr.is_nan, x, dtype=DType.bool)

@@ -1,0 +1,88 @@
+"""Activations."""
+
+from __future__ import annotations
+
+from planish.frontends.onnx.registry import operator
+from planish.ops import activations
+from planish.ops.activations import activate
+from planish.ops.builder import Tensor
+from planish.ops.checks import choice
+from planish.ops.elementwise import broadcast_to, pointwise
+
+
+@operator("Relu")
+def relu(x: Tensor) -> Tensor:
+    return pointwise(activations.relu, x)
+
+
+@operator("PRelu", since=7)
+def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
+    return pointwise(activations.leaky_relu, x, broadcast_to(slope, x.shape))
+
+
+@operator("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return activate(activations.leaky_relu, x, alpha=alpha)
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return activate(activations.thresholded_relu, x, alpha=alpha)
+
+
+@operator("Elu")
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return activate(activations.elu, x, alpha=alpha)
+
+
+@operator("Selu")
+def selu(
+    x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+) -> Tensor:
+    return activate(activations.selu, x, alpha=alpha, gamma=gamma)
+
+
+@operator("Celu")
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return activate(activations.celu, x, alpha=alpha)
+
+
+@operator("Sigmoid")
+def sigmoid(x: Tensor) -> Tensor:
+    return activate(activations.sigmoid, x)
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return activate(activations.hard_sigmoid, x, alpha=alpha, beta=beta)
+
+
+@operator("Swish")
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return activate(activations.swish, x, alpha=alpha)
+
+
+@operator("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    return activate(activations.hard_swish, x)
+
+
+@operator("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    return activate(activations.softplus, x)
+
+
+@operator("Softsign")
+def softsign(x: Tensor) -> Tensor:
+    return activate(activations.softsign, x)
+
+
+@operator("Mish")
+def mish(x: Tensor) -> Tensor:
+    return activate(activations.mish, x)
+
+
+@operator("Gelu")
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    forms = {"none": activations.gelu, "tanh": activations.gelu_tanh}
+    return activate(choice("approximate", approximate, forms), x)

@@ -1,0 +1,43 @@
+"""Pools."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from planish.frontends.onnx.registry import Context, operator
+from planish.frontends.onnx.windows import windows_of
+from planish.ir import dims
+from planish.ir.scalar import Op
+from planish.ops import pooling, reduction
+from planish.ops.builder import Tensor
+from planish.ops.checks import one_of
+
+
+@operator("MaxPool")
+def max_pool(x: Tensor, *, storage_order: int = 0, node: Context, **window: Any) -> list[Tensor]:
+    one_of("storage_order", storage_order, 0, 1)
+    windows = windows_of(x, **window)
+    largest = pooling.pool(Op.max, x, windows)
+    if node.output_count == 1:
+        return [largest]
+    within = pooling.max_pool_indices(x, largest, windows, column_major=bool(storage_order))
+    area = dims.product(x.shape[2:])
+    indices = x.graph.map(
+        within.shape, within.dtype, lambda *i: within[i] + dims.flatten(i[:2], x.shape[:2]) * area
+    )
+    return [largest, indices]
+
+
+@operator("AveragePool")
+def average_pool(x: Tensor, *, count_include_pad: int = 0, **window: Any) -> Tensor:
+    return pooling.average_pool(x, windows_of(x, **window), count_padding=bool(count_include_pad))
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return reduction.mean(x, range(2, x.rank))
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return reduction.reduce(Op.max, x, range(2, x.rank))

@@ -1,0 +1,64 @@
+"""Reductions, and the softmax family."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from planish.frontends.onnx.registry import operator
+from planish.ir.scalar import Op
+from planish.ops import reduction
+from planish.ops.builder import Tensor
+from planish.ops.checks import axis_of
+
+Reducer = Callable[..., Tensor]
+
+_REDUCERS: dict[str, Reducer] = {
+    "ReduceSum": partial(reduction.reduce, Op.add),
+    "ReduceProd": partial(reduction.reduce, Op.mul),
+    "ReduceMin": partial(reduction.reduce, Op.min),
+    "ReduceMax": partial(reduction.reduce, Op.max),
+    "ReduceMean": reduction.mean,
+}
+
+
+def _reduce_by_attribute(
+    reducer: Reducer, x: Tensor, *, axes: Sequence[int] = (), keepdims: int = 1
+) -> Tensor:
+    return reducer(x, axes or range(x.rank), keep=bool(keepdims))
+
+
+def _reduce(
+    reducer: Reducer,
+    x: Tensor,
+    axes: Tensor | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Tensor:
+    named = [] if axes is None or axes.size == 0 else x.graph.ints(axes)
+    return reducer(
+        x, named if named or noop_with_empty_axes else range(x.rank), keep=bool(keepdims)
+    )
+
+
+for _name, _reducer in _REDUCERS.items():
+    operator(_name)(partial(_reduce_by_attribute, _reducer))
+    operator(_name, since=13 if _name == "ReduceSum" else 18)(partial(_reduce, _reducer))
+
+
+def _over_trailing_axes(function: Reducer, x: Tensor, *, axis: int = 1) -> Tensor:
+    return function(x, range(axis_of(axis, x.rank), x.rank))
+
+
+def _over_one_axis(function: Reducer, x: Tensor, *, axis: int = -1) -> Tensor:
+    return function(x, [axis])
+
+
+_SOFTMAXES: dict[str, Reducer] = {
+    "Softmax": reduction.softmax,
+    "LogSoftmax": partial(reduction.softmax, log=True),
+}
+for _name, _function in _SOFTMAXES.items():
+    operator(_name)(partial(_over_trailing_axes, _function))
+    operator(_name, since=13)(partial(_over_one_axis, _function))

@@ -1,0 +1,124 @@
+"""Operators that only move elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from planish.errors import ModelError
+from planish.frontends.onnx.registry import Context, operator
+from planish.ir import dims, expr
+from planish.ir.dims import Dim
+from planish.ops import elementwise, views
+from planish.ops.builder import Tensor
+from planish.ops.checks import axes_of, axis_of
+
+
+@operator("Identity")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@operator("Reshape", since=5)
+def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    return views.reshape_by(x, shape, zero_copies=not allowzero)
+
+
+@operator("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return views.flatten(x, axis)
+
+
+@operator("Transpose")
+def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    return views.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@operator("Expand")
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    return elementwise.expand(x, x.graph.sizes(shape))
+
+
+@operator("Squeeze")
+def squeeze_by_attribute(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
+    return views.squeeze(x, axes or None)
+
+
+@operator("Squeeze", since=13)
+def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return views.squeeze(x, None if axes is None else x.graph.ints(axes))
+
+
+@operator("Unsqueeze")
+def unsqueeze_by_attribute(x: Tensor, *, axes: Sequence[int]) -> Tensor:
+    return views.unsqueeze(x, axes)
+
+
+@operator("Unsqueeze", since=13)
+def unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
+    return views.unsqueeze(x, x.graph.ints(axes))
+
+
+@operator("Concat", since=4)
+def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
+    return views.concat([first, *others], axis)
+
+
+@operator("Split", since=2)
+def split_by_attribute(
+    x: Tensor, *, axis: int = 0, split: Sequence[Dim] = (), node: Context
+) -> list[Tensor]:
+    count, size = node.output_count, x.shape[axis_of(axis, x.rank)]
+    if not split:
+        whole = expr.equal(dims.mod(size, count), 0)
+        x.graph.require(whole, "cannot split a size of {} into {} equal parts", size, count)
+        split = [dims.floordiv(size, count)] * count
+    if len(split) != count:
+        raise ModelError(f"{len(split)} sizes for {count} outputs")
+    return views.split(x, axis, split)
+
+
+@operator("Split", since=13)
+def split(
+    x: Tensor,
+    sizes: Tensor | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    node: Context,
+) -> list[Tensor]:
+    if sizes is not None or num_outputs is None:
+        given = () if sizes is None else x.graph.sizes(sizes)
+        return split_by_attribute(x, axis=axis, split=given, node=node)
+    if num_outputs != node.output_count:
+        raise ModelError(f"num_outputs is {num_outputs}, but there are {node.output_count}")
+    return views.split_evenly(x, axis, num_outputs)
+
+
+def _slice(
+    x: Tensor,
+    starts: Sequence[Dim],
+    ends: Sequence[Dim],
+    axes: Sequence[int] | None,
+    steps: Sequence[int] | None,
+) -> Tensor:
+    axes = axes_of(range(len(starts)) if axes is None else axes, x.rank)
+    steps = [1] * len(starts) if steps is None else steps
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        raise ModelError("starts, ends, axes and steps must have one length")
+    return views.sliced(x, dict(zip(axes, zip(starts, ends, steps, strict=True), strict=True)))
+
+
+@operator("Slice")
+def slice_by_attributes(
+    x: Tensor, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
+) -> Tensor:
+    return _slice(x, starts, ends, axes, None)
+
+
+@operator("Slice", since=10)
+def slice_(
+    x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
+) -> Tensor:
+    graph = x.graph
+    structure = (None if each is None else graph.ints(each) for each in (axes, steps))
+    return _slice(x, graph.sizes(starts), graph.sizes(ends), *structure)

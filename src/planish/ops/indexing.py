@@ -1,0 +1,102 @@
+"""Reading and writing at indices that are data. A negative index counts from the end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from planish.errors import ModelError
+from planish.ir import dims, expr
+from planish.ir.dims import Dim, Shape
+from planish.ir.dtypes import DType
+from planish.ir.expr import Expr, Fault
+from planish.ops.builder import Tensor
+from planish.ops.checks import axis_of, require_rank, same_shape
+from planish.ops.views import with_item
+
+Locate = Callable[..., Sequence["Dim | Expr"]]
+"""From an index of the elements that are read or written to where they are in the data."""
+
+
+def resolve(index: Sequence[Dim | Expr], shape: Shape) -> tuple[Shape, Expr]:
+    """Return an index whose expressions have become dims, and whether those are in range."""
+    resolved, ok = [], expr.all_of([])
+    for i, size in zip(index, shape, strict=True):
+        if isinstance(i, Expr):
+            if not i.dtype.is_integer:
+                raise ModelError(f"indices must be integers, not {i.dtype}")
+            i = expr.cast(i, DType.int64)
+            i = expr.select(i < 0, i + size, i)
+            ok &= expr.in_range([i], [size])
+            i = expr.computed(i, size)
+        resolved.append(i)
+    return tuple(resolved), ok
+
+
+def checked_load(x: Tensor, index: Sequence[Dim | Expr]) -> Expr:
+    """Load an element; the run fails if a part of the index that is data is out of range."""
+    resolved, ok = resolve(index, x.shape)
+    return expr.check(ok, expr.only_if(ok, x[resolved]), Fault.index_out_of_range)
+
+
+def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Replace one axis of `x` by the axes of `indices`."""
+    axis = axis_of(axis, x.rank)
+    end = axis + indices.rank
+    position = _evenly_spaced(indices, x.shape[axis])
+
+    def element(*index: Dim) -> Expr:
+        if position is None:
+            return checked_load(x, [*index[:axis], indices[index[axis:end]], *index[end:]])
+        return x[*index[:axis], position(index[axis:end]), *index[end:]]
+
+    return x.graph.map((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype, element)
+
+
+def _evenly_spaced(indices: Tensor, size: Dim) -> Callable[[Shape], Dim] | None:
+    """Return the indices as a formula if they are known and have one, so that they make a view."""
+    graph = indices.graph
+    known = graph.known_sizes(indices)
+    if not known or not all(isinstance(i, int) or graph.presume_at_most(0, i) for i in known):
+        return None
+    positions = [i + size if isinstance(i, int) and i < 0 else i for i in known]
+    first, step = positions[0], positions[:2][-1] - positions[0]
+    if any(at != first + step * k for k, at in enumerate(positions)):
+        return None
+    for i, at in ((known[0], first), (known[-1], positions[-1])):
+        graph.require(expr.in_range([at], [size]), "index {} is out of range for size {}", i, size)
+    return lambda index: first + step * dims.flatten(index, indices.shape)
+
+
+def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Each element comes from its own place in `x`, but along `axis` from where `indices` says."""
+    shape, locate = _along_axis(x, indices, axis)
+    return x.graph.map(shape, x.dtype, lambda *index: checked_load(x, locate(*index)))
+
+
+def gather_nd(x: Tensor, indices: Tensor, batch_rank: int = 0) -> Tensor:
+    """The last axis of `indices` holds indices of the axes of `x` that follow the batch's."""
+    shape, locate = _by_tuples(x, indices, batch_rank)
+    return x.graph.map(shape, x.dtype, lambda *index: checked_load(x, locate(*index)))
+
+
+def _along_axis(x: Tensor, indices: Tensor, axis: int) -> tuple[Shape, Locate]:
+    axis = axis_of(axis, x.rank)
+    require_rank(indices, x.rank, x.rank)
+    others = [expr.at_most(indices.shape[a], x.shape[a]) for a in range(x.rank) if a != axis]
+    message = "indices of shape {} reach outside data of shape {}"
+    x.graph.require(expr.all_of(others), message, indices.shape, x.shape)
+    return indices.shape, lambda *index: with_item(index, axis, indices[index])
+
+
+def _by_tuples(x: Tensor, indices: Tensor, batch_rank: int) -> tuple[Shape, Locate]:
+    require_rank(indices, batch_rank + 1)
+    outer, length = indices.rank - 1, x.graph.static(indices.shape[-1])
+    if not 0 <= batch_rank <= x.rank - length:
+        raise ModelError(f"indices of shape {list(indices.shape)} do not suit {list(x.shape)}")
+    same_shape(x.graph, x.shape[:batch_rank], indices.shape[:batch_rank], "the batch sizes")
+
+    def locate(*index: Dim) -> list[Dim | Expr]:
+        chosen = [indices[*index[:outer], k] for k in range(length)]
+        return [*index[:batch_rank], *chosen, *index[outer:]]
+
+    return (*indices.shape[:outer], *x.shape[batch_rank + length :]), locate

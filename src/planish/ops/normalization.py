@@ -1,0 +1,76 @@
+"""Normalisations. Each works in the compute type, and subtracts the mean before it squares."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from planish.ir import dims, expr
+from planish.ir.dtypes import DType
+from planish.ir.expr import Expr
+from planish.ops.builder import Tensor
+from planish.ops.checks import float_dtype, require_rank
+from planish.ops.elementwise import broadcast_to, pointwise
+from planish.ops.linear import per_channel
+from planish.ops.reduction import inverse_deviation, moments, standardize
+from planish.ops.views import reshape
+
+
+def affine(x: Tensor, scale: Tensor | None, bias: Tensor | None, dtype: DType) -> Tensor:
+    """Return `x * scale + bias`, rounded only once, to `dtype`."""
+    given = [each for each in (scale, bias) if each is not None]
+
+    def element(value: Expr, *parameters: Expr) -> Expr:
+        if scale is not None:
+            value *= expr.cast(parameters[0], value.dtype)
+        if bias is not None:
+            value += expr.cast(parameters[-1], value.dtype)
+        return expr.cast(value, dtype.compute)
+
+    return pointwise(element, x, *(broadcast_to(each, x.shape) for each in given), dtype=dtype)
+
+
+def layer_norm(
+    x: Tensor, axes: Sequence[int], scale: Tensor | None, bias: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the result, and in the compute type the mean and the inverse deviation."""
+    center, centered, variance = moments(x, axes)
+    inverse = inverse_deviation(variance, epsilon)
+    standard = pointwise(lambda a, b: a * b, centered, inverse)
+    return affine(standard, scale, bias, x.dtype), center, inverse
+
+
+def instance_norm(x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
+    """`x` is [batch, channels, *spatial]."""
+    standard = standardize(x, range(2, x.rank), epsilon)
+    return _channel_affine(standard, scale, bias, x.dtype)
+
+
+def group_norm(
+    x: Tensor, groups: int, scale: Tensor | None, bias: Tensor | None, epsilon: float
+) -> Tensor:
+    """`x` is [batch, channels, *spatial]; `scale` and `bias` have an element for each channel."""
+    require_rank(x, 2)
+    batch, channels, *spatial = x.shape
+    whole = expr.less(0, groups) & expr.equal(dims.mod(channels, max(groups, 1)), 0)
+    x.graph.require(whole, "{} channels do not make {} groups", channels, groups)
+    grouped = reshape(x, [batch, groups, dims.floordiv(channels, groups), *spatial])
+    standard = reshape(standardize(grouped, range(2, grouped.rank), epsilon), x.shape)
+    return _channel_affine(standard, scale, bias, x.dtype)
+
+
+def _channel_affine(x: Tensor, scale: Tensor | None, bias: Tensor | None, dtype: DType) -> Tensor:
+    return affine(x, scale and per_channel(scale, x), bias and per_channel(bias, x), dtype)
+
+
+def batch_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, center: Tensor, variance: Tensor, epsilon: float
+) -> Tensor:
+    """Normalise by given statistics, as one multiply and one add that can fold into weights."""
+    wide = float_dtype(x).compute
+    scale, bias, center, variance = (
+        pointwise(lambda a: expr.cast(a, wide), per_channel(each, x), dtype=wide)
+        for each in (scale, bias, center, variance)
+    )
+    factor = pointwise(lambda a, b: a * b, scale, inverse_deviation(variance, epsilon))
+    shift = pointwise(lambda b, m, f: b - m * f, bias, center, factor)
+    return pointwise(lambda a, f, s: a * f + s, x, factor, shift, dtype=x.dtype)

@@ -1,0 +1,81 @@
+"""Pools over windows of a tensor that is [batch, channels, *spatial]."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from planish.ir import dims, expr, reductions, scalar
+from planish.ir.dims import Dim
+from planish.ir.dtypes import DType
+from planish.ir.expr import Expr
+from planish.ir.scalar import Op
+from planish.ops.builder import Tensor
+from planish.ops.checks import float_dtype, require_rank
+from planish.ops.elementwise import pointwise, same_value
+from planish.ops.linear import Window, under_windows
+
+
+def pool(
+    op: Op,
+    x: Tensor,
+    windows: Sequence[Window],
+    *,
+    before: Callable[[Expr], Expr] = lambda element: element,
+    dtype: DType | None = None,
+) -> Tensor:
+    """Return the `op` of `before(element)` over each window; padding does not take part."""
+    require_rank(x, len(windows) + 2, len(windows) + 2)
+    counts = [w.count(x.graph, size) for w, size in zip(windows, x.shape[2:], strict=True)]
+    fill = scalar.identity(op, x.dtype)
+
+    def element(*index: Dim) -> Expr:
+        taps = [window.size for window in windows]
+        return reductions.reduce(
+            op, taps, lambda *tap: before(under_windows(x, windows, index, tap, fill))
+        )
+
+    return x.graph.map((*x.shape[:2], *counts), dtype or x.dtype, element)
+
+
+def average_pool(x: Tensor, windows: Sequence[Window], *, count_padding: bool) -> Tensor:
+    total = pool(Op.add, x, windows, dtype=float_dtype(x).compute)
+
+    def taps_inside(window: Window, position: Dim, length: Dim) -> Dim:
+        low, high = (-window.before, length + window.after) if count_padding else (0, length)
+        if not window.overhang and (low, high) == (-window.before, length + window.after):
+            return window.size
+        first, end = (
+            dims.ceildiv(edge - window.source(position, 0), window.dilation) for edge in (low, high)
+        )
+        return dims.minimum(end, window.size) - dims.maximum(first, 0)
+
+    def divisor(*position: Dim) -> Expr:
+        taps = map(taps_inside, windows, position, x.shape[2:])
+        return expr.as_expr(dims.product(taps), x.dtype)
+
+    divisors = x.graph.map(total.shape[2:], total.dtype, divisor)
+    return pointwise(lambda a, b: a / b, total, divisors, dtype=x.dtype)
+
+
+def max_pool_indices(
+    x: Tensor, largest: Tensor, windows: Sequence[Window], *, column_major: bool = False
+) -> Tensor:
+    """Return where each window first has its `largest`, as a position within its own channel."""
+    spatial = x.shape[2:]
+    area = dims.product(spatial)
+
+    def first_match(*index: Dim) -> Expr:
+        def candidate(*tap: Dim) -> Expr:
+            source = [*map(Window.source, windows, index[2:], tap)]
+            matches = same_value(under_windows(x, windows, index, tap), largest[index])
+            found = expr.in_range(source, spatial) & matches
+            return expr.select(found, dims.flatten(source, spatial), area)
+
+        return reductions.reduce(Op.min, [window.size for window in windows], candidate)
+
+    def transposed(position: Expr) -> Dim:
+        index = dims.unflatten(expr.computed(position, area + 1), spatial)
+        return dims.flatten(index[::-1], spatial[::-1])
+
+    positions = x.graph.map(largest.shape, DType.int64, first_match)
+    return pointwise(transposed, positions) if column_major else positions
