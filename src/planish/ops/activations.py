@@ -5,19 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from planish.errors import ModelError
 from planish.ir import expr
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
+from planish.ops.checks import float_dtype, same_shape
 from planish.ops.elementwise import pointwise
 
 
 def activate(function: Callable[..., Expr], x: Tensor, **parameters: float) -> Tensor:
     """Apply one of this module's functions to a tensor of floats."""
-    if not x.dtype.is_float:
-        raise ModelError(f"{function.__name__} does not take {x.dtype}")
-    return pointwise(lambda element: function(element, **parameters), x)
+    return pointwise(lambda element: function(element, **parameters), x, dtype=float_dtype(x))
+
+
+def gated(function: Callable[..., Expr], gate: Tensor, x: Tensor, **parameters: float) -> Tensor:
+    """Multiply `x` by an activation of `gate`."""
+    same_shape(x.graph, gate.shape, x.shape, "the shapes of a gate and of its values")
+    return pointwise(
+        lambda g, a: function(g, **parameters) * a, gate, x, dtype=float_dtype(gate, x)
+    )
 
 
 def relu(x: Expr) -> Expr:

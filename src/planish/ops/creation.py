@@ -10,7 +10,7 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Operand
 from planish.ir.scalar import Op
 from planish.ops.builder import Builder, Tensor
-from planish.ops.checks import as_shape, common_dtype, only_element, only_size
+from planish.ops.checks import as_shape, axis_of, common_dtype, only_element, only_size
 
 
 def full(graph: Builder, shape: Sequence[Dim], dtype: DType, element: Operand) -> Tensor:
@@ -18,13 +18,15 @@ def full(graph: Builder, shape: Sequence[Dim], dtype: DType, element: Operand) -
 
 
 def vector(graph: Builder, elements: Sequence[Operand], dtype: DType = DType.int64) -> Tensor:
-    def element(at: Dim) -> Expr:
-        result = expr.as_expr(elements[-1] if elements else 0, dtype)
-        for position, item in enumerate(elements[:-1]):
-            result = expr.select(expr.equal(at, position), item, result)
-        return result
+    return graph.map([len(elements)], dtype, lambda at: pick(elements, at, dtype))
 
-    return graph.map([len(elements)], dtype, element)
+
+def pick(items: Sequence[Operand], at: Dim, dtype: DType = DType.int64) -> Expr:
+    """Return `items[at]`."""
+    result = expr.as_expr(items[-1] if items else 0, dtype)
+    for position, item in enumerate(items[:-1]):
+        result = expr.select(expr.equal(at, position), item, result)
+    return result
 
 
 def arange(start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
@@ -52,3 +54,15 @@ def eye(graph: Builder, rows: Dim, columns: Dim, dtype: DType, diagonal: Dim = 0
     return graph.map(
         (rows, columns), dtype, lambda i, j: expr.cast(expr.equal(i + diagonal, j), dtype.compute)
     )
+
+
+def one_hot(indices: Tensor, depth: Dim, axis: int, off: Tensor, on: Tensor) -> Tensor:
+    """Add an axis that is the scalar `on` at each index. An index out of range marks nothing."""
+    graph, axis = indices.graph, axis_of(axis, indices.rank + 1)
+
+    def element(*index: Dim) -> Expr:
+        marked = expr.cast(indices[*index[:axis], *index[axis + 1 :]], DType.int64)
+        return expr.select(expr.equal(marked, index[axis]), only_element(on), only_element(off))
+
+    shape = as_shape(graph, [*indices.shape[:axis], depth, *indices.shape[axis:]])
+    return graph.map(shape, common_dtype(off, on), element)

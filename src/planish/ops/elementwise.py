@@ -12,7 +12,7 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr, Fault, Operand
 from planish.ir.scalar import TRANSCENDENTALS, Op
 from planish.ops.builder import Builder, Tensor
-from planish.ops.checks import as_shape, common_dtype, only_element, simpler
+from planish.ops.checks import as_shape, common_dtype, float_dtype, only_element, simpler
 
 _CANNOT_BROADCAST = "shapes {} and {} do not broadcast"
 
@@ -118,7 +118,16 @@ def combine(op: Op, operands: Sequence[Tensor]) -> Tensor:
     """Apply a binary operation across any number of operands."""
     if not operands:
         raise ModelError("there must be at least one operand")
-    return functools.reduce(functools.partial(apply, op), operands)
+    dtype = common_dtype(*operands)
+    if len(operands) > 2:
+        operands = [cast(x, dtype.compute) for x in operands]
+    return cast(functools.reduce(functools.partial(apply, op), operands), dtype)
+
+
+def average(operands: Sequence[Tensor]) -> Tensor:
+    dtype = float_dtype(*operands)
+    total = combine(Op.add, [cast(x, dtype.compute) for x in operands])
+    return pointwise(lambda a: a / len(operands), total, dtype=dtype)
 
 
 def clip(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
@@ -132,6 +141,22 @@ def clip(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype is dtype else pointwise(lambda a: expr.cast(a, dtype), x, dtype=dtype)
+
+
+def bitcast(x: Tensor, dtype: DType) -> Tensor:
+    """Read the bits of each element as another type of the same width."""
+    widths = {8 if each is DType.bool else each.bits for each in (x.dtype, dtype)}
+    if len(widths) > 1:
+        raise ModelError(f"cannot read the bits of {x.dtype} as {dtype}")
+    if DType.bool in (x.dtype, dtype):
+        return (
+            cast(bitcast(x, DType.uint8), dtype)
+            if x.dtype is not DType.bool
+            else bitcast(cast(x, DType.uint8), dtype)
+        )
+    if x.dtype.compute is not x.dtype or dtype.compute is not dtype:
+        raise ModelError(f"reading the bits of {x.dtype} as {dtype} is not supported")
+    return pointwise(lambda a: expr.bitcast(a, dtype), x, dtype=dtype)
 
 
 def where(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
@@ -164,14 +189,30 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
 def remainder(a: Tensor, b: Tensor, *, floored: bool) -> Tensor:
     """The result has the divisor's sign if `floored`, as in Python, and else the dividend's."""
 
-    def element(x: Expr, y: Expr) -> Expr:
-        rest = expr.apply(Op.rem, x, y)
-        if floored and x.dtype.kind != "uint":
-            opposite = ((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0))
-            rest = expr.select(opposite, rest + y, rest)
-        return _checked_divisor(y, rest)
+    function = floored_remainder if floored else functools.partial(expr.apply, Op.rem)
+    return pointwise(lambda x, y: _checked_divisor(y, function(x, y)), a, b)
 
-    return pointwise(element, a, b)
+
+def floored_remainder(x: Expr, y: Expr) -> Expr:
+    rest = expr.apply(Op.rem, x, y)
+    if x.dtype.kind == "uint":
+        return rest
+    if x.dtype.is_float:
+        rest = expr.select(
+            expr.equal(rest, 0), expr.select(y < 0, expr.const(-0.0, x.dtype), 0), rest
+        )
+    return expr.select(((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0)), rest + y, rest)
+
+
+def shift(op: Op, x: Tensor, count: Tensor) -> Tensor:
+    """A negative count, like one that is too large, shifts every bit out."""
+    if count.dtype.kind == "int":
+        count = pointwise(lambda n: expr.select(n < 0, count.dtype.bits, n), count)
+    return apply(op, x, count)
+
+
+def sign(x: Tensor) -> Tensor:
+    return pointwise(lambda a: expr.select(a > 0, 1, expr.select(a < 0, -1, a)), x)
 
 
 def power(base: Tensor, exponent: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reading and writing at indices that are data. A negative index counts from the end."""
+"""Reading at indices that are data. A negative index counts from the end."""
 
 from __future__ import annotations
 
@@ -10,14 +10,16 @@ from planish.ir.dims import Dim, Shape
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Fault
 from planish.ops.builder import Tensor
-from planish.ops.checks import axis_of, require_rank, same_shape
+from planish.ops.checks import axes_of, axis_of, require_rank, same_shape
 from planish.ops.views import with_item
 
 Locate = Callable[..., Sequence["Dim | Expr"]]
 """From an index of the elements that are read or written to where they are in the data."""
 
 
-def resolve(index: Sequence[Dim | Expr], shape: Shape) -> tuple[Shape, Expr]:
+def resolve(
+    index: Sequence[Dim | Expr], shape: Shape, *, from_end: bool = True
+) -> tuple[Shape, Expr]:
     """Return an index whose expressions have become dims, and whether those are in range."""
     resolved, ok = [], expr.all_of([])
     for i, size in zip(index, shape, strict=True):
@@ -25,7 +27,7 @@ def resolve(index: Sequence[Dim | Expr], shape: Shape) -> tuple[Shape, Expr]:
             if not i.dtype.is_integer:
                 raise ModelError(f"indices must be integers, not {i.dtype}")
             i = expr.cast(i, DType.int64)
-            i = expr.select(i < 0, i + size, i)
+            i = expr.select(i < 0, i + size, i) if from_end else i
             ok &= expr.in_range([i], [size])
             i = expr.computed(i, size)
         resolved.append(i)
@@ -69,17 +71,18 @@ def _evenly_spaced(indices: Tensor, size: Dim) -> Callable[[Shape], Dim] | None:
 
 def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """Each element comes from its own place in `x`, but along `axis` from where `indices` says."""
-    shape, locate = _along_axis(x, indices, axis)
+    shape, locate = along_axis(x, indices, axis)
     return x.graph.map(shape, x.dtype, lambda *index: checked_load(x, locate(*index)))
 
 
 def gather_nd(x: Tensor, indices: Tensor, batch_rank: int = 0) -> Tensor:
     """The last axis of `indices` holds indices of the axes of `x` that follow the batch's."""
-    shape, locate = _by_tuples(x, indices, batch_rank)
+    shape, locate = by_tuples(x, indices, batch_rank)
     return x.graph.map(shape, x.dtype, lambda *index: checked_load(x, locate(*index)))
 
 
-def _along_axis(x: Tensor, indices: Tensor, axis: int) -> tuple[Shape, Locate]:
+def along_axis(x: Tensor, indices: Tensor, axis: int) -> tuple[Shape, Locate]:
+    """Return the shape of what `gather_elements` reads, and where each element of it is."""
     axis = axis_of(axis, x.rank)
     require_rank(indices, x.rank, x.rank)
     others = [expr.at_most(indices.shape[a], x.shape[a]) for a in range(x.rank) if a != axis]
@@ -88,7 +91,8 @@ def _along_axis(x: Tensor, indices: Tensor, axis: int) -> tuple[Shape, Locate]:
     return indices.shape, lambda *index: with_item(index, axis, indices[index])
 
 
-def _by_tuples(x: Tensor, indices: Tensor, batch_rank: int) -> tuple[Shape, Locate]:
+def by_tuples(x: Tensor, indices: Tensor, batch_rank: int = 0) -> tuple[Shape, Locate]:
+    """Return the shape of what `gather_nd` reads, and where each element of it is."""
     require_rank(indices, batch_rank + 1)
     outer, length = indices.rank - 1, x.graph.static(indices.shape[-1])
     if not 0 <= batch_rank <= x.rank - length:
@@ -100,3 +104,18 @@ def _by_tuples(x: Tensor, indices: Tensor, batch_rank: int) -> tuple[Shape, Loca
         return [*index[:batch_rank], *chosen, *index[outer:]]
 
     return (*indices.shape[:outer], *x.shape[batch_rank + length :]), locate
+
+
+def reverse_sequences(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int) -> Tensor:
+    """Reverse the first so many steps of each item of the batch."""
+    batch_axis, time_axis = axes_of([batch_axis, time_axis], x.rank)
+    same_shape(x.graph, lengths.shape, [x.shape[batch_axis]], "the batch sizes")
+    steps = x.shape[time_axis]
+
+    def element(*index: Dim) -> Expr:
+        length, step = expr.cast(lengths[index[batch_axis]], DType.int64), index[time_axis]
+        ok = expr.in_range([length], [steps + 1])
+        source = expr.computed(expr.select(ok & (length > step), length - 1 - step, step), steps)
+        return expr.check(ok, x[with_item(index, time_axis, source)], Fault.index_out_of_range)
+
+    return x.graph.map(x.shape, x.dtype, element)

@@ -100,6 +100,10 @@ class Window:
             count = dims.minimum(count, dims.ceildiv(length + self.before, self.stride))
         return dims.maximum(count, 0)
 
+    def spread(self, count: Dim) -> Dim:
+        """The inverse of `count`: return the length that so many windows cover."""
+        return (count - 1) * self.stride + self.span - self.before - self.after
+
     def padded_by(self, total: Dim, *, odd_first: bool) -> Window:
         """Share padding between the two ends."""
         before = dims.floordiv(total + odd_first, 2)

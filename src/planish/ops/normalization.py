@@ -4,14 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from planish.ir import dims, expr
+from planish.errors import ModelError
+from planish.ir import dims, expr, reductions
+from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
+from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.checks import float_dtype, require_rank
-from planish.ops.elementwise import broadcast_to, pointwise
+from planish.ops.elementwise import broadcast_to, cast, pointwise
 from planish.ops.linear import per_channel
-from planish.ops.reduction import inverse_deviation, moments, standardize
+from planish.ops.reduction import (
+    inverse_deviation,
+    magnitude_power,
+    mean,
+    moments,
+    norm,
+    root,
+    standardize,
+)
 from planish.ops.views import reshape
 
 
@@ -68,9 +79,59 @@ def batch_norm(
     """Normalise by given statistics, as one multiply and one add that can fold into weights."""
     wide = float_dtype(x).compute
     scale, bias, center, variance = (
-        pointwise(lambda a: expr.cast(a, wide), per_channel(each, x), dtype=wide)
-        for each in (scale, bias, center, variance)
+        cast(per_channel(each, x), wide) for each in (scale, bias, center, variance)
     )
     factor = pointwise(lambda a, b: a * b, scale, inverse_deviation(variance, epsilon))
     shift = pointwise(lambda b, m, f: b - m * f, bias, center, factor)
     return pointwise(lambda a, f, s: a * f + s, x, factor, shift, dtype=x.dtype)
+
+
+def batch_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean and the variance of each channel, in the compute type."""
+    require_rank(x, 2)
+    center, _, variance = moments(x, [0, *range(2, x.rank)])
+    return reshape(center, x.shape[1:2]), reshape(variance, x.shape[1:2])
+
+
+def running_average(old: Tensor, new: Tensor, momentum: float) -> Tensor:
+    def element(a: Expr, b: Expr) -> Expr:
+        return a * momentum + expr.cast(b, a.dtype) * (1 - momentum)
+
+    return pointwise(element, old, new, dtype=old.dtype)
+
+
+def rms_norm(
+    x: Tensor, axes: Sequence[int], scale: Tensor | None, epsilon: float, dtype: DType | None = None
+) -> Tensor:
+    wide = float_dtype(x).compute
+    power = mean(pointwise(lambda a: a * a, x, dtype=wide), axes)
+    scaled = pointwise(lambda a, b: a * b, x, inverse_deviation(power, epsilon), dtype=wide)
+    return affine(scaled, scale, None, dtype or x.dtype)
+
+
+def mean_variance_norm(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    """Unlike elsewhere, `epsilon` is added to the deviation and not to the variance."""
+    _, centered, variance = moments(x, axes)
+    return pointwise(lambda a, v: a / (root(v, 2) + epsilon), centered, variance, dtype=x.dtype)
+
+
+def lp_norm(x: Tensor, axis: int, p: float) -> Tensor:
+    """Scale to a norm of 1. Zeros stay zeros."""
+    length = norm(x, [axis], p=p, dtype=float_dtype(x).compute)
+    return pointwise(lambda a, n: expr.select(expr.equal(n, 0), 0, a / n), x, length, dtype=x.dtype)
+
+
+def local_response_norm(x: Tensor, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    """Divide by `(bias + alpha * mean square of so many channels around) ** beta`."""
+    require_rank(x, 2)
+    if size < 1:
+        raise ModelError(f"size must be positive, not {size}")
+
+    def element(item: Dim, channel: Dim, *position: Dim) -> Expr:
+        def square(k: Dim) -> Expr:
+            return magnitude_power(x.padded([item, channel + k - (size - 1) // 2, *position]), 2)
+
+        energy = reductions.reduce(Op.add, [size], square) * (alpha / size) + bias
+        return x[item, channel, *position] / expr.apply(Op.pow, energy, beta)
+
+    return x.graph.map(x.shape, float_dtype(x), element)

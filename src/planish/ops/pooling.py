@@ -10,9 +10,13 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
-from planish.ops.checks import float_dtype, require_rank
+from planish.ops.checks import as_shape, float_dtype, require_rank, same_shape
+from planish.ops.creation import full
 from planish.ops.elementwise import pointwise, same_value
 from planish.ops.linear import Window, under_windows
+from planish.ops.reduction import magnitude_power, root
+from planish.ops.scatter import scatter
+from planish.ops.views import reshape
 
 
 def pool(
@@ -79,3 +83,17 @@ def max_pool_indices(
 
     positions = x.graph.map(largest.shape, DType.int64, first_match)
     return pointwise(transposed, positions) if column_major else positions
+
+
+def lp_pool(x: Tensor, windows: Sequence[Window], p: float) -> Tensor:
+    wide = float_dtype(x).compute
+    total = pool(Op.add, x, windows, before=lambda a: magnitude_power(a, p), dtype=wide)
+    return pointwise(lambda a: root(a, p), total, dtype=x.dtype)
+
+
+def max_unpool(x: Tensor, positions: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """Put each element at its row-major position in a tensor of zeros."""
+    graph, shape = x.graph, as_shape(x.graph, shape)
+    same_shape(graph, x.shape, positions.shape, "the shapes of data and indices")
+    zeros = full(graph, [dims.product(shape)], x.dtype, 0)
+    return reshape(scatter(zeros, x, lambda *i: [positions[i]], from_end=False), shape)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
+from planish.errors import ModelError
 from planish.ir import dims, expr, reductions
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
@@ -11,7 +14,8 @@ from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.checks import axes_of, float_dtype
-from planish.ops.elementwise import pointwise
+from planish.ops.elementwise import cast, pointwise
+from planish.ops.views import squeeze
 
 
 def reduce(
@@ -43,7 +47,44 @@ def mean(
     x: Tensor, axes: Sequence[int], *, keep: bool = True, dtype: DType | None = None
 ) -> Tensor:
     count = dims.product(x.shape[axis] for axis in axes_of(axes, x.rank))
+    if x.dtype.is_integer and x.dtype.bits < 64:
+        return cast(mean(cast(x, DType.int64), axes, keep=keep), dtype or x.dtype)
     return reduce(Op.add, x, axes, keep=keep, after=lambda total: total / count, dtype=dtype)
+
+
+def magnitude_power(x: Expr, p: float) -> Expr:
+    return abs(x) if p == 1 else x * x if p == 2 else expr.apply(Op.pow, abs(x), p)
+
+
+def root(x: Expr, p: float) -> Expr:
+    if p <= 0:
+        raise ModelError(f"the order of a norm must be positive, not {p}")
+    return x if p == 1 else expr.apply(Op.sqrt, x) if p == 2 else expr.apply(Op.pow, x, 1 / p)
+
+
+def norm(
+    x: Tensor, axes: Sequence[int], *, p: float, keep: bool = True, dtype: DType | None = None
+) -> Tensor:
+    if p != 1 and not x.dtype.is_float:
+        return cast(norm(cast(x, DType.float64), axes, p=p, keep=keep), dtype or x.dtype)
+    before, after = partial(magnitude_power, p=p), partial(root, p=p)
+    return reduce(Op.add, x, axes, keep=keep, before=before, after=after, dtype=dtype)
+
+
+def log_sum(x: Tensor, axes: Sequence[int], *, keep: bool = True) -> Tensor:
+    if not x.dtype.is_float:
+        return cast(log_sum(cast(x, DType.float64), axes, keep=keep), x.dtype)
+    return reduce(Op.add, x, axes, keep=keep, after=partial(expr.apply, Op.log))
+
+
+def log_sum_exp(x: Tensor, axes: Sequence[int], *, keep: bool = True) -> Tensor:
+    if not x.dtype.is_float:
+        return cast(log_sum_exp(cast(x, DType.float64), axes, keep=keep), x.dtype)
+    # An infinite peak is not subtracted, for that would make a NaN of it.
+    peak = reduce(Op.max, x, axes, after=lambda top: expr.select(abs(top) < math.inf, top, 0))
+    weights = pointwise(lambda a, b: expr.apply(Op.exp, a - b), x, peak, dtype=x.dtype.compute)
+    result = pointwise(lambda a, b: a + b, log_sum(weights, axes), peak, dtype=x.dtype)
+    return result if keep else squeeze(result, axes)
 
 
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
@@ -68,7 +109,13 @@ def softmax(x: Tensor, axes: Sequence[int], *, log: bool = False) -> Tensor:
     wide = float_dtype(x).compute
     shifted = pointwise(lambda a, b: a - b, x, reduce(Op.max, x, axes), dtype=wide)
     weights = pointwise(lambda a: expr.apply(Op.exp, a), shifted)
-    total = reduce(Op.add, weights, axes)
     if log:
-        return pointwise(lambda a, b: a - expr.apply(Op.log, b), shifted, total, dtype=x.dtype)
-    return pointwise(lambda a, b: a / b, weights, total, dtype=x.dtype)
+        return pointwise(lambda a, b: a - b, shifted, _log_total(weights, axes), dtype=x.dtype)
+    return pointwise(lambda a, b: a / b, weights, reduce(Op.add, weights, axes), dtype=x.dtype)
+
+
+def _log_total(weights: Tensor, axes: Sequence[int]) -> Tensor:
+    """The peak's weight of 1 is kept apart, or small weights would vanish beside it."""
+    ones = reduce(Op.add, weights, axes, before=partial(expr.apply, Op.floor))
+    rest = reduce(Op.add, weights, axes, before=lambda w: w - expr.apply(Op.floor, w))
+    return pointwise(lambda a, b: expr.apply(Op.log1p, a - 1 + b), ones, rest)

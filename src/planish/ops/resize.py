@@ -18,7 +18,7 @@ from planish.ir.scalar import Op
 from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import as_shape
 from planish.ops.creation import vector
-from planish.ops.elementwise import pointwise
+from planish.ops.elementwise import cast, pointwise
 from planish.ops.reduction import reduce
 from planish.ops.views import with_item
 
@@ -166,7 +166,7 @@ def interpolate(
     changing = {axis: each for axis, each in scalings.items() if not each.changes_nothing}
     if not changing:
         return x
-    x = pointwise(lambda a: expr.cast(a, wide), x, dtype=wide)
+    x = cast(x, wide)
     # The last axis goes first: its loads are scattered, and it has the fewest rows now.
     for axis in sorted(changing, reverse=True):
         weights = _weights(x, changing[axis], kernel, antialias, exclude_outside)

@@ -244,3 +244,35 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         return result
 
     return graph.map(shape, dtype, element)
+
+
+def depth_to_space(x: Tensor, block: int, *, depth_first: bool) -> Tensor:
+    """Make a square of pixels of each `block**2` channels: adjacent ones, unless `depth_first`."""
+    require_rank(x, 4, 4)
+    batch, channels, height, width = x.shape
+    depth = _blocks(x, channels, block * abs(block))
+    if depth_first:
+        squares = transpose(
+            reshape(x, [batch, block, block, depth, height, width]), [0, 3, 4, 1, 5, 2]
+        )
+    else:
+        squares = transpose(
+            reshape(x, [batch, depth, block, block, height, width]), [0, 1, 4, 2, 5, 3]
+        )
+    return reshape(squares, [batch, depth, height * block, width * block])
+
+
+def space_to_depth(x: Tensor, block: int, *, depth_first: bool) -> Tensor:
+    """The inverse of `depth_to_space`."""
+    require_rank(x, 4, 4)
+    batch, depth = x.shape[:2]
+    height, width = (_blocks(x, size, block) for size in x.shape[2:])
+    squares = reshape(x, [batch, depth, height, block, width, block])
+    stacked = transpose(squares, [0, 3, 5, 1, 2, 4] if depth_first else [0, 1, 3, 5, 2, 4])
+    return reshape(stacked, [batch, depth * block * block, height, width])
+
+
+def _blocks(x: Tensor, size: Dim, block: int) -> Dim:
+    whole = expr.equal(dims.mod(size, block), 0) if block > 0 else expr.FALSE
+    x.graph.require(whole, "a size of {} in {} does not make blocks of {}", size, x.shape, block)
+    return dims.floordiv(size, block)

@@ -9,6 +9,8 @@ from planish.ops.builder import Tensor
 from planish.ops.checks import choice
 from planish.ops.elementwise import broadcast_to, pointwise
 
+_GELUS = {"none": activations.gelu, "tanh": activations.gelu_tanh}
+
 
 @operator("Relu")
 def relu(x: Tensor) -> Tensor:
@@ -84,5 +86,14 @@ def mish(x: Tensor) -> Tensor:
 
 @operator("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    forms = {"none": activations.gelu, "tanh": activations.gelu_tanh}
-    return activate(choice("approximate", approximate, forms), x)
+    return activate(choice("approximate", approximate, _GELUS), x)
+
+
+@operator("GeGLU")
+def geglu(gate: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
+    return activations.gated(choice("approximate", approximate, _GELUS), gate, x)
+
+
+@operator("SwiGLU")
+def swiglu(gate: Tensor, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return activations.gated(activations.swish, gate, x, alpha=alpha)

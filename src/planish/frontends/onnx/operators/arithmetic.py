@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 from planish.frontends.onnx.registry import operator
 from planish.ir import expr
 from planish.ir.dtypes import DType
+from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops import elementwise
 from planish.ops.builder import Tensor
-from planish.ops.checks import float_dtype
+from planish.ops.checks import choice, float_dtype
 from planish.ops.elementwise import pointwise
 
 _UNARY = {
@@ -64,6 +66,7 @@ for _name, _op in {"Sum": Op.add, "Min": Op.min, "Max": Op.max}.items():
     operator(_name)(partial(_variadic, _op))
 operator("Div", since=7)(elementwise.divide)
 operator("Pow", since=7)(elementwise.power)
+operator("Sign")(elementwise.sign)
 operator("Where")(elementwise.where)
 
 
@@ -83,3 +86,34 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
 def is_nan(x: Tensor) -> Tensor:
     float_dtype(x)
     return pointwise(expr.is_nan, x, dtype=DType.bool)
+
+
+@operator("IsInf")
+def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    def element(a: Expr) -> Expr:
+        negative = expr.equal(a, -math.inf) & bool(detect_negative)
+        return negative | (expr.equal(a, math.inf) & bool(detect_positive))
+
+    float_dtype(x)
+    return pointwise(element, x, dtype=DType.bool)
+
+
+@operator("Reciprocal")
+def reciprocal(x: Tensor) -> Tensor:
+    return pointwise(lambda a: 1 / a, x, dtype=float_dtype(x))
+
+
+@operator("Mod")
+def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    return elementwise.remainder(a, b, floored=choice("fmod", fmod, {0: True, 1: False}))
+
+
+@operator("BitShift")
+def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
+    op = choice("direction", direction, {"LEFT": Op.shl, "RIGHT": Op.shr})
+    return elementwise.shift(op, x, count)
+
+
+@operator("Mean")
+def mean(*operands: Tensor) -> Tensor:
+    return elementwise.average(operands)

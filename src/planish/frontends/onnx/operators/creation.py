@@ -9,10 +9,13 @@ import numpy as np
 from planish.errors import ModelError
 from planish.frontends.onnx.registry import Context, operator
 from planish.frontends.onnx.tensors import dtype_of
+from planish.ir import expr
 from planish.ir.dtypes import Array, DType
 from planish.ops import creation
 from planish.ops.builder import Tensor
-from planish.ops.checks import choice, only_element, require_rank
+from planish.ops.checks import choice, only_element, only_size, require_rank
+from planish.ops.elementwise import cast, pointwise
+from planish.ops.views import split
 
 _CONSTANT_TYPES = {
     "value": None,
@@ -61,3 +64,14 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     require_rank(x, 2, 2)
     rows, columns = x.shape
     return creation.eye(x.graph, rows, columns, dtype_of(dtype) if dtype else x.dtype, k)
+
+
+@operator("OneHot")
+def one_hot(
+    indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, node: Context
+) -> Tensor:
+    size, indices = only_size(cast(depth, DType.int64)), cast(indices, DType.int64)
+    if node.opset >= 11:
+        indices = pointwise(lambda i: expr.select(i < 0, i + size, i), indices)
+    off, on = split(values, 0, [1, 1])
+    return creation.one_hot(indices, size, axis, off, on)

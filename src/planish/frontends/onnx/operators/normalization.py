@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from planish.frontends.onnx.registry import operator
+from collections.abc import Sequence
+
+from planish.frontends.onnx.registry import Context, operator
 from planish.frontends.onnx.tensors import dtype_of
-from planish.ops import elementwise, normalization
+from planish.ir import dims
+from planish.ops import elementwise, normalization, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of
 
@@ -29,3 +32,87 @@ def instance_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
     return normalization.instance_norm(x, scale, bias, epsilon)
+
+
+@operator("GroupNormalization", since=18)
+def group_normalization_by_groups(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
+) -> Tensor:
+    def for_each_channel(values: Tensor) -> Tensor:
+        shape = [num_groups, dims.floordiv(x.shape[1], num_groups)]
+        return views.reshape(elementwise.broadcast_to(views.unsqueeze(values, [1]), shape), [-1])
+
+    return normalization.group_norm(
+        x, num_groups, for_each_channel(scale), for_each_channel(bias), epsilon
+    )
+
+
+@operator("GroupNormalization", since=21)
+def group_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    return normalization.group_norm(x, num_groups, scale, bias, epsilon)
+
+
+@operator("RMSNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    axes = range(axis_of(axis, x.rank), x.rank)
+    return normalization.rms_norm(x, axes, scale, epsilon, scale.dtype)
+
+
+@operator("BatchNormalization", since=7)
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    node: Context,
+) -> list[Tensor]:
+    shape, parameter_shape = x.shape, mean.shape
+    if not spatial or x.rank == 1:  # Each element of an item is a channel of its own.
+        x = views.flatten(x, 1)
+        scale, bias, mean, variance = (
+            views.reshape(each, [each.size]) for each in (scale, bias, mean, variance)
+        )
+    statistics = []
+    if training_mode or (node.opset < 14 and node.output_count > 1):
+        current = normalization.batch_statistics(x)
+        for running, now in zip((mean, variance), current, strict=True):
+            statistics.append(normalization.running_average(running, now, momentum))
+        statistics += [elementwise.cast(each, mean.dtype) for each in current]
+        mean, variance = current
+    result = views.reshape(normalization.batch_norm(x, scale, bias, mean, variance, epsilon), shape)
+    return [result, *(views.reshape(each, parameter_shape) for each in statistics)]
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_normalization(
+    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    return normalization.mean_variance_norm(x, axes or range(x.rank), epsilon)
+
+
+@operator("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    return normalization.lp_norm(x, axis, p)
+
+
+@operator("LRN")
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    return normalization.local_response_norm(x, size, alpha, beta, bias)

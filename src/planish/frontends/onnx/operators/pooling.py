@@ -11,6 +11,7 @@ from planish.ir.scalar import Op
 from planish.ops import pooling, reduction
 from planish.ops.builder import Tensor
 from planish.ops.checks import one_of
+from planish.ops.linear import Window
 
 
 @operator("MaxPool")
@@ -41,3 +42,20 @@ def global_average_pool(x: Tensor) -> Tensor:
 @operator("GlobalMaxPool")
 def global_max_pool(x: Tensor) -> Tensor:
     return reduction.reduce(Op.max, x, range(2, x.rank))
+
+
+@operator("LpPool", since=2)
+def lp_pool(x: Tensor, *, p: int = 2, **window: Any) -> Tensor:
+    return pooling.lp_pool(x, windows_of(x, **window), p)
+
+
+@operator("GlobalLpPool", since=2)
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return reduction.norm(x, range(2, x.rank), p=p)
+
+
+@operator("MaxUnpool")
+def max_unpool(x: Tensor, indices: Tensor, shape: Tensor | None = None, **window: Any) -> Tensor:
+    spread = map(Window.spread, windows_of(x, **window), x.shape[2:])
+    sizes = [*x.shape[:2], *spread] if shape is None else x.graph.sizes(shape)
+    return pooling.max_unpool(x, indices, sizes)

@@ -1,4 +1,4 @@
-"""Reductions, and the softmax family."""
+"""Reductions, running totals and the softmax family."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from functools import partial
 
 from planish.frontends.onnx.registry import operator
 from planish.ir.scalar import Op
-from planish.ops import reduction
+from planish.ops import ordering, reduction, scans
 from planish.ops.builder import Tensor
-from planish.ops.checks import axis_of
+from planish.ops.checks import axis_of, only_element
 
 Reducer = Callable[..., Tensor]
 
@@ -19,6 +19,11 @@ _REDUCERS: dict[str, Reducer] = {
     "ReduceMin": partial(reduction.reduce, Op.min),
     "ReduceMax": partial(reduction.reduce, Op.max),
     "ReduceMean": reduction.mean,
+    "ReduceSumSquare": partial(reduction.reduce, Op.add, before=lambda a: a * a),
+    "ReduceL1": partial(reduction.norm, p=1),
+    "ReduceL2": partial(reduction.norm, p=2),
+    "ReduceLogSum": reduction.log_sum,
+    "ReduceLogSumExp": reduction.log_sum_exp,
 }
 
 
@@ -58,7 +63,23 @@ def _over_one_axis(function: Reducer, x: Tensor, *, axis: int = -1) -> Tensor:
 _SOFTMAXES: dict[str, Reducer] = {
     "Softmax": reduction.softmax,
     "LogSoftmax": partial(reduction.softmax, log=True),
+    "Hardmax": ordering.hardmax,
 }
 for _name, _function in _SOFTMAXES.items():
     operator(_name)(partial(_over_trailing_axes, _function))
     operator(_name, since=13)(partial(_over_one_axis, _function))
+
+
+def _cumulative(op: Op, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    only_element(axis)
+    [along] = x.graph.ints(axis)
+    return scans.cumulative(op, x, along, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+operator("CumSum")(partial(_cumulative, Op.add))
+operator("CumProd")(partial(_cumulative, Op.mul))
+
+
+@operator("LogCumSumExp")
+def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
+    return scans.cumulative_log_sum_exp(x, axis)

@@ -10,7 +10,7 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ops import elementwise, views
 from planish.ops.builder import Tensor
-from planish.ops.checks import axes_of, axis_of
+from planish.ops.checks import axes_of, axis_of, choice
 
 
 @operator("Identity")
@@ -122,3 +122,16 @@ def slice_(
     graph = x.graph
     structure = (None if each is None else graph.ints(each) for each in (axes, steps))
     return _slice(x, graph.sizes(starts), graph.sizes(ends), *structure)
+
+
+_DEPTH_FIRST = {"DCR": True, "CRD": False}
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    return views.depth_to_space(x, blocksize, depth_first=choice("mode", mode, _DEPTH_FIRST))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    return views.space_to_depth(x, blocksize, depth_first=choice("mode", mode, _DEPTH_FIRST))

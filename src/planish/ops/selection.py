@@ -1,0 +1,119 @@
+"""Operators whose result has a size that depends on data. The size is read, never assumed."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from planish.ir import dims, expr, reductions
+from planish.ir.dims import Dim
+from planish.ir.dtypes import DType
+from planish.ir.expr import Expr
+from planish.ir.scalar import Op
+from planish.ops.builder import Tensor
+from planish.ops.checks import axis_of, require_rank
+from planish.ops.creation import full, pick
+from planish.ops.elementwise import cast, same_value
+from planish.ops.indexing import gather
+from planish.ops.ordering import argsort
+from planish.ops.scans import cumulative
+from planish.ops.scatter import scatter
+from planish.ops.views import flatten, reshape, transpose
+
+_MOST_SORTED_COLUMNS = 64
+"""Rows are sorted once for each column; longer ones are compared in pairs instead."""
+
+
+def true_positions(mask: Tensor) -> Tensor:
+    """Return the row-major positions of the elements that are not zero."""
+    graph, flags = mask.graph, reshape(cast(mask, DType.bool), [mask.size])
+    running = cumulative(Op.add, cast(flags, DType.int64), 0)
+    total = full(graph, (), DType.int64, running.padded([flags.size - 1]))
+    return scatter(
+        full(graph, graph.sizes(total, signed=False), DType.int64, 0),
+        graph.map(flags.shape, DType.int64, lambda i: i),
+        lambda i: [running[i] - 1],
+        only=lambda i: flags[i],
+        from_end=False,
+    )
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """Return the indices of the elements that are not zero, as [axis, element]."""
+    positions = true_positions(x)
+
+    def element(axis: Dim, k: Dim) -> Expr:
+        return pick(dims.unflatten(expr.computed(positions[k], x.size), x.shape), axis)
+
+    return x.graph.map((x.rank, positions.size), DType.int64, element)
+
+
+def compress(x: Tensor, condition: Tensor, axis: int) -> Tensor:
+    """Keep the slices along `axis` for which a vector, which may be shorter, is true."""
+    require_rank(condition, 1, 1)
+    return gather(x, true_positions(condition), axis)
+
+
+class Unique(NamedTuple):
+    values: Tensor
+    first_indices: Tensor
+    inverse: Tensor
+    counts: Tensor
+
+
+def unique(x: Tensor, axis: int, *, ascending: bool = True) -> Unique:
+    """Find the distinct slices along `axis`, in ascending order or in that of first appearance."""
+    graph, axis = x.graph, axis_of(axis, x.rank)
+    rows = flatten(transpose(x, sorted(range(x.rank), key=lambda other: other != axis)), 1)
+    count, length = rows.shape
+    order = _sort_rows(rows)
+    ordered = gather(rows, order, 0)
+
+    def starts_group(k: Dim) -> Expr:
+        def differs(column: Dim) -> Expr:
+            return ~same_value(ordered[k, column], ordered.padded([k - 1, column]))
+
+        return expr.equal(k, 0) | reductions.reduce(Op.max, [length], differs)
+
+    starts = graph.map([count], DType.bool, starts_group)
+    edges = true_positions(starts)
+    first = gather(order, edges, 0)
+    counts = graph.map(edges.shape, DType.int64, lambda g: edges.padded([g + 1], count) - edges[g])
+    seen = cumulative(Op.add, cast(starts, DType.int64), 0)
+    groups = graph.map([count], DType.int64, lambda k: seen[k] - 1)
+    inverse = scatter(full(graph, [count], DType.int64, 0), groups, lambda k: [order[k]])
+    if not ascending:
+        appearance = argsort(first, 0)
+        first, counts = gather(first, appearance, 0), gather(counts, appearance, 0)
+        inverse = gather(argsort(appearance, 0), inverse, 0)
+    return Unique(gather(x, first, axis), first, inverse, counts)
+
+
+def _sort_rows(rows: Tensor) -> Tensor:
+    """Return the indices that put the rows of a matrix in dictionary order."""
+    graph, (count, length) = rows.graph, rows.shape
+    if not isinstance(length, int) or length > _MOST_SORTED_COLUMNS:
+        return argsort(_count_lesser_rows(rows), 0)
+    order = graph.map([count], DType.int64, lambda k: k)
+    for column in reversed(range(length)):
+        keys = gather(graph.map([count], rows.dtype, lambda k: rows[k, column]), order, 0)
+        order = gather(order, argsort(keys, 0), 0)
+    return order
+
+
+def _count_lesser_rows(rows: Tensor) -> Tensor:
+    count, length = rows.shape
+
+    def is_lesser(other: Dim, row: Dim) -> Expr:
+        def verdict(column: Dim) -> Expr:
+            # The least verdict is that of the first column that differs; it is odd for "lesser".
+            a, b = rows[other, column], rows[row, column]
+            lesser = expr.cast((a < b) | expr.is_nan(b), DType.int64)
+            return expr.select(same_value(a, b), 2 * length, lesser + 2 * column)
+
+        return reductions.reduce(Op.min, [length], verdict) & 1
+
+    return rows.graph.map(
+        [count],
+        DType.int64,
+        lambda row: reductions.reduce(Op.add, [count], lambda other: is_lesser(other, row)),
+    )
