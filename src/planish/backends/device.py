@@ -57,7 +57,7 @@ def open_device(name: str, threads: int | None = None) -> Device:
     """Import and start the back end for "cpu", "cuda" or "cuda:N"."""
     kind, colon, number = str(name).partition(":")
     if kind == "cpu" and not colon:
-        from planish.backends.cpu.device import CpuDevice  # type: ignore[attr-defined]
+        from planish.backends.cpu.device import CpuDevice
 
         cpu: Device = CpuDevice(threads)
         return cpu

@@ -1,0 +1,103 @@
+"""The outside of every kernel: its arguments, its scratch, and how its work is shared out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from planish.backends.cpu import abi
+from planish.backends.cpu.abi import Base, Entry
+from planish.backends.cpu.llvm import I64, PTR, Module, Reg
+from planish.backends.cpu.reducing import reduce
+from planish.backends.cpu.scope import Frame, Scope
+from planish.backends.kernel import Kernel
+from planish.ir import dims
+from planish.ir.dims import Dim, Symbol
+from planish.ir.dtypes import DType
+from planish.ir.expr import Value
+from planish.ir.reductions import Reduction
+
+_CACHE_LINE = 64
+_CYCLES_PER_TASK = 4000
+"""Less work than this is not worth another thread's attention."""
+_TASKS_PER_THREAD = 16
+
+
+class Partition(NamedTuple):
+    units: int
+    tasks: int
+    settings: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(units: int, cycles: float, threads: int, *settings: int) -> Partition:
+        """`cycles` is a rough figure for the whole kernel."""
+        most = 1 if threads == 1 else threads * _TASKS_PER_THREAD
+        tasks = min(units, most, 1 + int(cycles) // _CYCLES_PER_TASK)
+        return Partition(
+            units, tasks - tasks % threads if units > tasks > threads else tasks, settings
+        )
+
+
+Size = Callable[[Dim], int]
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A kernel's source, and how to launch it."""
+
+    source: str
+    partition: Callable[[Size, int], Partition]
+    """Takes the means to evaluate a size, and the number of threads."""
+    helper: str | None = None
+    """The source of a routine that it calls."""
+
+
+class KernelFrame(Frame):
+    def __init__(self, arguments: Sequence[Reg], lanes: int) -> None:
+        entry, bases, self._first, self._end, self._scratch = arguments
+        super().__init__(entry, bases, lanes)
+        self.settings: list[Symbol] = []
+        self._scratch_used = 0
+
+    def reduce(self, scope: Scope, reduction: Reduction) -> Reg:
+        return reduce(scope, reduction)
+
+    def scratch(self, root: Scope, count: int, dtype: DType) -> Value:
+        """Return a buffer that belongs to the thread."""
+        buffer = Value(dtype, (count,))
+        self.pointers[buffer] = root.block.offset(self._scratch, self._scratch_used)
+        self._scratch_used += -(-count * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+        assert self._scratch_used <= abi.SCRATCH_BYTES
+        return buffer
+
+    @contextmanager
+    def units(self, root: Scope, count: Dim) -> Iterator[tuple[Scope, Dim]]:
+        """Loop over this task's share of `count` units."""
+        with root.loop(count, root.named(self._first), root.named(self._end)) as unit:
+            yield unit
+
+
+@contextmanager
+def kernel_frame(
+    module: Module, kernel: Kernel, lanes: int, settings: int = 0
+) -> Iterator[tuple[KernelFrame, Scope]]:
+    with module.function(abi.KERNEL_NAME, PTR, PTR, I64, I64, PTR) as (b, arguments):
+        frame = KernelFrame(arguments, lanes)
+        root = Scope(frame, b)
+        words = (b.word(frame.entry, number) for number in range(Entry.arguments, 1 << 30))
+        frame.zeros = b.word(frame.bases, Base.zeros, PTR)
+        for buffer in kernel.buffers:
+            frame.pointers[buffer] = b.offset(b.word(frame.bases, next(words), PTR), next(words))
+        for symbol in kernel.symbols:
+            root.bind(symbol, next(words))
+        frame.settings = [root.named(next(words)) for _ in range(settings)]
+        yield frame, root
+
+
+def fixed_places(
+    scope: Scope, position: Dim, indices: Sequence[dims.Index]
+) -> Mapping[dims.Index, Dim]:
+    """Like `dims.spread`, but each index is computed now and stays plain in what uses it."""
+    return {i: scope.fixed(at, i.extent) for i, at in dims.spread(position, indices).items()}

@@ -1,0 +1,96 @@
+"""Plain reductions inside a kernel: across lanes for one row, or in each lane for many."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from planish.backends.cpu import arithmetic
+from planish.backends.cpu.llvm import Block, Reg, Type, Variable, constant
+from planish.backends.cpu.scope import Scope
+from planish.ir import dims, scalar
+from planish.ir.dims import Index
+from planish.ir.dtypes import DType
+from planish.ir.expr import TRUE, Apply, Expr
+from planish.ir.reductions import Reduce, Reduction
+from planish.ir.scalar import Op
+from planish.ir.terms import substitute
+
+_MOST_UNROLLED = 16
+_LONGEST_FLOAT32_SUM = 64
+"""A longer sum runs in float64, or the mean of values near 80000 would miss their spread."""
+_VECTORS_PER_STEP = 4
+
+
+def reduce(scope: Scope, term: Reduction) -> Reg:
+    assert isinstance(term, Reduce)
+    is_vector = scope.lane in term.variables
+    across = not is_vector and dims.estimate(term.over[-1].extent) >= scope.lanes // 2
+    return _Accumulator(scope, term, is_vector or across, across).run()
+
+
+class _Accumulator:
+    def __init__(self, scope: Scope, term: Reduce, is_vector: bool, across: bool) -> None:
+        self.scope, self.term, self.across = scope, term, across
+        is_short = isinstance(term.extent, int) and term.extent <= _LONGEST_FLOAT32_SUM
+        widens = term.dtype is DType.float32 and term.op is Op.add and not is_short
+        self.dtype = DType.float64 if widens else term.dtype
+        self.type = Type(arithmetic.element_of(self.dtype), scope.lanes if is_vector else 1)
+        self.identity = scalar.identity(term.op, term.dtype)
+        self.total: Variable = scope.block.variable(constant(self.identity, self.type))
+
+    def run(self) -> Reg:
+        b = self.scope.block
+        self._nest(self.scope, self.term.over, self.term.body)
+        total = self.total.get(b)
+        if self.across:
+            total = self._across_lanes(b, total)
+        return total if self.dtype is self.term.dtype else b.convert("fptrunc", total, "float")
+
+    def _nest(self, scope: Scope, over: Sequence[Index], body: Expr) -> None:
+        extents = [index.extent for index in over if isinstance(index.extent, int)]
+        if self.across and len(over) == 1:
+            self._along_lanes(scope, over[0], body)
+        elif not self.across and len(extents) == len(over) and math.prod(extents) <= _MOST_UNROLLED:
+            places = (dims.spread(step, over) for step in range(math.prod(extents)))
+            self._add(scope, [substitute(body, at) for at in places])
+        else:
+            with scope.loop(over[0].extent) as (inner, at):
+                self._nest(inner, over[1:], substitute(body, {over[0]: at}))
+
+    def _along_lanes(self, scope: Scope, index: Index, body: Expr) -> None:
+        """Several vectors a step, so that each does not wait for the last one's sum."""
+        stride = scope.lanes * _VECTORS_PER_STEP
+        steps = dims.floordiv(index.extent, stride)
+        if steps != 0:
+            with scope.loop(steps) as (inner, step):
+                starts = range(0, stride, scope.lanes)
+                places = ({index: step * stride + start + scope.lane} for start in starts)
+                self._add(inner, [substitute(body, at) for at in places])
+        for inner, at, active in scope.vectors(dims.mod(index.extent, stride)):
+            self._add(inner, [inner.at(body, {index: steps * stride + at}, active)], active)
+
+    def _add(self, scope: Scope, elements: Sequence[Expr], active: Expr = TRUE) -> None:
+        b, op, dtype = scope.block, self.term.op, self.term.dtype
+        value = scope.vector if self.type.lanes > 1 else scope.__getitem__
+        part = value(elements[0])
+        for x in elements[1:]:
+            if dtype.is_float and op is Op.add and isinstance(x, Apply) and x.op is Op.mul:
+                part = b.fma(value(x.operands[0]), value(x.operands[1]), part)
+            else:
+                part = arithmetic.apply(b, op, dtype, [part, value(x)])
+        if active is not TRUE:
+            part = b.select(scope[active], part, self.identity)
+        part = b.convert("fpext", part, self.type.element)
+        if dtype.is_float and op is Op.add and len(elements) == self.term.extent:
+            self.total.set(b, part)
+        else:
+            self.total.set(b, arithmetic.apply(b, op, self.dtype, [self.total.get(b), part]))
+
+    def _across_lanes(self, b: Block, x: Reg) -> Reg:
+        count = x.type.lanes
+        while count > 1:
+            count //= 2
+            upper = b.shuffle(x, x, [(lane + count) % x.type.lanes for lane in range(x.type.lanes)])
+            x = arithmetic.apply(b, self.term.op, self.dtype, [x, upper])
+        return b.emit(Type(x.type.element), f"extractelement {x}, i32 0")

@@ -1,0 +1,20 @@
+"""Schedules: the loops of each kind of kernel."""
+
+from __future__ import annotations
+
+from planish.backends.cpu.frame import Generated
+from planish.backends.cpu.schedules import attention, matmul, rows, sequential
+from planish.backends.cpu.target import Target
+from planish.backends.kernel import Kernel
+from planish.ir.reductions import Attend, Dot, anchor_of
+
+
+def generate(kernel: Kernel, target: Target) -> Generated:
+    if kernel.kind != "map":
+        return sequential.generate(kernel, target)
+    anchor = anchor_of(kernel.body)
+    if isinstance(anchor, Attend):
+        return attention.generate(kernel, anchor, target)
+    if isinstance(anchor, Dot):
+        return matmul.generate(kernel, anchor, target)
+    return rows.generate(kernel, target)

@@ -1,0 +1,113 @@
+"""Maps, with any plain reductions in them: elementwise work, norms, softmax, pools.
+
+The indices that a reduction depends on go outermost, so that it runs once for each row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from planish.backends.cpu.frame import Generated, Partition, Size, fixed_places, kernel_frame
+from planish.backends.cpu.llvm import Module
+from planish.backends.cpu.scope import Scope
+from planish.backends.cpu.target import Target
+from planish.backends.kernel import Kernel
+from planish.ir import dims
+from planish.ir.analysis import cost_of
+from planish.ir.dims import Dim, Index
+from planish.ir.expr import Expr, Load
+from planish.ir.reductions import Reduction, reductions_in
+from planish.ir.terms import substitute
+
+_STEPS_PER_UNIT = 256
+_SHORTEST_VECTOR = 4
+
+
+def generate(kernel: Kernel, target: Target) -> Generated:
+    module = Module()
+    widest = max(
+        4, *(buffer.dtype.itemsize for buffer in kernel.buffers if buffer.dtype.is_float), 4
+    )
+    with kernel_frame(module, kernel, target.vector_bytes // widest) as (frame, root):
+        nest = _Nest(kernel, root)
+        with frame.units(root, nest.units) as (scope, unit):
+            nest.emit_unit(scope, unit)
+    cycles_per_step = 2 + len(kernel.buffers) + cost_of(kernel.body) / 2
+
+    def partition(size: Size, threads: int) -> Partition:
+        return Partition.of(size(nest.units), size(nest.steps) * cycles_per_step, threads)
+
+    return Generated(str(module), partition)
+
+
+class _Nest:
+    """A unit is one value of the `outer` loops, and a chunk of the first of the `inner` ones."""
+
+    def __init__(self, kernel: Kernel, root: Scope) -> None:
+        self.kernel, self.lanes = kernel, root.lanes
+        reductions = reductions_in(kernel.body)
+        indices = kernel.indices or (Index(-1, 1),)
+        loops = sorted(indices, key=lambda index: -sum(index in r.variables for r in reductions))
+        self.vector = self._vector_index(root, reductions)
+        work: Dim = 1
+        for r in reductions:
+            along_lanes = self.vector is None or self.vector not in r.variables
+            length = dims.ceildiv(r.extent, self.lanes) if along_lanes else r.extent
+            work += length * dims.product(self.count(i) for i in loops if i in r.variables)
+        self.steps = work + dims.product(map(self.count, loops))
+        # Cutting a loop that a reduction does not depend on would repeat the reduction.
+        rows = [len(dims.indices_in(r.variables)) for r in reductions]
+        cut = min([len(loops), *filter(None, rows)]) - 1
+        while cut > 0 and self._steps_from(loops, cut) < _STEPS_PER_UNIT:
+            cut -= 1
+        self.outer, self.inner = loops[:cut], loops[cut:]
+        self.chunk = max(1, _STEPS_PER_UNIT // self._steps_from(loops, cut + 1))
+        self.chunks = dims.ceildiv(self.count(self.inner[0]), self.chunk)
+        self.units = dims.product(map(self.count, self.outer)) * self.chunks
+
+    def _vector_index(self, root: Scope, reductions: Sequence[Reduction]) -> Index | None:
+        if not self.kernel.indices:
+            return None
+        last = self.kernel.indices[-1]
+        for r in reductions:
+            suits_own_lanes = dims.estimate(r.over[-1].extent) >= self.lanes // 2
+            if last in r.variables and suits_own_lanes and not root.is_contiguous(r, last):
+                return None
+        return last if dims.estimate(last.extent) >= _SHORTEST_VECTOR else None
+
+    def count(self, index: Index) -> Dim:
+        return dims.ceildiv(index.extent, self.lanes) if index is self.vector else index.extent
+
+    def _steps_from(self, loops: Sequence[Index], level: int) -> int:
+        """Estimate the work of one run of the loops from `level` inwards."""
+        outside = dims.product(map(self.count, loops[:level]))
+        return max(1, dims.estimate(self.steps) // max(1, dims.estimate(outside)))
+
+    def emit_unit(self, scope: Scope, unit: Dim) -> None:
+        counters = [Index(-2 - n, self.count(index)) for n, index in enumerate(self.outer)]
+        *places, chunk = fixed_places(scope, unit, [*counters, Index(-100, self.chunks)]).values()
+        stop = dims.minimum((chunk + 1) * self.chunk, self.count(self.inner[0]))
+        ranges = [(at, at + 1) for at in places] + [(chunk * self.chunk, stop)]
+        self._emit(scope, [*self.outer, *self.inner], ranges, self.kernel.target, self.kernel.body)
+
+    def _emit(
+        self,
+        scope: Scope,
+        loops: Sequence[Index],
+        ranges: Sequence[tuple[Dim, Dim]],
+        target: Load,
+        body: Expr,
+    ) -> None:
+        if not loops:
+            scope.store(target, scope[body])
+            return
+        index = loops[0]
+        start, stop = ranges[0] if ranges else (0, None)
+        if index is self.vector:
+            for inner, at, active in scope.vectors(index.extent, start, stop):
+                placed = (inner.at(term, {index: at}, active) for term in (target, body))
+                self._emit(inner, loops[1:], ranges[1:], *placed)
+        else:
+            with scope.loop(index.extent, start, stop) as (inner, at):
+                placed = (substitute(term, {index: at}) for term in (target, body))
+                self._emit(inner, loops[1:], ranges[1:], *placed)

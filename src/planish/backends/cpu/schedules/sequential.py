@@ -1,0 +1,118 @@
+"""Kernels whose steps depend on each other: scan, sort and scatter."""
+
+from __future__ import annotations
+
+from planish.backends.cpu import arithmetic
+from planish.backends.cpu.frame import Generated, Partition, Size, fixed_places, kernel_frame
+from planish.backends.cpu.llvm import Module, Type, constant
+from planish.backends.cpu.scope import Given, Scope
+from planish.backends.cpu.target import Target
+from planish.backends.kernel import Kernel, combined, encoded
+from planish.ir import dims, expr, scalar
+from planish.ir.dims import Dim, Index
+from planish.ir.expr import Expr, Load
+from planish.ir.terms import rewrite, substitute
+
+_CYCLES_PER_ELEMENT = {"scan": 4, "sort": 200, "scatter": 4}
+
+
+def generate(kernel: Kernel, target: Target) -> Generated:
+    # Updates may meet, so a scatter is one unit; the others have one for each row.
+    rows = () if kernel.kind == "scatter" else kernel.indices[:-1]
+    module = Module()
+    with (
+        kernel_frame(module, kernel, target.lanes()) as (frame, root),
+        frame.units(root, dims.extent_of(rows)) as (scope, unit),
+    ):
+        at = fixed_places(scope, unit, rows)
+        place, body = substitute(kernel.target, at), substitute(kernel.body, at)
+        if kernel.kind == "scatter":
+            _scatter(scope, kernel, kernel.indices, {})
+        elif kernel.kind == "scan":
+            _scan(scope, kernel, place, body)
+        else:
+            _HeapSort(scope, kernel, place, body).run()
+
+    def partition(size: Size, threads: int) -> Partition:
+        elements = size(dims.extent_of(kernel.indices))
+        units = size(dims.extent_of(rows)) if elements else 0
+        return Partition.of(units, elements * _CYCLES_PER_ELEMENT[kernel.kind], threads)
+
+    return Generated(str(module), partition)
+
+
+def _scatter(scope: Scope, kernel: Kernel, loops: tuple[Index, ...], at: dict[Index, Dim]) -> None:
+    if loops:
+        with scope.loop(loops[0].extent) as (inner, position):
+            _scatter(inner, kernel, loops[1:], at | {loops[0]: position})
+        return
+    old = Given("old", kernel.target.dtype)
+    new = rewrite(combined(kernel, kernel.body), lambda t, _: old if t is kernel.target else None)
+    place = substitute(kernel.target, at)
+    if isinstance(place, Load):
+        scope.bind(old, scope.load(place))
+        scope.store(place, scope[substitute(new, at)])
+
+
+def _scan(scope: Scope, kernel: Kernel, place: Load, body: Expr) -> None:
+    assert kernel.op is not None and kernel.stored is not None
+    along, so_far = kernel.indices[-1], Given("so_far", body.dtype)
+    start = scalar.identity(kernel.op, body.dtype)
+    start = -0.0 if start == 0 and body.dtype.is_float else start
+    total = scope.block.variable(constant(start, Type(arithmetic.element_of(body.dtype))))
+    with scope.loop(along.extent) as (inner, at):
+        inner.bind(so_far, total.get(inner.block))
+        running = expr.apply(kernel.op, so_far, substitute(body, {along: at}))
+        total.set(inner.block, inner[running])
+        inner.store(substitute(place, {along: at}), inner[encoded(running, kernel.stored)])
+
+
+class _HeapSort:
+    """Sorts the positions in place. Equal keys compare by position, which makes it stable."""
+
+    def __init__(self, scope: Scope, kernel: Kernel, place: Load, key: Expr) -> None:
+        self.scope, self.place, self.key = scope, place, key
+        self.along, self.descending = kernel.indices[-1], kernel.descending
+
+    def slot(self, at: Dim) -> Load:
+        return substitute(self.place, {self.along: at})
+
+    def read(self, scope: Scope, at: Dim) -> Dim:
+        return scope.named(scope.load(self.slot(at)))
+
+    def goes_before(self, a: Dim, b: Dim) -> Expr:
+        x, y = (substitute(self.key, {self.along: at}) for at in (a, b))
+        x, y = (y, x) if self.descending else (x, y)
+        return _is_less(x, y) | (~_is_less(y, x) & expr.less(a, b))
+
+    def run(self) -> None:
+        scope, length = self.scope, self.along.extent
+        with scope.loop(length) as (inner, at):
+            inner.store(self.slot(at), inner[at])
+        with scope.loop(length // 2) as (inner, step):
+            root = length // 2 - 1 - step
+            self.sift(inner, self.read(inner, root), root, length)
+        with scope.loop(length - 1) as (inner, step):
+            last = length - 1 - step
+            item = self.read(inner, last)
+            inner.store(self.slot(last), inner[self.read(inner, 0)])
+            self.sift(inner, item, 0, last)
+
+    def sift(self, outer: Scope, item: Dim, start: Dim, end: Dim) -> None:
+        """Put `item` into the hole at `start`, or as far below it as it belongs."""
+        hole = outer.block.variable(outer[start])
+        with outer.block.repeat() as (block, again):
+            scope = outer.inside(block)
+            at = scope.named(hole.get(block))
+            left, right = (dims.minimum(2 * at + side, end - 1) for side in (1, 2))
+            first, second = self.read(scope, left), self.read(scope, right)
+            takes_right = scope[self.goes_before(first, second)]
+            child = scope.named(block.select(takes_right, scope[second], scope[first]))
+            sinks = scope[expr.less(2 * at + 1, end) & self.goes_before(item, child)]
+            scope.store(self.slot(at), block.select(sinks, scope[child], scope[item]))
+            hole.set(block, block.select(takes_right, scope[right], scope[left]))
+            again.set(block, sinks)
+
+
+def _is_less(x: Expr, y: Expr) -> Expr:
+    return (x < y) | (expr.is_nan(y) & ~expr.is_nan(x)) if x.dtype.is_float else x < y

@@ -1,0 +1,146 @@
+"""Register tiles: the inner loop of every product, and the transposition of a square of vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from planish.backends.cpu import abi, arithmetic
+from planish.backends.cpu.llvm import I64, PTR, Block, Module, Reg, Type, Variable, constant
+from planish.backends.cpu.target import Target
+from planish.ir import dims
+from planish.ir.dims import Dim
+from planish.ir.dtypes import DType
+
+_UNROLL = 4
+_MOST_ROWS = 8
+"""Each row takes a general register for its pointer."""
+
+
+class Accumulators:
+    """A tile of sums, `rows` by `vectors`, that stays in registers."""
+
+    def __init__(self, b: Block, initial: Sequence[Sequence[Reg]]) -> None:
+        self.cells: list[list[Variable]] = [[b.variable(x) for x in row] for row in initial]
+
+    def step(self, b: Block, scalar: Callable[[int], Reg], vectors: Sequence[Reg]) -> None:
+        """Add to each row its `scalar` times `vectors`."""
+        for number, row in enumerate(self.cells):
+            factor = b.splat(scalar(number), vectors[0].type.lanes)
+            for cell, vector in zip(row, vectors, strict=True):
+                cell.set(b, b.fma(factor, vector, cell.get(b)))
+
+
+def transpose(b: Block, vectors: Sequence[Reg]) -> list[Reg]:
+    """Transpose as many vectors as each has lanes, by perfect shuffles."""
+    rows, count = list(vectors), len(vectors)
+    half = count // 2
+    zips = [
+        [lane // 2 + start + count * (lane % 2) for lane in range(count)] for start in (0, half)
+    ]
+    for _ in range(count.bit_length() - 1):
+        rows = [b.shuffle(rows[i], rows[i + half], picks) for i in range(half) for picks in zips]
+    return rows
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The shape of a matrix product's register tile. Its width is that of a packed panel."""
+
+    rows: int
+    vectors: int
+    lanes: int
+    packed: DType
+    """The type of the right operand in memory."""
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @staticmethod
+    def choose(target: Target, columns: Dim, packed: DType) -> Tile:
+        """Take the widest tile that wastes few lanes on the last panel."""
+        lanes, count = target.lanes(packed.compute), dims.estimate(columns)
+        widest = target.registers // 8
+
+        def cost(vectors: int) -> float:
+            covered = -(-count // (vectors * lanes)) * vectors
+            return covered * (1.25 if vectors == 1 else 1 + 0.04 * (widest - vectors))
+
+        vectors = min(range(widest, 0, -1), key=cost)
+        rows = (target.registers - 1 - vectors) // vectors
+        return Tile(min(rows, _MOST_ROWS), vectors, lanes, packed)
+
+
+@cache
+def multiplier(tile: Tile) -> str:
+    """Return the source of the routine that multiplies a few rows by one panel.
+
+    It takes: a pointer for each tap and row; how many rows are in use; taps; depth; the panel;
+    the tile of sums; whether to add to that; and where to prefetch from, by what step.
+    """
+    module = Module()
+    parameters = (PTR, I64, I64, I64, PTR, PTR, I64, PTR, I64)
+    with module.function(abi.KERNEL_NAME, *parameters) as (b, (table, count, *rest)):
+        heights = sorted({1, 2, 4, tile.rows})
+        _dispatch(b, count, heights, lambda block, rows: _multiply(block, tile, rows, table, *rest))
+    return str(module)
+
+
+def _dispatch(
+    b: Block, count: Reg, heights: Sequence[int], emit: Callable[[Block, int], None]
+) -> None:
+    if len(heights) == 1:
+        emit(b, heights[0])
+        return
+    with b.either(b.compare("sgt", count, heights[-2])) as (tall, short):
+        emit(tall, heights[-1])
+        _dispatch(short, count, heights[:-1], emit)
+
+
+def _multiply(b: Block, tile: Tile, rows: int, table: Reg, *arguments: Reg) -> None:
+    taps, depth, panel, sums, resumes, ahead, ahead_step = arguments
+    vector = Type(arithmetic.element_of(tile.packed.compute), tile.lanes)
+    scalar, packed = Type(vector.element), vector.of(arithmetic.element_of(tile.packed))
+    places = [
+        [
+            b.offset(sums, row * tile.width + v * tile.lanes, scalar.element)
+            for v in range(tile.vectors)
+        ]
+        for row in range(rows)
+    ]
+    total = Accumulators(b, [[constant(0, vector)] * tile.vectors] * rows)
+    cells = [
+        pair for both in zip(total.cells, places, strict=True) for pair in zip(*both, strict=True)
+    ]
+    with b.when(b.compare("ne", resumes, 0)) as later:
+        for cell, place in cells:
+            cell.set(later, later.load(vector, place))
+    weights, prefetched = b.variable(panel), b.variable(ahead)
+    unroll = _UNROLL if rows == tile.rows else 1
+    unrolled = b.binary("and", depth, -unroll)
+    with b.loop(0, taps) as (tap, number):
+        first = tap.offset(table, tap.mul(number, tile.rows), "ptr")
+        sources = [tap.word(first, row, PTR) for row in range(rows)]
+        for start, stop, steps in [(0, unrolled, unroll), (unrolled, depth, 1)][: 1 + (unroll > 1)]:
+            with tap.loop(start, stop, steps) as (body, k):  # type: ignore[arg-type]
+                lefts = [body.offset(source, k, scalar.element) for source in sources]
+                right = weights.get(body)
+                for step in range(steps):
+                    starts = range(step * tile.width, (step + 1) * tile.width, tile.lanes)
+                    loaded = [
+                        body.load(packed, body.offset(right, at, packed.element)) for at in starts
+                    ]
+                    total.step(
+                        body,
+                        lambda row: body.load(
+                            scalar, body.offset(lefts[row], step, scalar.element)
+                        ),
+                        [arithmetic.widen(body, x, tile.packed) for x in loaded],
+                    )
+                    body.prefetch(prefetched.get(body))
+                    prefetched.set(body, body.offset(prefetched.get(body), ahead_step))
+                weights.set(body, body.offset(right, steps * tile.width, packed.element))
+    for cell, place in cells:
+        b.store(cell.get(b), place)

@@ -1,0 +1,55 @@
+"""A process that turns LLVM IR into object code.
+
+An LLVM error aborts its process, and llvmlite compiles one module at a time, so this is not done
+in the caller's. Messages are prefixed with their length; an empty answer follows an error.
+"""
+
+import select
+import signal
+import sys
+from typing import IO
+
+_IDLE_SECONDS = 10
+
+
+def send(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(len(message).to_bytes(8, "little") + message)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> bytes:
+    """Return nothing if the other side has gone."""
+    length = int.from_bytes(pipe.read(8), "little")
+    message = pipe.read(length)
+    return message if len(message) == length else b""
+
+
+def _serve() -> None:
+    import llvmlite.binding as llvm
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machines = {}
+    while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]:
+        request = receive(sys.stdin.buffer)
+        if not request:
+            return
+        triple, cpu, features, source = request.decode().split("\n", 3)
+        if (triple, cpu, features) not in machines:
+            machines[triple, cpu, features] = llvm.Target.from_triple(triple).create_target_machine(
+                cpu, features, opt=2, reloc="pic", codemodel="small"
+            )
+        machine = machines[triple, cpu, features]
+        module = llvm.parse_assembly(source)
+        module.triple, module.data_layout = triple, str(machine.target_data)
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        send(sys.stdout.buffer, machine.emit_object(module))
+
+
+if __name__ == "__main__":
+    _serve()
