@@ -200,7 +200,7 @@ class Block:
         if count == 0:
             return pointer
         count = constant(count, I64) if isinstance(count, int) else count
-        result = Type("ptr", count.type.lanes)
+        result = Type("ptr", max(pointer.type.lanes, count.type.lanes))
         return self.emit(result, f"getelementptr {element}, {pointer}, {count}")
 
     def load(self, type_: Type, pointer: Reg, mask: Reg | None = None) -> Reg:
