@@ -28,7 +28,6 @@ from planish.ir.expr import (
     Load,
     Position,
     Select,
-    Value,
 )
 from planish.ir.graph import (
     Compute,
@@ -58,10 +57,6 @@ def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
 
 
 class Evaluator(Interpreter):
-    def on_host(self, value: Value) -> Array:
-        array: Array = self.tensors[value]
-        return array
-
     def compute(self, node: Compute | Segment) -> None:
         for step in node.nodes if isinstance(node, Segment) else [node]:
             with np.errstate(all="ignore"):

@@ -29,6 +29,11 @@ class Node:
     def outputs(self) -> tuple[Value, ...]:
         raise NotImplementedError
 
+    @property
+    def binds_sizes(self) -> bool:
+        """Whether later sizes may depend on it, so that it runs even if its outputs go unused."""
+        return False
+
     def with_graphs(self, change: Callable[[Graph], Graph]) -> Self:
         """Return this node with each of its nested graphs changed."""
         return self
@@ -147,6 +152,10 @@ class ReadSizes(Node):
     def outputs(self) -> tuple[Value, ...]:
         return ()
 
+    @property
+    def binds_sizes(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True, eq=False)
 class Segment(Node):
@@ -215,7 +224,7 @@ class Graph:
         needed = set(self.outputs)
         kept = []
         for node in reversed(self.nodes):
-            if isinstance(node, ReadSizes) or not needed.isdisjoint(node.outputs):
+            if node.binds_sizes or not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
                 kept.append(node)
         return replace(self, nodes=tuple(reversed(kept)))

@@ -23,6 +23,7 @@ from planish.ir.expr import (
     Select,
     Value,
 )
+from planish.ir.forms import Boxed
 from planish.ir.graph import Compute, Graph, Map, Node, Segment
 from planish.ir.reductions import Attend, Dot, Reduce, Reduction
 from planish.ir.scalar import Op
@@ -55,6 +56,8 @@ class _Printer:
         return self.values.setdefault(value, f"%{len(self.values)}")
 
     def declare(self, value: Value) -> str:
+        if isinstance(value, Boxed):
+            return f"{self.name(value)}: {value.form}"
         return f"{self.name(value)}: {value.dtype}[{self.join(value.shape)}]"
 
     def join(self, items: Iterable[Any]) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,10 +12,12 @@ import numpy as np
 from planish.errors import ModelError
 from planish.ir import dims, expr
 from planish.ir.assumptions import Assumptions, NeedsExampleError
+from planish.ir.control import HostCall
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.dtypes import Array, DType
 from planish.ir.evaluator import Evaluator
 from planish.ir.expr import FALSE, TRUE, Const, Expr, Load, Operand, Value
+from planish.ir.forms import Form, boxed
 from planish.ir.graph import Compute, Graph, Map, Node, ReadSizes, Requirement
 from planish.ir.reductions import Reduce, Reduction
 from planish.ir.requirements import holds
@@ -78,6 +79,9 @@ class Builder:
         """The name of the model's node that is being built."""
         self.known: dict[Value, tuple[Expr, ...]] = {}
         self.assumptions = Assumptions()
+        self.symbols: list[Symbol] = []
+        """Those that nodes bind, in the order in which they were made."""
+        self.has_guessed_branch = False
         self._example = example
         self._example_sizes: dict[Symbol, int] = {}
         self._input_symbols: set[Symbol] = set()
@@ -86,7 +90,7 @@ class Builder:
         self._nodes: list[Node] = []
         self._requirements: dict[Expr, Requirement] = {}
         self._producers: dict[Value, Node] = {}
-        self._symbol_numbers = itertools.count()
+        self._readers: dict[Symbol, ReadSizes] = {}
 
     # Sources
 
@@ -98,6 +102,10 @@ class Builder:
             pairs = zip(shape, self._example[name].shape, strict=True)
             self._example_sizes |= {dim: size for dim, size in pairs if isinstance(dim, Symbol)}
         return Tensor(self, value)
+
+    def boxed_input(self, name: str, form: Form) -> Tensor:
+        self._inputs.append(boxed(form, name))
+        return Tensor(self, self._inputs[-1])
 
     def weight(self, array: Array, name: str = "") -> Tensor:
         """Add a constant whose elements never become part of the code."""
@@ -115,7 +123,16 @@ class Builder:
 
     def symbol(self, *, signed: bool = False) -> Symbol:
         """Return a new size, for a node to bind at run time."""
-        return Symbol(f"#{next(self._symbol_numbers)}", signed)
+        self.symbols.append(Symbol(f"#{len(self.symbols)}", signed))
+        return self.symbols[-1]
+
+    def value_of(self, form: Form) -> Value:
+        """Return a new value, with a new symbol for each size that varies."""
+        if form.containers or len(form.shapes) > 1:
+            return boxed(form)
+        # No run gets an item out of an empty container, so any rank will do for that.
+        [shape] = form.shapes or [(None,)]
+        return Value(form.dtype, tuple(self.symbol() if size is None else size for size in shape))
 
     # Nodes
 
@@ -124,6 +141,17 @@ class Builder:
         self._nodes.append(node)
         self._producers |= dict.fromkeys(node.outputs, node)
         return [Tensor(self, value) for value in node.outputs]
+
+    def call(
+        self,
+        function: str,
+        arguments: Sequence[Tensor | Dim],
+        *forms: Form,
+        **attributes: int | str,
+    ) -> list[Tensor]:
+        """Call a function of `ir.host`, whose results have these forms."""
+        given = tuple(x.value if isinstance(x, Tensor) else x for x in arguments)
+        return self.emit(HostCall(tuple(map(self.value_of, forms)), function, given, attributes))
 
     def map(self, shape: Sequence[Dim], dtype: DType, element: Callable[..., Operand]) -> Tensor:
         """Make the tensor whose element at each index is `element(*index)`."""
@@ -224,13 +252,22 @@ class Builder:
         """Return a size as a number; a call with another gets another graph."""
         if isinstance(dim, int):
             return dim
-        if not dim.variables <= self._input_symbols:
-            raise ModelError("a size that decides the graph's structure depends on data")
+        if read := dim.variables - self._input_symbols:
+            return self.static(substitute(dim, {size: self._fed_size(size) for size in read}))
         if self._example is None:
             raise NeedsExampleError
         size = dims.evaluate(dim, self._example_sizes)
         self.assumptions.conditions[expr.equal(dim, size)] = True
         return size
+
+    def _fed_size(self, symbol: Symbol) -> int:
+        """Settle a size that is read at run time, if it comes from a few numbers that are fed."""
+        node = self._readers.get(symbol)
+        needed = self._needs(node.source) if node else set()
+        fed = [value for value in self._inputs if value in needed]
+        if node is None or any(dims.estimate(x.size) > MOST_KNOWN_ELEMENTS for x in fed):
+            raise ModelError("a size that decides the graph's structure depends on data")
+        return self.ints(Tensor(self, node.source))[node.symbols.index(symbol)]
 
     def presume_at_most(self, a: Dim, b: Dim) -> bool:
         """Tell whether a <= b is proved, assuming if need be that no input is empty."""
@@ -254,7 +291,9 @@ class Builder:
         count = self.static(tensor.size)
         source = self.map(tensor.shape, DType.int64, lambda *i: expr.cast(tensor[i], DType.int64))
         symbols = [self.symbol(signed=signed) for _ in range(count)]
-        self.emit(ReadSizes(source.value, tuple(symbols)))
+        node = ReadSizes(source.value, tuple(symbols))
+        self._readers |= dict.fromkeys(symbols, node)
+        self.emit(node)
         return list(symbols)
 
     def array(self, tensor: Tensor) -> Array:
@@ -280,18 +319,25 @@ class Builder:
     def ints(self, tensor: Tensor) -> list[int]:
         return [int(x) for x in self.array(tensor).flat]
 
-    def _ancestors(self, value: Value, evaluator: Evaluator) -> list[Compute]:
-        """Return the nodes that `value` needs, in order, and give `evaluator` their inputs."""
+    def _needs(self, value: Value) -> set[Value]:
+        """Return a value, and all that kernels compute it from."""
         needed, pending = {value}, [value]
         while pending:
-            source = pending.pop()
-            node = self._producers.get(source)
+            node = self._producers.get(pending.pop())
             if isinstance(node, Compute):
                 pending += set(node.inputs) - needed
                 needed.update(node.inputs)
-            elif source in self._inputs:
+        return needed
+
+    def _ancestors(self, value: Value, evaluator: Evaluator) -> list[Compute]:
+        """Return the nodes that `value` needs, in order, and give `evaluator` their inputs."""
+        needed = self._needs(value)
+        for source in needed:
+            if source in self._inputs:
                 evaluator.bind([source], [self._fed(source)])
-            elif source not in self._constants:
+            elif not (
+                source in self._constants or isinstance(self._producers.get(source), Compute)
+            ):
                 raise ModelError("a value that decides the graph's structure depends on data")
         nodes = (node for value, node in self._producers.items() if value in needed)
         return [node for node in nodes if isinstance(node, Compute)]

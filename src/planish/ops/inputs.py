@@ -11,6 +11,7 @@ from planish.ir.assumptions import NeedsExampleError
 from planish.ir.dims import Dim, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import Value
+from planish.ir.forms import Boxed, Form, shapes_in
 from planish.ir.graph import Graph
 from planish.ir.signature import Port
 from planish.ops.builder import Builder, Tensor
@@ -45,16 +46,30 @@ def declare_inputs(
 
     tensors = {}
     for port in ports:
-        shape = port.shape
-        if shape is None:
-            if example is None:
-                raise NeedsExampleError
-            shape = (None,) * len(example[port.name].shape)
         if port.dtype is None:
             raise ModelError(f"input {port.name!r} has no element type")
-        sizes = [size(port, axis, declared) for axis, declared in enumerate(shape)]
-        tensors[port.name] = graph.input(port.name, DType.of(port.dtype), sizes)
+        dtype, shape = DType.of(port.dtype), port.shape
+        if shape is None and example is None:
+            raise NeedsExampleError
+        if port.containers:
+            tensors[port.name] = graph.boxed_input(port.name, _form_inside(port, dtype, example))
+            continue
+        if shape is None and example is not None:
+            shape = (None,) * len(example[port.name].shape)
+        sizes = [size(port, axis, declared) for axis, declared in enumerate(shape or ())]
+        tensors[port.name] = graph.input(port.name, dtype, sizes)
     return tensors
+
+
+def _form_inside(port: Port, dtype: DType, example: Mapping[str, Any] | None) -> Form:
+    """The shapes declared for a container's tensors are often wrong, so the example's rank wins."""
+    content = None if example is None else example[port.name]
+    form = Form(dtype, (), port.containers)
+    if port.shape is not None:
+        declared = form.with_shapes([tuple(n if isinstance(n, int) else None for n in port.shape)])
+        if declared.admits(content):
+            return declared
+    return form.with_shapes((None,) * len(shape) for shape in shapes_in(content))
 
 
 def describe_outputs(
@@ -68,6 +83,8 @@ def describe_outputs(
     }
 
     def describe(port: Port, value: Value) -> Port:
+        if isinstance(value, Boxed):
+            return replace(port, dtype=value.dtype.numpy, containers=value.form.containers)
         shape = port.shape
         if shape is None or len(shape) != len(value.shape):
             shape = (None,) * len(value.shape)

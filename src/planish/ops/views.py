@@ -120,8 +120,8 @@ def squeeze(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """With no axes, drop every one of size 1."""
     if axes is None:
         ones = [x.graph.decide(expr.equal(size, 1), likely=False) for size in x.shape]
-        if None in ones:
-            raise ModelError("the rank of this squeeze depends on data; name its axes")
+        pairs = zip(ones, x.shape, strict=True)
+        ones = [x.graph.static(size) == 1 if one is None else one for one, size in pairs]
         axes = [axis for axis, one in enumerate(ones) if one]
     dropped = axes_of(axes, x.rank)
     for axis in dropped:

@@ -3,26 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from planish.backends.device import Device
 from planish.errors import InputError
-from planish.ir.signature import Port
+from planish.ir.dtypes import Array, Container
+from planish.ir.signature import Port, Source
 
 
-def accept(feeds: Mapping[str, Any], ports: Sequence[Port], device: Device) -> dict[str, Any]:
+def accept(feeds: Mapping[str, Any], source: Source, device: Device) -> dict[str, Any]:
     """Return the inputs, in the ports' order, as tensors that the device's code can read."""
+    ports = source.inputs
     if not isinstance(feeds, Mapping):
         raise InputError(f"inputs must be a dict from name to array, not {type(feeds).__name__}")
     if len(feeds) != len(ports) or not all(port.name in feeds for port in ports):
-        raise InputError(_wrong_names(list(feeds), [port.name for port in ports]))
-    return {port.name: _tensor(feeds[port.name], port, device) for port in ports}
+        ports += tuple(port for port in source.overridable if port.name in feeds)
+        feeds = {port.name: None for port in ports if _is_optional(port)} | dict(feeds)
+        if feeds.keys() != {port.name for port in ports}:
+            raise InputError(_wrong_names(list(feeds), [port.name for port in ports]))
+    return {
+        port.name: (_contents if port.containers else _tensor)(feeds[port.name], port, device)
+        for port in ports
+    }
+
+
+def _is_optional(port: Port) -> bool:
+    return port.containers[:1] == (Container.optional,)
 
 
 def check_shapes(tensors: Mapping[str, Any], ports: Sequence[Port]) -> None:
     for port in ports:
+        if port.containers or port.name not in tensors:
+            continue
         shape = list(tensors[port.name].shape)
         if not port.admits(shape):
             expected = ", ".join("?" if size is None else str(size) for size in port.shape or ())
@@ -32,6 +48,8 @@ def check_shapes(tensors: Mapping[str, Any], ports: Sequence[Port]) -> None:
 def _tensor(fed: Any, port: Port, device: Device) -> Any:
     if isinstance(fed, np.ndarray | np.generic):
         tensor = np.asarray(fed, order="C")
+        if tensor.dtype.kind in "OSTU" and port.dtype == object:
+            return _strings(tensor, port)
         dtype = tensor.dtype
     elif hasattr(fed, "__dlpack__"):
         tensor, dtype = device.adopt(fed)
@@ -40,6 +58,35 @@ def _tensor(fed: Any, port: Port, device: Device) -> Any:
     if dtype != port.dtype:
         raise InputError(f"input {port.name!r} has dtype {dtype}, expected {port.dtype}")
     return tensor
+
+
+def _strings(fed: Array, port: Port) -> Array:
+    items = [x.decode(errors="surrogateescape") if isinstance(x, bytes) else x for x in fed.flat]
+    if not all(isinstance(item, str) for item in items):
+        raise InputError(f"input {port.name!r} holds something other than strings")
+    return np.array([*map(str, items)], object).reshape(fed.shape)
+
+
+def _contents(fed: Any, port: Port, device: Device) -> Any:
+    """Return a sequence, an optional or a map, with its tensors on the host."""
+    if not port.containers:
+        tensor = _tensor(fed, port, device)
+        return tensor if isinstance(tensor, np.ndarray) else device.download(tensor)
+    kind, inner = port.containers[0], replace(port, containers=port.containers[1:])
+    if kind is Container.optional:
+        return None if fed is None else _contents(fed, inner, device)
+    if kind is Container.sequence:
+        if isinstance(fed, list | tuple):
+            return [_contents(item, inner, device) for item in fed]
+        raise InputError(f"input {port.name!r} is a {type(fed).__name__}, expected a list")
+    key = str if kind is Container.string_map else Integral
+    value = str if port.dtype == object else Real
+    if isinstance(fed, Mapping) and all(
+        isinstance(k, key) and isinstance(v, value) for k, v in fed.items()
+    ):
+        return dict(fed)
+    expected = f"a dict from {key.__name__} to {value.__name__}"
+    raise InputError(f"input {port.name!r} is a {type(fed).__name__}, expected {expected}")
 
 
 def _wrong_names(given: list[str], expected: list[str]) -> str:

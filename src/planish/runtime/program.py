@@ -8,12 +8,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from planish.backends.device import Device
 from planish.errors import ExecutionError, InputError
 from planish.ir.assumptions import NeedsExampleError
 from planish.ir.dims import Symbol
+from planish.ir.forms import Boxed, is_on_host
 from planish.ir.graph import Graph, Requirement
 from planish.ir.interpreter import sizes_of
 from planish.ir.requirements import check_requirements
@@ -44,6 +43,8 @@ class Program:
         self._variants: list[Variant] = []
         self._matches: dict[object, _Match] = {}
         self._lock = threading.Lock()
+        self._plain_input_count = sum(not port.containers for port in source.inputs)
+        """A call with more inputs feeds a container or a weight: shapes do not tell its variant."""
         with contextlib.suppress(NeedsExampleError):
             graph, assumptions = source.build(None)
             self._variants.append(Variant(optimise(graph), assumptions, device))
@@ -64,11 +65,13 @@ class Program:
         They are NumPy arrays, unless an input was a tensor on the program's GPU. An input named
         in `donate` may be overwritten; no other is.
         """
-        tensors = accept(feeds, self.inputs, self._device)
+        tensors = accept(feeds, self._source, self._device)
         for name in donate:
             if name not in tensors:
                 raise InputError(f"donate names {name!r}, but the inputs are {list(tensors)}")
-        shapes = tuple([tensor.shape for tensor in tensors.values()])
+        shapes = None
+        if len(tensors) == self._plain_input_count:
+            shapes = tuple([tensor.shape for tensor in tensors.values()])
         match = self._matches.get(shapes)
         try:
             if match is None or not match.variant.assumptions.hold_for_values(tensors):
@@ -76,12 +79,12 @@ class Program:
             results = match.variant.run(list(tensors.values()), match.sizes, match.undecided)
         except MemoryError as error:
             raise ExecutionError(f"out of memory: {error}") from None
-        if all(isinstance(tensor, np.ndarray) for tensor in tensors.values()):
-            results = [self._device.download(result) for result in results]
+        if all(map(is_on_host, tensors.values())):
+            results = [x if is_on_host(x) else self._device.download(x) for x in results]
         return {port.name: result for port, result in zip(self.outputs, results, strict=True)}
 
     def _match(self, shapes: object, tensors: Mapping[str, Any]) -> _Match:
-        check_shapes(tensors, self.inputs)
+        check_shapes(tensors, self.inputs + self._source.overridable)
         with self._lock:
             variant = next((v for v in self._variants if _suits(v, tensors)), None)
             variant = variant or self._specialise(tensors)
@@ -89,7 +92,8 @@ class Program:
             match = _Match(variant, sizes, check_requirements(variant.graph.requirements, sizes))
             if len(self._matches) >= _MOST_REMEMBERED_SHAPES:
                 del self._matches[next(iter(self._matches))]
-            self._matches[shapes] = match
+            if shapes is not None:
+                self._matches[shapes] = match
         return match
 
     def _specialise(self, tensors: Mapping[str, Any]) -> Variant:
@@ -105,7 +109,13 @@ class Program:
 
 
 def _suits(variant: Variant, tensors: Mapping[str, Any]) -> bool:
-    inputs, given = variant.graph.inputs, list(tensors.values())
+    if [value.name for value in variant.graph.inputs] != list(tensors):
+        return False
+    boxes = [value for value in variant.graph.inputs if isinstance(value, Boxed)]
+    if not all(box.form.admits(tensors[box.name]) for box in boxes):
+        return False
+    inputs = [value for value in variant.graph.inputs if value not in boxes]
+    given = [tensors[value.name] for value in inputs]
     if any(len(value.shape) != len(x.shape) for value, x in zip(inputs, given, strict=True)):
         return False
     sizes = sizes_of(inputs, given)

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from planish.backends.device import Device, Runner
 from planish.ir.assumptions import Assumptions
 from planish.ir.dims import Symbol
@@ -58,8 +60,15 @@ class Variant:
         tensors.update(zip(self.graph.inputs, inputs, strict=True))
         results = _Run(self, tensors, dict(sizes)).resume(self.graph, undecided)
         for place in self._shared_outputs:
-            results[place] = self.device.copy(results[place])
+            results[place] = self._copy(results[place])
         return results
+
+    def _copy(self, content: Any) -> Any:
+        if isinstance(content, list):
+            return [self._copy(item) for item in content]
+        if isinstance(content, np.ndarray | dict):
+            return content.copy()
+        return None if content is None else self.device.copy(content)
 
 
 class _Run(Interpreter):
@@ -73,8 +82,8 @@ class _Run(Interpreter):
         results = self.variant.runners[node](self.tensors, self.sizes)
         self.tensors.update(zip(node.outputs, results, strict=True))
 
-    def on_host(self, value: Value) -> Array:
-        return self.variant.device.download(self.tensors[value])
+    def download(self, tensor: Any) -> Array:
+        return self.variant.device.download(tensor)
 
 
 def segments_of(graph: Graph) -> Iterator[Segment]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from planish.errors import ModelError
 from planish.frontends.onnx.registry import Decoder
+from planish.ir.forms import Boxed
 
 _ADMITTED = {
     "bool": {"int"},
@@ -57,6 +58,9 @@ def check_arguments(decoder: Decoder, inputs: Sequence[Any], attributes: Mapping
             blank and parameter.annotation == "Tensor"
         ):
             raise ModelError(f"input {number} ({parameter.name}) is missing")
+    for number, x in enumerate(inputs):
+        if x is not None and isinstance(x.value, Boxed) and not decoder.takes_boxes:
+            raise ModelError(f"input {number} is a {x.value.form}, not a tensor")
     for name, value in attributes.items():
         if name in rules.attributes:
             _check_type(rules.attributes[name], value)

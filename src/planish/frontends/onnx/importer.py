@@ -11,9 +11,15 @@ from planish.errors import ModelError
 from planish.frontends.onnx import registry, schemas
 from planish.frontends.onnx.arguments import check_arguments
 from planish.frontends.onnx.model import Function, Graph, Model, Node, Reference
+from planish.frontends.onnx.strings import decode_on_strings
 from planish.frontends.onnx.tensors import check_size
 from planish.frontends.onnx.wire import MOST_NESTING, TOO_DEEP
+from planish.ir.dtypes import DType
+from planish.ir.forms import Boxed, form_of
+from planish.ops import control
 from planish.ops.builder import Builder, Tensor
+
+_MOST_COPIES = 64
 
 _MISUSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 """What a decoder raises on ranks, types and lengths that the specification rules out."""
@@ -31,6 +37,8 @@ class Scope:
     prefix: str = ""
     """The labels of the nodes that called the functions around this scope."""
     depth: int = 0
+    copies: int = 1
+    """How many times these nodes are built, for tensors whose rank varies."""
 
     def build(self, graph: Graph, inputs: Mapping[str, Tensor | None]) -> list[Tensor | None]:
         if self.depth > MOST_NESTING:
@@ -41,11 +49,30 @@ class Scope:
         self.tensors.update(inputs)
         outer = self.graph.origin
         try:
-            for node in graph.nodes:
-                self._add(node)
+            return self._build_from(graph, 0)
         finally:
             self.graph.origin = outer
+
+    def _build_from(self, graph: Graph, start: int) -> list[Tensor | None]:
+        for position, node in enumerate(graph.nodes[start:], start):
+            for name in node.uses:
+                x = self.tensors[name]
+                if x and isinstance(x.value, Boxed) and not x.value.form.containers:
+                    return list(self._fork(graph, position, name, x))
+            self._add(node)
         return [self.tensors[port.name] for port in graph.outputs]
+
+    def _fork(self, graph: Graph, start: int, name: str, x: Tensor) -> list[Tensor]:
+        """Build the rest of a graph once for each rank that a tensor may have."""
+        copies = self.copies * len(form_of(x.value).shapes)
+        if copies > _MOST_COPIES:
+            raise ModelError(f"the ranks of {name!r} and others vary in over {_MOST_COPIES} ways")
+
+        def rest(ranked: Tensor) -> list[Tensor]:
+            scope = replace(self, tensors=ChainMap({name: ranked}, self.tensors), copies=copies)
+            return present(scope._build_from(graph, start))
+
+        return control.for_each_rank(x, rest)
 
     def _add(self, node: Node) -> None:
         self.graph.origin = self.prefix + node.label
@@ -83,8 +110,9 @@ class Scope:
         if "node" in decoder.signature.parameters:
             attributes["node"] = registry.Context(self.graph, opset, len(node.outputs))
         check_arguments(decoder, inputs, attributes)
-        results = decoder.function(*inputs, **attributes)
-        return [results] if isinstance(results, Tensor) else list(results)
+        if not decoder.takes_strings and any(x and x.dtype is DType.string for x in inputs):
+            return decode_on_strings(node, decoder, inputs, attributes)
+        return decoder.decode(inputs, attributes)
 
     def _attributes(self, node: Node) -> dict[str, Any]:
         attributes = {}

@@ -11,12 +11,12 @@ an array, and a graph as an `importer.Subgraph`.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from planish.ops.builder import Builder
+from planish.ops.builder import Builder, Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -42,20 +42,32 @@ class Context:
 class Decoder:
     since: int
     function: Callable[..., Any]
+    takes_strings: bool = False
+    takes_boxes: bool = False
+    """Sequences, optionals and maps."""
 
     @cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
 
+    def decode(
+        self, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+    ) -> list[Tensor]:
+        results = self.function(*inputs, **attributes)
+        return [results] if isinstance(results, Tensor) else list(results)
+
 
 _decoders: dict[tuple[str, str], list[Decoder]] = {}
 
 
-def operator(name: str, *, since: int = 1, domain: str = "") -> Callable[[F], F]:
+def operator(
+    name: str, *, since: int = 1, domain: str = "", strings: bool = False, boxes: bool = False
+) -> Callable[[F], F]:
     """Register a decoder for the opsets from `since` up to that of the next decoder."""
 
     def register(function: F) -> F:
-        _decoders.setdefault((domain, name), []).append(Decoder(since, function))
+        decoder = Decoder(since, function, strings or boxes, boxes)
+        _decoders.setdefault((domain, name), []).append(decoder)
         return function
 
     return register

@@ -11,7 +11,7 @@ from planish.frontends.onnx import operators  # noqa: F401 - registers the decod
 from planish.frontends.onnx.importer import Scope, present
 from planish.frontends.onnx.model import load
 from planish.frontends.onnx.support import check_support
-from planish.ir.assumptions import Assumptions
+from planish.ir.assumptions import Assumptions, NeedsExampleError
 from planish.ir.graph import Graph
 from planish.ops.builder import Builder
 from planish.ops.inputs import declare_inputs, describe_outputs, pin_shapes
@@ -47,7 +47,12 @@ class OnnxSource:
         builder = Builder(example)
         ports = [*self.inputs, *(port for port in self.overridable if port.name in (example or ()))]
         inputs = declare_inputs(builder, ports, example)
-        results = Scope(builder, model, model.opsets).build(model.graph, inputs)
+        try:
+            results = Scope(builder, model, model.opsets).build(model.graph, inputs)
+        except ModelError:
+            if example is None and builder.has_guessed_branch:
+                raise NeedsExampleError from None  # Real inputs may take the other branch.
+            raise
         graph = builder.finish(present(results))
         if example is None:
             self.outputs = describe_outputs(self.outputs, graph, ports)

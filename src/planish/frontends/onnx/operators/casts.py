@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from planish.frontends.onnx.registry import operator
-from planish.frontends.onnx.tensors import dtype_of
-from planish.ops import elementwise
+from planish.frontends.onnx.tensors import dtype_of, element_type_of
+from planish.ir.dtypes import DType
+from planish.ops import elementwise, strings
 from planish.ops.builder import Tensor
 
 
-@operator("Cast", since=6)
+@operator("Cast", since=6, strings=True)
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    if DType.string in (x.dtype, dtype_of(to)):
+        return strings.cast(x, dtype_of(to))
     return elementwise.cast(x, dtype_of(to))
 
 
-@operator("CastLike")
+@operator("CastLike", strings=True)
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return elementwise.cast(x, like.dtype)
+    return cast(x, to=element_type_of(like.dtype), saturate=saturate, round_mode=round_mode)
 
 
 @operator("BitCast")

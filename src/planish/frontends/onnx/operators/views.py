@@ -13,7 +13,7 @@ from planish.ops.builder import Tensor
 from planish.ops.checks import axes_of, axis_of, choice
 
 
-@operator("Identity")
+@operator("Identity", boxes=True)
 def identity(x: Tensor) -> Tensor:
     return x
 

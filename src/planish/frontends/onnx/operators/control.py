@@ -1,0 +1,112 @@
+"""Branches and loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from planish.errors import ModelError
+from planish.frontends.onnx.importer import Subgraph
+from planish.frontends.onnx.registry import Context, operator
+from planish.ir.dims import Dim
+from planish.ir.dtypes import DType
+from planish.ops import control, creation, views
+from planish.ops.builder import Tensor
+from planish.ops.checks import axis_of, only_size
+
+
+@operator("If")
+def if_(flag: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Tensor]:
+    return control.choose(flag.graph, control.condition_of(flag), then_branch, else_branch)
+
+
+@operator("Loop", boxes=True)
+def loop(
+    trips: Tensor | None = None,
+    start: Tensor | None = None,
+    *initial: Tensor,
+    body: Subgraph,
+    node: Context,
+) -> list[Tensor]:
+    """As in ONNX Runtime, the body's condition counts even if the node is given none."""
+    graph = node.graph
+    limit = control.ENDLESS if trips is None else only_size(trips)
+    if start is not None:
+        limit *= control.as_size(start)
+    index_shape, flag_shape = ((1,) * len(port.shape or ()) for port in body.definition.inputs[:2])
+
+    def step(index: Dim, *carried: Tensor) -> control.Step:
+        number = creation.full(graph, index_shape, DType.int64, index)
+        go_on, *rest = body(number, creation.full(graph, flag_shape, DType.bool, True), *carried)
+        return control.Step(rest[: len(carried)], rest[len(carried) :], go_on)
+
+    carried, stacked = control.loop(graph, limit, initial, step)
+    return carried + stacked
+
+
+@operator("Scan", since=9)
+def scan(
+    *inputs: Tensor,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Tensor]:
+    initial, scanned = _states_and_scanned(inputs, num_scan_inputs)
+    ways = _ways(scanned, scan_input_axes, scan_input_directions)
+    scanned = [_directed(_moved(x, axis, 0), backwards) for x, axis, backwards in ways]
+    carried, stacked = control.scan(initial, scanned, body)
+    ways = _ways(stacked, scan_output_axes, scan_output_directions)
+    return carried + [_moved(_directed(x, backwards), 0, axis) for x, axis, backwards in ways]
+
+
+@operator("Scan", since=8)
+def scan_batches(
+    lengths: Tensor | None,
+    *inputs: Tensor,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+) -> list[Tensor]:
+    """Every input starts with a batch axis. Outputs are padded with zeros past each length."""
+
+    def one(*items: Tensor) -> list[Tensor]:
+        initial, scanned = _states_and_scanned(items[: len(inputs)], num_scan_inputs)
+        whole = scanned[0].shape[0]
+        count = whole if lengths is None else only_size(items[-1])
+        cut = partial(views.sliced, ranges={0: (0, count, 1)})
+        scanned = [_directed(cut(x), back) for x, _, back in _ways(scanned, (), directions)]
+        carried, stacked = control.scan(initial, scanned, body, count)
+        return carried + [
+            x.graph.map((whole, *x.shape[1:]), x.dtype, lambda *i: x.padded(i)) for x in stacked
+        ]
+
+    return control.scan([], [*inputs] if lengths is None else [*inputs, lengths], one)[1]
+
+
+def _states_and_scanned(inputs: Sequence[Tensor], count: int) -> tuple[list[Tensor], list[Tensor]]:
+    if not 1 <= count <= len(inputs):
+        raise ModelError(f"num_scan_inputs is {count}, but there are {len(inputs)} inputs")
+    return [*inputs[:-count]], [*inputs[-count:]]
+
+
+def _ways(
+    tensors: Sequence[Tensor], axes: Sequence[int], directions: Sequence[int]
+) -> list[tuple[Tensor, int, int]]:
+    if not {len(axes), len(directions)} <= {0, len(tensors)} or not {*directions} <= {0, 1}:
+        raise ModelError(f"axes {axes} and directions {directions} for {len(tensors)} tensors")
+    zeros = [0] * len(tensors)
+    return list(zip(tensors, axes or zeros, directions or zeros, strict=True))
+
+
+def _moved(x: Tensor, source: int, target: int) -> Tensor:
+    source, target = axis_of(source, x.rank), axis_of(target, x.rank)
+    order = [axis for axis in range(x.rank) if axis != source]
+    order.insert(target, source)
+    return x if source == target else views.transpose(x, order)
+
+
+def _directed(x: Tensor, backwards: int) -> Tensor:
+    return views.flip(x, 0) if backwards else x

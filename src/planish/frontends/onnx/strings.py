@@ -1,0 +1,40 @@
+"""Lets operators that only move or compare elements take strings, as indices into a table."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from planish.errors import ModelError
+from planish.frontends.onnx.model import Node
+from planish.frontends.onnx.registry import Decoder
+from planish.ir.dtypes import DType
+from planish.ops import strings
+from planish.ops.builder import Tensor
+
+_MOVERS = """
+    CenterCropPad Compress Concat DepthToSpace Expand Flatten Gather GatherElements GatherND OneHot
+    Pad Reshape ReverseSequence Scatter ScatterElements ScatterND Slice SpaceToDepth Squeeze
+    TensorScatter Tile Transpose Trilu Unique Unsqueeze Where
+"""
+
+_STRING_OUTPUTS: Mapping[str, int | None] = {
+    **dict.fromkeys(_MOVERS.split(), 1),
+    **dict.fromkeys(["Equal", "NonZero", "Shape", "Size"], 0),
+    "Split": None,
+}
+"""For each such operator, how many of its outputs are strings; None for all."""
+
+
+def decode_on_strings(
+    node: Node, decoder: Decoder, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+) -> list[Tensor]:
+    reduces = attributes.get("reduction", "none") != "none"
+    if node.domain or node.operator not in _STRING_OUTPUTS or reduces:
+        raise ModelError("this operator does not take strings")
+    given = [x for x in inputs if x is not None and x.dtype is DType.string]
+    table, indices = strings.encode(given)
+    coded: dict[Tensor | None, Tensor] = dict(zip(given, indices, strict=True))
+    results = decoder.decode([coded.get(x, x) for x in inputs], attributes)
+    decoded = [strings.decode(table, x) for x in results[: _STRING_OUTPUTS[node.operator]]]
+    return decoded + results[len(decoded) :]
