@@ -143,6 +143,8 @@ class _BoundSegment:
             kernel = step.launch.kernel
             units, tasks, settings = step.generated.partition(size, self._code.threads)
             arguments = [size(word) for value in step.launch.values for word in self._places[value]]
+            if max(units, *arguments) >= 1 << 62:
+                raise MemoryError("a tensor is too large to address")
             arguments += [*map(size, kernel.symbols), *settings]
             head = {
                 Entry.length: Entry.arguments + len(arguments),
@@ -153,8 +155,6 @@ class _BoundSegment:
                 Entry.helper: step.helper,
             }
             words += [*(head[field] for field in sorted(head)), *arguments]
-        if max(words, default=0) >= 1 << 62:
-            raise MemoryError("a tensor is too large to address")
         entries = np.array(words, np.int64)
         results = [(tuple(map(size, v.shape)), v.dtype.numpy) for v in self._segment.results]
         return _Layout(
