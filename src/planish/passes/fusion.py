@@ -8,13 +8,14 @@ from __future__ import annotations
 import enum
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import combinations
 from typing import Any
 
 from planish.ir import dims
 from planish.ir.analysis import cost_of, pinned_values, weight_values
 from planish.ir.dims import Index
-from planish.ir.expr import TRUE, Check, Expr, Load, Value
+from planish.ir.expr import TRUE, Check, Expr, Load, Value, loads_in
 from planish.ir.graph import Compute, Graph, Map, Node, Scatter
 from planish.ir.reductions import Attend, Dot, Reduction, anchor_of, reductions_in
 from planish.ir.terms import Term, Visit, rewrite, variables_of, walk
@@ -75,10 +76,13 @@ class _Fuser:
         self.pinned = pinned_values(graph)
         self.weights = weight_values(graph)
         self.uses: dict[Value, dict[_Use, None]] = defaultdict(dict)
-        self.inlined: dict[Load, Expr] = {}
+        self.inlined: dict[Value, Map] = {}
+        self.element = cache(lambda load: self.inlined[load.value].inlined(load))
         self.expansion_cost: dict[Value, int] = {}
         self.after_anchor: set[Value] = set()
         self.statistics: set[Value] = set()
+        self.indexing: set[Value] = set()
+        """What some index or mask is made of."""
         self._look_back()
 
     def _look_back(self) -> None:
@@ -162,7 +166,12 @@ class _Fuser:
             return False
         if (anchor := anchor_of(node.body)) is not None:
             alone = use.place is _Place.top and not kernel.row_indices
-            return alone and use.is_once and _keeps_roles(node, anchor, load)
+            return (
+                alone
+                and node.output not in self.indexing
+                and use.is_once
+                and _keeps_roles(node, anchor, load)
+            )
         rows = dims.estimate(dims.extent_of(needs))
         nested = all(needs <= other or other <= needs for other in kernel.row_indices)
         parallel = rows >= _FEWEST_ROWS or dims.estimate(kernel.root.output.size) < _SMALL_TENSOR
@@ -179,13 +188,14 @@ class _Fuser:
         return kernel
 
     def _inline(self, node: Map, uses: list[_Use]) -> None:
+        self.inlined[node.output] = node
+        if node.output in self.indexing:
+            self.indexing.update(node.inputs)
         recomputed = cost_of(node.body) if len(uses) > 1 else 0
         for use in uses:
-            if use.load not in self.inlined:
-                self.inlined[use.load] = node.inlined(use.load)
             if use.kernel.members[-1] is not node:
                 use.kernel.members.append(node)
-            element = self.inlined[use.load]
+            element = self.element(use.load)
             loops = use.loops
             if node.output in self.statistics:
                 loops = frozenset(dims.indices_in(use.load.variables))
@@ -205,6 +215,7 @@ class _Fuser:
         for term in walk(root, enter=enter):
             if isinstance(term, Load):
                 self.uses[term.value][_Use(kernel, term, place, loops, spent)] = None
+                self.indexing.update(inner.value for inner in loads_in(*term.children))
         for reduction in reductions:
             needs = frozenset(dims.indices_in(reduction.variables))
             if isinstance(reduction, Attend):
@@ -220,8 +231,8 @@ class _Fuser:
 
     def _finish(self, kernel: _Kernel) -> Compute:
         def rule(term: Term, visit: Visit) -> Any:
-            if isinstance(term, Load) and term in self.inlined:
-                return visit(self.inlined[term])
+            if isinstance(term, Load) and term.value in self.inlined:
+                return visit(self.element(term))
             return None if term.reads_memory else term
 
         if len(kernel.members) == 1:
