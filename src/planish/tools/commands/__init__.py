@@ -1,0 +1,1 @@
+"""One module for each subcommand: its docstring, `EXAMPLES`, `configure(parser)` and `main`."""

@@ -1,0 +1,1 @@
+"""A model's inputs, as the commands get them."""

@@ -1,0 +1,150 @@
+"""Reads inputs from the files that people have: .npz, .npy, JSON and ONNX's test data."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from planish.errors import InputError
+from planish.frontends.onnx.files import refuse_lfs_pointer
+from planish.ir.dtypes import Container
+from planish.ir.signature import Port
+from planish.tools.feeds import json_file
+from planish.tools.feeds.conversion import converted
+from planish.tools.values import describe_port
+
+_NUMBERED = re.compile(r"input_(\d+)\.pb")
+_ELEMENT = re.compile(r"(.+)\[\d+\]")
+_DAMAGE = (ValueError, EOFError, NotImplementedError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+
+def read_inputs(
+    specs: Sequence[str], ports: Sequence[Port], optional: Sequence[Port] = ()
+) -> dict[str, Any]:
+    """Return a value of the right type for each of `ports`, and for the `optional` ones given."""
+    known = {port.name: port for port in (*ports, *optional)}
+    given: dict[str, Any] = {}
+    for spec in specs:
+        name, path = _split(spec, list(known))
+        for key, value in _Reader(ports, known).read(path, name):
+            if key in given:
+                raise InputError(f"input {key!r} is given twice, the second time in {str(path)!r}")
+            given[key] = value
+    given = {
+        **{port.name: None for port in ports if port.containers[:1] == (Container.optional,)},
+        **_with_sequences(given, known),
+    }
+    faults = [f"unknown input {name!r}" for name in given if name not in known]
+    faults += [f"missing input {port.name!r}" for port in ports if port.name not in given]
+    if faults:
+        takes = ", ".join(f"{port.name!r}: {describe_port(port)}" for port in ports)
+        raise InputError(f"{', '.join(faults)}; the model takes {takes or 'no inputs'}")
+    return {name: converted(given[name], port) for name, port in known.items() if name in given}
+
+
+def _split(spec: str, names: Sequence[str]) -> tuple[str | None, Path]:
+    """Both a name and a path may have a "=" in them."""
+    if "=" not in spec or os.path.exists(spec):
+        return None, Path(spec)
+    named = [name for name in names if spec.startswith(f"{name}=")]
+    name = max(named, key=len, default=spec.partition("=")[0])
+    return name, Path(os.path.expanduser(spec[len(name) + 1 :]))
+
+
+def _with_sequences(given: dict[str, Any], known: dict[str, Port]) -> dict[str, Any]:
+    """Gather `NAME[0]`, `NAME[1]` and so on, as `save_npz` writes them, into a list."""
+    gathered = dict(given)
+    for name in {match[1] for key in given if (match := _ELEMENT.fullmatch(key))} - given.keys():
+        if name in known and Container.sequence in known[name].containers:
+            items = gathered[name] = []
+            while (key := f"{name}[{len(items)}]") in gathered:
+                items.append(gathered.pop(key))
+    return gathered
+
+
+class _Reader:
+    def __init__(self, ports: Sequence[Port], known: dict[str, Port]) -> None:
+        self._ports, self._known = ports, known
+
+    def read(self, path: Path, name: str | None) -> list[tuple[str, Any]]:
+        if path.is_dir():
+            return [item for file in _files_in(path) for item in self.read(file, None)]
+        try:
+            return list(self._file(path, name))
+        except OSError as error:
+            reason = error.strerror or str(error)
+        except _DAMAGE as error:
+            reason = str(error)
+        raise InputError(f"cannot read inputs from {str(path)!r}: {reason}")
+
+    def _file(self, path: Path, name: str | None) -> Iterator[tuple[str, Any]]:
+        """The contents tell the format: files get renamed."""
+        data = path.read_bytes()
+        refuse_lfs_pointer(data, f"the inputs file {str(path)!r}")
+        if data.startswith(b"\x93NUMPY"):
+            yield name or self._name_for(path), np.load(io.BytesIO(data))
+        elif data.startswith(b"PK"):
+            with np.load(io.BytesIO(data)) as archive:
+                arrays = {key: archive[key] for key in archive if not key.startswith("__MACOSX/")}
+            if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+                raise ValueError("it is a zip archive, but not of NumPy arrays")
+            yield from self._named(arrays, name)
+        elif path.suffix.lower() == ".pb":
+            yield self._proto(data, path, name)
+        elif path.suffix.lower() in (".npy", ".npz"):
+            raise ValueError("it is not a NumPy file" if data else "it is empty")
+        else:
+            document = json_file.parse(data)
+            if name is None and isinstance(document, dict):
+                yield from json_file.named_values(document, self._known)
+            else:
+                name = name or self._name_for(path)
+                yield name, json_file.value_for(document, name, self._known)
+
+    def _named(self, arrays: dict[str, Any], name: str | None) -> Iterator[tuple[str, Any]]:
+        if name is not None:
+            if len(arrays) > 1 and name not in arrays:
+                raise ValueError(f"it holds {list(arrays)}, but no {name!r}")
+            yield from ((name, x) for key, x in arrays.items() if key == name or len(arrays) == 1)
+        elif list(arrays) == ["arr_0"] and len(self._ports) == 1:
+            yield self._ports[0].name, arrays["arr_0"]
+        else:
+            yield from arrays.items()
+
+    def _name_for(self, path: Path) -> str:
+        """A file is named after its input, unless the model has only one."""
+        if path.stem not in self._known and len(self._ports) == 1:
+            return self._ports[0].name
+        return path.stem
+
+    def _proto(self, data: bytes, path: Path, name: str | None) -> tuple[str, Any]:
+        from planish.tools.feeds import proto_file
+
+        if name is None and (name := proto_file.name_in(data)) not in self._known:
+            numbered = _NUMBERED.fullmatch(path.name)
+            in_order = numbered and int(numbered[1]) < len(self._ports)
+            name = self._ports[int(numbered[1])].name if numbered and in_order else None
+        name = name or self._name_for(path)
+        containers = self._known[name].containers if name in self._known else ()
+        return name, proto_file.parse(data, containers, path.parent)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    found = [path for path in files if _NUMBERED.fullmatch(path.name)]
+    found = found or [path for path in files if path.suffix.lower() == ".npy"]
+    if found:
+        return found
+    sets = [path for path in files if path.name.startswith("test_data_set_")]
+    if len(sets) == 1:
+        return _files_in(sets[0])
+    advice = f"; name one of {[path.name for path in sets]}" if sets else ""
+    raise InputError(f"the folder {str(folder)!r} has no input_N.pb or .npy files{advice}")

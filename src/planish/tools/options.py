@@ -1,0 +1,82 @@
+"""The flags that several subcommands share."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from planish.errors import InputError
+
+
+class Version(argparse.Action):
+    """Looks the version up only when asked, for that takes a while."""
+
+    def __init__(self, option_strings: list[str], dest: str) -> None:
+        super().__init__(option_strings, dest, nargs=0, help="show the version and exit")
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print("planish", version_of("planish"))
+        parser.exit()
+
+
+def version_of(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
+        return int(text)
+
+    return integer
+
+
+def writable(text: str) -> Path:
+    """Refuse a file that cannot be made before the work starts, not after it."""
+    path = Path(text)
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is a folder")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
+    return path
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    # See `recover_model`.
+    parser.add_argument("model", metavar="MODEL", help="the model's file").required = False
+
+
+def recover_model(arguments: argparse.Namespace) -> None:
+    """In `--inputs in.npz model.onnx`, the flag takes both files."""
+    if vars(arguments).get("model", "") is None:
+        if len(vars(arguments).get("inputs", ())) < 2:
+            raise InputError(f"MODEL is missing; see `planish {arguments.command} --help`")
+        arguments.model = arguments.inputs.pop()
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--inputs",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATH",
+        help=".npz, .json, a test_data_set folder, or [NAME=]FILE.npy for each input",
+    )
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
+    parser.add_argument(
+        "--threads",
+        type=at_least(1),
+        metavar="N",
+        help="CPU threads (default: what affinity and the cgroup allow)",
+    )

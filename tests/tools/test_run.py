@@ -1,0 +1,79 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from planish.tools.cli import COMMANDS
+
+ADD = "g (float[n, 2] a, float[2] b) => (float[n, 2] file) { file = Add(a, b) }"
+A, B = np.float32([[1, 2], [3, 4]]), np.float32([10, 20])
+
+
+def test_runs_and_saves_under_the_exact_path(cli, save):
+    np.savez("in.npz", a=A, b=B)
+    outcome = cli("run", save(ADD), "--inputs", "in.npz", "--output", "out")
+    assert (outcome.status, outcome.err) == (0, "")
+    assert outcome.out == "file  float32[2, 2]  11 22 13 24\n"
+    np.testing.assert_array_equal(np.load("out")["file"], A + B)
+
+
+def test_the_model_may_follow_the_inputs(cli, save):
+    np.savez("in.npz", a=A, b=B)
+    assert cli("run", "--inputs", "in.npz", save(ADD)).status == 0
+
+
+@pytest.mark.parametrize(
+    ("feeds", "message"),
+    [
+        ({"a": A, "c": B}, "unknown input 'c', missing input 'b'; the model takes 'a': float32[n"),
+        ({"a": A, "b": A}, "input 'b' has shape [2, 2], expected [2]"),
+        ({"a": A, "b": [0.1, 1.0]}, "input 'b' has dtype float64, expected float32"),
+    ],
+)
+def test_wrong_inputs_say_what_was_expected(cli, save, feeds, message):
+    np.savez("in.npz", **feeds)
+    outcome = cli("run", save(ADD), "--inputs", "in.npz")
+    assert outcome.status == 2
+    assert message in outcome.err
+
+
+def test_one_error_lists_every_unsupported_operator(cli, save):
+    model = save("g (float[2] x) => (float[2] z) { [one] y = local.A(x) [two] z = local.B(y) }")
+    outcome = cli("run", model)
+    assert outcome.status == 2
+    assert "local.A (opset 1): node 'one'" in outcome.err
+    assert "local.B (opset 1): node 'two'" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run"], "MODEL is missing"),
+        (["run", "absent.onnx"], "absent.onnx"),
+        (["run", "model.onnx", "--inputs", "absent.npz"], "absent.npz"),
+        (["run", "model.onnx", "--output", "absent/out.npz"], "no folder 'absent'"),
+        (["run", "model.onnx", "--device", "tpu"], "unknown device 'tpu'"),
+        (["run", "model.onnx", "--threads", "0"], "at least 1"),
+        ([], "COMMAND"),
+    ],
+)
+def test_bad_arguments_exit_with_2(cli, save, arguments, message):
+    save(ADD)
+    outcome = cli(*arguments)
+    assert outcome.status == 2
+    assert message in outcome.err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example(cli, command):
+    outcome = cli(command, "--help")
+    assert outcome.status == 0
+    assert f"examples:\n  planish {command} " in outcome.out
+
+
+def test_python_dash_m_passes_the_status_on(tmp_path):
+    command = [sys.executable, "-m", "planish", "run", tmp_path / "absent.onnx"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr.startswith("planish: error: cannot read the model file")
