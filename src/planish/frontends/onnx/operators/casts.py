@@ -5,7 +5,7 @@ from __future__ import annotations
 from planish.frontends.onnx.registry import operator
 from planish.frontends.onnx.tensors import dtype_of, element_type_of
 from planish.ir.dtypes import DType
-from planish.ops import elementwise, strings
+from planish.ops import elementwise, rounding, strings
 from planish.ops.builder import Tensor
 
 
@@ -13,7 +13,7 @@ from planish.ops.builder import Tensor
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     if DType.string in (x.dtype, dtype_of(to)):
         return strings.cast(x, dtype_of(to))
-    return elementwise.cast(x, dtype_of(to))
+    return rounding.convert(x, dtype_of(to), saturate=bool(saturate), rounding=round_mode)
 
 
 @operator("CastLike", strings=True)
