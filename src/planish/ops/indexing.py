@@ -40,15 +40,21 @@ def checked_load(x: Tensor, index: Sequence[Dim | Expr]) -> Expr:
     return expr.check(ok, expr.only_if(ok, x[resolved]), Fault.index_out_of_range)
 
 
-def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """Replace one axis of `x` by the axes of `indices`."""
+def load_or_zero(x: Tensor, index: Sequence[Dim | Expr], *, from_end: bool = True) -> Expr:
+    resolved, ok = resolve(index, x.shape, from_end=from_end)
+    return expr.branch(ok, x[resolved], 0)
+
+
+def gather(x: Tensor, indices: Tensor, axis: int, *, or_zero: bool = False) -> Tensor:
+    """Replace one axis of `x` by the axes of `indices`. With `or_zero`, a bad index is no error."""
     axis = axis_of(axis, x.rank)
     end = axis + indices.rank
-    position = _evenly_spaced(indices, x.shape[axis])
+    position = None if or_zero else _evenly_spaced(indices, x.shape[axis])
 
     def element(*index: Dim) -> Expr:
         if position is None:
-            return checked_load(x, [*index[:axis], indices[index[axis:end]], *index[end:]])
+            load = load_or_zero if or_zero else checked_load
+            return load(x, [*index[:axis], indices[index[axis:end]], *index[end:]])
         return x[*index[:axis], position(index[axis:end]), *index[end:]]
 
     return x.graph.map((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype, element)

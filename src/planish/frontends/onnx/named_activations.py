@@ -1,0 +1,42 @@
+"""Activations that an attribute names, as those of recurrent and fused operators do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from planish.ir import expr
+from planish.ir.expr import Expr
+from planish.ir.scalar import Op
+from planish.ops import activations
+from planish.ops.checks import choice
+
+_tanh = partial(expr.apply, Op.tanh)
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
+    # The function, and the defaults of its parameters.
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (1, 0)),
+    "clip": (lambda x, low, high: expr.minimum(expr.maximum(x, low), high), (-math.inf, math.inf)),
+    "elu": (activations.elu, (1,)),
+    "hardsigmoid": (activations.hard_sigmoid, (0.2, 0.5)),
+    "hardswish": (activations.hard_swish, ()),
+    "leakyrelu": (activations.leaky_relu, (0.01,)),
+    "relu": (activations.relu, ()),
+    "scaledtanh": (lambda x, alpha, beta: _tanh(x * beta) * alpha, (1, 1)),
+    "selu": (activations.selu, (1.6732632423543772, 1.0507009873554805)),
+    "sigmoid": (activations.sigmoid, ()),
+    "softplus": (activations.softplus, ()),
+    "softsign": (activations.softsign, ()),
+    "tanh": (_tanh, ()),
+    "thresholdedrelu": (activations.thresholded_relu, (1,)),
+}
+
+
+def named_activation(
+    name: str, alphas: Iterator[float], betas: Iterator[float]
+) -> Callable[[Expr], Expr]:
+    """Take a value from each iterator for which the activation has a parameter."""
+    function, defaults = choice("activation", name.lower(), _ACTIVATIONS)
+    parameters = list(map(next, (alphas, betas), defaults))
+    return lambda x: function(x, *parameters)

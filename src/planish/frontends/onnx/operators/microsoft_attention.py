@@ -1,0 +1,348 @@
+"""The attention operators that ONNX Runtime's optimiser and its generative-model builder write."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from planish.errors import ModelError
+from planish.frontends.onnx.operators.attention import rotary_embedding, with_past
+from planish.frontends.onnx.operators.microsoft_fused import add_given, microsoft
+from planish.frontends.onnx.operators.microsoft_quantized import matmul_to_float
+from planish.frontends.onnx.registry import Context
+from planish.ir import dims, expr
+from planish.ir.dims import Dim, Shape
+from planish.ir.dtypes import DType
+from planish.ir.expr import Expr, Fault
+from planish.ops import attention, linear
+from planish.ops.attention import Mask, merge_heads, split_heads
+from planish.ops.builder import Tensor
+from planish.ops.checks import choice, one_of, only_size, require_rank, same_shape, same_size
+from planish.ops.creation import full
+from planish.ops.elementwise import pointwise
+from planish.ops.indexing import gather, load_or_zero
+from planish.ops.normalization import rms_norm
+from planish.ops.views import (
+    concat,
+    reshape,
+    sliced,
+    split,
+    split_evenly,
+    squeeze,
+    strided,
+    unsqueeze,
+)
+
+
+def _refuse(**inputs: Tensor | None) -> None:
+    for name, given in inputs.items():
+        if given is not None:
+            raise ModelError(f"input {name} is not supported")
+
+
+def _unstacked(x: Tensor, axis: int, count: int) -> list[Tensor]:
+    return [squeeze(part, [axis]) for part in split(x, axis, [1] * count)]
+
+
+def _padding_mask(mask: Tensor, shape: Shape, penalty: float, dtype: DType) -> Mask:
+    seen = _bounded(mask, shape[0]) if mask.rank == 1 else _flagged(mask, shape)
+    return lambda *index: expr.select(seen(*index), expr.const(0, dtype), penalty)
+
+
+def _bounded(mask: Tensor, batch: Dim) -> Mask:
+    """The mask holds where each item ends, and then perhaps where each starts."""
+    if not mask.graph.decide(expr.equal(mask.size, 2 * batch), likely=False):
+        return attention.length_mask(mask, batch)
+    ends, starts = (attention.length_mask(half, batch) for half in split_evenly(mask, 0, 2))
+    return lambda *index: ends(*index) & ~starts(*index)
+
+
+def _flagged(mask: Tensor, shape: Shape) -> Mask:
+    queries, keys = shape[2:]
+    if mask.rank == 4:  # One square that suits the longest sequence.
+        mask = sliced(mask, {2: (keys - queries, keys, 1), 3: (0, keys, 1)})
+    flags = pointwise(lambda a: a > 0, mask, dtype=DType.bool)
+    return attention.stored_mask(unsqueeze(flags, range(1, 5 - mask.rank)), shape)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    past_length: Dim,
+    *,
+    unidirectional: int = 0,
+    scale: float = 0,
+    mask_filter_value: float = -10000,
+) -> attention.Attention:
+    shape = attention.score_shape(query, key)
+    masks = [] if bias is None else [attention.stored_mask(bias, shape)]
+    if mask is not None:
+        masks.append(_padding_mask(mask, shape, mask_filter_value, query.dtype))
+    if unidirectional:
+        masks.append(attention.window_mask(past_length, None, 0))
+    return attention.attend(query, key, value, masks, scale=scale or None)
+
+
+def _attend_projected(
+    projected: Tensor,
+    mask: Tensor | None,
+    past: Tensor | None,
+    bias: Tensor | None,
+    *,
+    num_heads: int,
+    qkv_hidden_sizes: Sequence[int] = (),
+    do_rotary: int = 0,
+    rotary_embedding_dim: int = 0,
+    past_present_share_buffer: int = 0,
+    node: Context,
+    **plain: Any,
+) -> list[Tensor]:
+    one_of("do_rotary", do_rotary, 0)
+    one_of("past_present_share_buffer", past_present_share_buffer, 0)
+    if qkv_hidden_sizes:
+        parts = split(projected, -1, qkv_hidden_sizes)
+    else:
+        parts = split_evenly(projected, -1, 3)
+    query, key, value = (split_heads(x, num_heads) for x in parts)
+    if past is not None:
+        past_key, past_value = _unstacked(past, 0, 2)
+        key, value = with_past(past_key, past_value, key, value)
+    past_length = key.shape[2] - query.shape[2]
+    results = [merge_heads(_attend(query, key, value, mask, bias, past_length, **plain).output)]
+    if node.output_count > 1:
+        results.append(concat([unsqueeze(key, [0]), unsqueeze(value, [0])], 0))
+    return results
+
+
+@microsoft("Attention")
+def projected_attention(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    past: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_length: Tensor | None = None,
+    *,
+    node: Context,
+    **plain: Any,
+) -> list[Tensor]:
+    _refuse(past_sequence_length=past_length)
+    projected = linear.gemm(x, weight, bias)
+    return _attend_projected(projected, mask, past, attention_bias, node=node, **plain)
+
+
+@microsoft("QAttention")
+def quantized_attention(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    node: Context,
+    **plain: Any,
+) -> list[Tensor]:
+    projected = matmul_to_float(x, weight, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return _attend_projected(projected, mask, past, None, node=node, **plain)
+
+
+@microsoft("MultiHeadAttention")
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    past_length: Tensor | None = None,
+    cache_indirection: Tensor | None = None,
+    *,
+    num_heads: int,
+    **plain: Any,
+) -> list[Tensor]:
+    _refuse(past_sequence_length=past_length, cache_indirection=cache_indirection)
+
+    def unpacked(x: Tensor, count: int) -> list[Tensor]:
+        require_rank(x, 5, 5)
+        batch, length, heads, _, width = x.shape
+        return [reshape(part, (batch, length, heads * width)) for part in _unstacked(x, 3, count)]
+
+    if key is None:
+        parts = unpacked(query, 3)
+    else:
+        parts = [query, *(unpacked(key, 2) if value is None else (key, value))]
+    widths = [x.shape[2] if x.rank == 3 else x.shape[1] * x.shape[3] for x in parts]
+    biases: Sequence[Tensor | None] = [None] * 3 if bias is None else split(bias, 0, widths)
+    # Keys and values that come as heads are a cache, which has had its bias.
+    query, key, value = (
+        x if x.rank == 4 else split_heads(add_given(x, shift), num_heads)
+        for x, shift in zip(parts, biases, strict=True)
+    )
+    new_keys = key.shape[2]
+    key, value = with_past(past_key, past_value, key, value)
+    result = _attend(query, key, value, mask, attention_bias, key.shape[2] - new_keys, **plain)
+    return [merge_heads(result.output), key, value, result.masked]
+
+
+def _counting_from(first: Tensor, length: Dim) -> Tensor:
+    """Return [items, length] positions that count on from each item's first."""
+    return first.graph.map((first.size, length), DType.int64, lambda item, i: first[item] + i)
+
+
+@microsoft("RotaryEmbedding")
+def rotary(
+    x: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1,
+) -> Tensor:
+    one_of("is_packed_batching", is_packed_batching, 0)
+    one_of("scale", scale, 1)
+    require_rank(x, 3, 4)
+    require_rank(cos, 2, 2)
+    if positions.rank < 2:
+        positions = _counting_from(attention.per_item(positions, 1), x.shape[-2])
+    if x.rank == 3 and not num_heads:
+        num_heads = x.graph.static(dims.floordiv(x.shape[2], 2 * cos.shape[1]))
+    if rotary_embedding_dim:  # The tables may be as wide as a whole head needs.
+        pairs = dims.minimum(rotary_embedding_dim // 2, cos.shape[1])
+        cos, sin = (strided(table, {1: (0, pairs, 1)}) for table in (cos, sin))
+    return rotary_embedding(
+        x,
+        cos,
+        sin,
+        positions,
+        interleaved=interleaved,
+        num_heads=num_heads,
+        rotary_embedding_dim=rotary_embedding_dim,
+    )
+
+
+def _appended(past: Tensor | None, new: Tensor, starts: Tensor, length: Dim) -> Tensor:
+    """Return a cache of this length: each item's past up to its start, `new`, and then zeros."""
+    graph, (batch, heads, _, width) = new.graph, new.shape
+    past = past or full(graph, (batch, heads, 0, width), new.dtype, 0)
+    same_shape(graph, (*past.shape[:2], *past.shape[3:]), (batch, heads, width), "a cache's sizes")
+    if past.dtype is not new.dtype:
+        raise ModelError(f"a cache of {past.dtype} for keys of {new.dtype} is not supported")
+
+    def element(item: Dim, head: Dim, at: Dim, feature: Dim) -> Expr:
+        fresh = load_or_zero(new, [item, head, at - starts[item], feature], from_end=False)
+        return expr.branch(starts[item] > at, past.padded((item, head, at, feature)), fresh)
+
+    return graph.map((batch, heads, length, width), new.dtype, element)
+
+
+@microsoft("GroupQueryAttention")
+def group_query_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    last_keys: Tensor,
+    total_length: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    positions: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    query_lengths: Tensor | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    local_window_size: int = -1,
+    scale: float = 0,
+    softcap: float = 0,
+    smooth_softmax: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    qk_output: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
+    sliding_window_cache: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+) -> list[Tensor]:
+    one_of("sliding_window_cache", sliding_window_cache, 0)
+    one_of("k_quant_type", k_quant_type, "NONE")
+    one_of("v_quant_type", v_quant_type, "NONE")
+    _refuse(k_scale=key_scale, v_scale=value_scale)
+    if key is None or value is None:
+        heads = split_heads(query, num_heads + 2 * kv_num_heads)
+        query, key, value = split(heads, 1, [num_heads, kv_num_heads, kv_num_heads])
+    else:
+        query = split_heads(query, num_heads)
+        key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    graph, (batch, _, queries, _) = query.graph, query.shape
+    total = dims.maximum(only_size(total_length), 0)
+    same_size(graph, key.shape[2], queries, "the counts of new keys and of queries")
+    cached = 0 if past_key is None else past_key.shape[2]
+
+    def start(last: Expr, count: Expr | Dim = queries) -> Expr:
+        first = expr.maximum(last + 1 - count, 0)
+        ok = (last >= 0) & (last < total) & (first <= cached)
+        return expr.check(ok, first, Fault.index_out_of_range)
+
+    counts = [attention.per_item(x, batch) for x in (last_keys, query_lengths) if x is not None]
+    starts = pointwise(start, *counts)
+    if query_norm is not None and key_norm is not None:
+        query = rms_norm(query, [3], query_norm, q_norm_epsilon or qk_norm_epsilon)
+        key = rms_norm(key, [3], key_norm, k_norm_epsilon or qk_norm_epsilon)
+    if do_rotary:
+        if cos is None or sin is None:
+            raise ModelError("do_rotary needs cos_cache and sin_cache")
+        places = positions or _counting_from(starts, queries)
+        cos, sin = (gather(table, places, 0) for table in (cos, sin))
+        query = attention.rotate(query, cos, sin, interleaved=bool(rotary_interleaved))
+        key = attention.rotate(key, cos, sin, interleaved=bool(rotary_interleaved))
+
+    present = [
+        _appended(past, new, starts, dims.maximum(total, cached))
+        for past, new in ((past_key, key), (past_value, value))
+    ]
+    key, value = (strided(x, {2: (0, total, 1)}) for x in present)
+    before = local_window_size - 1 if local_window_size > 0 else None
+    masks = [
+        attention.window_mask(starts, before, 0 if causal else None),
+        attention.length_mask(pointwise(lambda last: last + 1, counts[0]), batch),
+    ]
+    if bias is not None:
+        masks.append(attention.stored_mask(bias, attention.score_shape(query, key)))
+    if sinks is None and smooth_softmax == 1:
+        sinks = full(graph, (), query.dtype, 0)
+    result = attention.attend(
+        query,
+        key,
+        value,
+        masks,
+        scale=scale or None,
+        softcap=softcap,
+        sinks=sinks,
+        zero_blind=before is not None,
+    )
+    shown = choice("qk_output", qk_output, {0: [], 1: [result.masked], 2: [result.weights]})
+    return [merge_heads(result.output), *present, *shown]
