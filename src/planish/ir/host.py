@@ -1,4 +1,4 @@
-"""What a `HostCall` can call: containers, strings and image decoding, and no tensor arithmetic.
+"""What a `HostCall` can call: containers, strings, entropy and images, but no tensor arithmetic.
 
 No function changes its arguments. One that cannot do its work raises ValueError or LookupError.
 """
@@ -6,6 +6,7 @@ No function changes its arguments. One that cannot do its work raises ValueError
 from __future__ import annotations
 
 import io
+import secrets
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -197,6 +198,14 @@ def parse_numbers(x: Array, *, dtype: str) -> Array:
         return int(string) if string.strip().lstrip("+-").isdecimal() else int(float(string))
 
     return _each(float if DType[dtype].is_float else whole, x, DType[dtype].numpy)
+
+
+# Randomness
+
+
+@_callable
+def fresh_key() -> Array:
+    return np.array(secrets.randbits(64), np.uint64)
 
 
 # Images

@@ -81,6 +81,8 @@ class Builder:
         self.assumptions = Assumptions()
         self.symbols: list[Symbol] = []
         """Those that nodes bind, in the order in which they were made."""
+        self.trips: tuple[Symbol, ...] = ()
+        """The index of each loop around the nodes that are being built."""
         self.has_guessed_branch = False
         self._example = example
         self._example_sizes: dict[Symbol, int] = {}
@@ -203,14 +205,14 @@ class Builder:
         return tuple(elements)
 
     @contextmanager
-    def nested(self) -> Iterator[None]:
+    def nested(self, *trip: Symbol) -> Iterator[None]:
         """Collect the nodes of an inner graph; call `finish` before leaving."""
-        outer = self._nodes, self._requirements
-        self._nodes, self._requirements = [], {}
+        outer = self._nodes, self._requirements, self.trips
+        self._nodes, self._requirements, self.trips = [], {}, (*self.trips, *trip)
         try:
             yield
         finally:
-            self._nodes, self._requirements = outer
+            self._nodes, self._requirements, self.trips = outer
 
     def finish(self, outputs: Sequence[Tensor], inputs: Sequence[Value] | None = None) -> Graph:
         """Return the graph: the model's, or with `inputs` a nested one."""

@@ -114,8 +114,8 @@ def loop(
     forms, before = [form_of(x.value) for x in initial], None
     while forms != before:
         first_inner = len(graph.symbols)
-        with graph.nested():
-            index, carried = graph.symbol(), [*map(graph.value_of, forms)]
+        index, carried = graph.symbol(), [*map(graph.value_of, forms)]
+        with graph.nested(index):
             step = body(index, *(Tensor(graph, value) for value in carried))
             flags = [] if step.go_on is None else [_checked_flag(step.go_on)]
             flags = [flag for flag in flags if only_element(flag) is not TRUE]

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 
 from planish.errors import ModelError
 from planish.ir import dims, expr, reductions
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, Shape
+from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
-from planish.ops.checks import as_shape, common_dtype, same_size
+from planish.ops.checks import as_shape, common_dtype, require_rank, same_size
 from planish.ops.linear import Window
+from planish.ops.views import reshape
 
 
 @dataclass(frozen=True)
@@ -84,13 +86,29 @@ def conv_transpose(x: Tensor, weight: Tensor, windows: Sequence[Window], groups:
 
     places = [*(axis.count for axis in axes), *(axis.length for axis in axes)]
     planes = graph.map((x.shape[0], groups, group_size, *places), dtype.compute, plane_element)
+    planes = reshape(planes, (x.shape[0], groups * group_size, *places))
+    return _overlapped(planes, axes, sizes, dtype)
 
-    def element(item: Dim, filter_: Dim, *position: Dim) -> Expr:
+
+def _overlapped(planes: Tensor, axes: Sequence[_Phases], sizes: Shape, dtype: DType) -> Tensor:
+    def element(item: Dim, channel: Dim, *position: Dim) -> Expr:
         def layer(*layers: Dim) -> Expr:
             phases, at, reached = zip(*map(_Phases.reaching, axes, position, layers), strict=True)
-            index = [item, *dims.unflatten(filter_, (groups, group_size)), *phases, *at]
-            return expr.branch(expr.all_of(reached), planes.padded(index), 0)
+            pixel = planes.padded([item, channel, *phases, *at])
+            return expr.branch(expr.all_of(reached), pixel, 0)
 
         return reductions.reduce(Op.add, [axis.overlap for axis in axes], layer)
 
-    return graph.map((x.shape[0], groups * group_size, *sizes), dtype, element)
+    return planes.graph.map((*planes.shape[:2], *sizes), dtype, element)
+
+
+def fold_columns(x: Tensor, shape: Sequence[Dim], windows: Sequence[Window]) -> Tensor:
+    """Add up overlapping blocks, from [batch, channels * taps, blocks] to an image of `shape`."""
+    require_rank(x, 3, 3)
+    graph, sizes, shape = x.graph, [window.size for window in windows], as_shape(x.graph, shape)
+    counts = [window.count(graph, size) for window, size in zip(windows, shape, strict=True)]
+    channels = dims.floordiv(x.shape[1], dims.product(sizes))
+    same_size(graph, x.shape[2], dims.product(counts), "the counts of columns and of blocks")
+    blocks = reshape(x, (x.shape[0], channels, *sizes, *counts))
+    axes = [_Phases(window, window.size, 0, n) for window, n in zip(windows, counts, strict=True)]
+    return _overlapped(blocks, axes, shape, x.dtype)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from planish.errors import ModelError
 from planish.frontends.onnx.registry import Context, operator
 from planish.ir.dtypes import DType
+from planish.ops import randomness
 from planish.ops.builder import Tensor
+from planish.ops.checks import only_element
 from planish.ops.creation import full
 
 
@@ -24,6 +25,6 @@ def dropout(
 ) -> list[Tensor]:
     graph = x.graph
     training = training_mode is not None and graph.array(training_mode).any()
-    if training and (ratio is None or graph.array(ratio).any()):
-        raise ModelError("training_mode is not supported")
+    if training:
+        return list(randomness.dropout(x, 0.5 if ratio is None else only_element(ratio), seed))
     return [x, full(graph, x.shape, DType.bool, 1)]

@@ -12,10 +12,12 @@ from planish.ir import dims
 from planish.ops import linear, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import require_rank
+from planish.ops.determinant import determinant
 from planish.ops.einsum import einsum
 from planish.ops.transposed_conv import conv_transpose
 
 operator("MatMul")(linear.matmul)
+operator("Det", since=11)(determinant)
 
 
 @operator("Gemm", since=7)
