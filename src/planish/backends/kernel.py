@@ -6,7 +6,8 @@ Kernels of equal structure are equal, so twelve equal layers compile once.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
@@ -183,16 +184,21 @@ def _with_merged_reductions(body: Expr) -> Expr:
     return rewrite(body, rule)
 
 
-def by_falling_stride(indices: Sequence[Index], x: Expr) -> list[Index]:
-    """Order loops so that the innermost walks through the memory of `x` most closely."""
+def stride_in(x: Expr, indices: Sequence[Index]) -> Callable[[Index], float]:
+    """Return about how far each index steps through the main tensor that `x` reads."""
     offsets = [dims.flatten(load.index, load.value.shape) for load in expr.loads_in(x)]
     widest = max(offsets, key=lambda at: len(variables_of(at) & set(indices)), default=0)
 
     def stride(index: Index) -> float:
         step = dims.stride_along(widest, index)
-        return float("inf") if step is None or step == 0 else abs(dims.estimate(step))
+        return math.inf if step is None or step == 0 else abs(dims.estimate(step))
 
-    return sorted(indices, key=stride, reverse=True)
+    return stride
+
+
+def by_falling_stride(indices: Sequence[Index], x: Expr) -> list[Index]:
+    """Order loops so that the innermost walks through the memory of `x` most closely."""
+    return sorted(indices, key=stride_in(x, indices), reverse=True)
 
 
 def _renumbered(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from planish.backends import splitting
 from planish.backends.cpu import memory, objects, operands, pool, schedules, storage
 from planish.backends.cpu.frame import Generated
 from planish.backends.cpu.segment import CpuCode, Step
@@ -15,6 +16,8 @@ from planish.backends.kernel import Kernel, Launch, launches
 from planish.errors import InputError
 from planish.ir.dtypes import Array
 from planish.ir.graph import Graph, Segment
+
+_ENOUGH_REDUCTIONS = 8
 
 
 class CpuDevice:
@@ -27,11 +30,15 @@ class CpuDevice:
         self.after_fusion: Sequence[Callable[[Graph], Graph]] = (
             storage.widen_activations,
             self.pack_operands,
-            storage.transpose_weights,
+            self.split_reductions,
+            storage.lay_along_vectors,
         )
 
     def pack_operands(self, graph: Graph) -> Graph:
         return operands.pack_operands(graph, self.target)
+
+    def split_reductions(self, graph: Graph) -> Graph:
+        return splitting.split_reductions(graph, _ENOUGH_REDUCTIONS)
 
     def compile(self, segments: Sequence[Segment]) -> list[CpuCode]:
         runner, worker = pool.runner_source(self.target), pool.worker_source(self.target)

@@ -12,12 +12,12 @@ from dataclasses import replace
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.tiles import Tile
 from planish.backends.kernel import by_falling_stride
+from planish.backends.staging import Stager
 from planish.ir import dims, expr
-from planish.ir.analysis import weight_values
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import TRUE, Apply, Expr, Load, Value
-from planish.ir.graph import Graph, Map, Node
+from planish.ir.expr import TRUE, Apply, Expr, Load
+from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Dot, anchor_of
 from planish.ir.scalar import Op
 from planish.ir.terms import rewrite, substitute, variables_of
@@ -27,50 +27,31 @@ _SHORTEST_RUN = 8
 
 
 def pack_operands(graph: Graph, target: Target) -> Graph:
-    packer = _Packer(graph, target)
-    for node in graph.nodes:
-        packer.add(node)
-    return graph.with_nodes(packer.nodes)
+    stager = Stager(graph)
+    return stager.rewritten(_Packer(stager, target).packed)
 
 
 class _Packer:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self.target = target
-        self.weights = weight_values(graph)
-        self.nodes: list[Node] = []
-        self._stored: dict[object, Value] = {}
-        self._origins: tuple[str, ...] = ()
+    def __init__(self, stager: Stager, target: Target) -> None:
+        self.stager, self.target = stager, target
 
-    def add(self, node: Node) -> None:
-        if isinstance(node, Map) and isinstance(dot := anchor_of(node.body), Dot):
-            self._origins = node.origins
-            legal = self._legal(dot, dims.indices_in(node.axes))
-            node = replace(node, body=rewrite(node.body, lambda t, _: legal if t is dot else None))
-        self.nodes.append(node)
-
-    def _is_weight(self, x: Expr) -> bool:
-        return self.weights.issuperset(load.value for load in expr.loads_in(x))
+    def packed(self, node: Map) -> Map:
+        dot = anchor_of(node.body)
+        if not isinstance(dot, Dot):
+            return node
+        legal = self._legal(dot, dims.indices_in(node.axes))
+        return replace(node, body=rewrite(node.body, lambda t, _: legal if t is dot else None))
 
     def _legal(self, dot: Dot, axes: Sequence[Index]) -> Expr:
         batch, rows, columns = dot.roles(axes)
         is_narrow = dims.estimate(dims.extent_of(columns)) < _FEWEST_COLUMNS
         # With one row, packing on each call would cost more than the product.
-        if is_narrow or not (rows or self._is_weight(dot.right)):
+        if is_narrow or not (rows or self.stager.is_weight(dot.right)):
             return dot.spelled_out()
         left, over = self._readable(dot.left, dot.over, [*batch, *rows])
-        return Dot(tuple(over), left, self._packed(dot.right, batch, columns, over), dot.precision)
+        return Dot(tuple(over), left, self._panels(dot.right, batch, columns, over), dot.precision)
 
-    def _store(self, indices: Sequence[Dim], element: Expr, dtype: DType) -> Value:
-        """Add the map whose axes are `indices`, where 0 stands for an axis of size 1."""
-        shape = tuple(i.extent if isinstance(i, Index) else 1 for i in indices)
-        pairs = zip(indices, dims.axes(shape), strict=True)
-        body = substitute(element, {old: new for old, new in pairs if isinstance(old, Index)})
-        if (body, shape, dtype) not in self._stored:
-            value = self._stored[body, shape, dtype] = Value(dtype, shape)
-            self.nodes.append(Map(value, body, origins=self._origins))
-        return self._stored[body, shape, dtype]
-
-    def _packed(
+    def _panels(
         self, right: Expr, batch: Sequence[Index], columns: Sequence[Index], over: Sequence[Index]
     ) -> Expr:
         is_half = isinstance(right, Load) and right.value.dtype is DType.float16
@@ -82,7 +63,7 @@ class _Packer:
         element = expr.branch(
             expr.less(column, count), substitute(right, dims.spread(column, columns)), 0
         )
-        packed = self._store([*batch, panel, *over, slot], element, dtype)
+        packed = self.stager.store([*batch, panel, *over, slot], element, dtype)
         column = dims.flatten(columns, [index.extent for index in columns])
         return expr.load(packed, [*batch, column // width, *over, column % width])
 
@@ -98,7 +79,7 @@ class _Packer:
             return left, order
         # The last resort copies every window.
         indices = [*(index for index in outer if index in left.variables), *order]
-        return expr.load(self._store(indices, left, left.dtype), indices), order
+        return self.stager.staged(indices, left), order
 
     def _padded_copy(self, load: Load, over: Sequence[Index]) -> Load:
         """Copy a window's source with its padding, channels last: a row of taps is then one run."""
@@ -116,7 +97,7 @@ class _Packer:
             return bool(used) and used <= set(over)
 
         order = sorted(range(len(copy)), key=is_channel)
-        value = self._store(
+        value = self.stager.store(
             [copy[a] for a in order], expr.load(load.value, source, mask), load.dtype
         )
         return Load(value, tuple(load.index[axis] - starts[axis] for axis in order), TRUE)

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
-from planish.ir import dims, expr
+from planish.backends.staging import Stager
+from planish.ir import dims
 from planish.ir.analysis import pinned_values, replace_loads, weight_values
+from planish.ir.dims import Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import Expr, Load, Value
+from planish.ir.expr import TRUE, Expr, Load, Value, loads_in
 from planish.ir.graph import Compute, Graph, Map, Node
 from planish.ir.reductions import anchor_of
-from planish.ir.terms import variables_of
+from planish.ir.terms import substitute
+
+_SHORTEST_ROW = 16
+_FEWEST_REUSES = 16
 
 
 def widen_activations(graph: Graph) -> Graph:
@@ -35,28 +39,38 @@ def widen_activations(graph: Graph) -> Graph:
     return graph.with_nodes(nodes)
 
 
-def transpose_weights(graph: Graph) -> Graph:
-    """Lay weights along the axis that their user's vectors run on, as a depthwise filter needs."""
-    weights = weight_values(graph)
-    nodes: list[Node] = []
+def lay_along_vectors(graph: Graph) -> Graph:
+    """Copy small operands that vectors would have to gather, such as a depthwise filter or the
+    statistics of a group of channels, so that they run along the kernel's last axes."""
+    stager = Stager(graph)
 
-    def along_vectors(node: Map, load: Load) -> Expr | None:
-        inner = dims.indices_in(node.axes)[-1:]
-        moving = [axis for axis, i in enumerate(load.index) if variables_of(i).intersection(inner)]
-        if load.value not in weights or len(moving) != 1:
-            return None
-        shape = load.value.shape
-        if dims.product(shape[moving[0] + 1 :]) == 1:
-            return None
-        order = sorted(range(len(shape)), key=moving.__contains__)
-        copy = replace(load.value, shape=tuple(shape[axis] for axis in order))
-        axes = dims.axes(copy.shape)
-        body = expr.load(load.value, [axes[order.index(axis)] for axis in range(len(shape))])
-        nodes.append(Map(copy, body, origins=node.origins))
-        return expr.load(copy, [load.index[axis] for axis in order], load.mask)
+    def relaid(node: Map) -> Map:
+        if anchor_of(node.body) is not None or stager.is_weight(node.body):
+            return node
+        axes = dims.indices_in(node.axes)
+        tails = (axes[-count:] for count in range(1, len(axes) + 1))
+        last = next((t for t in tails if dims.estimate(dims.extent_of(t)) >= _SHORTEST_ROW), axes)
+        [position] = dims.fresh_indices([dims.extent_of(last)])
+        reads = dims.estimate(node.output.size * dims.extent_of(node.loops))
 
-    for node in graph.nodes:
-        if isinstance(node, Map) and node.output not in weights and anchor_of(node.body) is None:
-            node = replace_loads(node, partial(along_vectors, node))
-        nodes.append(node)
-    return graph.with_nodes(nodes)
+        def copied(load: Load) -> Expr | None:
+            if not isinstance(position, Index) or loads_in(*load.children) or load.mask is not TRUE:
+                return None
+            offset = substitute(
+                dims.flatten(load.index, load.value.shape), dims.spread(position, last)
+            )
+            if dims.stride_along(dims.recombine(offset), position) in (0, 1):
+                return None
+            others = [i for i in (*axes, *node.loops) if i in load.variables and i not in last]
+            order = [*dict.fromkeys(others), *last]
+            is_small = dims.estimate(dims.extent_of(order)) * _FEWEST_REUSES <= reads
+            is_reduced = not load.variables.isdisjoint(node.loops)
+            return (
+                stager.staged(order, load)
+                if is_small and (stager.is_weight(load) or not is_reduced)
+                else None
+            )
+
+        return replace_loads(node, copied)
+
+    return stager.rewritten(relaid)
