@@ -356,6 +356,9 @@ def floordiv(a: Dim, b: Dim) -> Dim:
         return quotient + floordiv(high, floordiv(b, factor))
     if isinstance(rest, FloorDiv):
         return quotient + floordiv(rest.left, rest.right * b)
+    offset = dict(terms_of(rest)).get((), 0)
+    if isinstance(inner := rest - offset, FloorDiv) and isinstance(inner.right, int):
+        return quotient + floordiv(inner.left + offset * inner.right, inner.right * b)
     if isinstance(rest, Mod):
         count, left_over = divide(rest.right, b)
         if left_over == 0:
@@ -467,8 +470,10 @@ def evaluate(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
         return sum(
             scale * math.prod(evaluate(atom, sizes) for atom in atoms) for atoms, scale in dim.terms
         )
-    value: int = dim.rebuild([evaluate(child, sizes) for child in dim.children])
-    return value
+    a, b = (evaluate(child, sizes) for child in dim.children)
+    if isinstance(dim, Min | Max):
+        return min(a, b) if isinstance(dim, Min) else max(a, b)
+    return 0 if b == 0 else a // b if isinstance(dim, FloorDiv) else a % b
 
 
 _TYPICAL_SIZE = 32
