@@ -105,6 +105,13 @@ def test_a_carried_value_may_grow():
     check_against_onnxruntime(looping(body), *calls(3, 1, 7))
 
 
+def test_a_value_that_is_only_appended_to_is_joined_once():
+    body = "more = Identity(on) item = Gather(x, i) part = Range(item, limit, limit)"
+    model = looping(body + " next = Concat<axis = -1>(state, part)")
+    assert "HostCall" in kinds_of_nodes(model)
+    check_against_onnxruntime(model, *calls(3, 1, 5))
+
+
 @pytest.mark.parametrize("start", ["trips, go", '"", go', 'trips, ""', '"", ""'])
 def test_a_loop_ends_by_count_or_by_condition(start):
     body = """next = Add(state, state) item = Neg(next)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from planish.errors import ModelError
@@ -10,7 +12,8 @@ from planish.frontends.onnx.importer import Subgraph
 from planish.frontends.onnx.registry import Context, operator
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
-from planish.ops import control, creation, views
+from planish.ir.forms import Boxed
+from planish.ops import containers, control, creation, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, only_size
 
@@ -33,6 +36,10 @@ def loop(
     limit = control.ENDLESS if trips is None else only_size(trips)
     if start is not None:
         limit *= control.as_size(start)
+    body, axes = _with_lists_for_appending(body, initial)
+    lists = {
+        place: containers.sequence(graph, initial[place].dtype, [initial[place]]) for place in axes
+    }
     index_shape, flag_shape = ((1,) * len(port.shape or ()) for port in body.definition.inputs[:2])
 
     def step(index: Dim, *carried: Tensor) -> control.Step:
@@ -40,8 +47,36 @@ def loop(
         go_on, *rest = body(number, creation.full(graph, flag_shape, DType.bool, True), *carried)
         return control.Step(rest[: len(carried)], rest[len(carried) :], go_on)
 
-    carried, stacked = control.loop(graph, limit, initial, step)
+    first = [lists.get(place, x) for place, x in enumerate(initial)]
+    carried, stacked = control.loop(graph, limit, first, step)
+    for place, axis in axes.items():
+        carried[place] = containers.join(carried[place], axis, new_axis=False)
     return carried + stacked
+
+
+def _with_lists_for_appending(
+    body: Subgraph, initial: Sequence[Tensor]
+) -> tuple[Subgraph, dict[int, int]]:
+    """Carry as a sequence each tensor that is only appended to, lest every trip copy it whole.
+
+    Returns the new body, and for each such tensor its place and the axis that it grows along.
+    """
+    graph, axes = body.definition, {}
+    outputs = [port.name for port in graph.outputs]
+    uses = Counter([*outputs, *(name for node in graph.nodes for name in node.uses)])
+    places = {
+        (before.name, after): place
+        for place, (before, after) in enumerate(zip(graph.inputs[2:], outputs[1:], strict=False))
+        if uses[before.name] == uses[after] == 1 and not isinstance(initial[place].value, Boxed)
+    }
+    nodes = list(graph.nodes)
+    for position, node in enumerate(nodes):
+        if (node.domain, node.operator, len(node.inputs)) == ("", "Concat", 2):
+            place, axis = places.get((node.inputs[0], node.outputs[0])), node.attributes.get("axis")
+            if place is not None and isinstance(axis, int):
+                nodes[position] = replace(node, operator="SequenceInsert", attributes={})
+                axes[place] = axis
+    return replace(body, definition=replace(graph, nodes=nodes)), axes
 
 
 @operator("Scan", since=9)
