@@ -354,6 +354,12 @@ def floordiv(a: Dim, b: Dim) -> Dim:
     if factored := _common_factor(rest, b):
         factor, high, _ = factored
         return quotient + floordiv(high, floordiv(b, factor))
+    if isinstance(b, int):
+        # One spelling for (n - 1) // 4 + 1, (n + 3) // 4 and ((n + 1) // 2 + 1) // 2.
+        carry, constant = divmod(dict(terms_of(rest)).get((), 0), b)
+        quotient, rest = quotient + carry, rest - carry * b
+        if isinstance(inner := rest - constant, FloorDiv) and isinstance(inner.right, int):
+            return quotient + floordiv(inner.left + constant * inner.right, inner.right * b)
     if isinstance(rest, FloorDiv):
         return quotient + floordiv(rest.left, rest.right * b)
     offset = dict(terms_of(rest)).get((), 0)

@@ -22,6 +22,7 @@ from planish.ir.graph import Compute, Graph, Map, Node, ReadSizes, Requirement
 from planish.ir.reductions import Reduce, Reduction
 from planish.ir.requirements import holds
 from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of
+from planish.ops.size_arithmetic import as_size, simplified
 
 MOST_KNOWN_ELEMENTS = 32
 """Tensors up to this size carry their elements as expressions, so shape arithmetic vanishes."""
@@ -78,6 +79,8 @@ class Builder:
         self.origin = ""
         """The name of the model's node that is being built."""
         self.known: dict[Value, tuple[Expr, ...]] = {}
+        self.broadcasts: dict[Dim, frozenset[Dim]] = {}
+        """For a size that is broadcast at run time, the sizes that it is made of."""
         self.assumptions = Assumptions()
         self.symbols: list[Symbol] = []
         """Those that nodes bind, in the order in which they were made."""
@@ -201,7 +204,7 @@ class Builder:
             element = self.fold(node.inlined(Load(node.output, index, TRUE)))
             if element.reads_memory or isinstance(element, Reduction):
                 return None
-            elements.append(expr.cast(element, dtype))
+            elements.append(simplified(expr.cast(element, dtype), self.presume_nonnegative))
         return tuple(elements)
 
     @contextmanager
@@ -276,14 +279,21 @@ class Builder:
         if dims.at_most(a, b):
             return True
         nonempty = {size: size + 1 for size in variables_of(a, b) & self._input_symbols}
-        usual = dims.is_nonnegative(substitute(b - a, nonempty))
-        return usual and bool(self.decide(expr.at_most(a, b), likely=True))
+        return dims.is_nonnegative(substitute(b - a, nonempty)) and self.presume_nonnegative(b - a)
+
+    def presume_nonnegative(self, dim: Dim) -> bool:
+        """Assume that a dim is not negative, where it would be odd if it were."""
+        return bool(self.decide(expr.at_most(0, dim), likely=True))
+
+    def clamp_size(self, dim: Dim) -> Dim:
+        """Return `max(dim, 0)`, spelled one way wherever it comes from."""
+        return dim if self.presume_at_most(0, dim) else dims.maximum(dim, 0)
 
     def known_sizes(self, tensor: Tensor) -> list[Dim] | None:
         """Return the elements of an integer tensor as dims, if they need not be read."""
         if not tensor.dtype.is_integer:
             raise ModelError(f"sizes and indices must be integers, not {tensor.dtype}")
-        known = [size for x in tensor.elements or () if (size := _as_size(x)) is not None]
+        known = [size for x in tensor.elements or () if (size := as_size(x)) is not None]
         return known if len(known) == tensor.size else None
 
     def sizes(self, tensor: Tensor, *, signed: bool = True) -> list[Dim]:
@@ -359,10 +369,3 @@ def _unrolled(term: Reduce) -> Expr:
     for element in rest:
         first = expr.apply(term.op, first, element)
     return first
-
-
-def _as_size(x: Expr) -> Dim | None:
-    """See through the casts that exporters put on sizes, which are far below 2**31."""
-    while isinstance(x, expr.Cast) and x.to in (DType.int32, DType.int64):
-        x = x.operand
-    return expr.as_dim(expr.cast(x, DType.int64)) if x.dtype.is_integer else None

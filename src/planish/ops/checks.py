@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from planish.errors import ModelError
-from planish.ir import dims, expr
+from planish.ir import expr
 from planish.ir.dims import Dim, Shape
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
@@ -68,9 +68,7 @@ def as_shape(graph: Builder, sizes: Sequence[Dim]) -> Shape:
     """Require that no size is negative."""
     valid = expr.all_of([expr.at_most(0, size) for size in sizes])
     graph.require(valid, "{} is not a shape", tuple(sizes))
-    return tuple(
-        size if graph.presume_at_most(0, size) else dims.maximum(size, 0) for size in sizes
-    )
+    return tuple(map(graph.clamp_size, sizes))
 
 
 def require_rank(x: Tensor, least: int, most: int | None = None) -> None:

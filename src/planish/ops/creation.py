@@ -42,8 +42,7 @@ def arange(start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
         graph.require(~expr.equal(by, 0), "the step of a range cannot be 0")
         sign = dims.maximum(dims.minimum(by, 1), -1)
         count = dims.ceildiv(distance * sign, dims.maximum(by, -by))
-    size = count if graph.presume_at_most(0, count) else dims.maximum(count, 0)
-    return graph.map([size], dtype, lambda i: first + stride * i)
+    return graph.map([graph.clamp_size(count)], dtype, lambda i: first + stride * i)
 
 
 def _wide(x: Expr) -> Expr:

@@ -43,16 +43,30 @@ def _broadcast_size(graph: Builder, a: Dim, b: Dim, *shapes: Shape) -> Dim:
         return a
     if a == 1:
         return b
-    if graph.decide(_equal(a, b), likely=True):
+    same = graph.decide(_equal(a, b), likely=True)
+    if same:
         return simpler(a, b)
     for one, other in ((a, b), (b, a)):
-        if graph.decide(expr.equal(one, 1), likely=True):
+        if same is not None and graph.decide(expr.equal(one, 1), likely=True):
             return other
     fits = _equal(a, b) | expr.equal(a, 1) | expr.equal(b, 1)
     graph.require(fits, _CANNOT_BROADCAST, *shapes)
     if isinstance(a, int) or isinstance(b, int):
         return simpler(a, b)
-    return dims.maximum(a, b) * dims.minimum(dims.minimum(a, b), 1)
+    return _broadcast_at_run_time(graph, a, b)
+
+
+def _broadcast_at_run_time(graph: Builder, a: Dim, b: Dim) -> Dim:
+    of_a, of_b = (graph.broadcasts.get(size, frozenset([size])) for size in (a, b))
+    if of_a >= of_b or of_b >= of_a:
+        return a if of_a >= of_b else b
+    if len(of_a) == len(of_b) == 1:
+        size = dims.maximum(a, b) * dims.minimum(dims.minimum(a, b), 1)
+    else:  # A formula of formulas would double in length with every layer.
+        either = graph.map((), DType.int64, lambda: expr.select(expr.equal(a, 1), b, a))
+        [size] = graph.sizes(either, signed=False)
+    graph.broadcasts.setdefault(size, of_a | of_b)
+    return size
 
 
 def _equal(a: Dim, b: Dim) -> Expr:
@@ -66,9 +80,12 @@ def broadcast_index(graph: Builder, shape: Shape, index: Sequence[Dim], full: Sh
     def along(i: Dim, size: Dim, full_size: Dim) -> Dim:
         if size == 1:
             return 0
-        if size == full_size or graph.decide(_equal(size, full_size), likely=True):
+        same = graph.decide(_equal(size, full_size), likely=True)
+        if same:
             return i
-        return 0 if graph.decide(expr.equal(size, 1), likely=True) else dims.minimum(i, size - 1)
+        if same is not None and graph.decide(expr.equal(size, 1), likely=True):
+            return 0
+        return dims.minimum(i, size - 1)
 
     skipped = len(full) - len(shape)
     return tuple(map(along, index[skipped:], shape, full[skipped:]))
@@ -194,6 +211,9 @@ def remainder(a: Tensor, b: Tensor, *, floored: bool) -> Tensor:
 
 
 def floored_remainder(x: Expr, y: Expr) -> Expr:
+    dividend, divisor = expr.as_dim(x), expr.as_dim(y)
+    if dividend is not None and divisor is not None and dims.is_nonnegative(divisor):
+        return expr.position(dims.mod(dividend, divisor))
     rest = expr.apply(Op.rem, x, y)
     if x.dtype.kind == "uint":
         return rest

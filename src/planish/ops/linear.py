@@ -92,13 +92,17 @@ class Window:
 
     def count(self, graph: Builder, length: Dim) -> Dim:
         """Return how many windows fit."""
+        # One clamp at the end of a chain of windows is how exporters spell the same size.
+        if isinstance(length, dims.Max) and 0 in length.children:
+            unclamped = length.left + length.right
+            length = unclamped if graph.presume_nonnegative(unclamped) else length
         padded = length + self.before + self.after + (self.stride - 1) * self.overhang
         fits = expr.at_most(self.span, padded + self.stride)
         graph.require(fits, "a window of {} does not fit a padded size of {}", self.span, padded)
         count = dims.floordiv(padded - self.span + self.stride, self.stride)
         if self.overhang:
             count = dims.minimum(count, dims.ceildiv(length + self.before, self.stride))
-        return dims.maximum(count, 0)
+        return graph.clamp_size(count)
 
     def spread(self, count: Dim) -> Dim:
         """The inverse of `count`: return the length that so many windows cover."""

@@ -65,8 +65,9 @@ def reshape_by(x: Tensor, shape: Tensor, *, zero_copies: bool) -> Tensor:
     require_rank(shape, 1, 1)
     copied = x.shape if zero_copies else ()
     sizes = graph.known_sizes(shape)
-    if sizes is None or not all(isinstance(n, int) or graph.presume_at_most(0, n) for n in sizes):
+    if sizes is None or not all(isinstance(n, int) or graph.presume_nonnegative(n) for n in sizes):
         return reshape(x, as_shape(graph, _resolved_at_run_time(x, shape, copied)))
+    sizes = [n if isinstance(n, int) else graph.clamp_size(n) for n in sizes]
     return reshape(x, [copied[k] if n == 0 and k < len(copied) else n for k, n in enumerate(sizes)])
 
 
