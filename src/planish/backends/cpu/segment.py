@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -100,6 +101,24 @@ class _BoundSegment:
         self._run = _RUN(code.runner)
 
     def __call__(self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int]) -> list[Array]:
+        return self._call(tensors, sizes, self._run)
+
+    def time_nodes(self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int]) -> list[float]:
+        seconds: dict[object, float] = dict.fromkeys(self._segment.nodes, 0.0)
+
+        def run_singly(pool: int, entry: int, _: int, bases: int, threads: int) -> None:
+            for step in self._code.steps:
+                start = time.perf_counter()
+                self._run(pool, entry, 1, bases, threads)
+                seconds[step.launch.node] += time.perf_counter() - start
+                entry += 8 * ctypes.c_int64.from_address(entry + 8 * Entry.length).value
+
+        self._call(tensors, sizes, run_singly)
+        return list(seconds.values())
+
+    def _call(
+        self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int], run: Callable[..., None]
+    ) -> list[Array]:
         key = tuple([sizes[symbol] for symbol in self._segment.symbols])
         layout = self._layouts.get(key)
         if layout is None:
@@ -116,7 +135,7 @@ class _BoundSegment:
         arrays = [np.asarray(tensors[value], order="C") for value in self._inputs]
         bases[Base.tensors :] = [*map(memory.address_of, arrays + results)]
         threads = pool.grow(code.threads, code.worker)
-        self._run(pool.address, layout.address, len(code.steps), workspace.address, threads)
+        run(pool.address, layout.address, len(code.steps), workspace.address, threads)
         fault, bases[Base.fault] = bases[Base.fault], 0
         self._idle.append(workspace)
         if fault:
