@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from planish import progress
 from planish.ir.graph import Graph
 from planish.passes.attention import recognise_attention
 from planish.passes.fusion import fuse
@@ -30,6 +31,7 @@ def stages(
         choose_layouts,
         *after_fusion,
     ):
+        progress.report(f"optimising: {step.__name__}")
         graph = _everywhere(step, graph)
         yield step.__name__, graph
     graph = hoist_weights(graph)

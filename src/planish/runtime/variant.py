@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from planish import progress
 from planish.backends.device import Device, Runner
 from planish.ir.assumptions import Assumptions
 from planish.ir.dims import Symbol
@@ -24,8 +25,10 @@ class Variant:
         self.assumptions = assumptions
         self.device = device
         segments = list(segments_of(graph))
+        progress.report("generating kernels")
         self.code = dict(zip(segments, device.compile(segments), strict=True))
         self.graph = replace(graph, nodes=tuple(n for n in graph.nodes if not _prepares(n)))
+        progress.report("preparing weights")
         self.weights = self._prepare(graph)
         self.runners: dict[Node, Runner] = {
             segment: code.bind(self.weights)

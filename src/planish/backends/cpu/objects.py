@@ -14,6 +14,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from planish import progress
 from planish.backends.cache import Cache, key_of
 from planish.backends.cpu import abi, worker
 from planish.backends.cpu.target import Target, usable_cores
@@ -130,7 +131,8 @@ def load(sources: Iterable[str], target: Target) -> dict[str, int]:
             key = keys[source] = _key(source, target)
             if key not in pending and key not in _linker.addresses:
                 pending[key] = executor.submit(object_code, source, target)
-        for key, future in pending.items():
+        for number, (key, future) in enumerate(pending.items(), 1):
+            progress.report(f"compiling kernel {number} of {len(pending)}")
             _linker.link(key, future.result())
     finally:
         executor.shutdown(cancel_futures=True)
