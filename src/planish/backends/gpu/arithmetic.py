@@ -1,0 +1,119 @@
+"""Scalar operations as Triton text, with NumPy's meaning where Triton's default has another."""
+
+from __future__ import annotations
+
+import math
+
+from planish.backends.kernel import Kernel
+from planish.ir.dtypes import DType
+from planish.ir.expr import Apply, Bitcast, Cast, Const
+from planish.ir.reductions import reductions_in
+from planish.ir.scalar import Op
+from planish.ir.terms import Term, walk
+
+_ANY_TYPE = {
+    Op.abs: "tl.abs({0})",
+    Op.not_: "~{0}",
+    Op.add: "{0} + {1}",
+    Op.sub: "{0} - {1}",
+    Op.mul: "{0} * {1}",
+    Op.and_: "{0} & {1}",
+    Op.or_: "{0} | {1}",
+    Op.xor: "{0} ^ {1}",
+    Op.eq: "{0} == {1}",
+    Op.lt: "{0} < {1}",
+    Op.le: "{0} <= {1}",
+    Op.min: "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+    Op.max: "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+}
+_BOOLEAN = {
+    Op.abs: "{0}",
+    Op.add: "{0} | {1}",
+    Op.max: "{0} | {1}",
+    Op.mul: "{0} & {1}",
+    Op.min: "{0} & {1}",
+}
+_INTEGER = {
+    Op.neg: "0 - {0}",
+    Op.div: "tl.where({1} == 0, {1}, {0} // ({1} + ({1} == 0).to({1}.dtype)))",
+    Op.rem: "{0} % ({1} + ({1} == 0).to({1}.dtype))",
+    **dict.fromkeys([Op.floor, Op.ceil, Op.trunc, Op.rint], "{0}"),
+}
+_FLOAT = {
+    Op.neg: "{0} * -1.0",  # Triton's own subtracts from zero, and so never gives -0.
+    Op.div: "{0} / {1}",
+    Op.rem: "libdevice.fmod({0}, {1})",
+    Op.pow: "libdevice.pow({0}, {1})",
+}
+_FLOAT32 = {Op.div: "tl.div_rn({0}, {1})", Op.sqrt: "tl.sqrt_rn({0})"}
+_BEFORE_ROUNDING = {Op.div: "{0} / {1}", Op.exp: "tl.exp({0})"}
+
+
+def type_name(dtype: DType) -> str:
+    return "tl.int1" if dtype is DType.bool else f"tl.{dtype.name}"
+
+
+def operation(op: Op, dtype: DType, *, rounded: bool = False) -> str:
+    """With `rounded`, the result ends up in 16 bits, so float32's last few may be wrong."""
+    if dtype is DType.bool:
+        special = _BOOLEAN
+    elif dtype.is_integer:
+        special = _INTEGER | _shifts(dtype)
+    elif dtype is DType.float32:
+        special = _FLOAT | _FLOAT32 | (_BEFORE_ROUNDING if rounded else {})
+    else:
+        special = _FLOAT
+    return special.get(op) or _ANY_TYPE.get(op) or f"libdevice.{op}({{0}})"
+
+
+def _shifts(dtype: DType) -> dict[Op, str]:
+    last = dtype.bits - 1
+    fits, count = f"({{1}} >= 0) & ({{1}} <= {last})", f"({{1}} & {last})"
+    all_out = f"{{0}} >> {last}" if dtype.kind == "int" else "{0} & 0"
+    return {
+        Op.shl: f"tl.where({fits}, {{0}} << {count}, {{0}} & 0)",
+        Op.shr: f"tl.where({fits}, {{0}} >> {count}, {all_out})",
+    }
+
+
+def conversion(source: DType, to: DType) -> str:
+    """As `scalar.convert`."""
+    if to is DType.bool:
+        return "{0} != 0"
+    text = "{0}"
+    if source.is_float and to.is_integer:
+        wide = DType.uint64 if to is DType.uint64 else DType.int64
+        low, high = wide.limits
+        inside = f"tl.where({{0}} == {{0}}, {{0}}, 0.0).to({type_name(wide)})"
+        floored = f"tl.where({{0}} <= {float(low)}, {_scalar(low, wide)}, {inside})"
+        text = f"tl.where({{0}} >= {float(high)}, {_scalar(high, wide)}, {floored})"
+    return text + "".join(f".to({type_name(step)})" for step in dict.fromkeys([to, to.compute]))
+
+
+def reinterpretation(dtype: DType) -> str:
+    return f"{{0}}.to({type_name(dtype)}, bitcast=True)"
+
+
+def constant(x: Const) -> str:
+    if x.dtype.is_float and (not math.isfinite(x.value) or str(x.value) == "-0.0"):
+        word = DType[f"int{x.dtype.bits}"]
+        return reinterpretation(x.dtype).format(_scalar(x.array.view(word.numpy).item(), word))
+    return _scalar(x.value, x.dtype)
+
+
+def _scalar(value: float, dtype: DType) -> str:
+    return f"tl.full((), {value!r}, {type_name(dtype)})"
+
+
+def hides_last_bits(kernel: Kernel) -> bool:
+    """Tell whether a kernel sums in an order of its own, and rounds the result to float16."""
+    if kernel.target.value.dtype is not DType.float16 or not reductions_in(kernel.body):
+        return False
+    return not any(map(_jumps, walk(kernel.body)))
+
+
+def _jumps(term: Term) -> bool:
+    if isinstance(term, Cast):
+        return term.operand.dtype.is_float and not term.to.is_float
+    steps = (Op.floor, Op.ceil, Op.trunc, Op.rint, Op.rem)
+    return isinstance(term, Bitcast) or (isinstance(term, Apply) and term.op in steps)

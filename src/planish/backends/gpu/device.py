@@ -1,0 +1,73 @@
+"""The GPU as the runtime sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from planish.backends.device import Code
+from planish.backends.gpu import tensors
+from planish.backends.gpu.choices import Choices
+from planish.backends.gpu.hardware import Hardware
+from planish.backends.gpu.packing import pack_weights
+from planish.backends.gpu.runner import GpuCode, reporting_memory
+from planish.backends.gpu.siblings import merge_sibling_products
+from planish.backends.kernel import launches
+from planish.errors import InputError
+from planish.ir.dtypes import Array, DType
+from planish.ir.graph import Graph, Segment
+
+
+class GpuDevice:
+    before_fusion: Sequence[Callable[[Graph], Graph]] = (merge_sibling_products,)
+    after_fusion: Sequence[Callable[[Graph], Graph]] = (pack_weights,)
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self.name = f"cuda:{hardware.place.index or 0}"
+
+    def compile(self, segments: Sequence[Segment]) -> Sequence[Code]:
+        lowered = [[x for node in segment.nodes for x in launches(node)] for segment in segments]
+        choices = Choices((x.kernel for group in lowered for x in group), self.hardware)
+        return [
+            GpuCode(segment, group, choices, self.hardware)
+            for segment, group in zip(segments, lowered, strict=True)
+        ]
+
+    def upload(self, array: Array) -> Any:
+        if DType.of(array.dtype) not in tensors.TORCH_TYPES:
+            return array.copy()
+        with reporting_memory():
+            return tensors.on_device(array, self.hardware.place)
+
+    def download(self, tensor: Any) -> Array:
+        if isinstance(tensor, torch.Tensor):
+            return tensors.on_host(tensor, tensors.OUR_TYPES[tensor.dtype])
+        array: Array = tensor
+        return array
+
+    def copy(self, tensor: Any) -> Any:
+        with reporting_memory():
+            return tensor.clone() if isinstance(tensor, torch.Tensor) else tensor.copy()
+
+    def adopt(self, foreign: Any) -> tuple[Any, np.dtype[Any]]:
+        try:
+            tensor = foreign if isinstance(foreign, torch.Tensor) else torch.from_dlpack(foreign)
+        except (BufferError, RuntimeError, TypeError) as error:
+            raise InputError(f"cannot read a {type(foreign).__name__}: {error}") from None
+        dtype = tensors.OUR_TYPES.get(tensor.dtype)
+        if dtype is None or tensor.layout is not torch.strided:
+            raise InputError(f"a {tensor.layout} tensor of {tensor.dtype} is not supported")
+        if tensor.requires_grad or tensor.is_neg():
+            tensor = tensor.detach().resolve_neg()
+        if not tensor.is_contiguous() or tensor.data_ptr() % tensors.ALIGNMENT:
+            with reporting_memory():
+                tensor = tensor.clone(memory_format=torch.contiguous_format)
+        if tensor.device == self.hardware.place:
+            return tensor, dtype.numpy
+        if not tensor.is_cpu:
+            raise InputError(f"a tensor is on {tensor.device}, but the program is on {self.name}")
+        return tensors.on_host(tensor, dtype), dtype.numpy

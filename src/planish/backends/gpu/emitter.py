@@ -1,0 +1,328 @@
+"""Expressions as Triton tiles.
+
+A schedule binds each index to a scalar, or to lanes along one axis of a two-dimensional tile.
+Broadcasting does the rest. Lanes past an index's extent touch no memory, and hold junk.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import Any
+
+from planish.backends import narrow
+from planish.backends.gpu import arithmetic
+from planish.backends.gpu.arithmetic import type_name
+from planish.backends.gpu.writer import (
+    Block,
+    Tile,
+    Writer,
+    common_shape,
+    in_memory,
+    power_of_two,
+)
+from planish.backends.kernel import offset_of
+from planish.ir import dims, expr, scalar
+from planish.ir.dims import Dim, Index, Symbol
+from planish.ir.dtypes import DType
+from planish.ir.expr import TRUE, Apply, Bitcast, Cast, Check, Const, Expr, Load, Position, Select
+from planish.ir.reductions import Attend, Dot, Reduce, reductions_in
+from planish.ir.scalar import Op
+from planish.ir.terms import Term, substitute, variables_of
+
+MOST_UNROLLED = 32
+_LONGEST_FLOAT32_SUM = 64
+"""A loop of more steps adds in float64: a long running sum of similar numbers drifts."""
+
+
+def flattened(indices: Sequence[Index], *terms: Any) -> tuple[Index, tuple[Any, ...]]:
+    """Return one index that counts through all of these, and the terms in terms of it."""
+    flat = Index(indices[0].number if indices else -1, dims.extent_of(indices))
+    spread = dims.spread(flat, indices)
+    return flat, tuple(substitute(term, spread) for term in terms)
+
+
+def is_size(term: Term) -> bool:
+    """Tell whether the host can work out a dim."""
+    return not term.reads_memory and all(isinstance(v, Symbol) for v in term.variables)
+
+
+@dataclass(frozen=True)
+class Emitter:
+    writer: Writer
+    most_lanes: int = 1
+    """How many columns a reduction may spread over, if its result needs none."""
+    tiles: Mapping[Term, Tile] = field(default_factory=dict)
+    """The indices, and any other term that the schedule has computed."""
+    masks: Mapping[Term, Tile] = field(default_factory=dict)
+
+    # Binding indices
+
+    def given(self, term: Term, tile: Tile, live: Tile | None = None) -> Emitter:
+        masks = {index: mask for index, mask in self.masks.items() if index is not term}
+        masks |= {} if live is None else {term: live}
+        return replace(self, tiles={**self.tiles, term: tile}, masks=masks)
+
+    def spanning(self, index: Index, axis: int, count: int, chunk: Tile | None = None) -> Emitter:
+        """Bind an index to `count` lanes: the first that many, or else chunk number `chunk`."""
+        at = self.writer.lanes(count, axis)
+        if chunk is not None:
+            at = self.writer.let("{} * {} + {}", chunk, count, at)
+        is_whole = index.extent == count if chunk is None else dims.mod(index.extent, count) == 0
+        live = None if is_whole else self.writer.let("{} < {}", at, self.dim(index.extent))
+        return self.given(index, at, live)
+
+    @contextmanager
+    def sweeping(self, index: Index, count: int, block: Block) -> Iterator[Emitter]:
+        """Cover an index with `count` columns at a time, in a loop if need be."""
+        if isinstance(index.extent, int) and index.extent <= count:
+            yield self.spanning(index, 1, count)
+            return
+        with self.writer.loop(block, 0, self.dim(dims.ceildiv(index.extent, count))) as chunk:
+            yield self.spanning(index, 1, count, chunk)
+
+    def program(self, *counts: Dim) -> list[Tile]:
+        """Return this program's place in a grid whose last axis varies fastest."""
+        rest = self.writer.as_index(self.writer.literal("tl.program_id(0)"))
+        places = []
+        for count in reversed(counts[1:]):
+            places.append(self.writer.let("{} % {}", rest, self.dim(count)))
+            rest = self.writer.let("{} // {}", rest, self.dim(count))
+        return [rest, *reversed(places)]
+
+    def inside(self, block: Block) -> Emitter:
+        return replace(self, tiles={term: tile.inside(block) for term, tile in self.tiles.items()})
+
+    def live(self, *terms: Any, where: Expr = TRUE) -> Tile | None:
+        """Return which lanes are within the extents of the terms' indices; None if all are."""
+        used = variables_of(*terms, where)
+        masks = [mask for index, mask in self.masks.items() if index in used]
+        masks += [] if where is TRUE else [self.of(where)]
+        masks.sort(key=lambda mask: mask.block.depth)
+        return reduce(lambda a, b: self.writer.let("{} & {}", a, b), masks) if masks else None
+
+    def or_else(self, tile: Tile, index: Index, fill: Expr) -> Tile:
+        """Replace the lanes past an index's extent."""
+        live = self.live(index)
+        return tile if live is None else self.choose(live, tile, self.of(fill))
+
+    def choose(self, condition: Tile, then: object, otherwise: object) -> Tile:
+        return self.writer.let("tl.where({}, {}, {})", condition, then, otherwise)
+
+    # Terms
+
+    @cached_property
+    def _done(self) -> dict[Term, Tile]:
+        return dict(self.tiles)
+
+    def dim(self, dim: Dim) -> Tile:
+        if isinstance(dim, int):
+            return self.writer.literal(dim)
+        if dim not in self._done:
+            self._done[dim] = self._dim(dim)
+        return self._done[dim]
+
+    def _dim(self, dim: dims.Symbolic) -> Tile:
+        if isinstance(dim, dims.Sum):
+            return self._polynomial(dim)
+        if is_size(dim):
+            return self.writer.size(dim)
+        if isinstance(dim, expr.Computed):
+            return self.writer.as_index(self.of(dim.source))
+        if isinstance(dim, dims.Min | dims.Max):
+            function = "tl.minimum" if isinstance(dim, dims.Min) else "tl.maximum"
+            return self.writer.let(function + "({}, {})", *map(self.dim, dim.children))
+        if isinstance(dim, dims.FloorDiv | dims.Mod):
+            return self._division(dim)
+        raise NotImplementedError(f"{dim} is not bound")
+
+    def _polynomial(self, dim: dims.Sum) -> Tile:
+        """Scalars and invariants are combined first, so that little is left for each element."""
+
+        def folded(symbol: str, parts: list[Tile]) -> Tile:
+            parts.sort(key=lambda tile: (tile.block.depth, tile.shape))
+            return reduce(lambda a, b: self.writer.let(f"{{}} {symbol} {{}}", a, b), parts)
+
+        groups: dict[tuple[int, ...], list[Tile]] = {}
+        for atoms, scale in dim.terms:
+            factors: list[Dim] = [*([scale] if scale != 1 or not atoms else []), *atoms]
+            term = folded("*", [*map(self.dim, factors)])
+            groups.setdefault(term.shape, []).append(term)
+        return folded("+", [folded("+", group) for group in groups.values()])
+
+    def _division(self, dim: dims.FloorDiv | dims.Mod) -> Tile:
+        let, left, right = self.writer.let, self.dim(dim.left), self.dim(dim.right)
+        is_positive = dims.at_most(1, dim.right)
+        divisor = right if is_positive else let("tl.maximum({}, 1)", right)
+        if dims.is_nonnegative(dim.left):
+            template = "{0} % {1}" if isinstance(dim, dims.Mod) else "{0} // {1}"
+        elif isinstance(dim, dims.Mod):
+            template = "({0} % {1} + {1}) % {1}"
+        else:
+            template = "({0} - ({0} % {1} + {1}) % {1}) // {1}"
+        result = let(template, left, divisor)
+        if is_positive or isinstance(dim, dims.Mod):
+            return result
+        return let("{} * {}", result, let("tl.minimum({}, 1)", right))
+
+    def of(self, x: Expr) -> Tile:
+        if x not in self._done:
+            self._done[x] = self._expression(x)
+        return self._done[x]
+
+    def _expression(self, x: Expr) -> Tile:
+        let = self.writer.let
+        match x:
+            case Const():
+                return let(arithmetic.constant(x))
+            case Position():
+                return let("tl.cast({}, tl.int64)", self.dim(x.dim))
+            case Load():
+                stored = in_memory(x.value.dtype)
+                bits = self.load(x)
+                return bits if stored is x.dtype else self.convert(bits, stored, x.dtype)
+            case Apply():
+                return self.apply(x.op, x.operands[0].dtype, *self._operands(x))
+            case Select():
+                return self.choose(*map(self.of, x.children))
+            case Cast():
+                return self.convert(self.of(x.operand), x.operand.dtype, x.to)
+            case Bitcast():
+                return let(arithmetic.reinterpretation(x.dtype), self.of(x.operand))
+            case Check():
+                self.write(self.writer.literal("fault"), int(x.fault), self.live(where=~x.ok))
+                return self.of(x.result)
+            case Reduce() | Dot() | Attend():
+                key = x, frozenset(self.tiles[i] for i in dims.indices_in(x.variables))
+                if key not in self.writer.reductions:
+                    done = self._reduce(x) if isinstance(x, Reduce) else self.of(x.spelled_out())
+                    self.writer.reductions[key] = done
+                return self.writer.reductions[key]
+        raise NotImplementedError(type(x).__name__)
+
+    def _operands(self, x: Apply) -> list[Tile]:
+        """Indices are compared as they are, not widened to int64."""
+        compared = [expr.as_dim(operand) for operand in x.operands]
+        small = [d for d in compared if d is not None and (isinstance(d, Term) or abs(d) < 1 << 31)]
+        if x.op in scalar.COMPARISONS and len(small) == 2:
+            return [*map(self.dim, small)]
+        return [*map(self.of, x.operands)]
+
+    def apply(self, op: Op, dtype: DType, *operands: Tile) -> Tile:
+        rounded = self.writer.hides_last_bits
+        return self.writer.let(arithmetic.operation(op, dtype, rounded=rounded), *operands)
+
+    def convert(self, tile: Tile, source: DType, to: DType) -> Tile:
+        return tile if source is to else self.writer.let(arithmetic.conversion(source, to), tile)
+
+    # Memory
+
+    def address(self, x: Load, view: DType | None = None) -> Tile:
+        base = self.writer.literal(x.value.name)
+        if view is not None:
+            base = self.writer.let("{}.to(tl.pointer_type({}))", base, type_name(view))
+        return self.writer.let("{} + {}", base, self.dim(offset_of(x)))
+
+    def load(self, x: Load, view: DType | None = None) -> Tile:
+        """Return the elements in the type they are stored in."""
+        return self.read(self.address(x, view), self.live(x, where=x.mask))
+
+    def read(self, address: Tile, live: Tile | None) -> Tile:
+        self.writer.wait_for_memory()
+        if live is None:
+            return self.writer.let("tl.load({})", address)
+        address = self.writer.broadcast(address, common_shape(address, live))
+        return self.writer.let("tl.load({}, mask={}, other=0)", address, live)
+
+    def store(self, target: Load, tile: Tile) -> None:
+        stored = type_name(in_memory(target.value.dtype))
+        tile = self.writer.let("tl.cast({}, {})", tile, stored)
+        self.write(self.address(target), tile, self.live(*self.masks, where=target.mask))
+
+    def write(self, address: Tile, value: object, live: Tile | None) -> None:
+        self.writer.wait_for_memory()
+        address = self.writer.broadcast(address, common_shape(address, value, live))
+        block = self.writer.block_of(address, value, live)
+        block.do("tl.store({}, {}, mask={})", address, value, live)
+
+    # Matrix products
+
+    def factor_type(self, precision: DType) -> DType:
+        if precision.bits > 16 or precision is DType.float16:
+            return precision
+        # Triton's interpreter multiplies the bits of a bfloat16.
+        return DType.float32 if self.writer.job.target.interpreted else DType.bfloat16
+
+    def factor(self, x: Expr, precision: DType, depth: Index, shape: tuple[int, int]) -> Tile:
+        """Return an operand of a product, with zeros in the lanes past the end of `depth`.
+
+        A bare load is left unconverted, for then it can go straight to shared memory.
+        """
+        dtype = self.factor_type(precision)
+        load = bare_load(x, dtype)
+        if load is not None and depth in load.variables:
+            tile = self.load(load, None if load is x else dtype)
+        else:
+            tile = self.or_else(self.of(x), depth, expr.const(0, x.dtype))
+            tile = self.writer.let("{}.to({})", tile, type_name(dtype))
+        return self.writer.broadcast(tile, shape)
+
+    def multiply(self, left: Tile, right: Tile, total: Tile | None) -> Tile:
+        shape = left.shape[0], right.shape[1]
+        template = 'tl.dot({}, {}, {}, input_precision="ieee")'
+        return self.writer.let(template, left, right, total, shape=shape)
+
+    # Plain reductions
+
+    def across(self, op: Op, tile: Tile) -> Tile:
+        """Combine each row's columns."""
+        return self.writer.let("lanes.reduce_{}({})", op, tile, shape=(tile.shape[0], 1))
+
+    def _reduce(self, x: Reduce) -> Tile:
+        if x.dtype is DType.bool:
+            op = Op.max if x.op in (Op.add, Op.max) else Op.min
+            return self.of(expr.cast(Reduce(op, x.over, expr.cast(x.body, DType.int32)), x.dtype))
+        outer = [self.tiles[index] for index in dims.indices_in(x.variables)]
+        shape, block = common_shape(*outer), self.writer.block_of(*outer)
+        index, (body,) = flattened(x.over, x.body)
+        identity = expr.const(scalar.identity(x.op, x.dtype), x.dtype)
+        count = 1 if shape and shape[1] > 1 else self.most_lanes
+        if isinstance(index.extent, int):
+            count = min(count, power_of_two(index.extent))
+            if count == 1 and index.extent <= MOST_UNROLLED and not reductions_in(body):
+                return self.of(_unrolled(x, identity))
+        shape = shape if count == 1 else (shape[0] if shape else 1, count)
+        steps = dims.ceildiv(index.extent, count)
+        if steps == 1 and count > 1:
+            inner = self.spanning(index, 1, count)
+            terms = inner.or_else(inner.of(body), index, identity)
+            return self.across(x.op, self.writer.broadcast(terms, shape))
+
+        is_short = isinstance(steps, int) and steps <= _LONGEST_FLOAT32_SUM
+        dtype = DType.float64 if x.dtype.is_float and x.op is Op.add and not is_short else x.dtype
+        start = self.writer.broadcast(self.of(expr.cast(identity, dtype)), shape)
+        total = self.writer.variable(block, start.name, shape)
+        with self.writer.loop(block, 0, self.dim(steps)) as step:
+            inner = self.spanning(index, 1, count, step) if count > 1 else self.given(index, step)
+            terms = self.convert(inner.or_else(inner.of(body), index, identity), x.dtype, dtype)
+            step.block.do(
+                "{} = {}", total, self.apply(x.op, dtype, total.inside(step.block), terms)
+            )
+        return self.convert(self.across(x.op, total) if count > 1 else total, dtype, x.dtype)
+
+
+def bare_load(x: Expr, dtype: DType) -> Load | None:
+    """Return the load if `x` is nothing but an element that is stored as `dtype`."""
+    for load in expr.loads_in(x)[:1]:
+        if load.value.dtype is narrow.storage(dtype) and narrow.decode(load, dtype) is x:
+            return load
+    return None
+
+
+def _unrolled(x: Reduce, identity: Expr) -> Expr:
+    places = itertools.product(*(range(dims.estimate(index.extent)) for index in x.over))
+    terms = (substitute(x.body, dict(zip(x.over, place, strict=True))) for place in places)
+    return reduce(lambda total, term: expr.apply(x.op, total, term), terms, identity)

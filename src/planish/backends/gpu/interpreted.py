@@ -1,0 +1,72 @@
+"""Kernels in Triton's interpreter, on CPU tensors, for testing where there is no GPU.
+
+The interpreter has no libdevice, and reduces one element at a time, so both get stand-ins.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+
+from planish.backends.gpu.build import define
+from planish.backends.gpu.tensors import TORCH_TYPES
+from planish.backends.gpu.writer import Source
+from planish.ir import scalar
+from planish.ir.dtypes import Array
+from planish.ir.scalar import Op
+
+_one_at_a_time = threading.Lock()
+
+
+def _lifted(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*tiles: Any) -> Any:
+        dtype, arrays = tiles[0].dtype, [tile.handle.data for tile in tiles]
+        result = np.array(function(*arrays), arrays[0].dtype, ndmin=1)
+        is_tile = result.ndim == 2
+        kind = tl.block_type(dtype, list(result.shape)) if is_tile else dtype
+        return tl.tensor(TensorHandle(result, dtype), kind)
+
+    return call
+
+
+def _reduce(op: Op, x: Array) -> Any:
+    return scalar.NUMPY_FUNCTIONS[op].reduce(x, axis=1, keepdims=True)
+
+
+def _scan(op: Op, x: Array) -> Any:
+    return scalar.NUMPY_FUNCTIONS[op].accumulate(x, axis=1)
+
+
+_COMBINERS = (Op.add, Op.mul, Op.min, Op.max)
+_LIBRARIES = {
+    "libdevice": SimpleNamespace(
+        **{op.name: _lifted(partial(scalar.compute, op)) for op in Op}, fmod=_lifted(np.fmod)
+    ),
+    "lanes": SimpleNamespace(
+        **{f"reduce_{op}": _lifted(partial(_reduce, op)) for op in _COMBINERS},
+        **{f"scan_{op}": _lifted(partial(_scan, op)) for op in _COMBINERS},
+        highest=_lifted(np.max),
+    ),
+}
+
+
+class Interpreted:
+    def __init__(self, source: Source) -> None:
+        self._types = [TORCH_TYPES[dtype] for dtype in source.pointers]
+        self._function = InterpretedFunction(define(source, _LIBRARIES))
+
+    def __call__(self, programs: int, tensors: Sequence[Any], sizes: Sequence[int]) -> None:
+        pointers = [
+            tensor.view(-1).view(dtype) if tensor.numel() else torch.empty(1, dtype=dtype)
+            for tensor, dtype in zip(tensors, self._types, strict=True)
+        ]
+        with _one_at_a_time, np.errstate(all="ignore"):
+            self._function[(programs,)](*pointers, *sizes)

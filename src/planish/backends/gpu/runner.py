@@ -1,0 +1,198 @@
+"""Runs a segment: kernel by kernel the first time a shape is seen, and then as one CUDA graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from planish.backends.device import Runner
+from planish.backends.gpu import tensors
+from planish.backends.gpu.choices import Call, Choices
+from planish.backends.gpu.hardware import Hardware, Work
+from planish.backends.gpu.writer import COUNTERS, Sizes
+from planish.backends.kernel import Launch
+from planish.errors import ExecutionError
+from planish.ir import dims
+from planish.ir.dtypes import DType
+from planish.ir.expr import Check, Fault, Value
+from planish.ir.graph import Segment
+from planish.ir.terms import walk
+
+MOST_SHAPES = 32
+"""How many graphs a segment keeps. They share one arena, which is as big as the biggest needs."""
+_FEWEST_LAUNCHES = 3
+"""For fewer, a graph saves less than its copies of inputs and results cost."""
+_ALIGNMENT = 256
+
+
+@contextlib.contextmanager
+def reporting_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ExecutionError(f"out of GPU memory: {str(error).splitlines()[0]}") from None
+
+
+@dataclass(frozen=True)
+class GpuCode:
+    segment: Segment
+    launches: Sequence[Launch]
+    choices: Choices
+    hardware: Hardware
+
+    def bind(self, weights: Mapping[Value, Any]) -> Runner:
+        with reporting_memory():
+            return _Runner(self, weights)
+
+    def listing(self) -> Sequence[str]:
+        texts: dict[object, str] = dict.fromkeys(self.segment.nodes, "")
+        for launch in self.launches:
+            texts[launch.node] += self.choices.listing(launch.kernel)
+        return list(texts.values())
+
+
+@dataclass
+class _Shape:
+    """What is kept for one set of sizes."""
+
+    calls: list[Call]
+    addresses: list[int | None]
+    """Where each input has always been. A graph reads it there; one that has moved is copied."""
+    replay: Work | None = None
+    copied: dict[int, Any] = field(default_factory=dict)
+    results: list[Any] = field(default_factory=list)
+
+
+class _Runner:
+    def __init__(self, code: GpuCode, weights: Mapping[Value, Any]) -> None:
+        self.code, self.segment, self.hardware = code, code.segment, code.hardware
+        self.place = place = code.hardware.place
+        inputs = code.segment.inputs
+        self.weights = {v: tensors.on_device(weights[v], place) for v in inputs if v in weights}
+        self.fed = [value for value in inputs if value not in weights]
+        self.shapes: OrderedDict[tuple[int, ...], _Shape] = OrderedDict()
+        self.arena = tensors.empty(DType.uint8, [0], place)
+        self.counters = torch.zeros(COUNTERS, dtype=torch.int32, device=place)
+        bodies = (term for x in code.launches for term in (x.kernel.body, x.kernel.target))
+        self.can_fail = any(isinstance(term, Check) for term in walk(*bodies))
+        self.faults = self.hardware.words_on_host(len(code.launches)) if self.can_fail else None
+        self.turns = self.hardware.turns()
+
+    def __call__(self, given: Mapping[Value, Any], sizes: Sizes) -> Sequence[Any]:
+        inputs = [given[value] for value in self.fed]
+        key = tuple([sizes[symbol] for symbol in self.segment.symbols])
+        with self.turns.take(self.weights.values(), self._own_memory()), reporting_memory():
+            shape = self.shapes.get(key)
+            if shape is not None and len(shape.calls) >= _FEWEST_LAUNCHES:
+                self.shapes.move_to_end(key)
+                results = self._replay(shape, inputs, sizes)
+            else:
+                calls = [] if shape is None else shape.calls
+                results = self._step_through(calls, inputs, sizes)
+                self.shapes[key] = _Shape(calls, [*map(_address, inputs)])
+                if len(self.shapes) > MOST_SHAPES:
+                    self.shapes.popitem(last=False)
+            if self.can_fail or self.segment.prepares:
+                self.hardware.finish()
+                self._raise_any_fault()
+        return [
+            result if value.dtype in tensors.TORCH_TYPES else tensors.on_host(result, value.dtype)
+            for value, result in zip(self.segment.results, results, strict=True)
+        ]
+
+    def _own_memory(self) -> Iterator[Any]:
+        yield from (self.arena, self.counters)
+
+    def _step_through(self, calls: list[Call], inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+        """Each tensor lives only while it is needed. Fills `calls` if it is empty."""
+        live = self.weights | dict(zip(self.fed, inputs, strict=True))
+        last_use = {value: x for x in self.code.launches for value in x.values}
+        results = set(self.segment.results)
+        for number, launch in enumerate(self.code.launches):
+            output = launch.values[0]
+            if output not in live:
+                live[output] = tensors.empty(output.dtype, _shape(output, sizes), self.place)
+            for value in launch.values:
+                live[value] = tensors.on_device(live[value], self.place)
+            ready = partial(self._ready, number, live, None)
+            if number == len(calls):
+                length = live[output].numel()
+                calls.append(self.code.choices.call(launch.kernel, sizes, length, ready))
+            ready(calls[number])()
+            for value in launch.values:
+                if last_use[value] is launch and value not in results:
+                    del live[value]
+        return [live[value] for value in self.segment.results]
+
+    def _ready(self, number: int, live: Mapping[Value, Any], scratch: Any, call: Call) -> Work:
+        if scratch is None:
+            scratch = tensors.empty(DType.uint8, [call.scratch_bytes], self.place)
+        fault = self.counters if self.faults is None else self.faults[number:]
+        buffers = [live[value] for value in self.code.launches[number].values]
+        return partial(call, [*buffers, scratch, self.counters, fault])
+
+    def _replay(self, shape: _Shape, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+        for slot, address in enumerate(shape.addresses):
+            if address is not None and address != _address(inputs[slot]):
+                shape.addresses[slot] = shape.replay = None
+        replay = shape.replay or self._record(shape, inputs, sizes)
+        for slot, tensor in shape.copied.items():
+            tensors.fill(tensor, inputs[slot])
+        replay()
+        return [result.clone() for result in shape.results]
+
+    def _record(self, shape: _Shape, inputs: Sequence[Any], sizes: Sizes) -> Work:
+        """The arena holds inner values, then results, copies of inputs, and scratch."""
+        copied = [slot for slot, address in enumerate(shape.addresses) if address is None]
+        offsets = {value: dims.evaluate(at, sizes) for value, at in self.segment.offsets.items()}
+        end = dims.evaluate(self.segment.arena_bytes, sizes)
+        for value in (*self.segment.results, *(self.fed[slot] for slot in copied)):
+            offsets[value] = end
+            end += _padded(dims.evaluate(value.size, sizes) * value.dtype.itemsize)
+        self._reserve(end + _padded(max(call.scratch_bytes for call in shape.calls)))
+        live = self.weights | dict(zip(self.fed, inputs, strict=True))
+        for value, offset in offsets.items():
+            live[value] = tensors.carve(self.arena, offset, value.dtype, _shape(value, sizes))
+        steps = [self._ready(n, live, self.arena[end:], call) for n, call in enumerate(shape.calls)]
+
+        def launch_all() -> None:
+            for step in steps:
+                step()
+
+        shape.copied = {slot: live[self.fed[slot]] for slot in copied}
+        shape.results = [live[value] for value in self.segment.results]
+        shape.replay = self.hardware.record(launch_all)
+        return shape.replay
+
+    def _reserve(self, count: int) -> None:
+        if count > len(self.arena):
+            for shape in self.shapes.values():
+                shape.replay, shape.copied, shape.results = None, {}, []
+            self.arena = self.arena.new_empty(0)  # Free the old one first.
+            self.arena = self.arena.new_empty(count)
+
+    def _raise_any_fault(self) -> None:
+        words = () if self.faults is None else self.faults.numpy()
+        for number in np.flatnonzero(words)[:1]:
+            fault = Fault(words[number])
+            words[:] = 0
+            raise ExecutionError(fault.describe(self.code.launches[number].node.origins))
+
+
+def _address(tensor: Any) -> int | None:
+    return None if isinstance(tensor, np.ndarray | np.generic) else int(tensor.data_ptr())
+
+
+def _shape(value: Value, sizes: Sizes) -> list[int]:
+    return [dims.evaluate(dim, sizes) for dim in value.shape]
+
+
+def _padded(count: int) -> int:
+    return -(-count // _ALIGNMENT) * _ALIGNMENT

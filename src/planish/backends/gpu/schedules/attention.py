@@ -1,0 +1,175 @@
+"""Attention, with a softmax that is kept up to date as blocks of keys go by."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+from planish.backends.gpu.emitter import Emitter, flattened
+from planish.backends.gpu.writer import Job, Plan, Routine, Sizes, Tile, Writer, power_of_two
+from planish.backends.kernel import Kernel
+from planish.ir import dims, expr
+from planish.ir.dims import Index
+from planish.ir.dtypes import DType
+from planish.ir.expr import Apply, Const, Expr
+from planish.ir.reductions import Attend, anchor_of
+from planish.ir.scalar import Op
+from planish.ir.terms import rewrite
+
+
+@dataclass(frozen=True)
+class Tiling:
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+_HALF_TILINGS = (
+    Tiling(64, 64, warps=4, stages=3),
+    Tiling(128, 64, warps=8, stages=3),
+    Tiling(16, 128, warps=4, stages=2),
+    Tiling(64, 128, warps=4, stages=2),
+    Tiling(128, 64, warps=4, stages=3),
+)
+_TILINGS_FOR_ANY_SIZE = 2
+_WORTH_RACING = 1 << 20
+"""Outputs times keys."""
+_WIDEST_HEAD = 512
+_FLOAT = DType.float32
+
+
+def suits(kernel: Kernel, anchor: Attend) -> bool:
+    columns = dims.extent_of(anchor.roles(kernel.indices).columns)
+    return all(isinstance(n, int) and n <= _WIDEST_HEAD for n in (columns, anchor.product.extent))
+
+
+def plans(job: Job, anchor: Attend) -> list[Plan]:
+    attention = _Attention(job, anchor)
+    width = dims.estimate(dims.maximum(attention.depth.extent, attention.column.extent))
+    tilings: tuple[Tiling, ...]
+    if anchor.precision.bits > 16:
+        tilings = (Tiling(32, 32, 4, 2) if width <= 128 else Tiling(16, 16, 4, 1),)
+    elif width > 192:
+        tilings = (Tiling(32, 32, warps=8, stages=2),)
+    elif job.kernel.symbols:
+        tilings = _HALF_TILINGS[:_TILINGS_FOR_ANY_SIZE]
+    else:
+        work = dims.estimate(dims.extent_of([*job.kernel.indices, *anchor.over]))
+        tilings = _HALF_TILINGS[: None if work >= _WORTH_RACING else 1]
+    return [Plan((attention.routine(t),), partial(attention.cost, t)) for t in tilings]
+
+
+def _pieces(index: Index) -> list[tuple[int, int]]:
+    """Cover a head with one or two powers of two, as 80 = 64 + 16; return starts and widths."""
+    extent = dims.estimate(index.extent)
+    whole = max(16, power_of_two(extent))
+    rest = max(16, power_of_two(extent - whole // 2))
+    return [(0, whole)] if rest >= whole // 2 else [(0, whole // 2), (whole // 2, rest)]
+
+
+def _piece(emitter: Emitter, index: Index, axis: int, start: int, width: int) -> Emitter:
+    at = emitter.writer.let("{} + {}", emitter.writer.lanes(width, axis), start)
+    is_whole = dims.at_most(start + width, index.extent)
+    live = None if is_whole else emitter.writer.let("{} < {}", at, index.extent)
+    return emitter.given(index, at, live)
+
+
+def _without_scale(x: Expr) -> tuple[Expr, float]:
+    """Split off the positive constants that multiply or divide `x`."""
+    if isinstance(x, Apply) and x.op in (Op.mul, Op.div):
+        for rest, scale in (x.operands, x.operands[::-1])[: 2 if x.op is Op.mul else 1]:
+            if isinstance(scale, Const) and 1e-4 < scale.value < 1e4:
+                bare, inner = _without_scale(rest)
+                return bare, inner * (scale.value if x.op is Op.mul else 1 / scale.value)
+    return x, 1.0
+
+
+class _Attention:
+    def __init__(self, job: Job, anchor: Attend) -> None:
+        self.job = job
+        roles = anchor.roles(job.kernel.indices)
+        self.batch, terms = flattened(roles.batch, job.kernel.target, job.kernel.body)
+        self.row, terms = flattened(roles.rows, *terms)
+        self.column, (self.target, self.body) = flattened(roles.columns, *terms)
+        attend = anchor_of(self.body)
+        assert isinstance(attend, Attend)
+        self.attend, self.product = attend, attend.product
+        [self.key] = attend.over
+        # Exporters scale query and key. Scaling their product instead leaves them bare loads.
+        (query, a), (key, b) = map(_without_scale, self.product.children)
+        self.depth, self.factors = flattened(self.product.over, query, key)
+        scaled = self.product * (a * b)
+        score = rewrite(attend.score, lambda term, _: scaled if term is self.product else None)
+        self.score, self.scale = _without_scale(score)
+
+    def cost(self, tiling: Tiling, sizes: Sizes) -> float:
+        programs = self.batch.extent * dims.ceildiv(self.row.extent, tiling.queries)
+        rounds = -(-dims.evaluate(programs, sizes) // self.job.target.processors)
+        return rounds * (tiling.queries + 8)
+
+    def routine(self, tiling: Tiling) -> Routine:
+        writer = Writer(self.job)
+        emitter, let, body = Emitter(writer), writer.let, writer.body
+        counts = self.batch.extent, dims.ceildiv(self.row.extent, tiling.queries)
+        item, down = emitter.program(*counts)
+        emitter = emitter.given(self.batch, item).spanning(self.row, 0, tiling.queries, down)
+        lowest = emitter.of(expr.const(-math.inf, _FLOAT))
+        column = (tiling.queries, 1)
+        peak = writer.variable(body, writer.broadcast(lowest, column).name, column)
+        total = writer.filled(body, column, 0, _FLOAT)
+        sums = {
+            piece: writer.filled(body, (tiling.queries, piece[1]), 0, _FLOAT)
+            for piece in _pieces(self.column)
+        }
+        with writer.loop(body, 0, emitter.dim(dims.ceildiv(self.key.extent, tiling.keys))) as step:
+            scores = self._scores(emitter, tiling, step)
+            # A NaN score needs no care here: it reaches the total through its own weight.
+            highest = let("lanes.reduce_max({})", scores, shape=column)
+            new_peak = let("tl.maximum({}, {})", peak, highest)
+            shift = let("tl.where({0} == {1}, 0.0, {0})", new_peak, lowest)
+            weigh = f"tl.exp2(({{}} - {{}}) * {self.scale * math.log2(math.e)!r})"
+            weights, decay = let(weigh, scores, shift), let(weigh, peak, shift)
+            step.block.do("{0} = {0} * {1} + {2}", total, decay, emitter.across(Op.add, weights))
+            values = emitter.spanning(self.key, 0, tiling.keys, step)
+            precision = self.attend.precision
+            weights = let("{}.to(tl.{})", weights, emitter.factor_type(precision))
+            for (start, width), partial_sum in sums.items():
+                piece = _piece(values, self.column, 1, start, width)
+                value = piece.factor(self.attend.value, precision, self.key, (tiling.keys, width))
+                added = emitter.multiply(weights, value, let("{} * {}", partial_sum, decay))
+                step.block.do("{} = {}", partial_sum, added)
+            step.block.do("{} = {}", peak, new_peak)
+        for (start, width), weighted in sums.items():
+            piece = _piece(emitter, self.column, 1, start, width)
+            piece = piece.given(self.attend, self._normalised(emitter, weighted, total))
+            piece.store(self.target, piece.of(self.body))
+        return writer.finish(dims.product(counts), tiling.warps, tiling.stages)
+
+    def _scores(self, emitter: Emitter, tiling: Tiling, step: Tile) -> Tile:
+        keys, precision = emitter.spanning(self.key, 1, tiling.keys, step), self.product.precision
+        product = None
+        for start, width in _pieces(self.depth):
+            query = _piece(emitter, self.depth, 1, start, width).factor(
+                self.factors[0], precision, self.depth, (tiling.queries, width)
+            )
+            key = _piece(keys, self.depth, 0, start, width).factor(
+                self.factors[1], precision, self.depth, (width, tiling.keys)
+            )
+            product = emitter.multiply(query, key, product)
+        assert product is not None
+        scores = keys.given(self.product, product).of(self.score)
+        return keys.or_else(scores, self.key, expr.const(-math.inf, _FLOAT))
+
+    def _normalised(self, emitter: Emitter, weighted: Tile, total: Tile) -> Tile:
+        """The total is 0 for a row of -inf or of no keys, and NaN for one with NaN or inf."""
+        let = emitter.writer.let
+        result = let("{} * {}", weighted, let("tl.div_rn(1.0, {})", total))
+        if self.attend.zero_nan:
+            return let(
+                "tl.where({0} > 0, {1}, tl.where({0} == 0, {2}, 0.0))", total, result, weighted
+            )
+        if dims.at_most(1, self.key.extent):
+            return result
+        return let("tl.where({} > 0, {}, 0.0)", emitter.dim(self.key.extent), result)

@@ -1,0 +1,126 @@
+"""Kernels with no matrix product: elementwise maths, copies, pools, norms and softmax."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from planish.backends.gpu.emitter import MOST_UNROLLED, Emitter, flattened
+from planish.backends.gpu.writer import Job, Plan, Sizes, Writer, power_of_two
+from planish.backends.kernel import by_falling_stride, offset_of
+from planish.ir import dims, expr
+from planish.ir.dims import Dim, Index
+from planish.ir.expr import Expr
+from planish.ir.reductions import Reduction, reductions_in
+
+_LONGEST_ROW_IN_REGISTERS = 1 << 14
+_ENOUGH_OUTPUTS = 1 << 15
+"""With this many, a thread to each output fills the GPU."""
+
+
+def plans(job: Job) -> list[Plan]:
+    indices = job.kernel.indices
+    reductions = [r for r in reductions_in(job.kernel.body) if _only_needs(r, indices)]
+    if not reductions:
+        return [_elementwise(job)]
+    first = min(reductions, key=lambda r: len(dims.indices_in(r.variables)))
+    outer = [index for index in indices if index in first.variables]
+    if len(outer) == len(indices) and all(_is_better_serial(r, indices) for r in reductions):
+        return [_elementwise(job)]
+    inner = [index for index in indices if index not in outer]
+    lengths = [r.extent for r in reductions if r.variables.isdisjoint(inner)]
+    length = max([*lengths, dims.extent_of(inner)], key=dims.estimate)
+    across = bool(outer) and not _runs_along(first, first.over) and _runs_along(first, outer[-1:])
+    tiles = _row_tiles(job, dims.extent_of(outer), length, across)
+    return [_by_rows(job, outer, inner, length, *tile) for tile in tiles]
+
+
+def _only_needs(reduction: Reduction, indices: Sequence[Index]) -> bool:
+    return set(dims.indices_in(reduction.variables)) <= set(indices)
+
+
+def _runs_along(x: Expr, indices: Sequence[Index]) -> bool:
+    """Tell whether the load with most indices is contiguous along one of these."""
+    loads = expr.loads_in(x)
+    widest = max(loads, key=lambda load: len(dims.indices_in(load.variables)), default=None)
+    return widest is not None and any(dims.stride_along(offset_of(widest), i) == 1 for i in indices)
+
+
+def _is_better_serial(reduction: Reduction, indices: Sequence[Index]) -> bool:
+    extent, outputs = reduction.extent, dims.estimate(dims.extent_of(indices))
+    if isinstance(extent, int) and extent <= MOST_UNROLLED:
+        return True
+    loads = expr.loads_in(reduction)
+    is_outer_product = len(indices) > 1 and not any(x.variables >= {*indices} for x in loads)
+    return outputs >= _ENOUGH_OUTPUTS and (
+        is_outer_product or not _runs_along(reduction, reduction.over)
+    )
+
+
+def _snug(extent: Dim, most: int) -> int:
+    """Return the widest tile that leaves few lanes idle."""
+    if not isinstance(extent, int):
+        return min(most, max(64, power_of_two(dims.estimate(extent) // 32)))
+    width = min(most, power_of_two(extent))
+    while width > 32 and -extent % width > extent // 8:
+        width //= 2
+    return width
+
+
+def _elementwise(job: Job) -> Plan:
+    """Columns follow the output through memory, and rows the input."""
+    kernel = job.kernel
+    order = by_falling_stride(kernel.indices[:-1], kernel.body)
+    transposes = _runs_along(kernel.body, order[-1:])
+    row, terms = flattened(order if transposes else kernel.indices[:-1], kernel.target, kernel.body)
+    column = kernel.indices[-1] if kernel.indices else Index(-2, 1)
+    outputs = row.extent * column.extent
+    area = 512 if reductions_in(kernel.body) else 1024
+    if isinstance(outputs, int):
+        area = min(area, max(128, power_of_two(outputs // job.target.processors)))
+    width = _snug(column.extent, 32 if transposes else area) if row.extent != 1 else area
+    height = area // width
+    if isinstance(row.extent, int):
+        height = min(height, power_of_two(row.extent))
+
+    emitter = Emitter(Writer(job))
+    counts = dims.ceildiv(row.extent, height), dims.ceildiv(column.extent, width)
+    down, along = emitter.program(*counts)
+    emitter = emitter.spanning(row, 0, height, down).spanning(column, 1, width, along)
+    target, body = terms
+    emitter.store(target, emitter.of(body))
+    return Plan((emitter.writer.finish(dims.product(counts), warps=2 if area == 512 else 4),))
+
+
+def _row_tiles(job: Job, rows: Dim, length: Dim, across: bool) -> list[tuple[int, int]]:
+    """With `across`, neighbouring rows are neighbours in memory, and so share a tile."""
+    most_rows = power_of_two(rows) if isinstance(rows, int) else 1 << 10
+    busy = power_of_two(dims.estimate(rows) // (2 * job.target.processors))
+    if across:
+        height = min(most_rows, max(16, min(busy, 64)))
+        width = 4096 // height
+        return [(height, min(width, power_of_two(length)) if isinstance(length, int) else width)]
+    if not isinstance(length, int):
+        return [(min(most_rows, 4), 128), (1, 2048)]
+    width = power_of_two(length) if length <= _LONGEST_ROW_IN_REGISTERS else 4096
+    return [(max(1, min(most_rows, 2048 // width, max(busy, 256 // width))), width)]
+
+
+def _by_rows(
+    job: Job, outer: Sequence[Index], inner: Sequence[Index], length: Dim, height: int, width: int
+) -> Plan:
+    """A program takes some rows. Each reduction, and then the output, sweeps along them."""
+    row, terms = flattened(outer, job.kernel.target, job.kernel.body)
+    column, (target, body) = flattened(inner, *terms)
+    emitter = Emitter(Writer(job), most_lanes=width)
+    [down] = emitter.program(programs := dims.ceildiv(row.extent, height))
+    emitter = emitter.spanning(row, 0, height, down)
+    count = min(width, power_of_two(column.extent)) if isinstance(column.extent, int) else width
+    with emitter.sweeping(column, count, emitter.writer.body) as swept:
+        swept.store(target, swept.of(body))
+
+    def cost(sizes: Sizes) -> float:
+        waves = -(-dims.evaluate(programs, sizes) * height * width // (job.target.processors << 13))
+        return waves * (1 + -(-dims.evaluate(length, sizes) // width))
+
+    warps = max(1, min(height * width // 256, 512 // job.target.warp_size))
+    return Plan((emitter.writer.finish(programs, warps),), cost)

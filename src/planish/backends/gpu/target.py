@@ -1,0 +1,25 @@
+"""What code generation needs to know of a GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    """Triton's name for the vendor: "cuda" or "hip"."""
+    arch: int | str
+    warp_size: int
+    processors: int
+    shared_bytes: int
+    """The most shared memory that one program can have."""
+    interpreted: bool = False
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start while the one before it ends (dependent launch)."""
+        return isinstance(self.arch, int) and self.arch >= 90 and not self.interpreted
+
+
+H100 = Target("cuda", 90, warp_size=32, processors=132, shared_bytes=227 << 10)

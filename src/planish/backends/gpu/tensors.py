@@ -1,0 +1,60 @@
+"""Tensors on the GPU, which are PyTorch's. One of a type that PyTorch lacks is held as bytes."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from planish.ir.dtypes import Array, DType
+
+ALIGNMENT = 16
+"""Kernels assume it of every buffer."""
+
+# PyTorch names types narrower than a byte, but cannot copy them.
+TORCH_TYPES = {
+    dtype: getattr(torch, dtype.name)
+    for dtype in DType
+    if dtype is DType.bool or (dtype.bits >= 8 and dtype is not DType.string)
+}
+OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
+
+
+def empty(dtype: DType, shape: Sequence[int], place: Any) -> Any:
+    return torch.empty(shape, dtype=TORCH_TYPES.get(dtype, torch.uint8), device=place)
+
+
+def carve(arena: Any, offset: int, dtype: DType, shape: Sequence[int]) -> Any:
+    """Return a part of an arena of bytes as a tensor."""
+    part = arena[offset : offset + int(np.prod(shape)) * dtype.itemsize]
+    return part.view(TORCH_TYPES.get(dtype, torch.uint8)).view(shape)
+
+
+def fill(tensor: Any, source: Any) -> None:
+    """Copy a tensor, or a C-contiguous NumPy array, into a tensor of the same size."""
+    if not isinstance(source, np.ndarray):
+        tensor.copy_(source)
+    elif source.size:
+        # By address, for PyTorch knows neither ml_dtypes nor read-only arrays.
+        memory = (ctypes.c_char * source.nbytes).from_address(source.ctypes.data)
+        tensor.view(-1).view(torch.uint8).copy_(torch.frombuffer(memory, dtype=torch.uint8))
+
+
+def on_device(tensor: Any, place: Any) -> Any:
+    """Return a tensor as it is, and a copy of a NumPy array."""
+    if not isinstance(tensor, np.ndarray | np.generic):
+        return tensor
+    array = np.asarray(tensor, order="C")
+    result = empty(DType.of(array.dtype), array.shape, place)
+    fill(result, array)
+    return result
+
+
+def on_host(tensor: Any, dtype: DType) -> Array:
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), dtype.numpy)
+    raw: Array = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).cpu().numpy()
+    return raw.view(dtype.numpy).reshape(tuple(tensor.shape))

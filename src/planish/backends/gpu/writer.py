@@ -1,0 +1,198 @@
+"""Writes one Triton function. Each value is computed once, outside every loop it can be."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from planish.backends.gpu.arithmetic import hides_last_bits, type_name
+from planish.backends.gpu.target import Target
+from planish.backends.kernel import Kernel
+from planish.ir.dims import Dim, Symbol
+from planish.ir.dtypes import DType
+
+Sizes = Mapping[Symbol, int]
+
+SPLITS = Symbol("splits", False)
+"""Among how many programs a plan shares each sum."""
+LENGTH = Symbol("length", False)
+"""How many elements a kernel's output has."""
+COUNTERS = 1024
+"""How many int32 `counters` there are. They are zero before and after each launch."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that Triton needs to compile a function named `kernel`."""
+
+    text: str
+    pointers: tuple[DType, ...]
+    """The kernel's buffers, and then `scratch`, `counters` and `fault`."""
+    sizes: tuple[DType, ...]
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A function, and how to launch it."""
+
+    source: Source
+    programs: Dim
+    sizes: tuple[Dim, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """One way to run a kernel."""
+
+    routines: tuple[Routine, ...]
+    cost: Callable[[Sizes], float] = lambda _: 0
+    """An estimate, to be compared only with those of the kernel's other plans."""
+    scratch_bytes: Dim = 0
+    splits: int = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    """A kernel to schedule. With `wide`, its index arithmetic takes 64 bits."""
+
+    kernel: Kernel
+    target: Target
+    wide: bool
+
+    @property
+    def index_type(self) -> DType:
+        return DType.int64 if self.wide else DType.int32
+
+
+@dataclass(eq=False)
+class Block:
+    """The body of the function, of a loop or of a branch."""
+
+    depth: int = 0
+    lines: list[str] = field(default_factory=list)
+    known: dict[str, Tile] = field(default_factory=dict)
+
+    def do(self, template: str, *operands: object) -> None:
+        self.lines.append(template.format(*operands))
+
+    @contextmanager
+    def nested(self, header: str, *operands: object) -> Iterator[Block]:
+        """Its text is added last, so what is hoisted out of it meanwhile comes before it."""
+        inner = Block(self.depth + 1)
+        yield inner
+        self.do(header + ":", *operands)
+        self.lines += ["    " + line for line in inner.lines]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A value in generated code: a scalar, or a matrix whose sides are powers of two."""
+
+    name: str
+    shape: tuple[int, ...]
+    block: Block
+
+    def __str__(self) -> str:
+        return self.name
+
+    def inside(self, block: Block) -> Tile:
+        """Keep what is made of this value from being hoisted out of `block`."""
+        return replace(self, block=block)
+
+
+def in_memory(dtype: DType) -> DType:
+    return DType.uint8 if dtype is DType.bool else dtype
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def common_shape(*operands: object) -> tuple[int, ...]:
+    shapes = [x.shape for x in operands if isinstance(x, Tile) and x.shape]
+    return tuple(map(max, zip(*shapes, strict=True)))
+
+
+class Writer:
+    def __init__(self, job: Job, scratch: DType = DType.float32) -> None:
+        self.job = job
+        self.body = Block()
+        self.index_type = type_name(job.index_type)
+        self.hides_last_bits = hides_last_bits(job.kernel)
+        self.reductions: dict[object, Tile] = {}
+        self._scratch = scratch
+        self._sizes: dict[Dim, Tile] = {}
+        self._names = (f"v{number}" for number in itertools.count())
+        self._has_waited = False
+
+    def block_of(self, *operands: object) -> Block:
+        blocks = (x.block for x in operands if isinstance(x, Tile))
+        return max(blocks, key=lambda block: block.depth, default=self.body)
+
+    def literal(self, value: object) -> Tile:
+        return Tile(str(value), (), self.body)
+
+    def let(self, template: str, *operands: object, shape: tuple[int, ...] | None = None) -> Tile:
+        """Name a value that depends on nothing but its operands."""
+        block, text = self.block_of(*operands), template.format(*operands)
+        if text not in block.known:
+            shape = common_shape(*operands) if shape is None else shape
+            block.known[text] = self.variable(block, text, shape)
+        return block.known[text]
+
+    def variable(self, block: Block, text: str, shape: tuple[int, ...]) -> Tile:
+        """Name a value that may be assigned again."""
+        tile = Tile(next(self._names), shape, block)
+        block.lines.append(f"{tile} = {text}")
+        return tile
+
+    def filled(self, block: Block, shape: tuple[int, ...], value: object, dtype: DType) -> Tile:
+        return self.variable(block, f"tl.full({shape}, {value}, {type_name(dtype)})", shape)
+
+    def broadcast(self, tile: Tile, shape: tuple[int, ...]) -> Tile:
+        if tile.shape == shape:
+            return tile
+        return self.let("tl.broadcast_to({}, {})", tile, shape, shape=shape)
+
+    def lanes(self, count: int, axis: int) -> Tile:
+        """Return 0, 1, 2 and so on, down the rows (axis 0) or along the columns (axis 1)."""
+        text = f"tl.arange(0, {count})" + ("[None, :]" if axis else "[:, None]")
+        text += ".to(tl.int64)" * self.job.wide
+        return self.let(text, shape=(1, count) if axis else (count, 1))
+
+    def size(self, dim: Dim) -> Tile:
+        """Return a size that the host works out and passes in."""
+        if dim not in self._sizes:
+            self._sizes[dim] = self.as_index(self.literal(f"size{len(self._sizes)}"))
+        return self._sizes[dim]
+
+    def as_index(self, x: Tile) -> Tile:
+        return self.let("tl.cast({}, {})", x, self.index_type)
+
+    @contextmanager
+    def loop(self, block: Block, start: object, stop: object) -> Iterator[Tile]:
+        name = next(self._names)
+        with block.nested("for {} in range({}, {})", name, start, stop) as body:
+            yield self.as_index(Tile(name, (), body))
+
+    def wait_for_memory(self) -> None:
+        """Call before any access. What comes earlier overlaps with the previous kernel."""
+        if self.job.target.overlaps_launches and not self._has_waited:
+            self.body.lines += ["cuda.gdc_wait()", "cuda.gdc_launch_dependents()"]
+        self._has_waited = True
+
+    def finish(self, programs: Dim, warps: int, stages: int = 1) -> Routine:
+        buffers: Sequence[DType] = [in_memory(value.dtype) for value in self.job.kernel.buffers]
+        parameters = [
+            *(f"buffer{slot}" for slot in range(len(buffers))),
+            *("scratch", "counters", "fault"),
+            *(f"size{slot}" for slot in range(len(self._sizes))),
+        ]
+        text = "\n    ".join([f"def kernel({', '.join(parameters)}):", *self.body.lines]) + "\n"
+        pointers = (*buffers, self._scratch, DType.int32, DType.int32)
+        sizes = (self.job.index_type,) * len(self._sizes)
+        return Routine(Source(text, pointers, sizes, warps, stages), programs, tuple(self._sizes))
