@@ -45,6 +45,11 @@ def flattened(indices: Sequence[Index], *terms: Any) -> tuple[Index, tuple[Any, 
     return flat, tuple(substitute(term, spread) for term in terms)
 
 
+def stand_in(dtype: DType) -> Expr:
+    """Return an expression that equals no other, to be `given` a tile."""
+    return Load(expr.Value(dtype, ()), (), TRUE)
+
+
 def is_size(term: Term) -> bool:
     """Tell whether the host can work out a dim."""
     return not term.reads_memory and all(isinstance(v, Symbol) for v in term.variables)

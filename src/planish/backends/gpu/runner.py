@@ -82,7 +82,7 @@ class _Runner:
         self.counters = torch.zeros(COUNTERS, dtype=torch.int32, device=place)
         bodies = (term for x in code.launches for term in (x.kernel.body, x.kernel.target))
         self.can_fail = any(isinstance(term, Check) for term in walk(*bodies))
-        self.faults = self.hardware.words_on_host(len(code.launches)) if self.can_fail else None
+        self.faults = self.hardware.words_on_host(len(code.launches))
         self.turns = self.hardware.turns()
 
     def __call__(self, given: Mapping[Value, Any], sizes: Sizes) -> Sequence[Any]:
@@ -134,9 +134,8 @@ class _Runner:
     def _ready(self, number: int, live: Mapping[Value, Any], scratch: Any, call: Call) -> Work:
         if scratch is None:
             scratch = tensors.empty(DType.uint8, [call.scratch_bytes], self.place)
-        fault = self.counters if self.faults is None else self.faults[number:]
         buffers = [live[value] for value in self.code.launches[number].values]
-        return partial(call, [*buffers, scratch, self.counters, fault])
+        return partial(call, [*buffers, scratch, self.counters, self.faults[number:]])
 
     def _replay(self, shape: _Shape, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
         for slot, address in enumerate(shape.addresses):
@@ -179,7 +178,7 @@ class _Runner:
             self.arena = self.arena.new_empty(count)
 
     def _raise_any_fault(self) -> None:
-        words = () if self.faults is None else self.faults.numpy()
+        words = self.faults.numpy()
         for number in np.flatnonzero(words)[:1]:
             fault = Fault(words[number])
             words[:] = 0

@@ -119,7 +119,7 @@ def _merged(siblings: Sequence[_Linear], views: dict[Value, Map]) -> list[Map]:
     left = substitute(first.left, {first.depth: depth[0]})
     bodies = {
         weight: joined([s.weight for s in siblings], *dims.axes(weight.shape)),
-        bias: joined([s.bias for s in siblings], *dims.axes(bias.shape), depth=0),
+        bias: joined([s.bias for s in siblings], dims.axes(bias.shape)[0], 0),
         product: Dot(depth, left, expr.load(weight, [axes[-1], *depth]), dtype),
         total: expr.load(product, axes) + expr.load(bias, axes[-1:]),
     }

@@ -15,7 +15,7 @@ ALIGNMENT = 16
 """Kernels assume it of every buffer."""
 
 # PyTorch names types narrower than a byte, but cannot copy them.
-TORCH_TYPES = {
+TORCH_TYPES: dict[DType, Any] = {
     dtype: getattr(torch, dtype.name)
     for dtype in DType
     if dtype is DType.bool or (dtype.bits >= 8 and dtype is not DType.string)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from planish.backends.gpu.emitter import Emitter, flattened
+from planish.backends.gpu.emitter import Emitter, flattened, stand_in
 from planish.backends.gpu.writer import Job, Plan, Writer, power_of_two
 from planish.backends.kernel import encoded
 from planish.ir import dims, expr, scalar
@@ -41,7 +41,7 @@ def scan(job: Job) -> Plan:
         tile = emitter.or_else(emitter.of(terms), along, identity).inside(chunk.block)
         tile = writer.broadcast(tile, (height, width))
         running = emitter.apply(op, terms.dtype, carry, writer.let("lanes.scan_{}({})", op, tile))
-        result = expr.Bitcast(terms, terms.dtype)  # A term of its own, to stand for `running`.
+        result = stand_in(terms.dtype)
         finished = encoded(expr.cast(result, body.dtype), kernel.stored)
         emitter.store(target, emitter.given(result, running).of(finished))
         carried = emitter.apply(op, terms.dtype, carry, emitter.across(op, tile))

@@ -80,7 +80,7 @@ def plans(job: Job, anchor: Dot) -> list[Plan]:
         if splits == 1 or ((is_static or tiling.height <= 64) and product.can_split(tiling, splits))
     ]
     if is_static:
-        options.sort(key=lambda option: product.cost(*option, {}))
+        options.sort(key=lambda option: product.cost(option[0], option[1], {}))
         work = dims.estimate(dims.extent_of([*job.kernel.indices, *anchor.over]))
         codes = list(dict.fromkeys((tiling, splits > 1) for tiling, splits in options))
         options = [(t, splits) for t, splits in options if (t, splits > 1) in codes[:_MOST_RACED]]

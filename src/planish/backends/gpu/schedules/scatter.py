@@ -6,7 +6,7 @@ a list, and the lane at its head combines them, which serves every type and oper
 
 from __future__ import annotations
 
-from planish.backends.gpu.emitter import Emitter, flattened
+from planish.backends.gpu.emitter import Emitter, flattened, stand_in
 from planish.backends.gpu.writer import LENGTH, Job, Plan, Routine, Tile, Writer
 from planish.backends.kernel import combined, offset_of
 from planish.ir import dims, expr
@@ -85,11 +85,11 @@ class _Updates:
         if op is None:
             result = emitter.given(self.index, total, leads).of(self.update)
         else:
-            update = expr.Bitcast(self.update, self.update.dtype)  # A term to stand for `total`.
+            updates = stand_in(self.update.dtype)
             old = self.kernel.target
             leader = emitter.given(self.index, self.number, leads)
-            leader = leader.given(update, total).given(old, leader.of(self.target))
-            result = leader.of(combined(self.kernel, update))
+            leader = leader.given(updates, total).given(old, leader.of(self.target))
+            result = leader.of(combined(self.kernel, updates))
         emitter.given(self.index, self.number, leads).store(self.target, result)
         return self._finish()
 
