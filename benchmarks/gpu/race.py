@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import copy
 import fcntl
-import itertools
 import json
 import multiprocessing
 import os
@@ -55,13 +54,13 @@ def error_of(got, want):
 def milliseconds(engine, input_sets):
     """Return the median time of a whole call, from an idle GPU until it is idle again."""
     times, deadline = [], time.perf_counter() + 0.3
-    for inputs in itertools.cycle(input_sets):
+    while len(times) < 20 or time.perf_counter() < deadline:
+        inputs = input_sets[len(times) % len(input_sets)]
         start = time.perf_counter()
         engine(*inputs)
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-        if len(times) >= 20 and start > deadline:
-            return round(statistics.median(times[5:]) * 1000, 4)
+    return round(statistics.median(times[5:]) * 1000, 4)
 
 
 def planish_engine(path, names):

@@ -29,9 +29,9 @@ from planish.ir import dims, expr, scalar
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Apply, Bitcast, Cast, Check, Const, Expr, Load, Position, Select
-from planish.ir.reductions import Attend, Dot, Reduce, reductions_in
+from planish.ir.reductions import Attend, Dot, Reduce, Reduction, reductions_in
 from planish.ir.scalar import Op
-from planish.ir.terms import Term, substitute, variables_of
+from planish.ir.terms import Term, substitute, variables_of, walk
 
 MOST_UNROLLED = 32
 _LONGEST_FLOAT32_SUM = 64
@@ -97,9 +97,6 @@ class Emitter:
             places.append(self.writer.let("{} % {}", rest, self.dim(count)))
             rest = self.writer.let("{} // {}", rest, self.dim(count))
         return [rest, *reversed(places)]
-
-    def inside(self, block: Block) -> Emitter:
-        return replace(self, tiles={term: tile.inside(block) for term, tile in self.tiles.items()})
 
     def live(self, *terms: Any, where: Expr = TRUE) -> Tile | None:
         """Return which lanes are within the extents of the terms' indices; None if all are."""
@@ -234,6 +231,14 @@ class Emitter:
     def load(self, x: Load, view: DType | None = None) -> Tile:
         """Return the elements in the type they are stored in."""
         return self.read(self.address(x, view), self.live(x, where=x.mask))
+
+    def preload(self, x: Expr) -> None:
+        """Start the loads that need no reduction, so that they arrive while reductions run."""
+        for term in walk(
+            x, enter=lambda term: term.reads_memory and not isinstance(term, Reduction)
+        ):
+            if isinstance(term, Load) and not reductions_in(term):
+                self.load(term)
 
     def read(self, address: Tile, live: Tile | None) -> Tile:
         self.writer.wait_for_memory()

@@ -57,6 +57,8 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _MOST_RACED = 4
 _WORTH_RACING = 1 << 22
 """Multiplications."""
+_MOST_PRELOADED = 128 * 64
+"""A bigger tile has no registers to spare for its epilogue's operands."""
 _LINE_BYTES = 128
 
 
@@ -181,6 +183,8 @@ class _Product:
             share = "({} + {}) * {} // {}"
             first, last = (writer.let(share, part, n, last, writer.size(SPLITS)) for n in (0, 1))
         self._prefetch(emitter, tiling, first, last)
+        if tiling.height * tiling.width <= _MOST_PRELOADED:
+            emitter.preload(self.body)
         total = self._multiply(emitter, tiling, first, last)
         if is_split:
             self._join(emitter, total, part)
@@ -247,7 +251,7 @@ class _Product:
             total = writer.filled(last, part_total.shape, 0, DType.float32)
             with writer.loop(last, 0, splits) as number:
                 number.block.do('{} += tl.load({}, cache_modifier=".cg")', total, share(number))
-            self._finish(emitter.inside(last), total)
+            self._finish(emitter, total)
 
     def _finish(self, emitter: Emitter, total: Tile) -> None:
         emitter = emitter.given(self.dot, total)

@@ -116,6 +116,7 @@ def _by_rows(
     emitter = emitter.spanning(row, 0, height, down)
     count = min(width, power_of_two(column.extent)) if isinstance(column.extent, int) else width
     with emitter.sweeping(column, count, emitter.writer.body) as swept:
+        swept.preload(body)
         swept.store(target, swept.of(body))
 
     def cost(sizes: Sizes) -> float:
