@@ -19,6 +19,8 @@ def determinant(x: Tensor) -> Tensor:
     require_rank(x, 2)
     graph, wide, batch = x.graph, float_dtype(x).compute, x.shape[:-2]
     size = same_size(graph, x.shape[-2], x.shape[-1], "the sides of the matrix")
+    if size == 0:
+        return full(graph, batch, x.dtype, 1)
 
     def eliminate(step: Dim, matrix: Tensor, product: Tensor) -> control.Step:
         def candidate(*index: Dim) -> Expr:

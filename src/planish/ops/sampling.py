@@ -45,7 +45,8 @@ def grid_sample(
     def folded(at: Expr, size: Dim) -> Expr:
         if outside is Outside.reflection:
             at = _reflected(at, 0, size - 1) if align_corners else _reflected(at, 0.5, size)
-        return at if outside is Outside.zeros else expr.minimum(expr.maximum(at, 0), size - 1)
+        margin = int(outside is Outside.zeros)
+        return expr.minimum(expr.maximum(at, -margin), size - 1 + margin)
 
     def element(item: Dim, channel: Dim, *position: Dim) -> Expr:
         point = []

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+from support.peer import OneNode, noise
+
+from planish import PlanishError
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        noise(3, 2, 7, 7),
+        noise(9, 9, dtype=np.float64),
+        np.float32([[0, 0, 2], [3, 0, 0], [0, 5, 0]]),
+        np.float32([[0, 1, 2], [0, 3, 4], [0, 5, 7]]),
+        np.float32([[1, 2], [np.nan, 4]]),
+        noise(2, 1, 1),
+        noise(2, 0, 0),
+    ],
+)
+@pytest.mark.parametrize("free", [[], range(4)])
+def test_determinants(x, free):
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(OneNode("Det", x, free=free).run()[0], np.linalg.det(x), 1e-4)
+
+
+def test_an_ignored_label_reads_no_score_and_a_bad_one_is_an_error():
+    scores, labels = np.float32([[-1, -2], [np.nan, -np.inf]]), np.int64([1, -100])
+    node = OneNode("NegativeLogLikelihoodLoss", scores, labels, fed=[0, 1], ignore_index=-100)
+    assert node.run()[0] == 2
+    with pytest.raises(PlanishError, match="out of range"):
+        OneNode("NegativeLogLikelihoodLoss", scores, labels, fed=[0, 1]).run()

@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from support.peer import OneNode, noise
+
+from planish import PlanishError
+
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+STEPS, BATCH, INPUTS, WIDTH = 6, 3, 5, 4
+
+
+def inputs_of(kind, directions=1, lengths=None, steps=STEPS):
+    rows = GATES[kind] * WIDTH
+    weights = [
+        noise(directions, *shape) / 2 for shape in [(rows, INPUTS), (rows, WIDTH), [2 * rows]]
+    ]
+    inputs = [noise(steps, BATCH, INPUTS), *weights, lengths, noise(directions, BATCH, WIDTH)]
+    if kind == "LSTM":
+        inputs += [noise(directions, BATCH, WIDTH, seed=1), noise(directions, 3 * WIDTH)]
+    return inputs
+
+
+def layer(kind, inputs, **settings):
+    outputs = 3 if kind == "LSTM" else 2
+    return OneNode(
+        kind, *inputs, fed=[0, 4], free=[0], outputs=outputs, hidden_size=WIDTH, **settings
+    )
+
+
+@pytest.mark.parametrize("lengths", [None, np.int32([6, 1, 4])], ids=["whole", "ragged"])
+@pytest.mark.parametrize("kind", GATES)
+def test_both_directions(kind, lengths):
+    layer(kind, inputs_of(kind, 2, lengths), direction="bidirectional").check()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("RNN", {"activations": ["LeakyRelu"], "activation_alpha": [0.2], "direction": "reverse"}),
+        ("RNN", {"clip": 0.4}),
+        ("GRU", {"linear_before_reset": 1, "clip": 0.6}),
+        ("LSTM", {"input_forget": 1, "clip": 0.7}),
+        (
+            "LSTM",
+            {
+                "activations": ["HardSigmoid", "Softsign", "ScaledTanh"],
+                "activation_alpha": [0.3, 1.5],
+                "activation_beta": [0.4, 0.7],
+            },
+        ),
+    ],
+)
+def test_settings(kind, settings):
+    layer(kind, inputs_of(kind), **settings).check()
+
+
+def test_with_no_steps_the_state_passes_through():
+    inputs = inputs_of("GRU", steps=0)
+    outputs, last = layer("GRU", inputs).run()
+    assert outputs.shape == (0, 1, BATCH, WIDTH)
+    np.testing.assert_array_equal(last, inputs[5])
+
+
+def test_a_length_past_the_end_is_an_error():
+    with pytest.raises(PlanishError, match="out of range"):
+        layer("RNN", inputs_of("RNN", lengths=np.int32([1, 7, 2]))).run()
