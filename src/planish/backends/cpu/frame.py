@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from planish.backends.cpu import abi
 from planish.backends.cpu.abi import Base, Entry
 from planish.backends.cpu.llvm import I64, PTR, Module, Reg
 from planish.backends.cpu.reducing import reduce
 from planish.backends.cpu.scope import Frame, Scope
+from planish.backends.cpu.work import Work
 from planish.backends.kernel import Kernel
 from planish.ir import dims
 from planish.ir.dims import Dim, Symbol
@@ -20,27 +20,6 @@ from planish.ir.expr import Value
 from planish.ir.reductions import Reduction
 
 _CACHE_LINE = 64
-_CYCLES_PER_TASK = 4000
-"""Less work than this is not worth another thread's attention."""
-_TASKS_PER_THREAD = 16
-
-
-class Partition(NamedTuple):
-    units: int
-    tasks: int
-    settings: tuple[int, ...] = ()
-
-    @staticmethod
-    def of(units: int, cycles: float, threads: int, *settings: int) -> Partition:
-        """`cycles` is a rough figure for the whole kernel."""
-        most = 1 if threads == 1 else threads * _TASKS_PER_THREAD
-        tasks = min(units, most, 1 + int(cycles) // _CYCLES_PER_TASK)
-        return Partition(
-            units, tasks - tasks % threads if units > tasks > threads else tasks, settings
-        )
-
-
-Size = Callable[[Dim], int]
 
 
 @dataclass(frozen=True)
@@ -48,8 +27,7 @@ class Generated:
     """A kernel's source, and how to launch it."""
 
     source: str
-    partition: Callable[[Size, int], Partition]
-    """Takes the means to evaluate a size, and the number of threads."""
+    work: Work
     helper: str | None = None
     """The source of a routine that it calls."""
 

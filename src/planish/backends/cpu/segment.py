@@ -160,7 +160,7 @@ class _BoundSegment:
         words: list[int] = []
         for number, step in enumerate(self._code.steps):
             kernel = step.launch.kernel
-            units, tasks, settings = step.generated.partition(size, self._code.threads)
+            units, tasks, settings = step.generated.work.partition(size, self._code.threads)
             arguments = [size(word) for value in step.launch.values for word in self._places[value]]
             if max(units, *arguments) >= 1 << 62:
                 raise MemoryError("a tensor is too large to address")

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 MOST_ELEMENTS = 1 << 40
 MOST_AXES = 32
 
+FLOAT, INT32 = 1, 6
+"""The element types that attributes default to."""
+
 ELEMENT_TYPES = {
     1: DType.float32,
     2: DType.uint8,

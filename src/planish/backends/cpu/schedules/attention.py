@@ -10,10 +10,11 @@ import math
 from collections.abc import Callable
 
 from planish.backends.cpu import maths, tiles
-from planish.backends.cpu.frame import Generated, Partition, Size, fixed_places, kernel_frame
+from planish.backends.cpu.frame import Generated, fixed_places, kernel_frame
 from planish.backends.cpu.llvm import Module, Reg, Type, constant
 from planish.backends.cpu.scope import Given, Scope, element
 from planish.backends.cpu.target import Target
+from planish.backends.cpu.work import MOST_QUERY_PANELS, AttentionWork
 from planish.backends.kernel import Kernel
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
@@ -23,14 +24,12 @@ from planish.ir.reductions import Attend
 from planish.ir.terms import rewrite
 
 _BLOCK_KEYS = 64
-_MOST_PANELS = 8
-_UNITS_PER_THREAD = 4
 _UNROLL = 4
 
 
 def generate(kernel: Kernel, attend: Attend, target: Target) -> Generated:
     attention = _Attention(kernel, attend, target)
-    return Generated(attention.source(), attention.partition)
+    return Generated(attention.source(), attention.work())
 
 
 class _Attention:
@@ -56,16 +55,10 @@ class _Attention:
         self.score = rewrite(attend.score, lambda t, _: self.dot if t is self.product else None)
         self.epilogue = rewrite(kernel.body, lambda t, _: self.result if t is attend else None)
 
-    def partition(self, size: Size, threads: int) -> Partition:
-        heads, panels = size(dims.extent_of(self.batch)), -(-size(self.queries) // self.panel)
-        if heads * panels == 0:
-            return Partition(0, 0, (1,))
-        wanted = 1 if threads == 1 else -(-threads * _UNITS_PER_THREAD // heads)
-        each = -(-panels // max(wanted, -(-panels // _MOST_PANELS)))
-        cycles = (
-            heads * panels * self.vectors * size(self.key.extent) * (self.depth + self.width) / 2
-        )
-        return Partition.of(heads * -(-panels // each), cycles, threads, each)
+    def work(self) -> AttentionWork:
+        cycles = self.key.extent * (self.vectors * (self.depth + self.width + 16) // 2)
+        panels = dims.ceildiv(self.queries, self.panel)
+        return AttentionWork(dims.extent_of(self.batch), panels, cycles)
 
     def source(self) -> str:
         module = Module()
@@ -74,7 +67,7 @@ class _Attention:
             def scratch(count: int) -> Value:
                 return frame.scratch(root, count, DType.float32)
 
-            most = _MOST_PANELS * self.panel
+            most = MOST_QUERY_PANELS * self.panel
             self.q, self.out = scratch(self.depth_room * most), scratch(self.width_room * most)
             self.k = scratch(_BLOCK_KEYS * self.depth_room)
             self.v = scratch(_BLOCK_KEYS * self.width_room)

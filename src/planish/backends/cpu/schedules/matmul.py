@@ -11,11 +11,12 @@ from collections.abc import Iterator
 
 from planish.backends.cpu import tiles
 from planish.backends.cpu.abi import Entry
-from planish.backends.cpu.frame import Generated, Partition, Size, fixed_places, kernel_frame
+from planish.backends.cpu.frame import Generated, fixed_places, kernel_frame
 from planish.backends.cpu.llvm import PTR, VOID, Module
 from planish.backends.cpu.scope import Given, Scope, element
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.tiles import Tile
+from planish.backends.cpu.work import MOST_BLOCK_ROWS, ProductWork
 from planish.backends.kernel import Kernel
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
@@ -27,15 +28,11 @@ from planish.ir.terms import rewrite, substitute
 _DEEPEST_BLOCK = 768
 """So that a block of a panel, and the next one as it is prefetched, stay in the L2 cache."""
 _MOST_TAPS = 64
-_MOST_ROWS = 512
-_LEFT_BLOCK_BYTES = 512 << 10
-_UNITS_PER_THREAD = 4
-_CACHE_LINE = 64
 
 
 def generate(kernel: Kernel, dot: Dot, target: Target) -> Generated:
     product = _Product(kernel, dot, target)
-    return Generated(product.source(), product.partition, tiles.multiplier(product.tile))
+    return Generated(product.source(), product.work(), tiles.multiplier(product.tile))
 
 
 class _Product:
@@ -58,30 +55,10 @@ class _Product:
                 most = max(1, min(_MOST_TAPS, _DEEPEST_BLOCK // self.depth))
                 self.block_taps = max(n for n in range(1, most + 1) if self.taps % n == 0)
 
-    def partition(self, size: Size, threads: int) -> Partition:
-        height, panels, batch = (
-            size(self.height),
-            size(self.panels),
-            size(dims.extent_of(self.batch)),
-        )
-        depth, rows = size(self.taps * self.depth), self.tile.rows
-        if height * panels * batch == 0:
-            return Partition(0, 0, (rows, 0, 0))
-        row_bytes = max(1, size(self.depth)) * self.sum.dtype.itemsize
-        tallest = min(_MOST_ROWS, max(_LEFT_BLOCK_BYTES // row_bytes, 22 * rows))
-        row_tiles = -(-height // rows)
-        blocks = -(-row_tiles // (tallest // rows))
-        # A thread keeps to its own part of the larger operand, and shares the smaller.
-        by_rows = height * size(self.depth) >= depth * size(self.width)
-        if threads > 1:
-            blocks = max(blocks, -(-threads * _UNITS_PER_THREAD // (panels * batch)))
-            blocks = min(row_tiles, blocks + -blocks % threads if by_rows else blocks)
-        block_tiles = -(-row_tiles // blocks)
-        units = batch * panels * -(-row_tiles // block_tiles)
-        # The tiles of a block share the prefetching of the next block between them.
-        step = min(_CACHE_LINE, -(-self.tile.width * self.tile.packed.itemsize // block_tiles))
-        cycles = batch * height * panels * self.tile.vectors * (depth + 8) / 2
-        return Partition.of(units, cycles, threads, block_tiles * rows, by_rows, step)
+    def work(self) -> ProductWork:
+        tile = self.tile
+        sizes = (dims.extent_of(self.batch), self.height, self.panels, self.taps, self.depth)
+        return ProductWork(*sizes, tile.rows, tile.vectors, tile.width * tile.packed.itemsize)
 
     def source(self) -> str:
         module, tile = Module(), self.tile
@@ -89,7 +66,9 @@ class _Product:
             block_rows, by_rows, self.prefetch_step = frame.settings
             self.multiply = root.block.word(frame.entry, Entry.helper, PTR)
             self.table = frame.scratch(root, self.block_taps * tile.rows, DType.int64)
-            self.sums = frame.scratch(root, (_MOST_ROWS + tile.rows) * tile.width, self.sum.dtype)
+            self.sums = frame.scratch(
+                root, (MOST_BLOCK_ROWS + tile.rows) * tile.width, self.sum.dtype
+            )
             blocks = root.named(root[dims.ceildiv(self.height, block_rows)])
             each = root.named(root[blocks * self.panels])
             with frame.units(root, dims.extent_of(self.batch) * each) as (scope, unit):

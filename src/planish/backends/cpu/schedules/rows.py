@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from planish.backends.cpu.frame import Generated, Partition, Size, fixed_places, kernel_frame
+from planish.backends.cpu.frame import Generated, fixed_places, kernel_frame
 from planish.backends.cpu.llvm import Module
 from planish.backends.cpu.scope import Scope
 from planish.backends.cpu.target import Target
+from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel
 from planish.ir import dims
 from planish.ir.analysis import cost_of
@@ -32,12 +33,8 @@ def generate(kernel: Kernel, target: Target) -> Generated:
         nest = _Nest(kernel, root)
         with frame.units(root, nest.units) as (scope, unit):
             nest.emit_unit(scope, unit)
-    cycles_per_step = 2 + len(kernel.buffers) + cost_of(kernel.body) / 2
-
-    def partition(size: Size, threads: int) -> Partition:
-        return Partition.of(size(nest.units), size(nest.steps) * cycles_per_step, threads)
-
-    return Generated(str(module), partition)
+    cycles_per_step = 2 + len(kernel.buffers) + cost_of(kernel.body) // 2
+    return Generated(str(module), PlainWork(nest.units, nest.steps * cycles_per_step))
 
 
 class _Nest:

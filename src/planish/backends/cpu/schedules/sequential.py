@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from planish.backends.cpu import arithmetic
-from planish.backends.cpu.frame import Generated, Partition, Size, fixed_places, kernel_frame
+from planish.backends.cpu.frame import Generated, fixed_places, kernel_frame
 from planish.backends.cpu.llvm import Module, Type, constant
 from planish.backends.cpu.scope import Given, Scope
 from planish.backends.cpu.target import Target
+from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel, combined, encoded
 from planish.ir import dims, expr, scalar
 from planish.ir.dims import Dim, Index
@@ -32,13 +33,9 @@ def generate(kernel: Kernel, target: Target) -> Generated:
             _scan(scope, kernel, place, body)
         else:
             _HeapSort(scope, kernel, place, body).run()
-
-    def partition(size: Size, threads: int) -> Partition:
-        elements = size(dims.extent_of(kernel.indices))
-        units = size(dims.extent_of(rows)) if elements else 0
-        return Partition.of(units, elements * _CYCLES_PER_ELEMENT[kernel.kind], threads)
-
-    return Generated(str(module), partition)
+    elements = dims.extent_of(kernel.indices)
+    units = dims.extent_of(rows) * dims.minimum(elements, 1)
+    return Generated(str(module), PlainWork(units, elements * _CYCLES_PER_ELEMENT[kernel.kind]))
 
 
 def _scatter(scope: Scope, kernel: Kernel, loops: tuple[Index, ...], at: dict[Index, Dim]) -> None:

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from onnx import TensorProto
-
 from planish.errors import ModelError
 from planish.frontends.onnx.registry import operator
-from planish.frontends.onnx.tensors import dtype_of
+from planish.frontends.onnx.tensors import FLOAT, dtype_of
 from planish.frontends.onnx.windows import windows_of
 from planish.ir.dtypes import DType
 from planish.ops import gguf, integer_products, linear, quantization
@@ -63,7 +61,7 @@ def dequantize_linear(
 
 @operator("DequantizePacked", since=29)
 def dequantize_packed(
-    x: Tensor, *, format: str, shape: Sequence[int], output_dtype: int = TensorProto.FLOAT
+    x: Tensor, *, format: str, shape: Sequence[int], output_dtype: int = FLOAT
 ) -> Tensor:
     if not format.startswith("gguf:"):
         raise ModelError(f"format {format!r} is not supported")

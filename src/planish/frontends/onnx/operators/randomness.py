@@ -6,10 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from onnx import TensorProto
-
 from planish.frontends.onnx.registry import Context, operator
-from planish.frontends.onnx.tensors import dtype_of, element_type_of
+from planish.frontends.onnx.tensors import FLOAT, INT32, dtype_of, element_type_of
 from planish.ir.dims import Dim
 from planish.ops import randomness
 from planish.ops.builder import Tensor
@@ -20,7 +18,7 @@ from planish.ops.elementwise import cast
 def uniform(
     *,
     shape: Sequence[Dim],
-    dtype: int = TensorProto.FLOAT,
+    dtype: int = FLOAT,
     low: float = 0,
     high: float = 1,
     seed: float | None = None,
@@ -33,7 +31,7 @@ def uniform(
 def normal(
     *,
     shape: Sequence[Dim],
-    dtype: int = TensorProto.FLOAT,
+    dtype: int = FLOAT,
     mean: float = 0,
     scale: float = 1,
     seed: float | None = None,
@@ -59,6 +57,6 @@ def bernoulli(x: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor
 
 @operator("Multinomial", since=7)
 def multinomial(
-    x: Tensor, *, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float | None = None
+    x: Tensor, *, dtype: int = INT32, sample_size: int = 1, seed: float | None = None
 ) -> Tensor:
     return randomness.multinomial(x, sample_size, dtype_of(dtype), seed)

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from onnx import TensorProto
-
 from planish.frontends.onnx.registry import operator
-from planish.frontends.onnx.tensors import dtype_of
+from planish.frontends.onnx.tensors import FLOAT, dtype_of
 from planish.ops import spectral
 from planish.ops.builder import Tensor
 from planish.ops.checks import only_size
@@ -54,7 +52,7 @@ def _window(
     size: Tensor,
     *,
     periodic: int = 1,
-    output_datatype: int = TensorProto.FLOAT,
+    output_datatype: int = FLOAT,
 ) -> Tensor:
     dtype = dtype_of(output_datatype)
     return spectral.cosine_window(
@@ -74,7 +72,7 @@ def hamming_window(
     alpha: float = 0.54,
     beta: float = 0.46,
     periodic: int = 1,
-    output_datatype: int = TensorProto.FLOAT,
+    output_datatype: int = FLOAT,
 ) -> Tensor:
     return _window((alpha, -beta), size, periodic=periodic, output_datatype=output_datatype)
 
@@ -87,7 +85,7 @@ def mel_weight_matrix(
     low: Tensor,
     high: Tensor,
     *,
-    output_datatype: int = TensorProto.FLOAT,
+    output_datatype: int = FLOAT,
 ) -> Tensor:
     dtype = dtype_of(output_datatype)
     return spectral.mel_filters(

@@ -1,0 +1,107 @@
+"""How a kernel's work is cut up for given sizes and threads. It never changes the results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from planish.ir.dims import Dim
+
+MOST_BLOCK_ROWS = 512
+MOST_QUERY_PANELS = 8
+
+_CYCLES_PER_TASK = 4000
+"""Less work than this is not worth another thread's attention."""
+_TASKS_PER_THREAD = 16
+_UNITS_PER_THREAD = 4
+_LEFT_BLOCK_BYTES = 512 << 10
+_CACHE_LINE = 64
+
+Size = Callable[[Dim], int]
+
+
+class Partition(NamedTuple):
+    units: int
+    tasks: int
+    settings: tuple[int, ...]
+    """The kernel's last arguments."""
+
+    @staticmethod
+    def of(units: int, cycles: float, threads: int, *settings: int) -> Partition:
+        """`cycles` is a rough figure for the whole kernel."""
+        most = 1 if threads == 1 else threads * _TASKS_PER_THREAD
+        tasks = min(units, most, 1 + int(cycles) // _CYCLES_PER_TASK)
+        even = tasks - tasks % threads if units > tasks > threads else tasks
+        return Partition(units, even, settings)
+
+
+class Work(Protocol):
+    def partition(self, size: Size, threads: int) -> Partition: ...
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class PlainWork:
+    units: Dim
+    cycles: Dim
+
+    def partition(self, size: Size, threads: int) -> Partition:
+        return Partition.of(size(self.units), size(self.cycles), threads)
+
+
+@dataclass(frozen=True)
+class ProductWork:
+    """Settles the rows of a block, whether units go block by block, and the step of prefetching."""
+
+    batch: Dim
+    height: Dim
+    panels: Dim
+    taps: Dim
+    depth: Dim
+    tile_rows: int
+    tile_vectors: int
+    panel_bytes: int
+    """Of one step of depth."""
+
+    def partition(self, size: Size, threads: int) -> Partition:
+        batch, height, panels = size(self.batch), size(self.height), size(self.panels)
+        depth, rows = size(self.taps) * size(self.depth), self.tile_rows
+        if batch * height * panels == 0:
+            return Partition(0, 0, (rows, 0, 0))
+        row_bytes = max(1, size(self.depth)) * 4
+        tallest = min(MOST_BLOCK_ROWS, max(_LEFT_BLOCK_BYTES // row_bytes, 22 * rows))
+        row_tiles = _ceil(height, rows)
+        blocks = _ceil(row_tiles, tallest // rows)
+        # A thread keeps to its own part of the larger operand, and shares the smaller.
+        by_rows = height * row_bytes >= depth * panels * self.panel_bytes
+        if threads > 1:
+            blocks = max(blocks, _ceil(threads * _UNITS_PER_THREAD, panels * batch))
+            blocks = min(row_tiles, blocks + -blocks % threads if by_rows else blocks)
+        block_tiles = _ceil(row_tiles, blocks)
+        units = batch * panels * _ceil(row_tiles, block_tiles)
+        # The tiles of a block share the prefetching of the next block between them.
+        step = min(_CACHE_LINE, _ceil(self.panel_bytes, block_tiles))
+        cycles = batch * height * panels * self.tile_vectors * (depth + 8) / 2
+        return Partition.of(units, cycles, threads, block_tiles * rows, by_rows, step)
+
+
+@dataclass(frozen=True)
+class AttentionWork:
+    """Settles how many panels of queries share one pass over the keys."""
+
+    heads: Dim
+    panels: Dim
+    panel_cycles: Dim
+
+    def partition(self, size: Size, threads: int) -> Partition:
+        heads, panels = size(self.heads), size(self.panels)
+        if heads * panels == 0:
+            return Partition(0, 0, (1,))
+        wanted = 1 if threads == 1 else _ceil(threads * _UNITS_PER_THREAD, heads)
+        each = _ceil(panels, max(wanted, _ceil(panels, MOST_QUERY_PANELS)))
+        cycles = heads * panels * size(self.panel_cycles)
+        return Partition.of(heads * _ceil(panels, each), cycles, threads, each)
