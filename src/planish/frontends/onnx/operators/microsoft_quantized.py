@@ -7,9 +7,15 @@ from functools import partial
 from typing import Any
 
 from planish.errors import ModelError
-from planish.frontends.onnx.operators.microsoft_fused import add_given, in_layout, microsoft
+from planish.frontends.onnx.operators.microsoft_fused import (
+    add_given,
+    embed_layer_norm,
+    in_layout,
+    microsoft,
+)
 from planish.frontends.onnx.operators.pooling import average_pool, global_average_pool
 from planish.frontends.onnx.operators.quantization import matmul_integer, quantized_conv
+from planish.frontends.onnx.operators.recurrent import lstm
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
 from planish.ops import activations, elementwise, linear, packed, reduction, views
@@ -18,7 +24,7 @@ from planish.ops.checks import axis_of, choice, one_of, require_rank
 from planish.ops.elementwise import broadcast_to, pointwise
 from planish.ops.indexing import gather
 from planish.ops.integer_products import requantize, rescale
-from planish.ops.quantization import dequantize, quantize, quantize_dynamically
+from planish.ops.quantization import dequantize, quantize, quantize_dynamically, to_steps
 from planish.ops.views import reshape, transpose
 
 # Float operators between a dequantisation and a quantisation
@@ -105,6 +111,32 @@ def where(
 ) -> Tensor:
     sides = dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero)
     return quantize(elementwise.where(condition, *sides), scale, zero, a.dtype)
+
+
+@microsoft("QEmbedLayerNormalization")
+def quantized_embed_layer_norm(
+    ids: Tensor, segment_ids: Tensor | None, *others: Any, epsilon: float = 1e-12
+) -> list[Tensor]:
+    """Five tables come first, then the mask, then the tables' scales and their zero points."""
+    codes, mask, scales, zeros = others[:5], others[5], others[6:11], others[11:]
+    tables = [x and dequantize(x, *rest) for x, *rest in zip(codes, scales, zeros, strict=True)]
+    words, positions, segments, scale, shift = tables
+    inputs = ids, segment_ids, words, positions, segments, scale, shift, mask
+    return embed_layer_norm(*inputs, epsilon=epsilon)[:2]
+
+
+@microsoft("DynamicQuantizeLSTM")
+def quantized_lstm(x: Tensor, *others: Any, **plain: Any) -> list[Tensor]:
+    """The activations stay floats, which is nearer the model than quantising them at each step."""
+    weight, recurrence, *optional, weight_scale, weight_zero, scale, zero = others
+
+    def decoded(codes: Tensor, step: Tensor, offset: Tensor) -> Tensor:
+        step, offset = (reshape(each, (codes.shape[0], 1, -1)) for each in (step, offset))
+        steps = to_steps(codes, offset, step.dtype)
+        return transpose(elementwise.apply(Op.mul, steps, step), [0, 2, 1])
+
+    weights = decoded(weight, weight_scale, weight_zero), decoded(recurrence, scale, zero)
+    return lstm(x, *weights, *optional, **plain)
 
 
 # Products of integers
