@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from planish.backends import splitting
 from planish.backends.device import Code
 from planish.backends.gpu import tensors
 from planish.backends.gpu.choices import Choices
@@ -20,10 +21,16 @@ from planish.errors import InputError
 from planish.ir.dtypes import Array, DType
 from planish.ir.graph import Graph, Segment
 
+_ENOUGH_REDUCTIONS = 64
+
+
+def split_reductions(graph: Graph) -> Graph:
+    return splitting.split_reductions(graph, _ENOUGH_REDUCTIONS)
+
 
 class GpuDevice:
     before_fusion: Sequence[Callable[[Graph], Graph]] = (merge_sibling_products,)
-    after_fusion: Sequence[Callable[[Graph], Graph]] = (pack_weights,)
+    after_fusion: Sequence[Callable[[Graph], Graph]] = (pack_weights, split_reductions)
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware

@@ -5,48 +5,37 @@ from __future__ import annotations
 from dataclasses import replace
 
 from planish.backends.kernel import by_falling_stride
+from planish.backends.staging import Stager
 from planish.ir import dims, expr
-from planish.ir.analysis import weight_values
-from planish.ir.expr import Expr, Load, Value
-from planish.ir.graph import Graph, Map, Node
+from planish.ir.expr import Expr, Load
+from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Dot, anchor_of
-from planish.ir.terms import rewrite, substitute
+from planish.ir.terms import rewrite
 
 
 def pack_weights(graph: Graph) -> Graph:
     """Depth goes innermost, in the order in which the other operand holds it."""
-    weights = weight_values(graph)
-    packed: dict[object, Value] = {}
-    nodes: list[Node] = []
+    stager = Stager(graph)
 
-    def pack(node: Map, dot: Dot, load: Load) -> Expr:
+    def packed(node: Map, dot: Dot, load: Load) -> Expr:
         kept = [*dims.indices_in(node.axes), *by_falling_stride(dot.over, dot.left)]
         order = [index for index in kept if index in load.variables]
-        shape = tuple(index.extent for index in order)
-        size = dims.product(shape)
+        size = dims.extent_of(order)
         if not isinstance(size, int) or len(order) < len(load.variables):
             return load
-        is_packed = dims.flatten(load.index, load.value.shape) == dims.flatten(order, shape)
+        wanted = dims.flatten(order, [index.extent for index in order])
+        is_packed = dims.flatten(load.index, load.value.shape) == wanted
         if is_packed or size > dims.estimate(load.value.size):
             return load
-        body = substitute(load, dict(zip(order, dims.axes(shape), strict=True)))
-        if (body, shape) not in packed:
-            packed[body, shape] = Value(load.value.dtype, shape)
-            nodes.append(Map(packed[body, shape], body, origins=node.origins))
-        return expr.load(packed[body, shape], order)
+        return expr.load(stager.store(order, load, load.value.dtype), order)
 
-    for node in graph.nodes:
-        dot = anchor_of(node.body) if isinstance(node, Map) else None
-        if isinstance(node, Map) and isinstance(dot, Dot) and node.output not in weights:
-            roles, right = dot.roles(dims.indices_in(node.axes)), dot.right
-            if roles.columns and isinstance(right, Load) and weights.issuperset(_sources(right)):
-                new = Dot(dot.over, dot.left, pack(node, dot, right), dot.precision)
-                node = replace(
-                    node, body=rewrite(node.body, lambda t, _: new if t is dot else None)
-                )
-        nodes.append(node)
-    return graph.with_nodes(nodes)
+    def change(node: Map) -> Map:
+        dot = anchor_of(node.body)
+        if not isinstance(dot, Dot) or not isinstance(dot.right, Load):
+            return node
+        if not stager.is_weight(dot.right) or not dot.roles(dims.indices_in(node.axes)).columns:
+            return node
+        new = dot.rebuild([dot.left, packed(node, dot, dot.right)])
+        return replace(node, body=rewrite(node.body, lambda term, _: new if term is dot else None))
 
-
-def _sources(x: Expr) -> list[Value]:
-    return [load.value for load in expr.loads_in(x)]
+    return stager.rewritten(change)

@@ -1,0 +1,198 @@
+"""Each family of kernels against the evaluator."""
+
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.built import Built, weight
+from support.random_graphs import random_graph
+
+from planish.ir import expr, scalar
+from planish.ir.dtypes import DType
+from planish.ir.scalar import Op
+from planish.ops import elementwise, linear, ordering, reduction, scans, scatter, views
+
+TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
+INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
+BITWISE = [Op.and_, Op.or_, Op.xor, Op.shl, Op.shr]
+BINARY = [Op.add, Op.sub, Op.mul, Op.div, Op.rem, Op.min, Op.max, Op.eq, Op.lt, Op.le]
+EXACT_UNARY = [Op.neg, Op.abs, Op.floor, Op.ceil, Op.trunc, Op.rint, Op.sqrt]
+
+
+def awkward(dtype):
+    if dtype == "bool":
+        return np.array([False, True])
+    if dtype in INTEGERS:
+        limits = np.iinfo(dtype)
+        small = np.array([0, 1, 2, 7, 8, 31, 33, 64, -1, -7]).astype(dtype)
+        return np.concatenate([small, np.array([limits.min + 1, limits.max], dtype)])
+    tiny, huge = ml_dtypes.finfo(dtype).smallest_subnormal, ml_dtypes.finfo(dtype).max
+    values = [0.0, -0.0, 0.3, 0.5, 1, -1, 1.5, -2.5, 3, 77, 300.7, -1e4, np.inf, -np.inf, np.nan]
+    return np.array([*values, tiny, -tiny, huge, -huge], dtype)
+
+
+def run_pairs(gpu, dtype, function):
+    """Return the results, and the evaluator's, for every pair of awkward values."""
+    x, y = (grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype)))
+    source = Built(function, x=(dtype, [len(x)]), y=(dtype, [len(x)]))
+    feeds = {"x": x, "y": y}
+    return zip(source.program(gpu).run(feeds).values(), source.expected(feeds), strict=True)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_graph(gpu, seed):
+    dtype = ["float32", "float16", "float32", "float64"][seed % 4]
+    source, calls = random_graph(seed, dtype, steps=6)
+    source.check(*calls, device=gpu, tolerance=TOLERANCES[dtype] * 10)
+
+
+@pytest.mark.parametrize("dtype", [*INTEGERS, "float32", "float64"])
+def test_exact_operations_are_exact(gpu, dtype):
+    unary = [Op.neg, Op.abs, Op.not_] if dtype in INTEGERS else EXACT_UNARY
+    binary = BINARY + BITWISE * (dtype in INTEGERS)
+
+    def every(x, y):
+        results = [elementwise.apply(op, x) for op in unary]
+        return results + [elementwise.apply(op, x, y) for op in binary]
+
+    for op, (got, want) in zip(unary + binary, run_pairs(gpu, dtype, every), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True, err_msg=op)
+        if op not in (Op.min, Op.max):
+            assert (np.signbit(got) == np.signbit(want))[want == 0].all(), op
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_functions_are_within_a_few_last_places(gpu, dtype):
+    ops = sorted(scalar.TRANSCENDENTALS)
+
+    def every(x, y):
+        return [elementwise.apply(op, *(x, y)[: 1 + (op is Op.pow)]) for op in ops]
+
+    limits = np.finfo(dtype)
+    for op, (got, want) in zip(ops, run_pairs(gpu, dtype, every), strict=True):
+        np.testing.assert_allclose(got, want, 8 * limits.eps, limits.smallest_subnormal, err_msg=op)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "int64", "float16", "float64"])
+def test_casts(gpu, dtype):
+    types = [to for to in DType if to is not DType.string]
+    results = run_pairs(gpu, dtype, lambda x, y: [elementwise.cast(x, to) for to in types])
+    for got, want in results:
+        assert got.dtype == want.dtype
+        np.testing.assert_array_equal(got.astype(float), want.astype(float), str(want.dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("rows", [70, "n"])
+def test_products(check_every_plan, dtype, rows):
+    def dense(x, y):
+        return elementwise.apply(Op.add, linear.matmul(x, weight(x, 520, 130)), y)
+
+    source = Built(dense, x=(dtype, [rows, 520]), y=(dtype, [rows, 130]))
+    tried = check_every_plan(source, {"n": 70}, tolerance=TOLERANCES[dtype])
+    assert tried > 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("channels", [3, 64])
+def test_convolutions(check_every_plan, dtype, channels):
+    def two_layers(x):
+        for filters, stride in (channels, 1), (24, 2):
+            windows = [linear.Window(3, stride, before=1, after=1)] * 2
+            x = linear.conv(x, weight(x, filters, x.shape[1], 3, 3), windows)
+        return x
+
+    source = Built(two_layers, x=(dtype, ["n", 3, "h", 9]))
+    check_every_plan(source, {"n": 2, "h": 7}, tolerance=TOLERANCES[dtype])
+
+
+def test_products_with_one_input_become_one(gpu):
+    def siblings(x):
+        products = [linear.matmul(x, weight(x, 24, n, seed=n)) for n in (8, 16, 40)]
+        products[1] = elementwise.apply(Op.add, products[1], weight(x, 16))
+        return views.concat(products, -1)
+
+    program = Built(siblings, x=["n", 24]).check({"n": 5}, {"n": 0}, device=gpu)
+    [runner] = program._variants[0].runners.values()
+    assert sum("tl.dot" in text for text in runner.code.listing()) == 1
+
+
+def attention(q, k, v, bias, zero_nan=False):
+    scores = linear.matmul(
+        elementwise.pointwise(lambda a: a * 0.25, q), views.transpose(k, [0, 2, 1])
+    )
+    weights = reduction.softmax(elementwise.apply(Op.add, scores, bias), [-1])
+    if zero_nan:
+        weights = elementwise.pointwise(lambda w: expr.select(expr.is_nan(w), 0, w), weights)
+    return linear.matmul(weights, v)
+
+
+@pytest.mark.parametrize("zero_nan", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "head"), [("float32", 8), ("float16", 40), ("bfloat16", 64), ("float16", 256)]
+)
+def test_attention_with_masked_rows(check_every_plan, dtype, head, zero_nan):
+    keys = (dtype, [2, "k", head])
+    inputs = {"q": (dtype, [2, 19, head]), "k": keys, "v": keys, "bias": (dtype, [19, "k"])}
+    source = Built(partial(attention, zero_nan=zero_nan), **inputs)
+    feeds = source.feeds(k=150)
+    bias = feeds["bias"]
+    bias[0], bias[1, :140], bias[2, 5], bias[3, 70] = -np.inf, -np.inf, np.nan, np.inf
+    if dtype != "float16":
+        bias[4] = ml_dtypes.finfo(dtype).min
+    check_every_plan(source, feeds, {"k": 0}, tolerance=4 * TOLERANCES[dtype])
+
+
+def test_scaled_softmax_of_a_masked_row_is_uniform(gpu):
+    def scaled(x):
+        return reduction.softmax(elementwise.pointwise(lambda a: a * 0.3, x), [-1])
+
+    Built(scaled, x=[2, 50]).check({"x": np.full((2, 50), -3.4e38, np.float32)}, device=gpu)
+
+
+@pytest.mark.parametrize("length", [4, 768, 70_000])
+def test_standardizing_values_with_a_large_mean(gpu, length):
+    x = (80000 + np.arange(2 * length).reshape(2, length) % 4).astype(np.float32)
+    source = Built(lambda x: reduction.standardize(x, [1], 1e-5), x=[2, "n"])
+    [got] = source.program(gpu).run({"x": x}).values()
+    np.testing.assert_allclose(got, (x - 80001.5) / np.sqrt(1.25 + 1e-5), atol=1e-4)
+
+
+@pytest.mark.parametrize("op", [Op.add, Op.mul, Op.min, Op.max])
+@pytest.mark.parametrize("dtype", ["int8", "int64", "float32", "bfloat16"])
+def test_scans_reductions_and_scatters(gpu, op, dtype):
+    def three(x):
+        places = x.graph.weight(np.arange(600) * 7 % 250)
+        scattered = scatter.scatter(x, x, lambda row, i: (row, places[i]), op)
+        return scans.cumulative(op, x, 1), reduction.reduce(op, x, [1]), scattered
+
+    x = np.random.default_rng(0).choice([-1, 1], (3, 600)).astype(dtype)
+    x[1, 550] = 3 if dtype in INTEGERS else np.nan
+    Built(three, x=(dtype, [3, 600])).check({"x": x}, device=gpu, tolerance=0)
+
+
+def test_the_last_update_wins(gpu):
+    def overwrite(x):
+        places = x.graph.weight(np.arange(700) % 9)
+        return scatter.scatter(x, x, lambda i: (places[i],), None)
+
+    Built(overwrite, x=[700]).check({"x": np.arange(700, dtype=np.float32)}, device=gpu)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_sorts_are_stable(gpu, dtype, descending):
+    source = Built(lambda x: ordering.argsort(x, 0, descending=descending), x=(dtype, ["n", 2]))
+    rng = np.random.default_rng(0)
+    calls = [{"x": rng.choice(awkward(dtype), (n, 2))} for n in (1, 37, 1100)]
+    source.check(*calls, device=gpu)
+
+
+def test_sizes_past_32_bits(gpu):
+    def counted(start):
+        [first] = start.graph.sizes(start)
+        return start.graph.map([5], DType.int64, lambda i: (first + i * 3) // 7)
+
+    calls = [{"start": np.array([n])} for n in (-20, 1 << 40, -(1 << 33))]
+    Built(counted, start=("int64", [1])).check(*calls, device=gpu)

@@ -1,0 +1,89 @@
+"""Every family of kernels compiles for NVIDIA and AMD, which needs no GPU."""
+
+import re
+
+import pytest
+from support.built import Built, weight
+
+from planish.backends.gpu.schedules import plans_for
+from planish.backends.gpu.target import H100, Target
+from planish.backends.gpu.writer import Job
+from planish.backends.kernel import launches
+from planish.ir.scalar import Op
+from planish.ops import elementwise, linear, ordering, reduction, scans, scatter, views
+
+build = pytest.importorskip("planish.backends.gpu.build")
+
+MI300 = Target("hip", "gfx942", warp_size=64, processors=304, shared_bytes=64 << 10)
+MATRIX_INSTRUCTIONS = {H100: "wgmma.mma_async", MI300: "v_mfma"}
+on_each_target = pytest.mark.parametrize("target", [H100, MI300], ids=["sm_90", "gfx942"])
+
+
+def assembly(function, target, dtype="float32", shape=("n", 512)):
+    """Return that of each kernel's last plan, which for a product is one that splits its sums."""
+    texts = []
+    for node in Built(function, x=(dtype, shape)).kernels():
+        for launch in launches(node):
+            plan = max(plans_for(Job(launch.kernel, target, wide=False)), key=lambda p: p.splits)
+            for routine in plan.routines:
+                kernel = build.compiled(routine.source, target)
+                assert kernel.metadata.shared <= target.shared_bytes
+                texts.append(kernel.asm["ptx" if target is H100 else "amdgcn"])
+    return "\n".join(texts)
+
+
+def dense(x):
+    return linear.matmul(x, weight(x, 512, 64))
+
+
+def convolution(x):
+    return linear.conv(x, weight(x, 64, 64, 3), [linear.Window(3, before=1, after=1)])
+
+
+def attention(x):
+    return linear.matmul(reduction.softmax(linear.matmul(x, views.transpose(x, [1, 0])), [1]), x)
+
+
+@on_each_target
+@pytest.mark.parametrize(
+    ("function", "dtype", "shape"),
+    [
+        (dense, "float16", ["n", 512]),
+        (dense, "bfloat16", ["n", 512]),
+        (convolution, "float16", ["n", 64, 100]),
+        (attention, "float16", ["n", 64]),
+    ],
+)
+def test_products_use_matrix_instructions(target, function, dtype, shape):
+    assert MATRIX_INSTRUCTIONS[target] in assembly(function, target, dtype, shape)
+
+
+def test_float32_is_not_tf32():
+    text = assembly(dense, H100)
+    assert "fma.rn.f32" in text
+    assert not re.search(r"tf32|mma\.", text)
+
+
+def test_division_root_and_maximum_are_exact():
+    def three(x):
+        peak = reduction.reduce(Op.max, x, [1])
+        return elementwise.divide(x, elementwise.apply(Op.sqrt, peak))
+
+    text = assembly(three, H100)
+    assert all(name in text for name in ("div.rn.f32", "sqrt.rn.f32", "max.NaN.f32"))
+    assert not re.search(r"approx|ftz|div\.full|max\.f32", text)
+
+
+@on_each_target
+def test_the_other_families_compile(target):
+    def others(x):
+        order = ordering.argsort(x, 1, descending=False)
+        return [
+            elementwise.apply(Op.erf, reduction.standardize(x, [1], 1e-5)),
+            scans.cumulative(Op.max, x, 1),
+            *(scatter.scatter(x, x, lambda *i: (i[0], order[i]), op) for op in (Op.add, Op.mul)),
+        ]
+
+    text = assembly(others, target)
+    assert ("griddepcontrol" in text) == (target is H100)
+    assert "trap" not in text.replace("trap_", "")
