@@ -5,11 +5,10 @@ Kernels of equal structure are equal, so twelve equal layers compile once.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 from planish.backends import narrow
@@ -34,9 +33,9 @@ class Kernel:
     indices: tuple[Index, ...]
     target: Load
     body: Expr
-    buffers: tuple[Value, ...]
+    buffers: tuple[Value, ...] = ()
     """The target's is the first."""
-    symbols: tuple[Symbol, ...]
+    symbols: tuple[Symbol, ...] = ()
     op: Op | None = None
     """How a scan or a scatter combines. A scan or a sort runs along the last of `indices`."""
     descending: bool = False
@@ -55,19 +54,20 @@ class Launch:
 def launches(node: Compute) -> list[Launch]:
     """Return the kernels that compute a node: one, but for a scatter, which first fills."""
     axes = dims.indices_in(node.axes)
-    target = Load(node.output, node.axes, TRUE)
+    whole = Kernel("map", axes, Load(node.output, node.axes, TRUE), node.body)
+    dtype = node.output.dtype
     if isinstance(node, Scan | Sort):
         along = node.axes[node.axis]
         last = along if isinstance(along, Index) else Index(node.axis, 1)
-        order = (*(index for index in axes if index is not last), last)
+        whole = replace(whole, indices=(*(index for index in axes if index is not last), last))
         if isinstance(node, Scan):
-            return [_lower(node, "scan", order, target, node.body, node.op)]
-        return [_lower(node, "sort", order, target, node.body)]
-    result = [_lower(node, "map", axes, target, node.body)]
+            return [_lower(node, replace(whole, kind="scan", op=node.op, stored=dtype))]
+        return [_lower(node, replace(whole, kind="sort", descending=node.descending))]
     if isinstance(node, Scatter):
         target = Load(node.output, node.target, node.mask)
-        result.append(_lower(node, "scatter", node.over, target, node.update, node.op))
-    return result
+        updates = Kernel("scatter", node.over, target, node.update, op=node.op, stored=dtype)
+        return [_lower(node, whole), _lower(node, updates)]
+    return [_lower(node, whole)]
 
 
 @cache
@@ -75,22 +75,15 @@ def _buffer(slot: int, dtype: DType) -> Value:
     return Value(dtype, (Symbol("length", False),), f"buffer{slot}")
 
 
-def _lower(
-    node: Compute,
-    kind: Literal["map", "scan", "sort", "scatter"],
-    indices: Sequence[Index],
-    target: Load,
-    body: Expr,
-    op: Op | None = None,
-) -> Launch:
+def _lower(node: Compute, draft: Kernel) -> Launch:
+    """Replace the draft's values by flat buffers, and its narrow types by their bits."""
     buffers: dict[Value, Value] = {}
 
     def flat(load: Load, visit: Visit) -> Load:
         value = load.value
         buffer = buffers.setdefault(value, _buffer(len(buffers), narrow.storage(value.dtype)))
-        return Load(
-            buffer, (dims.flatten([*map(visit, load.index)], value.shape),), visit(load.mask)
-        )
+        offset = dims.flatten([*map(visit, load.index)], value.shape)
+        return Load(buffer, (offset,), visit(load.mask))
 
     def rule(term: Term, visit: Visit) -> Any:
         if isinstance(term, Load):
@@ -99,32 +92,28 @@ def _lower(
             # A masked load gives zero bits, which is not zero in a type that has none.
             lacks_zero = term.value.dtype is DType.float8_e8m0fnu
             return expr.select(bits.mask, element, 0) if lacks_zero else element
-        if isinstance(term, Cast):
-            return (
-                _decoded(encoded(expr.cast(visit(term.operand), term.dtype), term.to), term.to)
-                if _is_emulated(term.to)
-                else None
-            )
+        if isinstance(term, Cast) and _is_emulated(term.to):
+            return _decoded(encoded(expr.cast(visit(term.operand), term.dtype), term.to), term.to)
         return None if isinstance(term, Expr) or term.reads_memory else term
 
-    target = flat(target, lambda term: rewrite(term, rule))
-    body = rewrite(body, rule)
-    stored = node.output.dtype if op is not None else None
-    body = body if op is not None or kind == "sort" else encoded(body, node.output.dtype)
-    body = _with_merged_reductions(body)
-    fixed = 1 if kind in ("scan", "sort") else 0
-    merged, (target, body) = _merge(indices[: len(indices) - fixed], (target, body))
-    indices, (target, body) = _renumbered(
-        [*merged, *indices[len(indices) - fixed :]], (target, body)
-    )
-    loops = [*indices, *(index for r in reductions_in(body) for index in r.over)]
+    target = flat(draft.target, lambda term: rewrite(term, rule))
+    body = rewrite(draft.body, rule)
+    if draft.op is None and draft.kind != "sort":
+        body = encoded(body, node.output.dtype)
+    kernel = replace(draft, target=target, body=body, buffers=tuple(buffers.values()))
+    return Launch(_with_fewest_loops(_renumbered(kernel)), tuple(buffers), node)
+
+
+@lru_cache(maxsize=1024)
+def _with_fewest_loops(kernel: Kernel) -> Kernel:
+    free = len(kernel.indices) - (kernel.kind in ("scan", "sort"))
+    terms = (kernel.target, _with_merged_reductions(kernel.body))
+    merged, (target, body) = _merge(kernel.indices[:free], terms)
+    indices = (*merged, *kernel.indices[free:])
+    loops = [*indices, *(index for r in reductions_in(target, body) for index in r.over)]
     variables = variables_of(target, body, *(index.extent for index in loops))
     symbols = tuple(sorted((v for v in variables if isinstance(v, Symbol)), key=str))
-    descending = isinstance(node, Sort) and node.descending
-    kernel = Kernel(
-        kind, tuple(indices), target, body, (*buffers.values(),), symbols, op, descending, stored
-    )
-    return Launch(kernel, tuple(buffers), node)
+    return _renumbered(replace(kernel, indices=indices, target=target, body=body, symbols=symbols))
 
 
 def _is_emulated(dtype: DType) -> bool:
@@ -201,19 +190,18 @@ def by_falling_stride(indices: Sequence[Index], x: Expr) -> list[Index]:
     return sorted(indices, key=stride_in(x, indices), reverse=True)
 
 
-def _renumbered(
-    indices: Sequence[Index], terms: tuple[Any, ...]
-) -> tuple[list[Index], tuple[Any, ...]]:
+def _renumbered(kernel: Kernel) -> Kernel:
     """Number the indices, bound ones too, in order of appearance."""
-    numbers = itertools.count()
-    new: dict[Index, Index] = {}
-    for index in [*indices, *(index for r in reductions_in(*terms) for index in r.over)]:
-        if index not in new:
-            new[index] = Index(next(numbers), index.extent)
+    bound = (index for r in reductions_in(kernel.target, kernel.body) for index in r.over)
+    old = dict.fromkeys([*kernel.indices, *bound])
+    new = {index: Index(number, index.extent) for number, index in enumerate(old)}
 
     def rule(term: Term, visit: Visit) -> Any:
         if isinstance(term, Reduction):
             return term.rebind([new[index] for index in term.over], [*map(visit, term.children)])
         return new[term] if isinstance(term, Index) else None
 
-    return [new[index] for index in indices], tuple(rewrite(term, rule) for term in terms)
+    target, body = rewrite(kernel.target, rule), rewrite(kernel.body, rule)
+    return replace(
+        kernel, indices=tuple(map(new.__getitem__, kernel.indices)), target=target, body=body
+    )

@@ -19,7 +19,7 @@ Dim: TypeAlias = "int | Symbolic"
 Shape: TypeAlias = "tuple[Dim, ...]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
-_remember = lru_cache(maxsize=1 << 14)
+_remember = lru_cache(maxsize=1 << 15)
 
 
 class Symbolic(Term):
@@ -36,10 +36,14 @@ class Symbolic(Term):
         return self.text
 
     def __add__(self, other: Dim) -> Dim:
-        return _add(self, other) if isinstance(other, int | Symbolic) else NotImplemented
+        if isinstance(other, int):
+            return _add(self, other) if other else self
+        return _add(self, other) if isinstance(other, Symbolic) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        return _multiply(self, other) if isinstance(other, int | Symbolic) else NotImplemented
+        if isinstance(other, int):
+            return self if other == 1 else _multiply(self, other)
+        return _multiply(self, other) if isinstance(other, Symbolic) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -183,8 +187,13 @@ class Sum(Symbolic):
         return " + ".join(parts).replace("+ -", "- ")
 
     def rebuild(self, children: list[Any]) -> Dim:
-        new = dict(zip(self.children, children, strict=True))
-        return total(product(new[atom] for atom in atoms) * scale for atoms, scale in self._terms)
+        return _with_atoms(self, *children)
+
+
+@_remember
+def _with_atoms(old: Sum, *atoms: Dim) -> Dim:
+    new = dict(zip(old.children, atoms, strict=True))
+    return total(product(map(new.__getitem__, factors)) * scale for factors, scale in old.terms)
 
 
 # Making dims
@@ -222,10 +231,15 @@ def terms_of(dim: Dim) -> Sequence[tuple[Monomial, int]]:
     return dim.terms
 
 
+def _constant_of(dim: Dim) -> int:
+    return dict(terms_of(dim)).get((), 0)
+
+
 def atoms_of(dim: Dim) -> tuple[Atom, ...]:
     return () if isinstance(dim, int) else (dim,) if isinstance(dim, Atom) else dim.children
 
 
+@_remember
 def depth_of(dim: Dim) -> int:
     return max((atom.depth for atom in atoms_of(dim)), default=0)
 
@@ -294,6 +308,7 @@ def ceildiv(a: Dim, b: Dim) -> Dim:
 # Division
 
 
+@_remember
 def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     """Return q and r with a = q*b + r, where q takes each term that b divides."""
     if b == 0:
@@ -324,7 +339,7 @@ def _small_remainder(a: Dim, b: Dim) -> tuple[Dim, Dim] | None:
     """Return the true quotient and remainder, if plain division gives them."""
     quotient, rest = divide(a, b)
     if isinstance(b, int):
-        carry = dict(terms_of(rest)).get((), 0) // b
+        carry = _constant_of(rest) // b
         quotient, rest = quotient + carry, rest - carry * b
     return (quotient, rest) if rest == 0 or within(rest, b) else None
 
@@ -356,13 +371,11 @@ def floordiv(a: Dim, b: Dim) -> Dim:
         return quotient + floordiv(high, floordiv(b, factor))
     if isinstance(b, int):
         # One spelling for (n - 1) // 4 + 1, (n + 3) // 4 and ((n + 1) // 2 + 1) // 2.
-        carry, constant = divmod(dict(terms_of(rest)).get((), 0), b)
+        carry = _constant_of(rest) // b
         quotient, rest = quotient + carry, rest - carry * b
-        if isinstance(inner := rest - constant, FloorDiv) and isinstance(inner.right, int):
-            return quotient + floordiv(inner.left + constant * inner.right, inner.right * b)
     if isinstance(rest, FloorDiv):
         return quotient + floordiv(rest.left, rest.right * b)
-    offset = dict(terms_of(rest)).get((), 0)
+    offset = _constant_of(rest)
     if isinstance(inner := rest - offset, FloorDiv) and isinstance(inner.right, int):
         return quotient + floordiv(inner.left + offset * inner.right, inner.right * b)
     if isinstance(rest, Mod):
@@ -432,6 +445,11 @@ def strides(shape: Sequence[Dim]) -> Shape:
 
 def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
     """Return the row-major position of an element."""
+    return _flatten(tuple(index), tuple(shape))
+
+
+@_remember
+def _flatten(index: Shape, shape: Shape) -> Dim:
     return recombine(total(i * stride for i, stride in zip(index, strides(shape), strict=True)))
 
 
@@ -457,6 +475,7 @@ def recombine(dim: Dim) -> Dim:
     return dim
 
 
+@_remember
 def stride_along(dim: Dim, index: Index) -> Dim | None:
     """Return how much `dim` grows with each step of `index`, or None if that varies."""
     if isinstance(dim, int) or index not in dim.variables:
@@ -485,6 +504,7 @@ def evaluate(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
 _TYPICAL_SIZE = 32
 
 
+@_remember
 def estimate(dim: Dim) -> int:
     """Return a plausible value of a size, for choices that affect only speed."""
     if isinstance(dim, int):

@@ -36,6 +36,7 @@ class Roles(NamedTuple):
 class Reduction(Expr):
     """An expression that binds the indices it runs `over`."""
 
+    loops = True
     over: tuple[Index, ...]
 
     def _bind(self, over: tuple[Index, ...], *children: Expr) -> None:
@@ -155,7 +156,7 @@ def dot(
 
 def reductions_in(*terms: Any) -> list[Reduction]:
     """Return every reduction, the outermost first."""
-    found = walk(*terms, enter=lambda term: isinstance(term, Expr) or term.reads_memory)
+    found = walk(*terms, enter=lambda term: term.loops)
     return [term for term in found if isinstance(term, Reduction)]
 
 

@@ -5,6 +5,7 @@ So `is` compares structure, common subexpressions are found for free, and a term
 
 from __future__ import annotations
 
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -33,6 +34,8 @@ class Term(metaclass=_Interned):
     variables: frozenset[Any] = frozenset()
     """The symbols and indices that the term depends on."""
     reads_memory = False
+    loops = False
+    """Whether there is a reduction in it."""
 
     def _adopt(self, *children: Any) -> None:
         self.children = children
@@ -41,6 +44,7 @@ class Term(metaclass=_Interned):
                 if not child.variables <= self.variables:
                     self.variables = self.variables | child.variables
                 self.reads_memory |= child.reads_memory
+                self.loops |= child.loops
 
     def rebuild(self, children: list[Any]) -> Any:
         """Return the simplest form of this term over other children."""
@@ -90,8 +94,7 @@ def rewrite(root: T, rule: Callable[[Any, Visit], Any]) -> T:
 
 def with_children(term: Term, children: Iterable[Any]) -> Any:
     new = list(children)
-    same = all(a is b for a, b in zip(new, term.children, strict=True))
-    return term if same else term.rebuild(new)
+    return term if all(map(operator.is_, new, term.children)) else term.rebuild(new)
 
 
 def substitute(root: T, replacements: Mapping[Any, Any]) -> T:
