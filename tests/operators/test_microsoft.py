@@ -27,6 +27,7 @@ FLAGS = i32([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
 PROJECTION = noise(16, 48) / 4, noise(48)
 KEYS, VALUES, HEADS = noise(2, 3, 16), noise(2, 3, 24), noise(2, 4, 3, 4)
 COS, SIN = np.cos(noise(20, 8)), np.sin(noise(20, 8))
+SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1, "activation_alpha": 1.702}
 WEIGHT, COLUMN_SCALES = codes(np.int8, 16, 48) // 2, abs(noise(48)) / 100
 
 
@@ -99,6 +100,34 @@ WEIGHT, COLUMN_SCALES = codes(np.int8, 16, 48) // 2, abs(noise(48)) / 100
             *(noise(2, 3, 5, 16), np.int64([4]), COS[:, :4], SIN[:, :4]),
             rotary_embedding_dim=8,
             num_heads=3,
+        ),
+        *(
+            case(
+                "MoE",
+                *(X, noise(10, 4), noise(4, 32, 16) / 4, noise(4, 32), noise(4, 16, inner) / 4),
+                noise(4, 16),
+                k=2,
+                **settings,
+            )
+            for inner, settings in [
+                (32, {"activation_type": "gelu"}),
+                (32, {"activation_type": "silu", "normalize_routing_weights": 1}),
+                (16, SWIGLU | {"swiglu_limit": 1.0, "activation_beta": 1.0}),
+            ]
+        ),
+        *(
+            case(
+                "QMoE",
+                *(noise(3, 32), noise(3, 4)),
+                *(codes(u8, 4, 64, 16), abs(noise(4, 64, *blocks)) / 30, noise(4, 64)),
+                *(codes(u8, 4, 32, 16), abs(noise(4, 32, *blocks)) / 30, *[None] * 4),
+                *(codes(u8, 4, rows, 1) for rows in (64, 32) if blocks),
+                k=2,
+                normalize_routing_weights=1,
+                **SWIGLU,
+                **({"block_size": 16} if blocks else {}),
+            )
+            for blocks in [(), (2,)]
         ),
         case("DynamicQuantizeMatMul", X, WEIGHT, COLUMN_SCALES, None, noise(48)),
         case(

@@ -169,7 +169,7 @@ def generative_model(folder, family, precision, monkeypatch):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
         family,
-        vocab_size=64,
+        vocab_size=96,  # The builder takes any layer of this width for the last.
         hidden_size=64,
         intermediate_size=64,
         head_dim=16,
