@@ -86,11 +86,14 @@ def batch_norm(
     return pointwise(lambda a, f, s: a * f + s, x, factor, shift, dtype=x.dtype)
 
 
-def batch_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the mean and the variance of each channel, in the compute type."""
-    require_rank(x, 2)
-    center, _, variance = moments(x, [0, *range(2, x.rank)])
-    return reshape(center, x.shape[1:2]), reshape(variance, x.shape[1:2])
+def training_batch_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the result, and in the compute type the mean and the variance of each channel."""
+    center, centered, variance = moments(x, [0, *range(2, x.rank)])
+    standard = pointwise(lambda a, b: a * b, centered, inverse_deviation(variance, epsilon))
+    result = _channel_affine(standard, scale, bias, x.dtype)
+    return result, reshape(center, x.shape[1:2]), reshape(variance, x.shape[1:2])
 
 
 def running_average(old: Tensor, new: Tensor, momentum: float) -> Tensor:

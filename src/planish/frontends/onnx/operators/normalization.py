@@ -88,15 +88,13 @@ def batch_normalization(
         scale, bias, mean, variance = (
             views.reshape(each, [each.size]) for each in (scale, bias, mean, variance)
         )
-    statistics = []
-    if training_mode or (node.opset < 14 and node.output_count > 1):
-        current = normalization.batch_statistics(x)
-        for running, now in zip((mean, variance), current, strict=True):
-            statistics.append(normalization.running_average(running, now, momentum))
-        statistics += [elementwise.cast(each, mean.dtype) for each in current]
-        mean, variance = current
-    result = views.reshape(normalization.batch_norm(x, scale, bias, mean, variance, epsilon), shape)
-    return [result, *(views.reshape(each, parameter_shape) for each in statistics)]
+    if not training_mode and (node.opset >= 14 or node.output_count == 1):
+        result = normalization.batch_norm(x, scale, bias, mean, variance, epsilon)
+        return [views.reshape(result, shape)]
+    result, *current = normalization.training_batch_norm(x, scale, bias, epsilon)
+    running = map(normalization.running_average, (mean, variance), current, [momentum] * 2)
+    statistics = [*running, *(elementwise.cast(each, mean.dtype) for each in current)]
+    return [views.reshape(result, shape), *(views.reshape(s, parameter_shape) for s in statistics)]
 
 
 @operator("MeanVarianceNormalization")

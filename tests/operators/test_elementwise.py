@@ -1,0 +1,129 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from support.onnx_models import agree, assert_same, noise, run, shaped
+
+from planish import PlanishError
+
+NAN, INF = np.nan, np.inf
+EXTREMES = np.float32([-3e38, -1e4, -95, -20, -1, -1e-6, 0, 1e-6, 0.7, 20, 95, 1e4, 3e38, NAN])
+
+
+def sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+@pytest.mark.parametrize(
+    ("operator", "exact"),
+    [
+        ("Softplus", lambda x: np.logaddexp(0, x)),
+        ("Sigmoid", sigmoid),
+        ("Swish", lambda x: x * sigmoid(x)),
+        ("Mish", lambda x: x * np.tanh(np.logaddexp(0, x))),
+        ("Elu", lambda x: np.where(x < 0, np.expm1(x), x)),
+        ("Celu<alpha=2.0>", lambda x: np.where(x < 0, 2 * np.expm1(x / 2), x)),
+        ("Softsign", lambda x: x / (1 + abs(x))),
+        ("HardSwish", lambda x: x * np.clip(x / 6 + 0.5, 0, 1)),
+        ("Relu", lambda x: np.maximum(x, 0)),
+        ("Sign", np.sign),
+        (
+            'Gelu<approximate="tanh">',
+            lambda x: x * sigmoid(np.sqrt(8 / np.pi) * (x + 0.044715 * x**3)),
+        ),
+    ],
+)
+def test_activations_keep_nan_and_do_not_overflow(operator, exact):
+    [y] = run(f"y = {operator}(x)", {"x": EXTREMES}, 24)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(y, exact(np.float64(EXTREMES)), rtol=1e-5, atol=1e-37)
+
+
+def test_extrema_keep_nan_from_either_side():
+    a, b = np.resize(EXTREMES, 37), np.resize(np.float32([1, NAN, -INF]), 37)
+    got = run("p = Max(a, b) q = Min(a, b, b) r = Clip(a, low)", {"a": a, "b": b}, low=-2.0)
+    assert_same(got, [np.maximum(a, b), np.minimum(a, b), np.maximum(a, np.float32(-2))], 0)
+
+
+def test_clip_by_attributes_and_by_inputs():
+    agree("y = Clip<min=-0.5>(x)", *shaped((7,), (0,)), opset=7)
+    agree('y = Clip(x, "", high)', *shaped((7,)), high=0.25)
+    agree("y = Clip(x, low, high)", {"x": [1, 5, 9], "low": 6, "high": 4})
+
+
+def test_division_of_int64_is_exact_and_truncates():
+    a, b = [2**62 + 3, -(2**62) - 3, 7, -7, -(2**63)], [5, 5, -2, -2, -1]
+    wanted = [(2**62 + 3) // 5, -((2**62 + 3) // 5), -3, 3, -(2**63)]
+    assert_same(run("y = Div(a, b)", {"a": a, "b": b}), [wanted])
+
+
+@pytest.mark.parametrize("operator", ["Div", "Mod", "Mod<fmod=1>"])
+@pytest.mark.parametrize("constant", [False, True])
+def test_integer_division_by_zero_is_an_error(operator, constant):
+    feeds, constants = ({}, {"b": [1, 0]}) if constant else ({"b": [1, 0]}, {})
+    with pytest.raises(PlanishError, match="division by zero"):
+        run(f"y = {operator}(a, b)", {"a": [4, 4], **feeds}, **constants)
+
+
+def test_floored_remainder_has_the_sign_of_the_divisor():
+    a, b = np.meshgrid(*[np.float32([-INF, -6, -2.5, -0.0, 0, 3, 7, INF, NAN])] * 2)
+    [y] = run("y = Mod(a, b)", {"a": a, "b": b}, 28)
+    with np.errstate(all="ignore"):
+        wanted = np.mod(a, b)
+    assert_same([y], [wanted], 0)
+    assert (np.signbit(y) == np.signbit(wanted))[wanted == 0].all()
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16, np.uint32])
+def test_small_integers_wrap_inside_a_chain(dtype):
+    x = np.array([np.iinfo(dtype).max, np.iinfo(dtype).max - 9, 5], dtype)
+    got = run("s = Mul(x, x) t = Add(s, x) y = Max(t, seven)", {"x": x}, seven=dtype(7))
+    assert_same(got, [np.maximum(x * x + x, dtype(7))])
+
+
+def test_integer_powers_are_exact():
+    got = run("y = Pow(a, b)", {"a": [3, -7, 2, -1, 0], "b": [39, 21, 0, 1001, 5]})
+    assert_same(got, [[3**39, -(7**21), 1, -1, 0]])
+
+
+def test_a_shift_out_of_range_leaves_only_the_sign():
+    feeds = {"x": np.int8([-8, -8, -8, 8, 8]), "n": np.int8([2, 8, -1, -3, 100])}
+    got = run(
+        'a = BitShift<direction="RIGHT">(x, n) b = BitShift<direction="LEFT">(x, n)', feeds, 28
+    )
+    assert_same(got, [np.int8([-2, -1, -1, 0, 0]), np.int8([-32, 0, 0, 0, 0])])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_mean_of_narrow_floats_does_not_overflow(dtype):
+    x = np.array([60000, -50000], dtype)
+    assert_same(run("y = Mean(x, x, x, x)", {"x": x}), [x], 0)
+
+
+def test_a_cast_through_a_narrow_type_rounds():
+    got = run("h = Cast<to=10>(x) y = CastLike(h, x)", {"x": [4097.0, 1e5, 1e-9]})
+    assert_same(got, [[4096.0, INF, 0.0]], 0)
+
+
+@pytest.mark.parametrize("shapes", [((3, 1), (1, 4)), ((2, 0), (2, 1)), ((1, 1), (5, 3))])
+def test_any_symbolic_size_may_broadcast(shapes):
+    a, b = (noise(*shape) for shape in shapes)
+    assert_same(run("c = Less(a, b) y = Where(c, b, a)", {"a": a, "b": b}), [np.maximum(a, b)], 0)
+
+
+def test_shapes_that_do_not_broadcast_are_named():
+    with pytest.raises(PlanishError, match=r"\[3\] and \[4\] do not broadcast"):
+        run("y = Add(a, b)", {"a": noise(3), "b": noise(4)})
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("Sqrt(n)", "sqrt does not take int64"),
+        ("Add(x, n)", "one type"),
+        ("BitwiseAnd(x, x)", "and does not take float32"),
+        ('Gelu<approximate="fast">(x)', "approximate 'fast' is not supported"),
+    ],
+)
+def test_misuse_is_named(node, message):
+    with pytest.raises(PlanishError, match=message):
+        run(f"y = {node}", {"x": [1.0], "n": [1]})

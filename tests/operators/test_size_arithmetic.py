@@ -1,0 +1,43 @@
+"""Exporters compute shapes with tensors. None of that may be left to run time."""
+
+import pytest
+from support.onnx_models import assert_like_peer, make_model, shaped
+from support.onnx_text import read
+
+from planish.ir.graph import ReadSizes
+
+CONSTANTS = {"zero": [0], "one": [1], "seven": [7], "half": [0.5], "seven_f": [7.0], "rest": [-1]}
+
+
+@pytest.mark.parametrize(
+    "size",
+    [
+        "a = Sub(n, one) b = Div(a, seven) m = Add(b, one)",
+        "a = Neg(n) m = Mod(a, seven)",
+        "a = Neg(n) b = Div(a, seven) m = Neg(b)",
+        "a = Cast<to=1>(n) b = Div(a, seven_f) c = Ceil(b) m = Cast<to=7>(c)",
+        "a = Cast<to=1>(n) b = Mul(a, half) c = Floor(b) m = Cast<to=7>(c)",
+        "a = Cast<to=1>(n) b = Add(a, half) c = Mul(b, seven_f) m = Cast<to=7>(c)",
+        "a = Sub(n, one) b = Equal(a, rest) m = Where(b, one, a)",
+        "a = Concat<axis=0>(n, seven, n) m = ReduceProd(a)",
+        "a = Min(n, seven) m = Max(a, one)",
+    ],
+)
+def test_sizes_are_formulas(size):
+    runs = shaped((9,), (1,), (6,), (7,), (8,), (50,))
+    model = make_model(f"n = Shape(x) {size} y = ConstantOfShape(m)", runs[0], **CONSTANTS)
+    graph, _ = read(model).build(None)
+    assert not any(isinstance(node, ReadSizes) for node in graph.nodes)
+    assert_like_peer(model, runs)
+
+
+def test_a_size_that_floats_round_is_still_right():
+    nodes = "n = Shape(x) a = Cast<to=1>(n) b = Mul(a, c) m = Cast<to=7>(b) y = ConstantOfShape(m)"
+    runs = shaped(*((n,) for n in (10, 20, 90, 170)))
+    assert_like_peer(make_model(nodes, runs[0], c=[0.7]), runs)
+
+
+def test_a_long_chain_of_broadcasts_on_data_dependent_sizes():
+    layers = [f"c{k} = Compress<axis=0>(x, keep) y{k + 1} = Add(y{k}, c{k})" for k in range(40)]
+    runs = [{"x": [1.0, 2.0, 4.0], "keep": keep} for keep in ([True, False, True], [False, True])]
+    assert_like_peer(make_model("y0 = ReduceSum(x) " + " ".join(layers), runs[0]), runs)

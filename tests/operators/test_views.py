@@ -1,0 +1,144 @@
+import itertools
+
+import numpy as np
+import pytest
+from support.onnx_models import (
+    INT64_MAX,
+    INT64_MIN,
+    agree,
+    assert_same,
+    attributes,
+    make_model,
+    noise,
+    run,
+    shaped,
+)
+from support.onnx_text import evaluated, read
+
+import planish
+from planish import PlanishError
+
+POSITIONS = [INT64_MIN, -9, -2, -1, 0, 1, 3, 9, 2**31 - 1, INT64_MAX]
+
+
+def sliced(x, start, end, step):
+    """Unlike Python, ONNX starts at the first element when a backward slice starts before it."""
+    return x[max(start, -len(x)) : end : step] if len(x) else x
+
+
+@pytest.mark.parametrize("step", [1, 2, -1, -3, INT64_MAX])
+def test_slices_by_constants(step):
+    bounds = list(itertools.product(POSITIONS, repeat=2))
+    nodes = " ".join(f"y{k} = Slice(x, a{k}, b{k}, axes, steps)" for k in range(len(bounds)))
+    constants = {
+        f"{n}{k}": [at] for k, pair in enumerate(bounds) for n, at in zip("ab", pair, strict=True)
+    }
+    source = read(make_model(nodes, {"x": noise(1)}, axes=[-1], steps=[step], **constants))
+    for x in map(noise, [0, 1, 2, 5]):
+        assert_same(evaluated(source, x=x), [sliced(x, *pair, step) for pair in bounds], 0)
+
+
+@pytest.mark.parametrize("step", [1, 2, -1, -3])
+def test_slices_by_fed_positions_compile_once(step):
+    feeds = {"x": noise(1), "a": [0], "b": [0]}
+    model = make_model(
+        "y = Slice(x, a, b, axes, steps)", feeds, fixed=["a", "b"], axes=[0], steps=[step]
+    )
+    program = planish.compile(model)
+    for x, start, end in itertools.product(map(noise, [0, 1, 5]), POSITIONS, POSITIONS):
+        got = program.run({"x": x, "a": np.array([start]), "b": np.array([end])})
+        assert_same(got.values(), [sliced(x, start, end, step)], 0)
+    assert len(program._variants) == 1
+
+
+@pytest.mark.parametrize(
+    ("nodes", "opset"),
+    [
+        ("y = Slice<starts=[1, -3], ends=[1000, -1], axes=[0, 2]>(x)", 9),
+        ("u = Unsqueeze<axes=[0, 4]>(x) y = Squeeze<axes=[4]>(u)", 9),
+        ("a, b = Split<axis=1>(x)", 11),
+        ("a, b, c = Split<axis=-2, split=[1, 0, 3]>(x)", 11),
+        ("a, b = Split<axis=2, num_outputs=2>(x)", 18),
+        ("a = Flatten<axis=0>(x) b = Flatten<axis=3>(x) c = Flatten<axis=-1>(x)", 13),
+        ("t = Transpose(x) y = Concat<axis=-1>(t, t, t)", 11),
+        ("a = Shape<start=-2>(x) b = Shape<start=2, end=1>(x) c = Size(x)", 21),
+        ("y = Pad<pads=[0, 1, -1, 2, 0, 1], value=1.5>(x)", 7),
+        ("y, mask = Dropout(x)", 13),
+        ("a = Trilu(x) b = Trilu<upper=0>(x)", 14),
+        ("m = Flatten(x) y = EyeLike<k=-1, dtype=7>(m)", 9),
+    ],
+)
+def test_views_of_any_size(nodes, opset):
+    agree(nodes, *shaped((2, 4, 5), (1, 4, 2), (7, 4, 9)), opset=opset)
+
+
+@pytest.mark.parametrize("shape", [[0, -1], [-1, 0, 2], [0, 0, 0], [-1], [2, -1, 1]])
+def test_reshape_copies_zeros_and_infers(shape):
+    runs = shaped((2, 3, 4), (1, 1, 2), (5, 2, 6))
+    agree("y = Reshape(x, shape)", *runs, shape=shape)
+    agree("y = Reshape(x, shape)", *({"shape": shape, **feeds} for feeds in runs))
+
+
+@pytest.mark.parametrize("shape", [[-1, -1], [5, -1], [7], [-2, -3], [0, 0, 0]])
+@pytest.mark.parametrize("fed", [False, True])
+def test_a_reshape_that_cannot_be_is_an_error(shape, fed):
+    feeds, constants = ({"shape": shape}, {}) if fed else ({}, {"shape": shape})
+    with pytest.raises(PlanishError, match=r"cannot reshape|is not a shape"):
+        run("y = Reshape(x, shape)", {"x": noise(2, 3), **feeds}, **constants)
+
+
+def test_empty_tensors_move():
+    agree("y = Reshape<allowzero=1>(x, shape)", *shaped((0, 3)), shape=[3, 0])
+    agree("y = Reshape(x, shape)", *shaped((2, 3, 4), (0, 3, 4)), shape=[-1, 12])
+    runs = [{"a": noise(m, 2), "b": noise(n, 2)} for m, n in [(2, 3), (0, 3), (2, 0), (0, 0)]]
+    agree("y = Concat<axis=0>(a, b, a)", *runs)
+    agree("y = Tile(x, n)", *({"x": noise(2, 3), "n": n} for n in ([2, 3], [1, 0], [1, 1])))
+    agree("y = Expand(x, n)", *({"x": noise(3, 1), "n": n} for n in ([2, 1, 4], [0, 3, 1])))
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+def test_padding_may_be_wider_than_the_data(mode):
+    for shape, (before, after) in itertools.product([(2, 1), (3, 4)], [(1, 0), (9, 6)]):
+        x = noise(*shape)
+        nodes = f'y = Pad<mode="{mode}">(x, pads, "", axes)'
+        wanted = [np.pad(x, [(0, 0), (before, after)], mode)]
+        assert_same(run(nodes, {"x": x}, pads=[before, after], axes=[-1]), wanted, 0)
+        assert_same(run(nodes, {"x": x, "pads": [before, after]}, axes=[-1]), wanted, 0)
+
+
+def test_an_empty_axis_has_no_edge_to_repeat():
+    with pytest.raises(PlanishError, match="empty axis 0"):
+        run('y = Pad<mode="edge">(x, pads)', {"x": noise(0)}, pads=[1, 1])
+
+
+def test_center_crop_pad():
+    agree("y = CenterCropPad(x, size)", *shaped((4, 9), (7, 2), (8, 5), (1, 1)), size=[5, 4])
+
+
+@pytest.mark.parametrize("mode", ["DCR", "CRD"])
+def test_depth_and_space(mode):
+    given = attributes(blocksize=2, mode=mode)
+    agree(f"y = DepthToSpace{given}(x)", *shaped((2, 8, 3, 2), (1, 4, 1, 5)), opset=13)
+    x = noise(2, 3, 4, 6)
+    assert_same(run(f"d = SpaceToDepth{given}(x) y = DepthToSpace{given}(d)", {"x": x}, 28), [x], 0)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float32])
+def test_ranges_of_fed_bounds_compile_once(dtype):
+    bounds = [(0, 5, 1), (7, -3, -4), (3, 3, 1), (5, 1, 2), (-2, 9, 3)]
+    agree(
+        "y = Range(a, b, c)", *(dict(zip("abc", map(dtype, each), strict=True)) for each in bounds)
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_a_range_that_never_ends_is_an_error(dtype):
+    with pytest.raises(PlanishError, match="range"):
+        run("y = Range(a, b, c)", {"a": dtype(0), "b": dtype(4), "c": dtype(0)})
+
+
+def test_one_hot_counts_from_the_end_only_since_opset_11():
+    feeds, constants = {"i": [1, -1, 3]}, {"depth": 3.0, "values": [2, 5]}
+    node = "y = OneHot<axis=0>(i, depth, values)"
+    assert_same(run(node, feeds, 9, **constants), [[[2, 2, 2], [5, 2, 2], [2, 2, 2]]])
+    assert_same(run(node, feeds, 11, **constants), [[[2, 2, 2], [5, 2, 2], [2, 5, 2]]])
