@@ -1,4 +1,4 @@
-"""Sequences and optionals. One whose items are known while building costs nothing at run time."""
+"""Sequences, optionals and maps. One whose items are known while building costs nothing later."""
 
 from __future__ import annotations
 
@@ -180,3 +180,23 @@ def content(x: Tensor) -> Tensor:
     if not form.is_optional:
         return x
     return (_items(x) or x.graph.call("content", [x], form.opened()))[0]
+
+
+def maps_of_rows(keys: Tensor, rows: Tensor) -> Tensor:
+    """Return a sequence that has for each row of a matrix a map from the keys to its elements."""
+    same_size(keys.graph, keys.size, rows.shape[1], "the counts of keys and columns")
+    kind = Container.string_map if keys.dtype is DType.string else Container.integer_map
+    form = tensor_form(rows.dtype, ()).inside(kind).inside(Container.sequence)
+    return keys.graph.call("zip_rows", [keys, rows], form)[0]
+
+
+def entries(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the keys of a map in order, and their values."""
+    form = form_of(x.value)
+    if form.containers not in ((Container.string_map,), (Container.integer_map,)):
+        raise ModelError(f"expected a map, not {form}")
+    key = DType.string if Container.string_map in form.containers else DType.int64
+    count = x.graph.symbol()
+    forms = tensor_form(key, [count]), tensor_form(x.dtype, [count])
+    keys, values = x.graph.call("entries", [x], *forms, keys=key.name, values=x.dtype.name)
+    return keys, values

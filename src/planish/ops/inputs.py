@@ -41,7 +41,7 @@ def declare_inputs(
         if isinstance(declared, int):
             return declared
         actual = None if example is None else example[port.name].shape[axis]
-        key = (declared, actual) if declared else (port.name, axis, actual)
+        key = (declared, actual) if declared not in (None, "?") else (port.name, axis, actual)
         return symbols.setdefault(key, Symbol(f"s{len(symbols)}", False))
 
     tensors = {}
