@@ -1,6 +1,6 @@
 """planish, an inference compiler.
 
-The names in `__all__` are the public interface. Every submodule is private and may change.
+The names in `__all__` are the public interface. Every other submodule is private and may change.
 """
 
 import importlib
@@ -9,16 +9,47 @@ from typing import TYPE_CHECKING, Any
 from planish.errors import PlanishError
 
 if TYPE_CHECKING:
+    from planish import backend
     from planish.compiler import compile
+    from planish.frontends.onnx.custom import register_operator
+    from planish.integrations.onnxruntime import (
+        ExecutionMode,
+        GraphOptimizationLevel,
+        InferenceSession,
+        SessionOptions,
+        get_available_providers,
+    )
     from planish.runtime.program import Program
 
-__all__ = ["PlanishError", "Program", "compile"]
+__all__ = [
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "PlanishError",
+    "Program",
+    "SessionOptions",
+    "backend",
+    "compile",
+    "get_available_providers",
+    "register_operator",
+]
 
 # Imported on first use, so that `import planish` loads no framework.
-_HOMES = {"Program": "planish.runtime.program", "compile": "planish.compiler"}
+_HOMES = {
+    "ExecutionMode": "planish.integrations.onnxruntime",
+    "GraphOptimizationLevel": "planish.integrations.onnxruntime",
+    "InferenceSession": "planish.integrations.onnxruntime",
+    "SessionOptions": "planish.integrations.onnxruntime",
+    "get_available_providers": "planish.integrations.onnxruntime",
+    "register_operator": "planish.frontends.onnx.custom",
+    "Program": "planish.runtime.program",
+    "compile": "planish.compiler",
+}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return importlib.import_module("planish.backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'planish' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -10,7 +10,7 @@ from typing import Any
 from planish.errors import ModelError
 from planish.frontends.onnx import registry, schemas
 from planish.frontends.onnx.arguments import check_arguments
-from planish.frontends.onnx.model import Function, Graph, Model, Node, Reference
+from planish.frontends.onnx.model import Function, Functions, Graph, Node, Reference, function_for
 from planish.frontends.onnx.strings import decode_on_strings
 from planish.frontends.onnx.tensors import check_size
 from planish.frontends.onnx.wire import MOST_NESTING, TOO_DEEP
@@ -30,7 +30,7 @@ class Scope:
     """What the names in one graph, or in one call of a function, stand for."""
 
     graph: Builder
-    model: Model
+    functions: Functions
     opsets: Mapping[str, int]
     tensors: MutableMapping[str, Tensor | None] = field(default_factory=dict)
     attributes: Mapping[str, Any] = field(default_factory=dict)
@@ -47,11 +47,7 @@ class Scope:
             if name not in inputs:
                 self.tensors[name] = self.graph.constant(array, name=name)
         self.tensors.update(inputs)
-        outer = self.graph.origin
-        try:
-            return self._build_from(graph, 0)
-        finally:
-            self.graph.origin = outer
+        return self._build_from(graph, 0)
 
     def _build_from(self, graph: Graph, start: int) -> list[Tensor | None]:
         for position, node in enumerate(graph.nodes[start:], start):
@@ -59,7 +55,7 @@ class Scope:
                 x = self.tensors[name]
                 if x and isinstance(x.value, Boxed) and not x.value.form.containers:
                     return list(self._fork(graph, position, name, x))
-            self._add(node)
+            self.add(node)
         return [self.tensors[port.name] for port in graph.outputs]
 
     def _fork(self, graph: Graph, start: int, name: str, x: Tensor) -> list[Tensor]:
@@ -74,8 +70,8 @@ class Scope:
 
         return control.for_each_rank(x, rest)
 
-    def _add(self, node: Node) -> None:
-        self.graph.origin = self.prefix + node.label
+    def add(self, node: Node) -> None:
+        outer, self.graph.origin = self.graph.origin, self.prefix + node.label
         try:
             results = self._decode(node)
             if any(node.outputs[len(results) :]):
@@ -94,11 +90,13 @@ class Scope:
                 f"node {node.label!r} ({node.operator}): cannot be built from ({types}) "
                 f"and its attributes: {type(error).__name__}: {error}"
             ) from error
+        finally:
+            self.graph.origin = outer
 
     def _decode(self, node: Node) -> Sequence[Tensor | None]:
         inputs = [self.tensors[name] if name else None for name in node.inputs]
         attributes = self._attributes(node)
-        if function := self.model.function_for(node, self.opsets):
+        if function := function_for(node, self.functions, self.opsets):
             return self._call(function, inputs, attributes)
         opset = self.opsets[node.domain]
         decoder = registry.find(node.domain, node.operator, opset)

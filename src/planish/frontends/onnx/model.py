@@ -64,23 +64,27 @@ class Function:
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
+Functions = Mapping[tuple[str, str, str], Function]
+"""By domain, name and overload."""
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     graph: Graph
     opsets: Mapping[str, int]
-    functions: Mapping[tuple[str, str, str], Function]
-    """By domain, name and overload."""
+    functions: Functions
     files: Files
     about: Mapping[str, Any]
     """Its producer, version, descriptions and metadata."""
 
-    def function_for(self, node: Node, opsets: Mapping[str, int]) -> Function | None:
-        """Return the function that a node calls. A standard operator keeps its own meaning."""
-        function = self.functions.get((node.domain, node.operator, node.overload))
-        standard = function and node.domain in registry.NEWEST_OPSETS and not node.overload
-        if standard and registry.find(node.domain, node.operator, opsets.get(node.domain, 0)):
-            return None
-        return function
+
+def function_for(node: Node, functions: Functions, opsets: Mapping[str, int]) -> Function | None:
+    """Return the function that a node calls. A standard operator keeps its own meaning."""
+    function = functions.get((node.domain, node.operator, node.overload))
+    standard = function and node.domain in registry.NEWEST_OPSETS and not node.overload
+    if standard and registry.find(node.domain, node.operator, opsets.get(node.domain, 0)):
+        return None
+    return function
 
 
 def load(model: Any, outputs: Sequence[str] | None = None) -> Model:

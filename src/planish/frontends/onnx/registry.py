@@ -75,4 +75,4 @@ def operator(
 
 def find(domain: str, name: str, opset: int) -> Decoder | None:
     fitting = [decoder for decoder in _decoders.get((domain, name), ()) if decoder.since <= opset]
-    return max(fitting, key=lambda decoder: decoder.since, default=None)
+    return max(reversed(fitting), key=lambda decoder: decoder.since, default=None)

@@ -48,7 +48,7 @@ class OnnxSource:
         ports = [*self.inputs, *(port for port in self.overridable if port.name in (example or ()))]
         inputs = declare_inputs(builder, ports, example)
         try:
-            results = Scope(builder, model, model.opsets).build(model.graph, inputs)
+            results = Scope(builder, model.functions, model.opsets).build(model.graph, inputs)
         except ModelError:
             if example is None and builder.has_guessed_branch:
                 raise NeedsExampleError from None  # Real inputs may take the other branch.

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from planish.errors import ModelError
 from planish.frontends.onnx import registry, schemas
-from planish.frontends.onnx.model import Function, Graph, Model, Node
+from planish.frontends.onnx.model import Function, Functions, Graph, Model, Node, function_for
 from planish.frontends.onnx.wire import MOST_NESTING, TOO_DEEP
 
 MOST_NODES = 1_000_000
@@ -14,7 +14,7 @@ MOST_NODES = 1_000_000
 
 
 def check_support(model: Model) -> None:
-    survey = _Survey(model)
+    survey = _Survey(model.functions)
     count = survey.graph(model.graph, model.opsets, "", 0)
     if survey.unsupported:
         lines = [f"  {what}: {', '.join(nodes)}" for what, nodes in survey.unsupported.items()]
@@ -24,10 +24,10 @@ def check_support(model: Model) -> None:
 
 
 class _Survey:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, functions: Functions) -> None:
         self.unsupported: dict[str, dict[str, None]] = {}
         """For each operator, the nodes that use it."""
-        self._model = model
+        self._functions = functions
         self._sizes: dict[Function, int | None] = {}
 
     def graph(self, graph: Graph, opsets: Mapping[str, int], place: str, depth: int) -> int:
@@ -37,7 +37,7 @@ class _Survey:
         count = len(graph.nodes)
         for node in graph.nodes:
             count += sum(self.graph(inner, opsets, place, depth + 1) for inner in node.graphs)
-            if function := self._model.function_for(node, opsets):
+            if function := function_for(node, self._functions, opsets):
                 count += self._function(function, node.operator, depth + 1)
             elif what := _lack(node, opsets.get(node.domain)):
                 self.unsupported.setdefault(what, {})[f"node {node.label!r}{place}"] = None

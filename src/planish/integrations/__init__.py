@@ -1,0 +1,1 @@
+"""Interfaces of other projects, with planish behind them (private)."""

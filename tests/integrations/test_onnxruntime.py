@@ -1,0 +1,103 @@
+"""`planish.InferenceSession` beside the class that it stands in for."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from support.onnx_text import assert_same, parse
+
+import planish
+from planish.errors import InputError
+
+X = np.arange(6, dtype=np.float32).reshape(3, 2)
+
+
+@pytest.fixture(scope="module")
+def model():
+    model = parse("""example (float[batch, 2] x, float[2] w = {3, 4})
+        => (float[batch, 2] y, int64[2] shape, seq(float[1, 2]) rows) {
+        y = Mul(x, w) shape = Shape(x) rows = SplitToSequence(y)
+    }""")
+    model.producer_name, model.model_version, model.doc_string = "someone", 7, "An example."
+    onnx.helper.set_model_props(model, {"labels": "a,b"})
+    return model.SerializeToString()
+
+
+@pytest.fixture(scope="module")
+def sessions(model):
+    return planish.InferenceSession(model), onnxruntime.InferenceSession(model)
+
+
+@pytest.mark.parametrize("names", [None, [], ["shape", "y", "shape"]])
+@pytest.mark.parametrize("feeds", [{"x": X}, {"x": X.tolist()}, {"x": X, "w": X[1]}])
+def test_run(sessions, names, feeds):
+    assert_same(*(session.run(names, feeds) for session in sessions))
+
+
+def test_inputs_may_lie_anyhow_in_memory(sessions):
+    wide = np.arange(2000, dtype=np.float32).reshape(-1, 2)
+    unaligned = np.frombuffer(b"\0" + wide.tobytes(), np.float32, offset=1).reshape(wide.shape)
+    assert not unaligned.flags.aligned and not unaligned.flags.writeable
+    for x in (unaligned, wide[::-3], np.asfortranarray(wide), np.broadcast_to(wide[1], (9, 2))):
+        assert_same(sessions[0].run(["y"], {"x": x}), [x * np.float32([3, 4])])
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(wide)
+    assert_same(sessions[0].run(["y"], {"x": value}), [wide * np.float32([3, 4])])
+
+
+@pytest.mark.parametrize("getter", ["get_inputs", "get_outputs", "get_overridable_initializers"])
+def test_descriptions_of_ports(sessions, getter):
+    ours, theirs = ([(x.name, x.type, x.shape) for x in getattr(s, getter)()] for s in sessions)
+    assert ours == theirs
+
+
+def test_metadata(sessions):
+    ours, theirs = (session.get_modelmeta() for session in sessions)
+    assert vars(ours) == {name: getattr(theirs, name) for name in vars(ours)}
+
+
+@pytest.mark.parametrize("library", [planish, onnxruntime])
+def test_options_of_either_library_set_the_threads(model, tmp_path, library):
+    options = library.SessionOptions()
+    options.intra_op_num_threads = 3
+    options.graph_optimization_level = library.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    (tmp_path / "m.onnx").write_bytes(model)
+    session = planish.InferenceSession(tmp_path / "m.onnx", sess_options=options)
+    assert session._program._device.threads == 3
+    assert session.get_session_options() is options
+
+
+def test_a_provider_that_is_not_there_is_passed_over(model):
+    with pytest.warns(UserWarning, match="'CoreMLExecutionProvider' is not available"):
+        session = planish.InferenceSession(model, providers=[("CoreMLExecutionProvider", {})])
+    assert session.get_providers() == ["CPUExecutionProvider"]
+
+
+def test_unknown_names(sessions):
+    with pytest.raises(InputError, match="unknown output 'z'"):
+        sessions[0].run(["z"], {"x": X})
+    with pytest.raises(InputError, match="unknown input 'z'"):
+        sessions[0].run(None, {"x": X, "z": X})
+
+
+def test_importing_planish_loads_no_library():
+    script = "import planish, sys; assert not {'numpy', 'onnx', 'llvmlite'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_magika_identifies_files_as_it_does_on_onnxruntime(monkeypatch):
+    from magika import Magika
+
+    files = [Path(__file__), Path(__file__).parents[2] / "pyproject.toml", Path(sys.executable)]
+    want = Magika().identify_paths([path.resolve() for path in files])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", planish.InferenceSession)
+    magika = Magika()
+    got = magika.identify_paths([path.resolve() for path in files])
+    assert isinstance(magika._onnx_session, planish.InferenceSession)
+    assert [x.output.label for x in got] == [x.output.label for x in want]
+    assert got[0].output.label == "python"
+    assert [x.score for x in got] == pytest.approx([x.score for x in want], abs=1e-4)
