@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx.helper import np_dtype_to_tensor_dtype
 from support.onnx_models import agree, assert_same, noise, run, shaped
 
 from planish import PlanishError
@@ -127,3 +128,21 @@ def test_shapes_that_do_not_broadcast_are_named():
 def test_misuse_is_named(node, message):
     with pytest.raises(PlanishError, match=message):
         run(f"y = {node}", {"x": [1.0], "n": [1]})
+
+
+@pytest.mark.parametrize(
+    ("bits", "dtype"),
+    [
+        (np.uint16, np.float16),
+        (np.int16, ml_dtypes.bfloat16),
+        (np.uint8, ml_dtypes.float8_e4m3fn),
+        (ml_dtypes.uint4, ml_dtypes.float4_e2m1fn),
+    ],
+)
+def test_bit_casts_of_narrow_floats(bits, dtype):
+    codes = np.arange(2 ** ml_dtypes.iinfo(bits).bits).astype(bits)
+    with np.errstate(invalid="ignore"):
+        codes = codes[~np.isnan(codes.view(dtype))]
+    for x, y in [(codes, codes.view(dtype)), (codes.view(dtype), codes)]:
+        [got] = run(f"y = BitCast<to={np_dtype_to_tensor_dtype(y.dtype)}>(x)", {"x": x}, 26)
+        assert (got.dtype, got.tobytes()) == (y.dtype, y.tobytes())

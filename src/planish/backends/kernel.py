@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, Literal
 
-from planish.backends import narrow
-from planish.ir import dims, expr
+from planish.ir import dims, expr, narrow
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Cast, Expr, Load, Position, Value

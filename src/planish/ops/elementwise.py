@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from planish.errors import ModelError
-from planish.ir import dims, expr
+from planish.ir import dims, expr, narrow
 from planish.ir.dims import Dim, Shape
 from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr, Fault, Operand
@@ -161,19 +161,14 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 
 def bitcast(x: Tensor, dtype: DType) -> Tensor:
-    """Read the bits of each element as another type of the same width."""
+    """Read the bits of each element as another type of the same width.
+
+    A NaN of fewer than 32 bits may lose its payload.
+    """
     widths = {8 if each is DType.bool else each.bits for each in (x.dtype, dtype)}
     if len(widths) > 1:
         raise ModelError(f"cannot read the bits of {x.dtype} as {dtype}")
-    if DType.bool in (x.dtype, dtype):
-        return (
-            cast(bitcast(x, DType.uint8), dtype)
-            if x.dtype is not DType.bool
-            else bitcast(cast(x, DType.uint8), dtype)
-        )
-    if x.dtype.compute is not x.dtype or dtype.compute is not dtype:
-        raise ModelError(f"reading the bits of {x.dtype} as {dtype} is not supported")
-    return pointwise(lambda a: expr.bitcast(a, dtype), x, dtype=dtype)
+    return pointwise(lambda a: narrow.from_bits(narrow.to_bits(a, x.dtype), dtype), x, dtype=dtype)
 
 
 def where(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:

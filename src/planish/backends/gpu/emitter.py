@@ -13,7 +13,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any
 
-from planish.backends import narrow
 from planish.backends.gpu import arithmetic
 from planish.backends.gpu.arithmetic import type_name
 from planish.backends.gpu.writer import (
@@ -25,7 +24,7 @@ from planish.backends.gpu.writer import (
     power_of_two,
 )
 from planish.backends.kernel import offset_of
-from planish.ir import dims, expr, scalar
+from planish.ir import dims, expr, narrow, scalar
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Apply, Bitcast, Cast, Check, Const, Expr, Load, Position, Select

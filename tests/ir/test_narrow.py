@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from planish.backends import narrow
-from planish.ir import scalar
+from planish.ir import narrow, scalar
 from planish.ir.dtypes import DType
 from planish.ir.evaluator import evaluate
 from planish.ops.builder import Builder

@@ -42,6 +42,7 @@ class _Format:
 
 
 _FORMATS = {
+    DType.float16: _Format(10, bias=15, largest=0x7BFF, overflow=0x7C00, nan=0x7E00),
     DType.float4_e2m1fn: _Format(1, bias=1, largest=0x07, overflow=0x07, nan=None),
     DType.float6_e2m3fn: _Format(3, bias=1, largest=0x1F, overflow=0x1F, nan=None),
     DType.float6_e3m2fn: _Format(2, bias=3, largest=0x1F, overflow=0x1F, nan=None),
@@ -56,13 +57,27 @@ def storage(dtype: DType) -> DType:
     """Return the type to load and store in place of `dtype`: itself, unless it is emulated."""
     if dtype.compute is dtype or dtype is DType.float16:
         return dtype
-    return DType.uint16 if dtype.bits == 16 else DType.uint8
+    return _unsigned(dtype)
+
+
+def _unsigned(dtype: DType) -> DType:
+    return DType[f"uint{8 * dtype.itemsize}"]
 
 
 def decode(bits: Expr, dtype: DType) -> Expr:
     """Return the value, in `dtype.compute`, of what was loaded from `storage(dtype)`."""
-    if storage(dtype) is dtype:
-        return bits
+    return bits if storage(dtype) is dtype else from_bits(bits, dtype)
+
+
+def encode(x: Expr, dtype: DType) -> Expr:
+    """Round or wrap `x`, which is in `dtype.compute`, to the bits of `storage(dtype)`."""
+    return x if storage(dtype) is dtype else to_bits(x, dtype)
+
+
+def from_bits(bits: Expr, dtype: DType) -> Expr:
+    """Return the value, in `dtype.compute`, that the bits of an unsigned integer spell."""
+    if dtype.compute is dtype:
+        return cast(bits, dtype) if dtype is DType.bool else bitcast(bits, dtype)
     if dtype.is_integer:
         unused = 8 - dtype.bits
         return bitcast(bits << unused, dtype.compute) >> unused
@@ -76,10 +91,10 @@ def decode(bits: Expr, dtype: DType) -> Expr:
     return bitcast(word, DType.float32)
 
 
-def encode(x: Expr, dtype: DType) -> Expr:
-    """Round or wrap `x`, which is in `dtype.compute`, to the bits of `storage(dtype)`."""
-    if storage(dtype) is dtype:
-        return x
+def to_bits(x: Expr, dtype: DType) -> Expr:
+    """The inverse of `from_bits`; it rounds or wraps what `dtype` cannot hold."""
+    if dtype.compute is dtype:
+        return cast(x, DType.uint8) if dtype is DType.bool else bitcast(x, _unsigned(dtype))
     if dtype.is_integer:
         return bitcast(x, DType.uint8) & ((1 << dtype.bits) - 1)
     word = bitcast(x, _WORD)
@@ -89,7 +104,7 @@ def encode(x: Expr, dtype: DType) -> Expr:
         code = _encode_power_of_two(word)
     else:
         code = _encode_float(x, _FORMATS[dtype], dtype.bits)
-    return cast(code, storage(dtype))
+    return cast(code, _unsigned(dtype))
 
 
 def _rounded_shift(word: Expr, count: int) -> Expr:
