@@ -45,6 +45,19 @@ def test_top_k_is_stable(given):
     agree(f"y, i = TopK{given}(x, k)", {"x": few_values(7, 9)}, k=[1])
 
 
+@pytest.mark.parametrize("given", ["", "<largest=0>"])
+@pytest.mark.parametrize("most", [1, 2, 30])
+def test_top_k_of_at_most_a_constant(most, given):
+    nodes = f"n = Shape<start=1>(x) k = Min(n, most) y, i = TopK{given}(x, k)"
+    agree(nodes, *({"x": few_values(3, n)} for n in (500, 1, 29, 30, 31)), most=[most])
+
+
+def test_top_k_takes_nan_for_the_greatest():
+    x = [2.0, 1.0, np.inf, np.nan, 0.0, np.nan]
+    got = run("a, i = TopK(x, k) b, j = TopK<largest=0>(x, k)", {"x": x}, k=[3])
+    assert_same(got, [[np.nan, np.nan, np.inf], [3, 5, 2], [0.0, 1.0, 2.0], [4, 1, 0]])
+
+
 def test_top_k_by_attribute():
     agree("y, i = TopK<k=2>(x)", *shaped((3, 5), (1, 2)), opset=9)
 

@@ -38,6 +38,8 @@ class Kernel:
     op: Op | None = None
     """How a scan or a scatter combines. A scan or a sort runs along the last of `indices`."""
     descending: bool = False
+    needed: int | None = None
+    """How many of a sort's first results are read, if not all."""
     stored: DType | None = None
     """For a scan or a scatter, which must combine before they `narrow.encode`: the real type."""
 
@@ -61,7 +63,8 @@ def launches(node: Compute) -> list[Launch]:
         whole = replace(whole, indices=(*(index for index in axes if index is not last), last))
         if isinstance(node, Scan):
             return [_lower(node, replace(whole, kind="scan", op=node.op, stored=dtype))]
-        return [_lower(node, replace(whole, kind="sort", descending=node.descending))]
+        sort = replace(whole, kind="sort", descending=node.descending, needed=node.needed)
+        return [_lower(node, sort)]
     if isinstance(node, Scatter):
         target = Load(node.output, node.target, node.mask)
         updates = Kernel("scatter", node.over, target, node.update, op=node.op, stored=dtype)

@@ -109,6 +109,8 @@ class Sort(Compute):
 
     axis: int
     descending: bool
+    needed: int | None = None
+    """If given, only so many indices are read, and a back end may leave the rest undefined."""
 
 
 @dataclass(frozen=True, eq=False)

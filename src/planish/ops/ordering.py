@@ -18,10 +18,10 @@ from planish.ops.reduction import reduce
 from planish.ops.views import reshape, squeeze, strided, with_item
 
 
-def argsort(x: Tensor, axis: int, *, descending: bool = False) -> Tensor:
-    """NaN is the greatest."""
+def argsort(x: Tensor, axis: int, *, descending: bool = False, needed: int | None = None) -> Tensor:
+    """NaN is the greatest. With `needed`, indices after so many are undefined."""
     body = x[dims.axes(x.shape)]
-    node = Sort(Value(DType.int64, x.shape), body, axis_of(axis, x.rank), descending)
+    node = Sort(Value(DType.int64, x.shape), body, axis_of(axis, x.rank), descending, needed)
     return x.graph.emit(node)[0]
 
 
@@ -33,9 +33,15 @@ def top_k(x: Tensor, k: Dim, axis: int, *, largest: bool = True) -> tuple[Tensor
     if k == 1 and largest:
         indices = arg_extreme(Op.max, x, axis)
     else:
-        first = {axis: (0, dims.maximum(k, 0), 1)}
-        indices = strided(argsort(x, axis, descending=largest), first)
+        order = argsort(x, axis, descending=largest, needed=_upper_bound(k))
+        indices = strided(order, {axis: (0, dims.maximum(k, 0), 1)})
     return gather_elements(x, indices, axis), indices
+
+
+def _upper_bound(k: Dim) -> int | None:
+    """Exporters spell "at most 1000" as `min(1000, size)`."""
+    sides = k.children if isinstance(k, dims.Min) else (k,)
+    return next((max(side, 1) for side in sides if isinstance(side, int)), None)
 
 
 def arg_extreme(op: Op, x: Tensor, axis: int, *, keep: bool = True, last: bool = False) -> Tensor:

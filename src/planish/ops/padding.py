@@ -21,14 +21,14 @@ class Border(enum.Enum):
     reflect = enum.auto()
     wrap = enum.auto()
 
-    def source(self, i: Dim, size: Dim) -> Dim:
-        """Return the index that `i`, which may be out of range, takes its element from."""
+    def source(self, i: Dim, size: Dim, *, near: bool = False) -> Dim:
+        """Return the index that `i` takes its element from; `near` if one reflection is enough."""
         if self is Border.edge:
             return dims.minimum(dims.maximum(i, 0), size - 1)
         if self is Border.wrap:
             return dims.mod(i, size)
         period = dims.maximum(2 * size - 2, 0)
-        phase = dims.mod(i, period)
+        phase = dims.maximum(i, -i) if near else dims.mod(i, period)
         return dims.minimum(phase, period - phase)
 
 
@@ -59,8 +59,10 @@ def pad(
     def source(axis: int, i: Dim) -> Dim:
         if axis not in pads:
             return i
-        start = pads[axis][0]
-        return border.source(i - dims.maximum(start, 0), kept[axis]) - dims.minimum(start, 0)
+        start, size = pads[axis][0], kept[axis]
+        spare = size - 1 - dims.maximum(*pads[axis])
+        near = border is Border.reflect and graph.presume_nonnegative(spare)
+        return border.source(i - dims.maximum(start, 0), size, near=near) - dims.minimum(start, 0)
 
     return graph.map(shape, x.dtype, lambda *index: x[[source(*each) for each in enumerate(index)]])
 

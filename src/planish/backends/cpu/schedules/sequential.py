@@ -70,6 +70,7 @@ class _HeapSort:
     def __init__(self, scope: Scope, kernel: Kernel, place: Load, key: Expr) -> None:
         self.scope, self.place, self.key = scope, place, key
         self.along, self.descending = kernel.indices[-1], kernel.descending
+        self.needed = kernel.needed
 
     def slot(self, at: Dim) -> Load:
         return substitute(self.place, {self.along: at})
@@ -83,12 +84,20 @@ class _HeapSort:
         return _is_less(x, y) | (~_is_less(y, x) & expr.less(a, b))
 
     def run(self) -> None:
-        scope, length = self.scope, self.along.extent
+        scope, count = self.scope, self.along.extent
+        length = count if self.needed is None else dims.minimum(self.needed, count)
         with scope.loop(length) as (inner, at):
             inner.store(self.slot(at), inner[at])
         with scope.loop(length // 2) as (inner, step):
             root = length // 2 - 1 - step
             self.sift(inner, self.read(inner, root), root, length)
+        if length != count:
+            # The root is the last of those that are needed so far; most items do not displace it.
+            with (
+                scope.loop(count, length) as (inner, item),
+                inner.when(self.goes_before(item, self.read(inner, 0))) as displacing,
+            ):
+                self.sift(displacing, item, 0, length)
         with scope.loop(length - 1) as (inner, step):
             last = length - 1 - step
             item = self.read(inner, last)
