@@ -20,7 +20,7 @@ def model(nodes, functions="", opset=21):
 
 @pytest.fixture
 def scale_operator(monkeypatch):
-    monkeypatch.setitem(registry._decoders, ("local", "Scale"), [])
+    monkeypatch.setitem(registry._decoders, ("local", "Scale"), {})
 
     @registry.operator("Scale", domain="local")
     def scale(x: "Tensor", *, by: "float" = 10.0):

@@ -8,21 +8,24 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from planish.errors import ModelError
+from planish.frontends.decoders import building, check_arguments
+from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_size
 from planish.frontends.onnx import registry, schemas
-from planish.frontends.onnx.arguments import check_arguments
-from planish.frontends.onnx.model import Function, Functions, Graph, Node, Reference, function_for
+from planish.frontends.onnx.model import (
+    Function,
+    Functions,
+    Graph,
+    Node,
+    Reference,
+    function_for,
+)
 from planish.frontends.onnx.strings import decode_on_strings
-from planish.frontends.onnx.tensors import check_size
-from planish.frontends.onnx.wire import MOST_NESTING, TOO_DEEP
 from planish.ir.dtypes import DType
 from planish.ir.forms import Boxed, form_of
 from planish.ops import control
 from planish.ops.builder import Builder, Tensor
 
 _MOST_COPIES = 64
-
-_MISUSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-"""What a decoder raises on ranks, types and lengths that the specification rules out."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,8 @@ class Scope:
         return control.for_each_rank(x, rest)
 
     def add(self, node: Node) -> None:
-        outer, self.graph.origin = self.graph.origin, self.prefix + node.label
-        try:
+        given = (self.tensors[name] for name in node.inputs if name)
+        with building(self.graph, self.prefix, node.label, node.operator, given):
             results = self._decode(node)
             if any(node.outputs[len(results) :]):
                 raise ModelError(f"it has {len(results)} outputs, not {len(node.outputs)}")
@@ -81,17 +84,6 @@ class Scope:
                     check_size(tensor.shape)
                     tensor.value.name = tensor.value.name or name
                 self.tensors[name] = tensor
-        except ModelError as error:
-            raise ModelError(f"node {node.label!r} ({node.operator}): {error}") from error.__cause__
-        except _MISUSE as error:
-            given = (self.tensors[name] for name in node.inputs if name)
-            types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in given if x is not None)
-            raise ModelError(
-                f"node {node.label!r} ({node.operator}): cannot be built from ({types}) "
-                f"and its attributes: {type(error).__name__}: {error}"
-            ) from error
-        finally:
-            self.graph.origin = outer
 
     def _decode(self, node: Node) -> Sequence[Tensor | None]:
         inputs = [self.tensors[name] if name else None for name in node.inputs]

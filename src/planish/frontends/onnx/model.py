@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from planish.errors import InputError, ModelError
+from planish.frontends.files import Files, refuse_lfs_pointer
+from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_size
 from planish.frontends.onnx import registry, wire
-from planish.frontends.onnx.files import Files, refuse_lfs_pointer
-from planish.frontends.onnx.tensors import TensorReader, check_size, dtype_of, text
+from planish.frontends.onnx.tensors import TensorReader, dtype_of
+from planish.frontends.protobuf import text
+from planish.frontends.scheduling import in_order
 from planish.ir.dtypes import Array, Container, DType
 from planish.ir.signature import Port
 
@@ -149,8 +152,8 @@ class Reader:
         self._depth = 0
 
     def graph(self, graph: onnx.GraphProto, wanted: Sequence[str] | None = None) -> Graph:
-        if self._depth > wire.MOST_NESTING:
-            raise ModelError(wire.TOO_DEEP)
+        if self._depth > MOST_NESTING:
+            raise ModelError(TOO_DEEP)
         self._depth += 1
         nodes = [self._node(node) for node in graph.node]
         self._depth -= 1
@@ -270,25 +273,7 @@ def _schedule(
         if node not in needs:
             needs[node] = sources(node.uses, f"node {node.label!r}")
             pending += needs[node]
-    return _sorted([node for node in nodes if node in needs], needs), used
-
-
-def _sorted(nodes: Sequence[Node], needs: Mapping[Node, Sequence[Node]]) -> list[Node]:
-    """Keep the model's own order wherever it can run."""
-    done: dict[Node, None] = {}
-    for root in nodes:
-        path = {root: iter(needs[root])}
-        while path:
-            node = next(reversed(path))
-            need = next((need for need in path[node] if need not in done), None)
-            if need is None:
-                done[path.popitem()[0]] = None
-            elif need in path:
-                cycle = [each.label for each in path][list(path).index(need) :]
-                raise ModelError(f"the graph has a cycle, through the nodes {cycle[:8]}")
-            else:
-                path[need] = iter(needs[need])
-    return list(done)
+    return in_order([node for node in nodes if node in needs], needs), used
 
 
 def _port(info: onnx.ValueInfoProto) -> Port:

@@ -10,13 +10,12 @@ an array, and a graph as an `importer.Subgraph`.
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
 
-from planish.ops.builder import Builder, Tensor
+from planish.frontends.decoders import Decoder
+from planish.ops.builder import Builder
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,26 +37,8 @@ class Context:
     output_count: int
 
 
-@dataclass(frozen=True)
-class Decoder:
-    since: int
-    function: Callable[..., Any]
-    takes_strings: bool = False
-    takes_boxes: bool = False
-    """Sequences, optionals and maps."""
-
-    @cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
-
-    def decode(
-        self, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
-    ) -> list[Tensor]:
-        results = self.function(*inputs, **attributes)
-        return [results] if isinstance(results, Tensor) else list(results)
-
-
-_decoders: dict[tuple[str, str], list[Decoder]] = {}
+_decoders: dict[tuple[str, str], dict[int, Decoder]] = {}
+"""By domain and name, and then by the first opset."""
 
 
 def operator(
@@ -66,13 +47,13 @@ def operator(
     """Register a decoder for the opsets from `since` up to that of the next decoder."""
 
     def register(function: F) -> F:
-        decoder = Decoder(since, function, strings or boxes, boxes)
-        _decoders.setdefault((domain, name), []).append(decoder)
+        decoder = Decoder(function, strings or boxes, boxes)
+        _decoders.setdefault((domain, name), {})[since] = decoder
         return function
 
     return register
 
 
 def find(domain: str, name: str, opset: int) -> Decoder | None:
-    fitting = [decoder for decoder in _decoders.get((domain, name), ()) if decoder.since <= opset]
-    return max(reversed(fitting), key=lambda decoder: decoder.since, default=None)
+    versions = _decoders.get((domain, name), {})
+    return versions.get(max((since for since in versions if since <= opset), default=0))

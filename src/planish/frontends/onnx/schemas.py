@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from planish.errors import ModelError
-from planish.frontends.onnx.files import Files
+from planish.frontends.files import Files
 from planish.frontends.onnx.model import Function, Node, Reader
 from planish.frontends.onnx.registry import NEWEST_OPSETS
 from planish.frontends.onnx.tensors import TensorReader, element_type_of

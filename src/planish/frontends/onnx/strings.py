@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from planish.errors import ModelError
+from planish.frontends.decoders import Decoder
 from planish.frontends.onnx.model import Node
-from planish.frontends.onnx.registry import Decoder
 from planish.ir.dtypes import DType
 from planish.ops import strings
 from planish.ops.builder import Tensor

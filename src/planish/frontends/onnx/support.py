@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from planish.errors import ModelError
+from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_supported
 from planish.frontends.onnx import registry, schemas
-from planish.frontends.onnx.model import Function, Functions, Graph, Model, Node, function_for
-from planish.frontends.onnx.wire import MOST_NESTING, TOO_DEEP
-
-MOST_NODES = 1_000_000
-"""With each call counted anew, for a few functions that call each other can stand for billions."""
+from planish.frontends.onnx.model import (
+    Function,
+    Functions,
+    Graph,
+    Model,
+    Node,
+    function_for,
+)
 
 
 def check_support(model: Model) -> None:
     survey = _Survey(model.functions)
     count = survey.graph(model.graph, model.opsets, "", 0)
-    if survey.unsupported:
-        lines = [f"  {what}: {', '.join(nodes)}" for what, nodes in survey.unsupported.items()]
-        raise ModelError("\n".join(["the model has unsupported operators:", *lines]))
-    if count > MOST_NODES:
-        raise ModelError(f"the model has {count:,} nodes, past the limit of {MOST_NODES:,}")
+    check_supported(survey.unsupported, count)
 
 
 class _Survey:

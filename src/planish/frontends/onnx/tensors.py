@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from planish.errors import ModelError
-from planish.frontends.onnx.files import Files
+from planish.frontends.files import Files
+from planish.frontends.limits import check_size
 from planish.frontends.onnx.wire import IN_PLACE
+from planish.frontends.protobuf import text
 from planish.ir.dtypes import Array, DType
 
 if TYPE_CHECKING:
     import onnx
-
-MOST_ELEMENTS = 1 << 40
-MOST_AXES = 32
 
 FLOAT, INT32 = 1, 6
 """The element types that attributes default to."""
@@ -70,21 +68,6 @@ def dtype_of(element_type: int) -> DType:
 
 def element_type_of(dtype: DType) -> int:
     return next(number for number, each in ELEMENT_TYPES.items() if each is dtype)
-
-
-def check_size(shape: Sequence[object]) -> None:
-    """Refuse a shape that is past a limit whatever its symbolic sizes are."""
-    if len(shape) > MOST_AXES:
-        raise ModelError(f"a rank of {len(shape)} is past the limit of {MOST_AXES}")
-    sizes = [size for size in shape if isinstance(size, int)]
-    if min(sizes, default=0) < 0:
-        raise ModelError(f"shape {list(shape)} has a negative size")
-    if math.prod(size or 1 for size in sizes) > MOST_ELEMENTS:
-        raise ModelError(f"shape {list(shape)} is past the limit of 2**40 elements")
-
-
-def text(raw: bytes) -> str:
-    return raw.decode(errors="surrogateescape")
 
 
 class TensorReader:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +15,8 @@ from typing import TYPE_CHECKING, Any
 from google.protobuf.message import DecodeError
 
 from planish.errors import ModelError
+from planish.frontends.limits import MOST_NESTING, TOO_DEEP
+from planish.frontends.protobuf import SIZED, fields_in
 
 if TYPE_CHECKING:
     import onnx
@@ -23,13 +24,7 @@ if TYPE_CHECKING:
 IN_PLACE = "\0"
 """The location of external data that lies in the model's own bytes."""
 
-MOST_NESTING = 30
-"""How deep graphs and functions may be nested. Protobuf parses little more."""
-
-TOO_DEEP = f"graphs and functions are nested more than {MOST_NESTING} deep"
-
 _LEAST_LIFTED = 4096
-_VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 
 _WAYS_TO_TENSORS = {
     "model": {7: "graph", 25: "function"},
@@ -82,16 +77,16 @@ def _lean(data: memoryview, kind: str, start: int, end: int, depth: int) -> byte
         raise ModelError(TOO_DEEP)
     ways = _WAYS_TO_TENSORS[kind]
     parts: list[bytes | memoryview] = []
-    for number, head, body, tail in _fields(data, start, end):
+    for number, head, body, tail in fields_in(data, start, end):
         if tail - body >= _LEAST_LIFTED and number in ways:
             inner = _lean(data, ways[number], body, tail, depth + 1)
-            parts += [data[start:head], _varint(number << 3 | _SIZED), _varint(len(inner)), inner]
+            parts += [data[start:head], _varint(number << 3 | SIZED), _varint(len(inner)), inner]
             start = tail
     return b"".join([*parts, data[start:end]])
 
 
 def _lean_tensor(data: memoryview, start: int, end: int) -> bytes:
-    fields = list(_fields(data, start, end))
+    fields = list(fields_in(data, start, end))
     is_float = any(number == _DATA_TYPE and data[body] == _FLOAT for number, _, body, _ in fields)
     holders = (_RAW_DATA, _FLOAT_DATA) if is_float else (_RAW_DATA,)
     payloads = [field for field in fields if field[0] in holders]
@@ -104,38 +99,6 @@ def _lean_tensor(data: memoryview, start: int, end: int) -> bytes:
         external_data=[{"key": key, "value": str(value)} for key, value in entries.items()],
     )
     return b"".join([data[start:head], data[tail:end], pointer.SerializeToString()])
-
-
-def _fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """Yield each field's number, and where it starts, where its value starts and where it ends."""
-    while at < end:
-        key, body = _read_varint(data, at)
-        encoding = key & 7
-        if encoding == _SIZED:
-            size, body = _read_varint(data, body)
-            tail = body + size
-        elif encoding == _VARINT:
-            _, tail = _read_varint(data, body)
-        elif encoding in (_FIXED32, _FIXED64):
-            tail = body + (4 if encoding == _FIXED32 else 8)
-        else:
-            raise DecodeError
-        if key < 8:
-            raise DecodeError
-        if tail > end:
-            raise IndexError
-        yield key >> 3, at, body, tail
-        at = tail
-
-
-def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
-    value = shift = 0
-    while data[at] & 0x80:
-        value |= (data[at] & 0x7F) << shift
-        at, shift = at + 1, shift + 7
-        if shift > 63:
-            raise DecodeError
-    return value | data[at] << shift, at + 1
 
 
 def _varint(value: int) -> bytes:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from planish.errors import InputError
-from planish.frontends.onnx.files import refuse_lfs_pointer
+from planish.frontends.files import refuse_lfs_pointer
 from planish.ir.dtypes import Container
 from planish.ir.signature import Port
 from planish.tools.feeds import json_file

@@ -1,17 +1,18 @@
-"""Checks a node's inputs and attributes against the signature of its decoder."""
+"""Decoders: functions from a node's inputs and attributes, checked against their signatures."""
 
 from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from planish.errors import ModelError
-from planish.frontends.onnx.registry import Decoder
 from planish.ir.forms import Boxed
+from planish.ops.builder import Builder, Tensor
 
 _ADMITTED = {
     "bool": {"int"},
@@ -24,6 +25,48 @@ _ADMITTED = {
     "None": set(),
 }
 """For each annotation that is checked, the types of the attributes that it admits."""
+
+
+_MISUSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What a decoder raises on ranks, types and lengths that the specification rules out."""
+
+
+@dataclass(frozen=True)
+class Decoder:
+    function: Callable[..., Any]
+    takes_strings: bool = False
+    takes_boxes: bool = False
+    """Sequences, optionals and maps."""
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    def decode(
+        self, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+    ) -> list[Tensor]:
+        results = self.function(*inputs, **attributes)
+        return [results] if isinstance(results, Tensor) else list(results)
+
+
+@contextmanager
+def building(
+    graph: Builder, prefix: str, label: str, operator: str, inputs: Iterable[Tensor | None]
+) -> Iterator[None]:
+    """Make a node the origin of what is built, and name it in errors."""
+    outer, graph.origin = graph.origin, prefix + label
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"node {label!r} ({operator}): {error}") from error.__cause__
+    except _MISUSE as error:
+        types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in inputs if x is not None)
+        raise ModelError(
+            f"node {label!r} ({operator}): cannot be built from ({types}) "
+            f"and its attributes: {type(error).__name__}: {error}"
+        ) from error
+    finally:
+        graph.origin = outer
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,39 @@
+"""What no model may exceed, and the error for one that is not supported."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from planish.errors import ModelError
+
+MOST_ELEMENTS = 1 << 40
+MOST_AXES = 32
+
+MOST_NESTING = 30
+"""How deep graphs and functions may be nested. Protobuf parses little more."""
+
+TOO_DEEP = f"graphs and functions are nested more than {MOST_NESTING} deep"
+
+MOST_NODES = 1_000_000
+"""With each call counted anew, for a few functions that call each other can stand for billions."""
+
+
+def check_size(shape: Sequence[object]) -> None:
+    """Refuse a shape that is past a limit whatever its symbolic sizes are."""
+    if len(shape) > MOST_AXES:
+        raise ModelError(f"a rank of {len(shape)} is past the limit of {MOST_AXES}")
+    sizes = [size for size in shape if isinstance(size, int)]
+    if min(sizes, default=0) < 0:
+        raise ModelError(f"shape {list(shape)} has a negative size")
+    if math.prod(size or 1 for size in sizes) > MOST_ELEMENTS:
+        raise ModelError(f"shape {list(shape)} is past the limit of 2**40 elements")
+
+
+def check_supported(unsupported: Mapping[str, Iterable[str]], node_count: int) -> None:
+    """`unsupported` has, for each operator that is not supported, the nodes that use it."""
+    if unsupported:
+        lines = [f"  {what}: {', '.join(nodes)}" for what, nodes in unsupported.items()]
+        raise ModelError("\n".join(["the model has unsupported operators:", *lines]))
+    if node_count > MOST_NODES:
+        raise ModelError(f"the model has {node_count:,} nodes, past the limit of {MOST_NODES:,}")
