@@ -13,11 +13,22 @@ from planish.ir.dtypes import Array
 from planish.ir.expr import Value
 from planish.ir.graph import Graph, Segment
 
-Runner = Callable[[Mapping[Value, Any], Mapping[Symbol, int]], Sequence[Any]]
-"""Runs a segment: takes the tensors and sizes so far, returns new tensors for its results.
 
-A tensor may be a C-contiguous NumPy array on any device. It may be called from many threads.
-"""
+class Runner(Protocol):
+    """Runs a segment, from any number of threads.
+
+    A tensor may be a C-contiguous NumPy array on any device.
+    """
+
+    def __call__(
+        self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int], /
+    ) -> Sequence[Any]:
+        """Take the tensors and sizes so far; return new tensors for the segment's results."""
+
+    def time_nodes(
+        self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int], /
+    ) -> Sequence[float]:
+        """Return the seconds that each of the segment's nodes takes in such a call."""
 
 
 class Code(Protocol):

@@ -13,7 +13,7 @@ from typing import Any
 
 from planish.backends.cache import Cache, key_of
 from planish.backends.gpu.emitter import is_size
-from planish.backends.gpu.hardware import Binary, Hardware, seconds_of
+from planish.backends.gpu.hardware import Binary, Hardware
 from planish.backends.gpu.schedules import plans_for
 from planish.backends.gpu.writer import LENGTH, SPLITS, Job, Plan, Sizes, Source
 from planish.backends.kernel import Kernel
@@ -24,7 +24,6 @@ from planish.ir.terms import walk
 
 _NARROW_LIMIT = (1 << 31) - (1 << 20)
 """Leaves room for the lanes past an extent."""
-_LAUNCHES_PER_RACE = 8
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class Choices:
         plans = self._plans[job]
         settle = partial(self._settled, sizes=sizes, length=length)
         if len(plans) > 1 and not kernel.symbols and not job.target.interpreted:
-            winner = min(plans, key=lambda plan: self._seconds(ready(settle(plan))))
+            winner = min(plans, key=lambda plan: self._hardware.seconds(ready(settle(plan))))
             self._winners.put(self._key(plans), str(plans.index(winner)).encode())
             plans = self._plans[job] = [winner]
         return settle(min(plans, key=lambda plan: plan.cost(sizes)))
@@ -94,13 +93,6 @@ class Choices:
             for r in plan.routines
         )
         return Call(tuple(steps), value(plan.scratch_bytes))
-
-    def _seconds(self, launch: Callable[[], None]) -> float:
-        def repeatedly() -> None:
-            for _ in range(_LAUNCHES_PER_RACE):
-                launch()
-
-        return seconds_of(self._hardware.record(repeatedly))
 
 
 def _reach(kernel: Kernel, sizes: Sizes) -> int:

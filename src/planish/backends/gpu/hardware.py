@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ Binary = Callable[[int, Sequence[Any], Sequence[int]], None]
 Work = Callable[[], None]
 
 _capturing = threading.Lock()
+_LAUNCHES_PER_TIMING = 8
 
 
 class Hardware:
@@ -37,6 +39,12 @@ class Hardware:
     def record(self, work: Work) -> Work:
         """Return a quick way to launch the same kernels again, on the same addresses."""
         return work
+
+    def seconds(self, work: Work) -> float:
+        """Return how long some launches take, which may be made many times."""
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
 
     def words_on_host(self, count: int) -> Any:
         """Return zeros that kernels can write, and that the host can read after `finish`."""
@@ -100,6 +108,13 @@ class Card(Hardware):
                 graph.capture_end()
         replay: Work = graph.replay
         return replay
+
+    def seconds(self, work: Work) -> float:
+        def repeatedly() -> None:
+            for _ in range(_LAUNCHES_PER_TIMING):
+                work()
+
+        return seconds_of(self.record(repeatedly)) / _LAUNCHES_PER_TIMING
 
     def words_on_host(self, count: int) -> Any:
         return torch.zeros(count, dtype=torch.int32, pin_memory=True)

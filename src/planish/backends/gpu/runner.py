@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -107,10 +107,28 @@ class _Runner:
             for value, result in zip(self.segment.results, results, strict=True)
         ]
 
+    def time_nodes(self, given: Mapping[Value, Any], sizes: Sizes) -> list[float]:
+        seconds: dict[object, float] = dict.fromkeys(self.segment.nodes, 0.0)
+
+        def timed(launch: Launch, work: Work) -> None:
+            seconds[launch.node] += self.hardware.seconds(work)
+
+        with self.turns.take(self.weights.values(), self._own_memory()), reporting_memory():
+            self._step_through([], [given[value] for value in self.fed], sizes, timed)
+            self.hardware.finish()
+            self.faults.zero_()  # A scatter that is repeated may add up to a bad index.
+        return list(seconds.values())
+
     def _own_memory(self) -> Iterator[Any]:
         yield from (self.arena, self.counters)
 
-    def _step_through(self, calls: list[Call], inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+    def _step_through(
+        self,
+        calls: list[Call],
+        inputs: Sequence[Any],
+        sizes: Sizes,
+        run: Callable[[Launch, Work], None] = lambda _, work: work(),
+    ) -> list[Any]:
         """Each tensor lives only while it is needed. Fills `calls` if it is empty."""
         live = self.weights | dict(zip(self.fed, inputs, strict=True))
         last_use = {value: x for x in self.code.launches for value in x.values}
@@ -125,7 +143,7 @@ class _Runner:
             if number == len(calls):
                 length = live[output].numel()
                 calls.append(self.code.choices.call(launch.kernel, sizes, length, ready))
-            ready(calls[number])()
+            run(launch, ready(calls[number]))
             for value in launch.values:
                 if last_use[value] is launch and value not in results:
                     del live[value]
