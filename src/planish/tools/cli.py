@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import io
 import os
 import sys
@@ -12,10 +13,11 @@ from collections.abc import Sequence
 
 from planish.errors import PlanishError
 from planish.tools import options
-from planish.tools.commands import run
+from planish.tools.engines.job import EngineError
 from planish.tools.status import Status
 
-COMMANDS = {"run": run}
+COMMANDS = ("run", "verify", "bench", "inspect")
+"""Each is a module of `planish.tools.commands`."""
 
 _EPILOG = """\
 example:
@@ -27,14 +29,14 @@ exit status: 0 for success, 1 for a check that failed, 2 for bad input,
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        arguments = _parser().parse_args(argv)
+        arguments = _parser(sys.argv[1:] if argv is None else argv).parse_args(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model's names can be anything.
     try:
         options.recover_model(arguments)
-        status: Status = COMMANDS[arguments.command].main(arguments)
+        status: Status = arguments.main(arguments)
         sys.stdout.flush()
         return status
     except BrokenPipeError:
@@ -42,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return Status.broken_pipe
     except (PlanishError, OSError, MemoryError) as error:
         print(f"planish: error: {_explain(error)}", file=sys.stderr)
-        return Status.bad_input
+        return Status.reference_failed if isinstance(error, EngineError) else Status.bad_input
     except KeyboardInterrupt:
         return Status.interrupted
     except Exception:
@@ -57,7 +59,7 @@ def _explain(error: Exception) -> str:
     return f"out of memory: {error}" if isinstance(error, MemoryError) else str(error)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     # An abbreviated flag would stop working when a new flag came to share its prefix.
     style = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
     parser = argparse.ArgumentParser(
@@ -68,7 +70,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=options.Version)
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, command in COMMANDS.items():
+    # Only the command that is to run is imported.
+    for name in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
+        command = importlib.import_module(f"planish.tools.commands.{name}")
         description = str(command.__doc__)
         subparser = subparsers.add_parser(
             name,
@@ -77,5 +81,6 @@ def _parser() -> argparse.ArgumentParser:
             epilog="examples:\n" + textwrap.indent(command.EXAMPLES, "  "),
             **style,  # type: ignore[arg-type]
         )
+        subparser.set_defaults(main=command.main)
         command.configure(subparser)
     return parser

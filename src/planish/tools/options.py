@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
+import contextlib
+import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from planish.errors import InputError
+from planish.ir.signature import Source
+from planish.tools.feeds.files import read_inputs
+from planish.tools.feeds.generation import make_inputs
+from planish.tools.versions import version_of
 
 
 class Version(argparse.Action):
@@ -22,13 +28,6 @@ class Version(argparse.Action):
         parser.exit()
 
 
-def version_of(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown"
-
-
 def at_least(least: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
         if int(text) < least:
@@ -36,6 +35,13 @@ def at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return integer
+
+
+def not_negative(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number, zero or more, not {text!r}")
 
 
 def writable(text: str) -> Path:
@@ -68,8 +74,36 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="PATH",
-        help=".npz, .json, a test_data_set folder, or [NAME=]FILE.npy for each input",
+        help=".npz, .json, a test_data_set folder, or [NAME=]FILE.npy for each input "
+        "(default: inputs are made up)",
     )
+    parser.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="NAME=SIZES",
+        help="for made-up inputs: an input's shape (ids=1,128) or a dimension's size (batch=8)",
+    )
+    parser.add_argument(
+        "--seed", type=at_least(0), default=0, metavar="N", help="for made-up inputs (default: 0)"
+    )
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    match = re.fullmatch(r"(.+)=[\[(]?((?:\d+ *[,x]? *)*+)[\])]?", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like ids=1,128 or batch=8")
+    return match[1], tuple(map(int, re.findall(r"\d+", match[2])))
+
+
+def inputs_from(arguments: argparse.Namespace, source: Source, batch: int = 1) -> dict[str, Any]:
+    """Return the inputs that the flags of `add_inputs` ask for."""
+    if not arguments.inputs:
+        return make_inputs(source, dict(arguments.shape), batch, arguments.seed)
+    if arguments.shape:
+        raise InputError("--shape is for made-up inputs, so it cannot go with --inputs")
+    return read_inputs(arguments.inputs, source.inputs, source.overridable)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

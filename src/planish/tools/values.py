@@ -11,6 +11,7 @@ import numpy as np
 
 from planish.ir.dtypes import Array, DType
 from planish.ir.signature import Port
+from planish.tools.text import printable
 
 
 def tensors_in(values: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
@@ -34,6 +35,11 @@ def describe(dtype: np.dtype[Any] | None, shape: Sequence[int | str | None] | No
     name = "?" if dtype is None else "string" if dtype.kind in "OUST" else dtype.name
     sizes = ["..."] if shape is None else ["?" if size is None else str(size) for size in shape]
     return f"{name}[{', '.join(sizes)}]"
+
+
+def describe_all(values: Mapping[str, Any]) -> str:
+    tensors = (f"{name} {describe(x.dtype, x.shape)}" for name, x in tensors_in(values))
+    return printable(", ".join(tensors))
 
 
 def describe_port(port: Port) -> str:

@@ -6,16 +6,18 @@ Prints a line about each output, and with --output saves them all.
 from __future__ import annotations
 
 import argparse
+import sys
 
 import numpy as np
 
 import planish
+from planish.frontends import read
 from planish.ir.dtypes import Array
 from planish.tools import options
-from planish.tools.feeds.files import read_inputs
+from planish.tools.spinner import busy
 from planish.tools.status import Status
 from planish.tools.text import table
-from planish.tools.values import describe, save_npz, tensors_in, widened
+from planish.tools.values import describe, describe_all, save_npz, tensors_in, widened
 
 EXAMPLES = """\
 planish run model.onnx --inputs in.npz --output out.npz
@@ -34,8 +36,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> Status:
-    program = planish.compile(arguments.model, arguments.device, threads=arguments.threads)
-    results = program.run(read_inputs(arguments.inputs, program.inputs))
+    with busy("compiling"):
+        feeds = options.inputs_from(arguments, read(arguments.model, None, None))
+        program = planish.compile(arguments.model, arguments.device, threads=arguments.threads)
+        results = program.run(feeds)
+    if feeds and not arguments.inputs:
+        print(f"planish: no --inputs, so made up {describe_all(feeds)}", file=sys.stderr)
     if arguments.output:
         save_npz(arguments.output, results)
     rows = [(name, describe(x.dtype, x.shape), _glimpse(x)) for name, x in tensors_in(results)]

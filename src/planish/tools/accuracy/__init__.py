@@ -1,0 +1,1 @@
+"""Whether two engines agree, and if not, where they part."""

@@ -1,0 +1,88 @@
+"""How far apart two right answers may be.
+
+That depends on the coarsest arithmetic on the way to an output, not on the output's own type:
+many float16 models end in a Cast to float32.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from planish.ir.dtypes import Array, DType
+from planish.ir.expr import Value
+from planish.ir.graph import Graph, Node
+from planish.tools.graphs import nested_in
+
+_RELATIVE = {
+    "exact": 0.0,
+    "float64": 1e-9,
+    "float32": 1e-4,
+    "float16": 1e-2,
+    "quantised": 5e-2,
+    "bfloat16": 8e-2,
+}
+_MASKS_BELOW = -9000
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element may be off by `atol + rtol * |expected|`. What is None suits the `arithmetic`."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    arithmetic: str = "exact"
+
+    def bounds(self, expected: Array) -> tuple[float, float]:
+        """Return rtol and atol. Sums cancel, so a small element has the error of a large one."""
+        rtol = _RELATIVE[self.arithmetic] if self.rtol is None else self.rtol
+        return rtol, rtol * _magnitude(expected) if self.atol is None else self.atol
+
+
+def _magnitude(array: Array) -> float:
+    """Return the largest finite magnitude, but for a mask's fill, which would hide any error."""
+    finite = array[np.isfinite(array)]
+    if (least := finite.min(initial=0)) < _MASKS_BELOW:
+        finite = finite[finite > least * 0.99]
+    return float(np.abs(finite).max(initial=0))
+
+
+def tolerances_for(graph: Graph, asked: Tolerance) -> list[Tolerance]:
+    """Return one for each output."""
+    coarsest = dict.fromkeys(graph.inputs, "exact")
+    _spread(graph, coarsest)
+    return [
+        replace(asked, arithmetic=_coarser(coarsest.get(value, "exact"), _own(value.dtype)))
+        if value.dtype.is_float
+        else asked
+        for value in graph.outputs
+    ]
+
+
+def _spread(graph: Graph, coarsest: dict[Value, str]) -> None:
+    """Add each value that depends on an input. Work on weights alone is as good as exact."""
+    for node in graph.nodes:
+        sources = list(node.inputs)
+        for inner in nested_in(node):
+            coarsest |= dict.fromkeys(inner.inputs, "exact")
+            _spread(inner, coarsest)
+            sources += inner.outputs
+        if before := [coarsest[value] for value in sources if value in coarsest]:
+            for value in node.outputs:
+                coarsest[value] = _coarser(*before, _rounding(node, value))
+
+
+def _rounding(node: Node, value: Value) -> str:
+    """A hair's difference before a rounding to 8 bits is a whole step after it."""
+    is_code = value.dtype.bits <= 8 and value.dtype is not DType.bool
+    from_floats = any(source.dtype.is_float for source in node.inputs)
+    return "quantised" if is_code and from_floats else _own(value.dtype)
+
+
+def _own(dtype: DType) -> str:
+    return dtype.name if dtype.name in _RELATIVE else "exact"
+
+
+def _coarser(*kinds: str) -> str:
+    return max(kinds, key=_RELATIVE.__getitem__)

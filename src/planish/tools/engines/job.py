@@ -1,0 +1,35 @@
+"""What every engine is asked, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from planish.errors import PlanishError
+
+
+class EngineError(PlanishError):
+    """An engine could not run a model, which says nothing against planish or the model."""
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    """A path."""
+    outputs: tuple[str, ...] | None = None
+    """As for `planish.compile`."""
+    device: str = "cpu"
+    threads: int | None = None
+    optimise: bool = True
+
+
+class Result(NamedTuple):
+    outputs: dict[str, Any]
+    hazards: tuple[str, ...] = ()
+    """Where the first overflow and the first NaN arise, if the engine can tell."""
+
+
+Feeds: TypeAlias = Mapping[str, Any]
+Session: TypeAlias = Callable[[Feeds], Result]
+"""A loaded model. It is fed just the inputs that the job's outputs need."""

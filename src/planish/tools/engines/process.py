@@ -1,0 +1,114 @@
+"""An engine in a process of its own, so that its crash, its memory and its threads are its own."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from multiprocessing import Pipe
+from typing import Any, Self
+
+from planish.tools.engines.catalogue import ENGINES, OTHER_FORMATS
+from planish.tools.engines.job import EngineError, Feeds, Job, Result
+from planish.tools.versions import version_of
+
+_LONGEST_REASON = 400
+
+
+class EngineProcess:
+    """Whatever goes wrong with a reference is an EngineError. Use it in a `with`."""
+
+    def __init__(self, name: str, environment: Mapping[str, str] | None = None) -> None:
+        if name in OTHER_FORMATS:
+            raise EngineError(
+                f"{name} cannot run this model: it runs only {OTHER_FORMATS[name]}, which planish "
+                "does not read. For an ONNX model, use onnxruntime or float64"
+            )
+        self.name, self._engine = name, ENGINES[name]
+        if not self._engine.is_installed:
+            raise EngineError(f"{name} is not installed; try: pip install {self._engine.package}")
+        self.version = version_of(self._engine.package)
+        self.optimiser_failure: str | None = None
+        """Why its optimisations are off. They stay so."""
+        self.startup_seconds = 0.0
+        self._environment = {"PYTHONPATH": os.pathsep.join(sys.path), **(environment or {})}
+        self._child: _Child | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._child is not None:
+            self._child.stop()
+            self._child = None
+
+    def run(self, job: Job, feeds: Feeds) -> Result:
+        """Load a model and run it once. If that fails, try again with optimisations off."""
+        if job.optimise and self._engine.has_optimiser and self.optimiser_failure is None:
+            try:
+                return self._load(job, feeds)
+            except EngineError as failure:
+                result = self._load(replace(job, optimise=False), feeds)
+                self.optimiser_failure = f"{failure}; it ran with its optimisations off"
+                return result
+        return self._load(replace(job, optimise=False), feeds)
+
+    def time(self, seconds: float) -> list[float]:
+        """Return the latencies of repeating the last run for about so long."""
+        latencies: list[float] = self._ask("time", seconds)
+        return latencies
+
+    def peak_bytes(self) -> int:
+        return int(self._ask("peak_bytes"))
+
+    def _load(self, job: Job, feeds: Feeds) -> Result:
+        answer: tuple[Result, float] = self._ask("load", self.name, job, dict(feeds))
+        result, self.startup_seconds = answer
+        return result
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        child = self._child = self._child or _Child(self._environment)
+        try:
+            child.connection.send((method, arguments))
+            answer, error = child.connection.recv()
+        except (EOFError, OSError):
+            answer, error = None, RuntimeError(child.last_words())
+            self.__exit__()
+        if error is None:
+            return answer
+        if self.name == "planish":
+            raise error
+        reason = " ".join(str(error).split())[:_LONGEST_REASON]
+        raise EngineError(f"{self.name} could not run the model: {reason}")
+
+
+class _Child:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.connection, theirs = Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "planish.tools.engines.worker", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **environment},
+            )
+
+    def last_words(self) -> str:
+        code = self._process.wait()
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        return ": ".join([f"its process crashed ({cause})", *lines[-1:]])
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self.connection.close()
+        self._log.close()

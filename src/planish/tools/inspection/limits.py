@@ -1,0 +1,108 @@
+"""Measures how fast a device can compute and read, with generated code."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from planish.backends.cpu import abi, objects
+from planish.backends.cpu.device import CpuDevice
+from planish.backends.cpu.llvm import I64, PTR, Module, Type, constant
+from planish.backends.cpu.target import Target
+from planish.backends.device import Device
+from planish.ir import dims
+from planish.ir.assumptions import Assumptions
+from planish.ir.dtypes import DType
+from planish.ir.graph import Compute, Graph
+from planish.ir.reductions import Dot, reductions_in
+from planish.ir.scalar import Op
+from planish.ops.builder import Builder, Tensor
+from planish.ops.linear import matmul
+from planish.ops.reduction import reduce
+from planish.passes.pipeline import optimise
+from planish.runtime.variant import Variant
+from planish.tools.graphs import all_nodes
+from planish.tools.inspection.profile import Cost, profile
+
+_STREAM_SHAPE = (1 << 14, 1 << 12)
+"""256 MiB of float32, to be well past the caches."""
+_MATRIX_SIDE = 4096
+_FMA_STEPS = 1 << 22
+_TRIES = 7
+
+
+@dataclass(frozen=True)
+class Limits:
+    operations_per_second: float
+    bytes_per_second: float
+
+    def share(self, cost: Cost) -> tuple[float, str]:
+        """Return how near a kernel comes to the limit that binds it, and which that is."""
+        computing = cost.operations / self.operations_per_second
+        moving = cost.bytes / self.bytes_per_second
+        return max(computing, moving) / cost.seconds, "compute" if computing > moving else "memory"
+
+
+def measure_limits(device: Device, graph: Graph) -> Limits:
+    """A GPU's peak is that of a large product, in the type that most of the graph's have."""
+    builder = Builder()
+    rows = builder.input("x", DType.float32, _STREAM_SHAPE)
+    stream = _cost_of(reduce(Op.add, rows, [1], keep=False), device)
+    if isinstance(device, CpuDevice):
+        return Limits(_fma_peak(device), stream.bytes / stream.seconds)
+    matrix = Builder().input("x", _usual_precision(graph), [_MATRIX_SIDE] * 2)
+    product = _cost_of(matmul(matrix, matrix), device)
+    return Limits(product.operations / product.seconds, stream.bytes / stream.seconds)
+
+
+def _usual_precision(graph: Graph) -> DType:
+    kernels = (node for node in all_nodes(graph) if isinstance(node, Compute))
+    used = [r.precision for n in kernels for r in reductions_in(*n.terms) if isinstance(r, Dot)]
+    return max(used, key=used.count, default=DType.float32)
+
+
+def _cost_of(result: Tensor, device: Device) -> Cost:
+    """Return the cost of the longest kernel."""
+    graph = optimise(result.graph.finish([result]), device.before_fusion, device.after_fusion)
+    feeds = {x.name: np.ones([*map(dims.estimate, x.shape)], x.dtype.numpy) for x in graph.inputs}
+    costs = profile(Variant(graph, Assumptions(), device), feeds).costs
+    return max(costs.values(), key=lambda cost: cost.seconds)
+
+
+def _fma_peak(device: CpuDevice) -> float:
+    """The best of several tries, as other work on the machine only ever slows it."""
+    target = device.target
+    source, operations_per_step = _fma_loop(target)
+    address = objects.load([source], target)[source]
+    loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
+
+    def spin(_: int) -> None:
+        numbers = np.ones(target.registers * target.lanes(), np.float32)
+        loop(numbers.ctypes.data, _FMA_STEPS)
+
+    times = []
+    with ThreadPoolExecutor(device.threads) as pool:
+        for _ in range(_TRIES):
+            start = time.perf_counter()
+            list(pool.map(spin, range(device.threads)))
+            times.append(time.perf_counter() - start)
+    return device.threads * _FMA_STEPS * operations_per_step / min(times)
+
+
+def _fma_loop(target: Target) -> tuple[str, int]:
+    """Return `void kernel(numbers, steps)`, whose chains of multiply-adds fill the registers."""
+    module, vector, chains = Module(), Type("float", target.lanes()), target.registers - 2
+    with module.function(abi.KERNEL_NAME, PTR, I64) as (top, (numbers, steps)):
+        places = [top.offset(numbers, chain * target.vector_bytes) for chain in range(chains)]
+        totals = [top.variable(top.load(vector, place)) for place in places]
+        half = constant(0.5, vector)
+        with top.loop(0, steps) as (body, _):
+            for total in totals:
+                total.set(body, body.fma(total.get(body), half, half))
+        for total, place in zip(totals, places, strict=True):
+            top.store(total.get(top), place)
+    return str(module), 2 * chains * target.lanes()

@@ -1,0 +1,64 @@
+"""A model as its file has it, which can be told even if it cannot be compiled."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from planish.errors import ModelError
+from planish.frontends import read
+from planish.frontends.onnx.model import Graph, Node, load
+from planish.ir.signature import Port
+
+
+@dataclass(frozen=True)
+class Outline:
+    path: str
+    format: str
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    weight_bytes: int
+    counts: Mapping[str, int]
+    """Of each operator, the commonest first."""
+    operators: Mapping[str, str]
+    """By the node's name."""
+    unsupported: str | None
+
+    @staticmethod
+    def of(path: str) -> Outline:
+        model, unsupported = load(path), None
+        try:
+            read(path, None, None)
+        except ModelError as error:
+            unsupported = str(error)
+        graph, graphs = model.graph, list(_graphs(model.graph))
+        nodes = [node for each in graphs for node in each.nodes]
+        opsets = (f"{domain or 'opset'} {version}" for domain, version in model.opsets.items())
+        return Outline(
+            path,
+            f"ONNX ({', '.join(opsets)})",
+            [port for port in graph.inputs if port.name not in graph.weights],
+            graph.outputs,
+            sum(array.nbytes for each in graphs for array in each.weights.values()),
+            dict(Counter(map(_operator, nodes)).most_common()),
+            {node.label: node.operator for node in nodes},
+            unsupported,
+        )
+
+    def operator_of(self, origin: str) -> str:
+        """A node inside a function is named after the call, then a slash, then itself."""
+        while origin and origin not in self.operators:
+            origin = origin.rpartition("/")[0]
+        return self.operators.get(origin, "?")
+
+
+def _graphs(graph: Graph) -> Iterator[Graph]:
+    yield graph
+    for node in graph.nodes:
+        for inner in node.graphs:
+            yield from _graphs(inner)
+
+
+def _operator(node: Node) -> str:
+    return f"{node.domain}.{node.operator}" if node.domain else node.operator

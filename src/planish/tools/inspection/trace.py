@@ -1,0 +1,33 @@
+"""A profile in Chrome's trace format, for Perfetto or chrome://tracing."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from planish.tools.inspection.plan import Plan
+from planish.tools.inspection.profile import Profile
+
+
+def write_trace(path: Path, plan: Plan, profile: Profile) -> None:
+    """The kernels lie end to end; what the host does between them is not shown."""
+    steps = {step.node: step for step in plan.kernels}
+    events: list[dict[str, Any]] = []
+    start = 0.0
+    for span in profile.spans:
+        step, duration = steps[span.node], span.seconds * 1e6
+        events.append(
+            {
+                "name": f"{step.number} {step.operators or step.kind}",
+                "cat": step.kind,
+                "ph": "X",
+                "ts": start,
+                "dur": duration,
+                "pid": 1,
+                "tid": 1,
+                "args": {"result": step.result, "nodes": list(step.origins)},
+            }
+        )
+        start += duration
+    path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))

@@ -1,0 +1,1 @@
+"""How fast engines are, and whether planish has become slower."""
