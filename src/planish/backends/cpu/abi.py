@@ -7,7 +7,7 @@ every call of one shape; `bases` holds what differs from call to call.
 import enum
 
 KERNEL_NAME = "kernel"
-SCRATCH_BYTES = 2 << 20
+SCRATCH_BYTES = 4 << 20
 """For each thread."""
 ZERO_BYTES = 16 << 10
 

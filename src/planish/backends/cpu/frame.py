@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -76,6 +76,6 @@ def kernel_frame(
 
 def fixed_places(
     scope: Scope, position: Dim, indices: Sequence[dims.Index]
-) -> Mapping[dims.Index, Dim]:
+) -> dict[dims.Index, Dim]:
     """Like `dims.spread`, but each index is computed now and stays plain in what uses it."""
     return {i: scope.fixed(at, i.extent) for i, at in dims.spread(position, indices).items()}

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from planish.backends.cpu import winograd
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.tiles import Tile
 from planish.backends.kernel import by_falling_stride
@@ -45,11 +46,15 @@ class _Packer:
     def _legal(self, dot: Dot, axes: Sequence[Index]) -> Expr:
         batch, rows, columns = dot.roles(axes)
         is_narrow = dims.estimate(dims.extent_of(columns)) < _FEWEST_COLUMNS
+        is_weight = self.stager.is_weight(dot.right)
         # With one row, packing on each call would cost more than the product.
-        if is_narrow or not (rows or self.stager.is_weight(dot.right)):
+        if is_narrow or not (rows or is_weight):
             return dot.spelled_out()
         left, over = self._readable(dot.left, dot.over, [*batch, *rows])
-        return Dot(tuple(over), left, self._panels(dot.right, batch, columns, over), dot.precision)
+        packed = Dot(
+            tuple(over), left, self._panels(dot.right, batch, columns, over), dot.precision
+        )
+        return winograd.where_it_pays(packed, axes, self.stager) if is_weight else packed
 
     def _panels(
         self, right: Expr, batch: Sequence[Index], columns: Sequence[Index], over: Sequence[Index]

@@ -73,11 +73,17 @@ class Scope:
 
     def fixed(self, dim: Dim, extent: Dim) -> Dim:
         """Compute `dim`, which lies in [0, extent), and return it as one plain index."""
-        if isinstance(dim, int | Index):
-            return dim
+        if extent == 1 or isinstance(dim, int | Index):
+            return 0 if extent == 1 else dim
         index = Index(next(self.frame.numbers), extent)
         self.bind(index, self[dim])
         return index
+
+    def given(self, name: Given, reg: Reg) -> Scope:
+        """Return a scope at this same place in which `name` has a value."""
+        scope = self.inside(self.block)
+        scope.bind(name, reg)
+        return scope
 
     def inside(self, block: Block, *, sealed: bool = False) -> Scope:
         """Nothing is hoisted out of a sealed scope, which is for code that seldom runs."""
@@ -98,6 +104,14 @@ class Scope:
             scope, index = self.inside(block), Index(next(self.frame.numbers), extent)
             scope.bind(index, counter)
             yield scope, index
+
+    def steps(self, count: int, most_unrolled: int) -> Iterator[tuple[Scope, Dim]]:
+        """Like `loop`, but a short one is unrolled."""
+        if count <= most_unrolled:
+            yield from ((self, step) for step in range(count))
+        else:
+            with self.loop(count) as step:
+                yield step
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[Scope]:
@@ -302,6 +316,11 @@ class Scope:
         if mask is not None and mask.type.lanes == pointer.type.lanes == 1:
             pointer, mask = b.select(mask, pointer, self.frame.zeros), None
         return arithmetic.widen(b, b.load(type_, pointer, mask), place.value.dtype)
+
+    def load_from(self, pointer: Reg, place: Load) -> Reg:
+        """Load from a buffer that starts wherever `pointer` says."""
+        self.frame.pointers[place.value] = pointer
+        return self.inside(self.block, sealed=True).load(place)
 
     def store(self, place: Load, x: Reg) -> None:
         b, (pointer, type_) = self.block, self._access(place)

@@ -58,6 +58,11 @@ class Tile:
     def width(self) -> int:
         return self.vectors * self.lanes
 
+    @property
+    def step_bytes(self) -> int:
+        """What a panel holds for one step of depth."""
+        return self.width * self.packed.itemsize
+
     @staticmethod
     def choose(target: Target, columns: Dim, packed: DType) -> Tile:
         """Take the widest tile that wastes few lanes on the last panel."""
@@ -103,44 +108,36 @@ def _multiply(b: Block, tile: Tile, rows: int, table: Reg, *arguments: Reg) -> N
     taps, depth, panel, sums, resumes, ahead, ahead_step = arguments
     vector = Type(arithmetic.element_of(tile.packed.compute), tile.lanes)
     scalar, packed = Type(vector.element), vector.of(arithmetic.element_of(tile.packed))
-    places = [
-        [
-            b.offset(sums, row * tile.width + v * tile.lanes, scalar.element)
-            for v in range(tile.vectors)
-        ]
-        for row in range(rows)
-    ]
     total = Accumulators(b, [[constant(0, vector)] * tile.vectors] * rows)
-    cells = [
-        pair for both in zip(total.cells, places, strict=True) for pair in zip(*both, strict=True)
-    ]
+    cells = [cell for row in total.cells for cell in row]
+    places = [b.offset(sums, number * tile.lanes, scalar.element) for number in range(len(cells))]
     with b.when(b.compare("ne", resumes, 0)) as later:
-        for cell, place in cells:
+        for cell, place in zip(cells, places, strict=True):
             cell.set(later, later.load(vector, place))
     weights, prefetched = b.variable(panel), b.variable(ahead)
-    unroll = _UNROLL if rows == tile.rows else 1
-    unrolled = b.binary("and", depth, -unroll)
+
+    def step(b: Block, lefts: Sequence[Reg]) -> None:
+        right = weights.get(b)
+        starts = (b.offset(right, at, packed.element) for at in range(0, tile.width, tile.lanes))
+        vectors = [arithmetic.widen(b, b.load(packed, start), tile.packed) for start in starts]
+        total.step(b, lambda row: b.load(scalar, lefts[row]), vectors)
+        weights.set(b, b.offset(right, tile.step_bytes))
+        b.prefetch(prefetched.get(b))
+        prefetched.set(b, b.offset(prefetched.get(b), ahead_step))
+
+    def run(outer: Block, sources: Sequence[Reg], start: Reg, stop: Reg, unroll: int) -> None:
+        with outer.loop(start, stop, unroll) as (b, k):
+            lefts = [b.offset(source, k, scalar.element) for source in sources]
+            for extra in range(unroll):
+                step(b, [b.offset(left, extra, scalar.element) for left in lefts])
+
     with b.loop(0, taps) as (tap, number):
         first = tap.offset(table, tap.mul(number, tile.rows), "ptr")
-        sources = [tap.word(first, row, PTR) for row in range(rows)]
-        for start, stop, steps in [(0, unrolled, unroll), (unrolled, depth, 1)][: 1 + (unroll > 1)]:
-            with tap.loop(start, stop, steps) as (body, k):  # type: ignore[arg-type]
-                lefts = [body.offset(source, k, scalar.element) for source in sources]
-                right = weights.get(body)
-                for step in range(steps):
-                    starts = range(step * tile.width, (step + 1) * tile.width, tile.lanes)
-                    loaded = [
-                        body.load(packed, body.offset(right, at, packed.element)) for at in starts
-                    ]
-                    total.step(
-                        body,
-                        lambda row: body.load(
-                            scalar, body.offset(lefts[row], step, scalar.element)
-                        ),
-                        [arithmetic.widen(body, x, tile.packed) for x in loaded],
-                    )
-                    body.prefetch(prefetched.get(body))
-                    prefetched.set(body, body.offset(prefetched.get(body), ahead_step))
-                weights.set(body, body.offset(right, steps * tile.width, packed.element))
-    for cell, place in cells:
+        sources, done = [tap.word(first, row, PTR) for row in range(rows)], constant(0, I64)
+        if rows == tile.rows:
+            whole = tap.binary("and", depth, -_UNROLL)
+            run(tap, sources, done, whole, _UNROLL)
+            done = whole
+        run(tap, sources, done, depth, 1)
+    for cell, place in zip(cells, places, strict=True):
         b.store(cell.get(b), place)

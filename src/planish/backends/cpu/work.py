@@ -90,6 +90,38 @@ class ProductWork:
 
 
 @dataclass(frozen=True)
+class WinogradWork:
+    """Settles the patches of a block, the panels of a unit, and the step of prefetching."""
+
+    patches: Dim
+    panels: Dim
+    patch_cycles: Dim
+    """For one panel."""
+    most_patches: int
+    tile_rows: int
+    panel_bytes: int
+
+    def partition(self, size: Size, threads: int) -> Partition:
+        patches, panels = size(self.patches), size(self.panels)
+        if patches == 0:
+            return Partition(0, 0, (1, 1, 0))
+        blocks = _ceil(patches, self.most_patches)
+        # Each unit transforms its block anew, so panels are shared out only if blocks are few.
+        groups = min(
+            panels,
+            _ceil(threads, blocks) if blocks % threads == 0 or blocks >= 2 * threads else threads,
+        )
+        if groups == 1:
+            blocks += -blocks % threads
+        block_patches = _ceil(_ceil(patches, blocks), 2) * 2
+        group_panels = _ceil(panels, groups)
+        units = _ceil(patches, block_patches) * _ceil(panels, group_panels)
+        step = min(_CACHE_LINE, _ceil(self.panel_bytes, _ceil(block_patches, self.tile_rows)))
+        cycles = patches * panels * size(self.patch_cycles)
+        return Partition.of(units, cycles, threads, block_patches, group_panels, step)
+
+
+@dataclass(frozen=True)
 class AttentionWork:
     """Settles how many panels of queries share one pass over the keys."""
 

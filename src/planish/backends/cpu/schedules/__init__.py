@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from planish.backends.cpu.frame import Generated
-from planish.backends.cpu.schedules import attention, matmul, rows, sequential
+from planish.backends.cpu.schedules import attention, matmul, rows, sequential, winograd
 from planish.backends.cpu.target import Target
+from planish.backends.cpu.winograd import WinogradDot
 from planish.backends.kernel import Kernel
 from planish.ir.reductions import Attend, Dot, anchor_of
 
@@ -15,6 +16,8 @@ def generate(kernel: Kernel, target: Target) -> Generated:
     anchor = anchor_of(kernel.body)
     if isinstance(anchor, Attend):
         return attention.generate(kernel, anchor, target)
+    if isinstance(anchor, WinogradDot):
+        return winograd.Winograd(kernel, anchor, target).generate()
     if isinstance(anchor, Dot):
-        return matmul.generate(kernel, anchor, target)
+        return matmul.Product(kernel, anchor, target).generate()
     return rows.generate(kernel, target)

@@ -209,8 +209,7 @@ class _Attention:
         with scope.loop(_BLOCK_KEYS, 0, keys) as (each, j):
             key = each.fixed(start + j, self.key.extent)
             for v, place in enumerate(self._panel_row(each, self.weights, j)):
-                inner = each.inside(each.block)
-                inner.bind(self.dot, inner.load(place))
+                inner = each.given(self.dot, each.load(place))
                 query = self.first + panel * self.panel + v * self.lanes + scope.lane
                 at = self.at | dims.spread(query, self.rows) | {self.key: key}
                 score = inner[inner.at(self.score, at, expr.less(query, self.queries))]
@@ -282,8 +281,9 @@ class _Attention:
         with scope.loop(self.lanes, 0, rows) as (each, n):
             row = each.fixed(self.first + group * self.lanes + n, self.queries)
             for inner, column, active in each.vectors(self.width):
-                inner = inner.inside(inner.block)
-                inner.bind(self.result, inner.load(element(self.staged, n * room + column)))
+                inner = inner.given(
+                    self.result, inner.load(element(self.staged, n * room + column))
+                )
                 at = self.at | dims.spread(row, self.rows) | dims.spread(column, self.columns)
                 result = inner[inner.at(self.epilogue, at, active)]
                 inner.store(inner.at(self.kernel.target, at, active), result)

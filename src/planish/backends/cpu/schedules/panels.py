@@ -1,0 +1,98 @@
+"""What the schedules that multiply by packed panels share."""
+
+from __future__ import annotations
+
+from planish.backends.cpu import tiles
+from planish.backends.cpu.abi import Entry
+from planish.backends.cpu.frame import Generated, KernelFrame, kernel_frame
+from planish.backends.cpu.llvm import PTR, VOID, Module, Reg
+from planish.backends.cpu.scope import Given, Scope, element
+from planish.backends.cpu.target import Target
+from planish.backends.cpu.work import Work
+from planish.backends.kernel import Kernel
+from planish.ir import dims
+from planish.ir.dims import Dim, Index
+from planish.ir.dtypes import DType
+from planish.ir.expr import TRUE, Expr, Load, Value
+from planish.ir.reductions import Dot
+from planish.ir.terms import rewrite
+
+Places = dict[Index, Dim]
+
+
+class PanelSchedule:
+    """The left operand is read where it lies, through a table with a pointer for each row."""
+
+    settings: int
+    most_taps = 1
+
+    def __init__(self, kernel: Kernel, dot: Dot, packed: Expr, target: Target) -> None:
+        assert isinstance(packed, Load)
+        self.kernel, self.dot, self.packed = kernel, dot, packed
+        self.batch, self.rows, self.columns = dot.roles(kernel.indices)
+        self.width, self.depth = dims.extent_of(self.columns), dot.over[-1].extent
+        self.tile = tiles.Tile.choose(target, self.width, packed.value.dtype)
+        self.panels = dims.ceildiv(self.width, self.tile.width)
+        self._sum = Given("sum", dot.dtype)
+        self._epilogue = rewrite(kernel.body, lambda term, _: self._sum if term is dot else None)
+
+    def work(self) -> Work:
+        raise NotImplementedError
+
+    def emit(self, frame: KernelFrame, root: Scope) -> None:
+        raise NotImplementedError
+
+    def generate(self) -> Generated:
+        module = Module()
+        with kernel_frame(module, self.kernel, self.tile.lanes, self.settings) as (frame, root):
+            self._multiplier = root.block.word(frame.entry, Entry.helper, PTR)
+            self._table = frame.scratch(root, self.most_taps * self.tile.rows, DType.int64)
+            self.emit(frame, root)
+        return Generated(str(module), self.work(), tiles.multiplier(self.tile))
+
+    def pointer_to(self, scope: Scope, place: Expr) -> Reg:
+        """Return where a run of the left operand starts; one in the padding is made of zeros."""
+        if not isinstance(place, Load):
+            return scope.frame.zeros
+        inside = scope.address(place.value, place.index[0])
+        if place.mask is TRUE:
+            return inside
+        return scope.block.select(scope[place.mask], inside, scope.frame.zeros)
+
+    def set_row(self, scope: Scope, tap: Dim, slot: Dim, pointer: Reg) -> None:
+        scope.block.store(pointer, scope.address(self._table, tap * self.tile.rows + slot))
+
+    def multiply(
+        self, scope: Scope, shape: tuple[Dim, Dim, Dim], weights: Dim, sums: Reg, resumes: Dim,
+        turn: Dim, prefetch_step: Dim,
+    ) -> None:  # fmt: skip
+        """Multiply the table's (rows, taps, depth) by a block of a panel.
+
+        Meanwhile prefetch this tile's share of the block that follows: it is tile number `turn`.
+        """
+        _, taps, depth = shape
+        following = scope.address(self.packed.value, weights + taps * depth * self.tile.width)
+        scope.block.call(
+            self._multiplier,
+            VOID,
+            scope.address(self._table, 0),
+            *(scope[size] for size in shape),
+            scope.address(self.packed.value, weights),
+            sums,
+            scope[resumes],
+            scope.block.offset(following, scope[turn * taps * depth * prefetch_step]),
+            scope[prefetch_step],
+        )
+
+    def vectors_of(self, panel: Dim) -> tuple[Dim, Dim]:
+        """Return the range of vectors that a panel holds."""
+        first, count = panel * self.tile.vectors, dims.ceildiv(self.width, self.tile.lanes)
+        return first, dims.minimum(first + self.tile.vectors, count)
+
+    def finish_row(self, row: Scope, at: Places, panel: Dim, sums: Value, start: Dim) -> None:
+        """Run the epilogue on one row of a panel's sums, and store it."""
+        for vector, column, active in row.vectors(self.width, *self.vectors_of(panel)):
+            total = vector.load(element(sums, start + column - panel * self.tile.width))
+            scope, places = vector.given(self._sum, total), at | dims.spread(column, self.columns)
+            result = scope[scope.at(self._epilogue, places, active)]
+            scope.store(scope.at(self.kernel.target, places, active), result)
