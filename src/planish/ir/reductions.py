@@ -76,13 +76,17 @@ class Dot(Reduction):
         self._bind(over, left, right)
 
     def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
-        return Dot(tuple(over), children[0], children[1], self.precision)
+        return type(self)(tuple(over), children[0], children[1], self.precision)
 
     def roles(self, indices: Iterable[Index]) -> Roles:
         return Roles.of(indices, self.left.variables, self.right.variables)
 
     def spelled_out(self) -> Expr:
         return Reduce(Op.add, self.over, self.left * self.right)
+
+
+class ExactDot(Dot):
+    """A `Dot` of whole numbers too small to round. No method that would round may compute it."""
 
 
 class Attend(Reduction):
@@ -137,7 +141,11 @@ def reduce(op: Op, extents: Sequence[Dim], element: Callable[..., Expr]) -> Expr
 
 
 def dot(
-    extents: Sequence[Dim], factors: Callable[..., tuple[Expr, Expr]], precision: DType
+    extents: Sequence[Dim],
+    factors: Callable[..., tuple[Expr, Expr]],
+    precision: DType,
+    *,
+    exact: bool = False,
 ) -> Expr:
     """Sum the products of `factors(*index)`. Weights, if any, go on the right."""
     index = dims.fresh_indices(extents)
@@ -147,11 +155,9 @@ def dot(
     over = dims.indices_in(index)
     if not over:
         return left * right
-    return (
-        Dot(over, left, right, precision)
-        if left.dtype.is_float
-        else Reduce(Op.add, over, left * right)
-    )
+    if not left.dtype.is_float:
+        return Reduce(Op.add, over, left * right)
+    return (ExactDot if exact else Dot)(over, left, right, precision)
 
 
 def reductions_in(*terms: Any) -> list[Reduction]:

@@ -82,7 +82,7 @@ def conv(x: Codes, weight: Codes, windows: Sequence[linear.Window], groups: int 
         longest = _EXACT_IN_FLOAT32 // (x.reach * weight.reach * taps)
     dtype = DType.float32 if longest else DType.int32
     image, filters = x.steps(dtype), weight.steps(dtype)
-    whole = linear.conv(image, filters, windows, groups)
+    whole = linear.conv(image, filters, windows, groups, exact=True)
     count, depth, *window = filters.shape
     if not longest or dims.at_most(depth, longest):
         return cast(whole, DType.int32)
@@ -97,6 +97,7 @@ def conv(x: Codes, weight: Codes, windows: Sequence[linear.Window], groups: int 
         reshape(filters, (chunks * count, length, *window)),
         windows,
         groups * chunks,
+        exact=True,
     )
     sums = reshape(sums, (batch, groups, chunks, count // groups, *whole.shape[2:]))
     return reshape(_total(sums, 2), whole.shape)

@@ -26,6 +26,9 @@ _SIN = (-0.166666542, 0.0083321315, -0.000195108392)
 """(sin(r) - r) / r^3, in r^2, for |r| <= pi/4."""
 _COS = (1.0, -0.499999997, 0.0416666207, -0.0013886678, 2.43822515e-05)
 
+NEGLIGIBLE = -88.0
+"""Its exponential is below the least normal float32."""
+
 _LOG2_E = 1 / math.log(2)
 _LN2_HIGH = 0.693359375
 """So few bits that its product with an exponent is exact."""
@@ -79,27 +82,24 @@ def _power_of_two(b: Block, rounded: Reg) -> Reg:
     return _float(b, b.binary("shl", _bits(b, rounded), _FRACTION_BITS))
 
 
-def _exp_parts(b: Block, x: Reg) -> tuple[Reg, Reg]:
-    """Return m and n + _ROUNDER, where e^x = m 2^n."""
+def _exp(b: Block, x: Reg) -> Reg:
+    x = b.smaller(89.0, b.larger(-104.0, x))
     rounded = b.fma(x, _LOG2_E, _ROUNDER)
     n = b.sub(rounded, _ROUNDER)
     r = b.fma(n, -_LN2_LOW, b.fma(n, -_LN2_HIGH, x))
-    return _polynomial(b, r, (1.0, *_EXPM1)), rounded
-
-
-def _exp(b: Block, x: Reg) -> Reg:
-    mantissa, rounded = _exp_parts(b, b.smaller(89.0, b.larger(-104.0, x)))
+    mantissa = _polynomial(b, r, (1.0, *_EXPM1))
     # In two halves, as 2^n itself may be out of range where the result is not.
-    n = b.sub(rounded, _ROUNDER)
     half = b.fma(n, 0.5, _ROUNDER)
     rest = b.sub(rounded, b.sub(half, _ROUNDER))
     return b.mul(b.mul(mantissa, _power_of_two(b, half)), _power_of_two(b, rest))
 
 
 def softmax_weight(b: Block, x: Reg) -> Reg:
-    """Return e^x for x <= 0 or NaN. What would be far below the least normal number is 0."""
-    mantissa, rounded = _exp_parts(b, b.larger(-88.0, x))
-    return b.mul(mantissa, _power_of_two(b, rounded))
+    """Return e^x for x <= 0 or NaN, within 2e-7, and exactly 0 from `NEGLIGIBLE` down."""
+    x = b.larger(NEGLIGIBLE, x)
+    rounded = b.fma(x, _LOG2_E, _ROUNDER)
+    r = b.fma(b.sub(rounded, _ROUNDER), -math.log(2), x)
+    return b.mul(_polynomial(b, r, (1.0, *_EXPM1)), _power_of_two(b, rounded))
 
 
 def _one_less_exp2(b: Block, t: Reg) -> Reg:

@@ -19,7 +19,7 @@ from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Apply, Expr, Load
 from planish.ir.graph import Graph, Map
-from planish.ir.reductions import Dot, anchor_of
+from planish.ir.reductions import Dot, ExactDot, anchor_of
 from planish.ir.scalar import Op
 from planish.ir.terms import rewrite, substitute, variables_of
 
@@ -51,10 +51,10 @@ class _Packer:
         if is_narrow or not (rows or is_weight):
             return dot.spelled_out()
         left, over = self._readable(dot.left, dot.over, [*batch, *rows])
-        packed = Dot(
-            tuple(over), left, self._panels(dot.right, batch, columns, over), dot.precision
-        )
-        return winograd.where_it_pays(packed, axes, self.stager) if is_weight else packed
+        right = self._panels(dot.right, batch, columns, over)
+        packed = Dot(tuple(over), left, right, dot.precision)
+        may_round = is_weight and not isinstance(dot, ExactDot)
+        return winograd.where_it_pays(packed, axes, self.stager) if may_round else packed
 
     def _panels(
         self, right: Expr, batch: Sequence[Index], columns: Sequence[Index], over: Sequence[Index]

@@ -15,7 +15,7 @@ def generate(kernel: Kernel, target: Target) -> Generated:
         return sequential.generate(kernel, target)
     anchor = anchor_of(kernel.body)
     if isinstance(anchor, Attend):
-        return attention.generate(kernel, anchor, target)
+        return attention.Attention(kernel, anchor, target).generate()
     if isinstance(anchor, WinogradDot):
         return winograd.Winograd(kernel, anchor, target).generate()
     if isinstance(anchor, Dot):

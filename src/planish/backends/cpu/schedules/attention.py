@@ -7,7 +7,8 @@ the weights of a block are already a packed operand for the product with the val
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
 
 from planish.backends.cpu import maths, tiles
 from planish.backends.cpu.frame import Generated, fixed_places, kernel_frame
@@ -27,12 +28,7 @@ _BLOCK_KEYS = 64
 _UNROLL = 4
 
 
-def generate(kernel: Kernel, attend: Attend, target: Target) -> Generated:
-    attention = _Attention(kernel, attend, target)
-    return Generated(attention.source(), attention.work())
-
-
-class _Attention:
+class Attention:
     """A panel is the queries of one register tile; a unit is a few panels of one head."""
 
     def __init__(self, kernel: Kernel, attend: Attend, target: Target) -> None:
@@ -43,24 +39,19 @@ class _Attention:
         self.depth = dims.estimate(self.product.extent)
         self.width = dims.estimate(dims.extent_of(self.columns))
         self.lanes = target.lanes()
-        self.vector = Type("float", self.lanes)
+        self.zero = constant(0, Type("float", self.lanes))
         self.tile_rows, self.vectors = (8, 2) if target.registers >= 32 else (4, 3)
         self.panel = self.vectors * self.lanes
         # Scratch rows are whole vectors and whole tiles.
+        grain = max(self.lanes, self.tile_rows)
         self.depth_room, self.width_room = (
-            -(-size // math.lcm(self.lanes, self.tile_rows)) * math.lcm(self.lanes, self.tile_rows)
-            for size in (self.depth, self.width)
+            -(-n // grain) * grain for n in (self.depth, self.width)
         )
         self.dot, self.result = Given("dot", DType.float32), Given("result", DType.float32)
         self.score = rewrite(attend.score, lambda t, _: self.dot if t is self.product else None)
         self.epilogue = rewrite(kernel.body, lambda t, _: self.result if t is attend else None)
 
-    def work(self) -> AttentionWork:
-        cycles = self.key.extent * (self.vectors * (self.depth + self.width + 16) // 2)
-        panels = dims.ceildiv(self.queries, self.panel)
-        return AttentionWork(dims.extent_of(self.batch), panels, cycles)
-
-    def source(self) -> str:
+    def generate(self) -> Generated:
         module = Module()
         with kernel_frame(module, self.kernel, self.lanes, settings=1) as (frame, root):
 
@@ -77,13 +68,15 @@ class _Attention:
             unit_queries = frame.settings[0] * self.panel
             blocks = root.named(root[dims.ceildiv(self.queries, unit_queries)])
             with frame.units(root, dims.extent_of(self.batch) * blocks) as (scope, unit):
-                self.at = dict(fixed_places(scope, unit // blocks, self.batch))
+                self.at = fixed_places(scope, unit // blocks, self.batch)
                 self.first = scope.named(scope[unit % blocks * unit_queries])
                 self.count = scope.named(
                     scope[dims.minimum(unit_queries, self.queries - self.first)]
                 )
                 self._unit(scope)
-        return str(module)
+        cycles = self.key.extent * (self.vectors * (self.depth + self.width + 16) // 2)
+        panels = dims.ceildiv(self.queries, self.panel)
+        return Generated(str(module), AttentionWork(dims.extent_of(self.batch), panels, cycles))
 
     def _unit(self, unit: Scope) -> None:
         panels = dims.ceildiv(self.count, self.panel)
@@ -92,89 +85,110 @@ class _Attention:
         with unit.loop(dims.ceildiv(self.key.extent, _BLOCK_KEYS)) as (block, number):
             start = number * _BLOCK_KEYS
             keys = block.named(block[dims.minimum(_BLOCK_KEYS, self.key.extent - start)])
-            with block.loop(_BLOCK_KEYS, 0, keys) as (scope, j):
-                at = self.at | {self.key: scope.fixed(start + j, self.key.extent)}
-                self._stage(
-                    scope, self.product.right, at, self.product.over, self.k, j * self.depth_room
-                )
-                self._stage(scope, self.attend.value, at, self.columns, self.v, j * self.width_room)
+            self._stage_keys(block, start, keys)
             with block.loop(panels) as (scope, panel):
-                self._multiply_keys(scope, panel, keys)
-                scales = self._softmax(scope, panel, start, keys)
-                self._multiply_values(scope, panel, keys, scales)
+                peaks = self._score(scope, panel, start, keys)
+                with scope.block.when(self._matters(scope, panel, keys, peaks)) as needed:
+                    inner = scope.inside(needed)
+                    self._multiply_values(
+                        inner, panel, keys, self._weigh(inner, panel, keys, peaks)
+                    )
         with unit.loop(dims.ceildiv(self.count, self.lanes)) as (scope, group):
             self._finish(scope, group)
 
+    # Moving data in and out of scratch
+
     def _stage(
-        self,
-        scope: Scope,
-        x: Expr,
-        at: dict[Index, Dim],
-        along: tuple[Index, ...],
-        to: Value,
-        start: Dim,
+        self, scope: Scope, x: Expr, at: dict[Index, Dim], along: Sequence[Index], to: Load
     ) -> None:
-        """Copy one query, key or value into scratch."""
+        """Copy one query, key or value into the row of scratch that starts at `to`."""
         for inner, position, active in scope.vectors(dims.extent_of(along)):
             row = inner.at(x, at | dims.spread(position, along), active)
-            inner.store(element(to, start + position), inner.vector(row))
+            inner.store(element(to.value, to.index[0] + position), inner.vector(row))
 
-    def _vector_at(self, buffer: Value, offset: Dim, scope: Scope) -> Load:
-        return element(buffer, offset + scope.lane)
+    def _stage_keys(self, block: Scope, start: Dim, keys: Dim) -> None:
+        """The last key is repeated to fill its tile, which leaves the maximum as it is."""
+        with block.loop(_BLOCK_KEYS, 0, dims.ceildiv(keys, self.tile_rows) * self.tile_rows) as (
+            scope,
+            j,
+        ):
+            at = self.at | {
+                self.key: scope.fixed(start + dims.minimum(j, keys - 1), self.key.extent)
+            }
+            key, value = element(self.k, j * self.depth_room), element(self.v, j * self.width_room)
+            self._stage(scope, self.product.right, at, self.product.over, key)
+            self._stage(scope, self.attend.value, at, self.columns, value)
 
-    def _group_start(self, group: Dim, room: int) -> Dim:
-        """Return where the lanes of a group of queries begin in a buffer of panels."""
-        return group // self.vectors * self.panel * room + group % self.vectors * self.lanes
+    def _lanes_of(self, scope: Scope, buffer: Value, room: int, group: Dim, row: Dim) -> Load:
+        """Return one vector of queries in a buffer of panels with `room` rows each."""
+        panel, vector = group // self.vectors, group % self.vectors
+        return element(buffer, (panel * room + row) * self.panel + vector * self.lanes + scope.lane)
+
+    def _panel_row(self, scope: Scope, buffer: Value, row: Dim) -> list[Load]:
+        return [self._lanes_of(scope, buffer, 0, vector, row) for vector in range(self.vectors)]
 
     def _transpose(
-        self,
-        scope: Scope,
-        room: int,
-        source: Callable[[Dim, int], Load],
-        to: Callable[[Dim, int], Load],
+        self, outer: Scope, buffer: Value, room: int, group: Dim, *, inwards: bool
     ) -> None:
-        with scope.loop(room // self.lanes) as (inner, square):
-            rows = [inner.load(source(square * self.lanes, n)) for n in range(self.lanes)]
-            for n, column in enumerate(tiles.transpose(inner.block, rows)):
-                inner.store(to(square * self.lanes, n), column)
+        """Move a vector's worth of queries between `staged`, a row each, and a buffer of panels."""
+        with outer.loop(room // self.lanes) as (scope, square):
+            corner, count = square * self.lanes, range(self.lanes)
+            rows = [element(self.staged, n * room + corner + scope.lane) for n in count]
+            columns = [self._lanes_of(scope, buffer, room, group, corner + n) for n in count]
+            sources, targets = (rows, columns) if inwards else (columns, rows)
+            turned = tiles.transpose(scope.block, [scope.load(place) for place in sources])
+            for place, vector in zip(targets, turned, strict=True):
+                scope.store(place, vector)
 
     def _start(self, scope: Scope, group: Dim) -> None:
         """Lay a vector's worth of queries along the lanes; past the last one, it is repeated."""
-        lane, room = scope.lane, self.depth_room
         with scope.loop(self.lanes) as (inner, n):
             row = self.first + dims.minimum(group * self.lanes + n, self.count - 1)
             at = self.at | dims.spread(inner.fixed(row, self.queries), self.rows)
-            self._stage(inner, self.product.left, at, self.product.over, self.staged, n * room)
-        start = self._group_start(group, room)
-        self._transpose(
-            scope,
-            room,
-            lambda d, n: element(self.staged, n * room + d + lane),
-            lambda d, n: element(self.q, start + (d + n) * self.panel + lane),
-        )
-        zero = constant(0, self.vector)
-        scope.store(
-            element(self.peaks, group * self.lanes + lane), constant(-math.inf, self.vector)
-        )
-        scope.store(element(self.totals, group * self.lanes + lane), zero)
-        start = self._group_start(group, self.width_room)
+            to = element(self.staged, n * self.depth_room)
+            self._stage(inner, self.product.left, at, self.product.over, to)
+        self._transpose(scope, self.q, self.depth_room, group, inwards=True)
+        lowest = constant(-math.inf, self.zero.type)
+        scope.store(self._lanes_of(scope, self.peaks, 1, group, 0), lowest)
+        scope.store(self._lanes_of(scope, self.totals, 1, group, 0), self.zero)
         with scope.loop(self.width_room) as (inner, d):
-            inner.store(element(self.out, start + d * self.panel + lane), zero)
+            inner.store(self._lanes_of(inner, self.out, self.width_room, group, d), self.zero)
 
-    def _panel_row(self, scope: Scope, buffer: Value, row: Dim) -> list[Load]:
-        starts = range(0, self.panel, self.lanes)
-        return [element(buffer, row * self.panel + start + scope.lane) for start in starts]
+    def _finish(self, scope: Scope, group: Dim) -> None:
+        b, room = scope.block, self.width_room
+        total = scope.load(self._lanes_of(scope, self.totals, 1, group, 0))
+        # With no keys at all the result is an empty sum, as it is where NaN weights count as 0.
+        is_empty = scope[expr.equal(self.key.extent, 0)]
+        is_zero = b.compare("ueq", total, 0) if self.attend.zero_nan else is_empty
+        inverse = b.binary("fdiv", 1.0, total)
+        with scope.loop(self.width) as (inner, d):
+            place = self._lanes_of(inner, self.out, room, group, d)
+            inner.store(
+                place, inner.block.select(is_zero, 0, inner.block.mul(inner.load(place), inverse))
+            )
+        self._transpose(scope, self.out, room, group, inwards=False)
+        rows = dims.minimum(self.lanes, self.count - group * self.lanes)
+        with scope.loop(self.lanes, 0, rows) as (each, n):
+            row = each.fixed(self.first + group * self.lanes + n, self.queries)
+            for vector, column, active in each.vectors(self.width):
+                inner = vector.given(
+                    self.result, vector.load(element(self.staged, n * room + column))
+                )
+                at = self.at | dims.spread(row, self.rows) | dims.spread(column, self.columns)
+                result = inner[inner.at(self.epilogue, at, active)]
+                inner.store(inner.at(self.kernel.target, at, active), result)
+
+    # One block of keys against one panel
 
     def _accumulate(
         self,
         scope: Scope,
-        tile: tiles.Accumulators,
+        initial: Sequence[Sequence[Reg]],
         depth: Dim,
         scalar: Callable[[int, Dim], Load],
         vectors: Callable[[Dim], list[Load]],
-        to: Callable[[int], list[Load]],
-    ) -> None:
-        whole = depth // _UNROLL
+    ) -> list[list[Reg]]:
+        tile, whole = tiles.Accumulators(scope.block, initial), depth // _UNROLL
         for count, first, steps in ((whole, 0, _UNROLL), (depth % _UNROLL, whole * _UNROLL, 1)):
             if count == 0:
                 continue
@@ -183,107 +197,91 @@ class _Attention:
                     k = first + number * steps + step
                     loaded = [inner.load(place) for place in vectors(k)]
                     tile.step(inner.block, lambda row: inner.load(scalar(row, k)), loaded)
-        for row, cells in enumerate(tile.cells):
-            for place, cell in zip(to(row), cells, strict=True):
-                scope.store(place, cell.get(scope.block))
+        return [[cell.get(scope.block) for cell in row] for row in tile.cells]
 
-    def _multiply_keys(self, outer: Scope, panel: Dim, keys: Dim) -> None:
+    def _score(self, outer: Scope, panel: Dim, start: Dim, keys: Dim) -> list[Reg]:
+        """Leave the block's scores in `weights`, and return their maxima."""
+        lowest = constant(-math.inf, self.zero.type)
+        peaks = [outer.block.variable(lowest) for _ in range(self.vectors)]
         with outer.loop(dims.ceildiv(keys, self.tile_rows)) as (scope, number):
-            top = number * self.tile_rows
-            zeros = [[constant(0, self.vector)] * self.vectors] * self.tile_rows
-            self._accumulate(
+            b, top = scope.block, number * self.tile_rows
+            dots = self._accumulate(
                 scope,
-                tiles.Accumulators(scope.block, zeros),
+                [[self.zero] * self.vectors] * self.tile_rows,
                 self.depth,
                 lambda row, d: element(self.k, (top + row) * self.depth_room + d),
                 lambda d: self._panel_row(scope, self.q, panel * self.depth_room + d),
-                lambda row: self._panel_row(scope, self.weights, top + row),
             )
+            for row, vectors in enumerate(dots):
+                key = scope.fixed(start + dims.minimum(top + row, keys - 1), self.key.extent)
+                for v, (dot, peak) in enumerate(zip(vectors, peaks, strict=True)):
+                    query = self.first + panel * self.panel + v * self.lanes + scope.lane
+                    at = self.at | dims.spread(query, self.rows) | {self.key: key}
+                    inner = scope.given(self.dot, dot)
+                    score = inner[inner.at(self.score, at, expr.less(query, self.queries))]
+                    scope.store(self._lanes_of(scope, self.weights, 0, v, top + row), score)
+                    peak.set(b, b.larger(score, peak.get(b)))
+        return [peak.get(outer.block) for peak in peaks]
 
-    def _softmax(self, scope: Scope, panel: Dim, start: Dim, keys: Dim) -> list[Reg]:
-        """Turn a block's products into weights; return what to scale the earlier sums by."""
+    def _matters(self, scope: Scope, panel: Dim, keys: Dim, peaks: Sequence[Reg]) -> Reg:
+        """A masked block changes nothing if all its weights are 0 and none meets a NaN."""
         b = scope.block
-        peak_places = self._panel_row(scope, self.peaks, panel)
-        old_peaks = [scope.load(place) for place in peak_places]
-        peaks = [b.variable(old) for old in old_peaks]
-        with scope.loop(_BLOCK_KEYS, 0, keys) as (each, j):
-            key = each.fixed(start + j, self.key.extent)
-            for v, place in enumerate(self._panel_row(each, self.weights, j)):
-                inner = each.given(self.dot, each.load(place))
-                query = self.first + panel * self.panel + v * self.lanes + scope.lane
-                at = self.at | dims.spread(query, self.rows) | {self.key: key}
-                score = inner[inner.at(self.score, at, expr.less(query, self.queries))]
-                inner.store(place, score)
-                peaks[v].set(inner.block, inner.block.larger(score, peaks[v].get(inner.block)))
-        new_peaks = [peak.get(b) for peak in peaks]
-        # While every score is -inf the weights are 0, not the NaN of -inf less -inf.
-        shifts = [b.select(b.compare("oeq", peak, -math.inf), 0, peak) for peak in new_peaks]
-        sums = [b.variable(constant(0, self.vector)) for _ in shifts]
-        with scope.loop(_BLOCK_KEYS, 0, keys) as (each, j):
-            inner_block = each.block
-            for place, shift, total in zip(
-                self._panel_row(each, self.weights, j), shifts, sums, strict=True
-            ):
-                weight = maths.softmax_weight(inner_block, inner_block.sub(each.load(place), shift))
-                each.store(place, weight)
-                total.set(inner_block, inner_block.add(total.get(inner_block), weight))
-        scales = [
-            maths.softmax_weight(b, b.sub(*pair)) for pair in zip(old_peaks, shifts, strict=True)
+        pairs = zip(peaks, self._panel_row(scope, self.peaks, panel), strict=True)
+        gaps = [
+            b.compare("ugt", b.sub(new, scope.load(old)), maths.NEGLIGIBLE) for new, old in pairs
         ]
+        is_near = b.any(reduce(lambda x, y: b.binary("or", x, y), gaps))
+        poison = b.variable(self.zero)
+        with (
+            b.either(is_near) as (_, far),
+            scope.inside(far).loop(_BLOCK_KEYS, 0, keys) as (each, j),
+        ):
+            # The larger of -1 and a masked score is finite, unless the score is NaN.
+            seen = [
+                each.block.larger(-1, each.load(x)) for x in self._panel_row(each, self.weights, j)
+            ]
+            for column in range(0, self.width, self.lanes):
+                seen.append(each.load(element(self.v, j * self.width_room + column + each.lane)))
+            total = reduce(each.block.add, seen)
+            poison.set(each.block, each.block.add(each.block.mul(total, 0), poison.get(each.block)))
+        return b.binary("or", is_near, b.any(b.compare("uno", poison.get(b), 0)))
+
+    def _weigh(self, scope: Scope, panel: Dim, keys: Dim, peaks: Sequence[Reg]) -> list[Reg]:
+        """Turn the scores into weights; return what to scale the earlier sums by."""
+        b, shifts, scales = scope.block, [], []
+        for place, peak in zip(self._panel_row(scope, self.peaks, panel), peaks, strict=True):
+            old = scope.load(place)
+            new = b.larger(peak, old)
+            scope.store(place, new)
+            # While every score is -inf the weights are 0, not the NaN of -inf less -inf.
+            shifts.append(b.select(b.compare("oeq", new, -math.inf), 0, new))
+            scales.append(maths.softmax_weight(b, b.sub(old, shifts[-1])))
+        sums = [b.variable(self.zero) for _ in shifts]
+        with scope.loop(_BLOCK_KEYS, 0, keys) as (each, j):
+            for v, place in enumerate(self._panel_row(each, self.weights, j)):
+                weight = maths.softmax_weight(
+                    each.block, each.block.sub(each.load(place), shifts[v])
+                )
+                each.store(place, weight)
+                sums[v].set(each.block, each.block.add(sums[v].get(each.block), weight))
         for v, place in enumerate(self._panel_row(scope, self.totals, panel)):
             scope.store(place, b.fma(scope.load(place), scales[v], sums[v].get(b)))
-            scope.store(peak_places[v], new_peaks[v])
         return scales
 
-    def _multiply_values(self, outer: Scope, panel: Dim, keys: Dim, scales: list[Reg]) -> None:
+    def _multiply_values(self, outer: Scope, panel: Dim, keys: Dim, scales: Sequence[Reg]) -> None:
         with outer.loop(-(-self.width // self.tile_rows)) as (scope, number):
-            b, top = scope.block, number * self.tile_rows
-
-            def sums(row: int) -> list[Load]:
-                return self._panel_row(scope, self.out, panel * self.width_room + top + row)
-
-            scaled = [
-                [
-                    b.mul(scope.load(place), scale)
-                    for place, scale in zip(sums(row), scales, strict=True)
-                ]
-                for row in range(self.tile_rows)
+            top = number * self.tile_rows
+            first = panel * self.width_room + top
+            places = [
+                self._panel_row(scope, self.out, first + row) for row in range(self.tile_rows)
             ]
-            self._accumulate(
+            sums = self._accumulate(
                 scope,
-                tiles.Accumulators(b, scaled),
+                [[*map(scope.block.mul, map(scope.load, row), scales)] for row in places],
                 keys,
                 lambda row, j: element(self.v, j * self.width_room + top + row),
                 lambda j: self._panel_row(scope, self.weights, j),
-                sums,
             )
-
-    def _finish(self, scope: Scope, group: Dim) -> None:
-        b, lane, room = scope.block, scope.lane, self.width_room
-        start = self._group_start(group, room)
-        total = scope.load(element(self.totals, group * self.lanes + lane))
-        # With no keys at all the result is an empty sum, as it is where NaN weights count as 0.
-        is_empty = scope[expr.equal(self.key.extent, 0)]
-        is_zero = b.compare("ueq", total, 0) if self.attend.zero_nan else is_empty
-        inverse = b.binary("fdiv", 1.0, total)
-        with scope.loop(self.width) as (inner, d):
-            place = element(self.out, start + d * self.panel + lane)
-            inner.store(
-                place, inner.block.select(is_zero, 0, inner.block.mul(inner.load(place), inverse))
-            )
-        self._transpose(
-            scope,
-            room,
-            lambda d, n: element(self.out, start + (d + n) * self.panel + lane),
-            lambda d, n: element(self.staged, n * room + d + lane),
-        )
-        rows = dims.minimum(self.lanes, self.count - group * self.lanes)
-        with scope.loop(self.lanes, 0, rows) as (each, n):
-            row = each.fixed(self.first + group * self.lanes + n, self.queries)
-            for inner, column, active in each.vectors(self.width):
-                inner = inner.given(
-                    self.result, inner.load(element(self.staged, n * room + column))
-                )
-                at = self.at | dims.spread(row, self.rows) | dims.spread(column, self.columns)
-                result = inner[inner.at(self.epilogue, at, active)]
-                inner.store(inner.at(self.kernel.target, at, active), result)
+            for row, vectors in zip(places, sums, strict=True):
+                for place, vector in zip(row, vectors, strict=True):
+                    scope.store(place, vector)
