@@ -15,7 +15,7 @@ KNOWN_FAILURES = {
         "It counts the part of a window past the padding; planish and ONNX Runtime do not."
     ),
     "dft_inverse(_opset19)?": "Where the result is 0, it expects NumPy's rounding error of 1.9e-7.",
-    "logsoftmax_small_log_probability_.*_expanded(_ver18)?": (
+    "logsoftmax_small_log_probability_float(32|64)_.*_expanded(_ver18)?": (
         "The expansion takes the log of a sum that rounds to 1; onnx's own evaluator fails it too."
     ),
     "bernoulli.*|training_dropout(_default)?(_mask)?": (

@@ -49,6 +49,7 @@ def test_a_long_reversed_chain_needs_no_recursion():
         ("z = Add(x, x)", "an output uses 'y'"),
         ("y = Add(x, x) y = Mul(x, x)", "both define 'y'"),
         ("y = Add(x, x) x = Mul(y, y)", "defines 'x' a second time"),
+        ("y = Add(x)", r"node 'y' \(Add\)"),
         ("z, y = Add(x, x)", "it has 1 outputs, not 2"),
         ("y = local.Scale(x, x)", "at most 1 inputs"),
         ("y = local.Scale()", r"input 0 \(x\) is missing"),
@@ -110,6 +111,15 @@ def test_one_error_lists_every_unsupported_operator():
         "Twiddle (opset 21): node 'fourth' of function 'F'",
     ]:
         assert line in str(caught.value)
+
+
+def test_an_operator_with_no_decoder_is_built_from_its_schema(monkeypatch):
+    for name in ("LeakyRelu", "Pack"):
+        monkeypatch.delitem(registry._decoders, ("", name), raising=False)
+    source = read(model("a = LeakyRelu<alpha = 0.5>(x) y = LeakyRelu(a)"))
+    assert evaluated(source, x=np.float32([-200, 3]))[0].tolist() == [-1, 3]
+    with pytest.raises(ModelError, match=r"node 'y' \(Pack\).*bits must be"):
+        read(model("a = Cast<to = 2>(x) y = Pack<bits = 99>(a)", opset=29)).build(None)
 
 
 def test_a_newer_opset_is_refused():

@@ -49,9 +49,12 @@ def body(
         serialised = schema.get_function_with_opset_version(version)
     else:
         version = _nearest(schema.context_dependent_function_opset_versions, opset)
-        serialised = schema.get_context_dependent_function_with_opset_version(
-            version, _serialised_node(node, attributes), [*map(_serialised_type, inputs)]
-        )
+        try:
+            serialised = schema.get_context_dependent_function_with_opset_version(
+                version, _serialised_node(node, attributes), [*map(_serialised_type, inputs)]
+            )
+        except (onnx.shape_inference.InferenceError, RuntimeError) as error:
+            raise ModelError(str(error)) from None
     if not serialised:
         raise ModelError("onnx defines no body for these attributes and types")
     reader = Reader(TensorReader(Files(None), memoryview(b"")))
