@@ -32,8 +32,6 @@ def compile(
     """
     if precision is not None:
         raise InputError(f"precision {precision!r} is not supported; use None")
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise InputError(f"threads must be a positive integer, not {threads!r}")
     target = open_device(device, threads)
     passes = partial(optimise, before_fusion=target.before_fusion, after_fusion=target.after_fusion)
     return Program(read(model, shapes, outputs), target, passes)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 
 import platformdirs
+
+from planish.disk import replacing
 
 _MOST_BYTES = 512 << 20
 _DIGEST_BYTES = 32
@@ -40,22 +41,23 @@ class Cache:
     def put(self, key: str, blob: bytes) -> None:
         with contextlib.suppress(OSError):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            handle, partial = tempfile.mkstemp(dir=self._folder, suffix=".partial")
-            with os.fdopen(handle, "wb") as file:
+            with replacing(self._folder / key) as file:
                 file.write(_digest(key, blob) + blob)
-            os.replace(partial, self._folder / key)
             # Keys are uniform, so one write in 256 pays for a look at the whole folder.
             if key.startswith("00"):
                 self.trim(_MOST_BYTES)
 
     def trim(self, most_bytes: int) -> None:
-        """Delete the oldest entries until the rest fit."""
-        with contextlib.suppress(OSError):
-            entries = [(path.stat(), path) for path in self._folder.iterdir()]
-            for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-                most_bytes -= status.st_size
-                if most_bytes < 0:
-                    path.unlink(missing_ok=True)
+        """Delete the oldest files, what killed writers left among them, until the rest fit."""
+        files = []
+        for path in self._folder.iterdir():
+            with contextlib.suppress(OSError):  # Another process may have taken it away.
+                files.append((path.stat(), path))
+        for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+            most_bytes -= max(status.st_size, status.st_blocks * 512)
+            if most_bytes < 0:
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
 
 def _digest(key: str, blob: bytes) -> bytes:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from planish.errors import DeviceError
+from planish.errors import DeviceError, InputError
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array
 from planish.ir.expr import Value
@@ -29,6 +29,17 @@ class Runner(Protocol):
         self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int], /
     ) -> Sequence[float]:
         """Return the seconds that each of the segment's nodes takes in such a call."""
+
+
+@runtime_checkable
+class DirectRunner(Protocol):
+    """A runner that can settle beforehand all that sizes decide."""
+
+    fed: Sequence[Value]
+    """The segment's inputs that are not weights."""
+
+    def for_sizes(self, sizes: Mapping[Symbol, int]) -> Callable[[Sequence[Array]], list[Array]]:
+        """Return a function from C-contiguous arrays for `fed` to the segment's results."""
 
 
 class Code(Protocol):
@@ -64,8 +75,21 @@ class Device(Protocol):
         """Return another library's tensor (DLPack) as one that a runner takes, and its type."""
 
 
+@runtime_checkable
+class SavingDevice(Protocol):
+    """A device whose code can go into a saved file."""
+
+    def export(self, code: Code) -> Any:
+        """Return plain data, of the kinds that `saved.objects` stores."""
+
+    def restore(self, segment: Segment, exported: Any, /) -> Code | None:
+        """Return None if the code cannot run here."""
+
+
 def open_device(name: str, threads: int | None = None) -> Device:
     """Import and start the back end for "cpu", "cuda" or "cuda:N"."""
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise InputError(f"threads must be a positive integer, not {threads!r}")
     kind, colon, number = str(name).partition(":")
     if kind == "cpu" and not colon:
         from planish.backends.cpu.device import CpuDevice

@@ -7,6 +7,7 @@ import os
 import stat
 from pathlib import Path
 
+from planish.disk import is_rewritten
 from planish.errors import ModelError
 
 _LEAST_MAPPED = 4 << 20
@@ -62,17 +63,11 @@ class Files:
         return self.read(target, "weights file")
 
     def check_unchanged(self) -> None:
-        """A map shows what is written to its file, but outlives a removal or a replacement."""
         for path, before in self._mapped.items():
-            try:
-                now = path.stat()
-            except OSError:
-                continue
-            written = (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns)
-            if written and os.path.samestat(now, before):
+            if is_rewritten(path, before):
                 raise ModelError(
-                    f"{str(path)!r} has changed since the model was compiled, and these inputs "
-                    "need it read again; compile the model anew"
+                    f"{str(path)!r} has changed since the model was compiled, and has to be "
+                    "read again; compile the model anew"
                 )
 
 

@@ -6,7 +6,7 @@ No function changes its arguments. One that cannot do its work raises ValueError
 from __future__ import annotations
 
 import io
-import secrets
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -205,7 +205,7 @@ def parse_numbers(x: Array, *, dtype: str) -> Array:
 
 @_callable
 def fresh_key() -> Array:
-    return np.array(secrets.randbits(64), np.uint64)
+    return np.array(int.from_bytes(os.urandom(8)), np.uint64)
 
 
 # Images

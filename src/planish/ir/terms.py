@@ -6,15 +6,15 @@ So `is` compares structure, common subexpressions are found for free, and a term
 from __future__ import annotations
 
 import operator
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from planish.forks import no_fork
+
 T = TypeVar("T")
 
 _interned: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
 
 
 class _Interned(type):
@@ -22,14 +22,17 @@ class _Interned(type):
         key = (cls, *fields)
         term = _interned.get(key)
         if term is None:
-            with _interning:
+            with no_fork:
                 term = _interned.setdefault(key, super().__call__(*fields))
+                term.fields = fields
         return term
 
 
 class Term(metaclass=_Interned):
     """A node of a size or of an expression. Plain ints stand among its children as they are."""
 
+    fields: tuple[Any, ...]
+    """What its class was called with."""
     children: tuple[Any, ...] = ()
     variables: frozenset[Any] = frozenset()
     """The symbols and indices that the term depends on."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from planish.backends.device import Device
 from planish.errors import ExecutionError, InputError
@@ -18,7 +19,10 @@ from planish.ir.interpreter import sizes_of
 from planish.ir.requirements import check_requirements
 from planish.ir.signature import Port, Source
 from planish.runtime.feeds import accept, check_shapes
+from planish.runtime.shortcut import Shortcut, likeness, shortcut
 from planish.runtime.variant import Variant
+
+T = TypeVar("T")
 
 _MOST_VARIANTS = 8
 _MOST_REMEMBERED_SHAPES = 256
@@ -36,18 +40,27 @@ class _Match:
 class Program:
     """A compiled model. Get one from `planish.compile`; `run` is safe from many threads."""
 
-    def __init__(self, source: Source, device: Device, optimise: Callable[[Graph], Graph]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        device: Device,
+        optimise: Callable[[Graph], Graph],
+        variants: Sequence[Variant] = (),
+    ) -> None:
         self._source = source
         self._device = device
         self._optimise = optimise
-        self._variants: list[Variant] = []
+        self._variants = tuple(variants)
         self._matches: dict[object, _Match] = {}
-        self._lock = threading.Lock()
+        self._shortcuts: dict[object, Shortcut] = {}
+        self._compiling: dict[int, threading.Lock] = {}
+        """By process, for a forked child must not wait for a thread that it lacks."""
         self._plain_input_count = sum(not port.containers for port in source.inputs)
         """A call with more inputs feeds a container or a weight: shapes do not tell its variant."""
-        with contextlib.suppress(NeedsExampleError):
-            graph, assumptions = source.build(None)
-            self._variants.append(Variant(optimise(graph), assumptions, device))
+        if not variants:
+            with contextlib.suppress(NeedsExampleError):
+                graph, assumptions = source.build(None)
+                self._variants = (Variant.compile(optimise(graph), assumptions, device),)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -65,6 +78,16 @@ class Program:
         They are NumPy arrays, unless an input was a tensor on the program's GPU. An input named
         in `donate` may be overwritten; no other is.
         """
+        key = likeness(feeds)
+        try:
+            known = self._shortcuts.get(key)
+            return self._run_checked(feeds, donate, key) if donate or not known else known(feeds)
+        except MemoryError as error:
+            raise ExecutionError(f"out of memory: {error}") from None
+
+    def _run_checked(
+        self, feeds: Mapping[str, Any], donate: Collection[str], key: object
+    ) -> dict[str, Any]:
         tensors = accept(feeds, self._source, self._device)
         for name in donate:
             if name not in tensors:
@@ -73,39 +96,46 @@ class Program:
         if len(tensors) == self._plain_input_count:
             shapes = tuple([tensor.shape for tensor in tensors.values()])
         match = self._matches.get(shapes)
-        try:
-            if match is None or not match.variant.assumptions.hold_for_values(tensors):
-                match = self._match(shapes, tensors)
-            results = match.variant.run(list(tensors.values()), match.sizes, match.undecided)
-        except MemoryError as error:
-            raise ExecutionError(f"out of memory: {error}") from None
+        if match is None or not match.variant.assumptions.hold_for_values(tensors):
+            match = self._match(tensors)
+            _remember(self._matches, shapes, match)
+        results = match.variant.run(list(tensors.values()), match.sizes, match.undecided)
         if all(map(is_on_host, tensors.values())):
             results = [x if is_on_host(x) else self._device.download(x) for x in results]
-        return {port.name: result for port, result in zip(self.outputs, results, strict=True)}
+        names = [port.name for port in self.outputs]
+        if key is not None and (found := shortcut(match.variant, match.sizes, feeds, names)):
+            _remember(self._shortcuts, key, found)
+        return dict(zip(names, results, strict=True))
 
-    def _match(self, shapes: object, tensors: Mapping[str, Any]) -> _Match:
+    def _match(self, tensors: Mapping[str, Any]) -> _Match:
         check_shapes(tensors, self.inputs + self._source.overridable)
-        with self._lock:
-            variant = next((v for v in self._variants if _suits(v, tensors)), None)
-            variant = variant or self._specialise(tensors)
-            sizes = sizes_of(variant.graph.inputs, list(tensors.values()))
-            match = _Match(variant, sizes, check_requirements(variant.graph.requirements, sizes))
-            if len(self._matches) >= _MOST_REMEMBERED_SHAPES:
-                del self._matches[next(iter(self._matches))]
-            if shapes is not None:
-                self._matches[shapes] = match
-        return match
+        variant = self._suitable(tensors)
+        if variant is None:
+            with self._compiling.setdefault(os.getpid(), threading.Lock()):
+                variant = self._suitable(tensors) or self._specialise(tensors)
+        sizes = sizes_of(variant.graph.inputs, list(tensors.values()))
+        return _Match(variant, sizes, check_requirements(variant.graph.requirements, sizes))
+
+    def _suitable(self, tensors: Mapping[str, Any]) -> Variant | None:
+        return next((variant for variant in self._variants if _suits(variant, tensors)), None)
 
     def _specialise(self, tensors: Mapping[str, Any]) -> Variant:
         graph, assumptions = self._source.build(tensors)
         # Inputs that are simply wrong should get their error without waiting for a compile.
         check_requirements(graph.requirements, sizes_of(graph.inputs, list(tensors.values())))
-        variant = Variant(self._optimise(graph), assumptions, self._device)
+        variant = Variant.compile(self._optimise(graph), assumptions, self._device, self._variants)
         if len(self._variants) >= _MOST_VARIANTS:
-            del self._variants[0]
             self._matches.clear()
-        self._variants.append(variant)
+            self._shortcuts.clear()
+        self._variants = (*self._variants, variant)[-_MOST_VARIANTS:]
         return variant
+
+
+def _remember(memory: dict[object, T], key: object, item: T) -> None:
+    if len(memory) >= _MOST_REMEMBERED_SHAPES:
+        memory.clear()
+    if key is not None:
+        memory[key] = item
 
 
 def _suits(variant: Variant, tensors: Mapping[str, Any]) -> bool:

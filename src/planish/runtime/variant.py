@@ -2,59 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from planish import progress
-from planish.backends.device import Device, Runner
+from planish.backends.device import Code, Device, Runner
 from planish.ir.assumptions import Assumptions
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array, DType
 from planish.ir.expr import Value
 from planish.ir.graph import Compute, Graph, Node, Requirement, Segment
 from planish.ir.interpreter import Interpreter
+from planish.runtime.weights import pieces_of, prepare
 
 
 class Variant:
-    """`graph` has been through every pass."""
+    """`graph` has been through every pass, and what prepares its weights has run."""
 
-    def __init__(self, graph: Graph, assumptions: Assumptions, device: Device) -> None:
-        self.assumptions = assumptions
-        self.device = device
-        segments = list(segments_of(graph))
-        progress.report("generating kernels")
-        self.code = dict(zip(segments, device.compile(segments), strict=True))
-        self.graph = replace(graph, nodes=tuple(n for n in graph.nodes if not _prepares(n)))
-        progress.report("preparing weights")
-        self.weights = self._prepare(graph)
+    def __init__(
+        self,
+        graph: Graph,
+        assumptions: Assumptions,
+        device: Device,
+        code: Mapping[Segment, Code],
+        weights: dict[Value, Any],
+    ) -> None:
+        self.graph, self.assumptions, self.device = graph, assumptions, device
+        self.code, self.weights = code, weights
         self.runners: dict[Node, Runner] = {
-            segment: code.bind(self.weights)
-            for segment, code in self.code.items()
-            if not segment.prepares
+            segment: each.bind(weights) for segment, each in code.items() if not segment.prepares
         }
         made = {v for node in self.graph.nodes if isinstance(node, Segment) for v in node.outputs}
         # Any other output may be an input, a weight or another output, and belongs to the caller.
-        self._shared_outputs = [
+        self.shared_outputs = [
             place
             for place, value in enumerate(graph.outputs)
             if value not in made or value in graph.outputs[:place]
         ]
 
-    def _prepare(self, graph: Graph) -> dict[Value, Any]:
-        used = {*graph.outputs, *(value for node in self.graph.nodes for value in node.inputs)}
-        weights = {
-            value: array if value.dtype is DType.string else self.device.upload(array)
-            for value, array in graph.constants.items()
-            if value in used
+    @staticmethod
+    def compile(
+        graph: Graph, assumptions: Assumptions, device: Device, others: Iterable[Variant] = ()
+    ) -> Variant:
+        """It shares with `others` the weights that they have in common."""
+        pieces = [
+            piece for each in segments_of(graph) if each.prepares for piece in pieces_of(each)
+        ]
+        graph = replace(graph, nodes=tuple(n for n in graph.nodes if not _prepares(n)))
+        segments = [*pieces, *segments_of(graph)]
+        progress.report("generating kernels")
+        code = dict(zip(segments, device.compile(segments), strict=True))
+        progress.report("preparing weights")
+        used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+        known = {
+            id(x): x
+            for other in others
+            for value, x in other.weights.items()
+            if value.dtype is not DType.string
         }
-        for segment, code in self.code.items():
-            if segment.prepares:
-                results = code.bind({})({**graph.constants, **weights}, {})
-                weights.update(zip(segment.results, results, strict=True))
-        return weights
+        preparing = {piece: code[piece] for piece in pieces}
+        weights = prepare(graph.constants, used, preparing, device, known.values())
+        return Variant(graph, assumptions, device, code, weights)
 
     def run(
         self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], undecided: Sequence[Requirement]
@@ -62,7 +73,7 @@ class Variant:
         tensors = self.weights.copy()
         tensors.update(zip(self.graph.inputs, inputs, strict=True))
         results = _Run(self, tensors, dict(sizes)).resume(self.graph, undecided)
-        for place in self._shared_outputs:
+        for place in self.shared_outputs:
             results[place] = self._copy(results[place])
         return results
 

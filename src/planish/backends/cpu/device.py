@@ -1,71 +1,61 @@
-"""The CPU as a device."""
+"""The CPU as a device. The compiler is imported only when there is something to compile."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from planish.backends import splitting
-from planish.backends.cpu import memory, objects, operands, pool, schedules, storage
-from planish.backends.cpu.frame import Generated
-from planish.backends.cpu.segment import CpuCode, Step
-from planish.backends.cpu.target import Target, host_target, usable_cores
-from planish.backends.kernel import Kernel, Launch, launches
+from planish.backends.cpu import memory
+from planish.backends.cpu.cores import usable_cores
+from planish.backends.cpu.plan import Plan
+from planish.backends.cpu.segment import CpuCode
+from planish.backends.cpu.target import Target, host_target
+from planish.backends.device import Code
 from planish.errors import InputError
 from planish.ir.dtypes import Array
 from planish.ir.graph import Graph, Segment
 
-_ENOUGH_REDUCTIONS = 8
-
 
 class CpuDevice:
     name = "cpu"
+    before_fusion: Sequence[Callable[[Graph], Graph]] = ()
 
     def __init__(self, threads: int | None = None, target: Target | None = None) -> None:
         self.threads = threads or usable_cores()
         self.target = target or host_target()
-        self.before_fusion: Sequence[Callable[[Graph], Graph]] = ()
-        self.after_fusion: Sequence[Callable[[Graph], Graph]] = (
-            storage.widen_activations,
-            self.pack_operands,
-            self.split_reductions,
-            storage.lay_along_vectors,
-        )
+        self._reserves = memory.Reserves()
 
-    def pack_operands(self, graph: Graph) -> Graph:
-        return operands.pack_operands(graph, self.target)
+    @property
+    def after_fusion(self) -> Sequence[Callable[[Graph], Graph]]:
+        from planish.backends.cpu import lowering
 
-    def split_reductions(self, graph: Graph) -> Graph:
-        return splitting.split_reductions(graph, _ENOUGH_REDUCTIONS)
+        return lowering.after_fusion(self.target)
 
     def compile(self, segments: Sequence[Segment]) -> list[CpuCode]:
-        runner, worker = pool.runner_source(self.target), pool.worker_source(self.target)
-        generated: dict[Kernel, Generated] = {}
-        planned: dict[Segment, list[Launch]] = {segment: [] for segment in segments}
+        from planish.backends.cpu import lowering
 
-        def sources() -> Iterator[str]:
-            yield from (runner, worker)
-            for segment in segments:
-                for launch in (each for node in segment.nodes for each in launches(node)):
-                    planned[segment].append(launch)
-                    if launch.kernel not in generated:
-                        new = generated[launch.kernel] = schedules.generate(
-                            launch.kernel, self.target
-                        )
-                        yield from filter(None, (new.helper, new.source))
+        groups: dict[Target, list[Segment]] = {}
+        for segment in segments:
+            # Weights are prepared here, whichever machine they are for.
+            is_borrowed = segment.prepares and not self.target.runs_here
+            target = self.target.on_host() if is_borrowed else self.target
+            groups.setdefault(target, []).append(segment)
+        code = {
+            segment: CpuCode(segment, plan, self.threads, self._reserves, sources)
+            for target, group in groups.items()
+            for segment, (plan, sources) in zip(group, lowering.plans(group, target), strict=True)
+        }
+        return [code[segment] for segment in segments]
 
-        address = objects.load(sources(), self.target)
+    def export(self, code: Code) -> Plan:
+        assert isinstance(code, CpuCode)
+        return code.plan
 
-        def step(launch: Launch) -> Step:
-            made = generated[launch.kernel]
-            return Step(launch, made, address[made.source], address.get(made.helper or "", 0))
-
-        return [
-            CpuCode(segment, [*map(step, each)], self.threads, address[runner], address[worker])
-            for segment, each in planned.items()
-        ]
+    def restore(self, segment: Segment, plan: Plan) -> Code | None:
+        runs_here = plan.target.runs_here
+        return CpuCode(segment, plan, self.threads, self._reserves) if runs_here else None
 
     def upload(self, array: Array) -> Array:
         copy = memory.empty(array.shape, array.dtype)

@@ -1,4 +1,4 @@
-"""From LLVM source to an address: through the cache, else a worker, and then the linker."""
+"""From LLVM source to object code: from memory, else the cache, else a worker."""
 
 from __future__ import annotations
 
@@ -6,18 +6,17 @@ import atexit
 import os
 import subprocess
 import sys
-import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import llvmlite
-import llvmlite.binding as llvm
 
 from planish import progress
 from planish.backends.cache import Cache, key_of
-from planish.backends.cpu import abi, worker
-from planish.backends.cpu.target import Target, usable_cores
+from planish.backends.cpu import half, worker
+from planish.backends.cpu.cores import usable_cores
+from planish.backends.cpu.target import Target
+from planish.forks import no_fork
 
 _MOST_WORKERS = 16
 _RECIPE = f"llvmlite {llvmlite.__version__}, recipe 1"
@@ -28,13 +27,15 @@ class _Worker:
     def __init__(self) -> None:
         # Without `site` it starts sooner; it is told where llvmlite is instead.
         home = os.path.dirname(os.path.dirname(llvmlite.__file__))
-        self.process = subprocess.Popen(
-            [sys.executable, "-S", "-P", worker.__file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": home},
-        )
+        with no_fork:  # Popen waits for a pipe to close, which a forked child would hold open.
+            self.process = subprocess.Popen(
+                [sys.executable, "-S", "-P", worker.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=os.environ | {"PYTHONPATH": home},
+                process_group=0,  # Ctrl-C is for the caller, which may want to go on.
+            )
 
     def compile(self, request: bytes) -> bytes:
         assert self.process.stdin is not None and self.process.stdout is not None
@@ -74,42 +75,15 @@ class _Workers:
             self.idle.pop().process.kill()
 
 
-class _Linker:
-    """Code stays linked for the life of the process, as a pool thread may be running it."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.addresses: dict[str, int] = {}
-        self._jit: Any = None
-
-    def link(self, key: str, code: bytes) -> int:
-        with self.lock:
-            if key not in self.addresses:
-                if self._jit is None:
-                    llvm.initialize_native_target()
-                    llvm.initialize_native_asmprinter()
-                    self._jit = llvm.create_lljit_compiler(use_jit_link=True)
-                library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-                linked = library.export_symbol(abi.KERNEL_NAME).link(self._jit, key)
-                self.addresses[key] = linked[abi.KERNEL_NAME]
-                linked.detach()
-            return self.addresses[key]
-
-
-_workers, _linker = _Workers(), _Linker()
+_workers = _Workers()
 atexit.register(_workers.stop)
+os.register_at_fork(after_in_child=_workers.idle.clear)
+
+_compiled: dict[str, bytes] = {}
 
 
-def _after_fork() -> None:
-    _workers.idle = []
-    _linker.lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
-def object_code(source: str, target: Target) -> bytes:
-    cache, key = Cache("cpu"), _key(source, target)
+def _object_code(key: str, source: str, target: Target) -> bytes:
+    cache = Cache("cpu")
     code = cache.get(key)
     if code is None:
         code = _workers.compile(source, target)
@@ -117,23 +91,25 @@ def object_code(source: str, target: Target) -> bytes:
     return code
 
 
-def _key(source: str, target: Target) -> str:
-    return key_of(_RECIPE, target.triple, target.cpu, target.features, source)
+def _completed(source: str, target: Target) -> str:
+    lacks_half = target.triple.startswith("x86_64") and not target.has("f16c")
+    return source + half.CONVERSIONS if lacks_half and "half" in source else source
 
 
-def load(sources: Iterable[str], target: Target) -> dict[str, int]:
-    """Return the address of each source's function. Each is compiled while the next is made."""
+def compile_all(sources: Iterable[str], target: Target) -> dict[str, bytes]:
+    """Return each source's object code. Each is compiled while the next is made."""
     keys: dict[str, str] = {}
     pending: dict[str, Future[bytes]] = {}
     executor = ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS))
     try:
         for source in sources:
-            key = keys[source] = _key(source, target)
-            if key not in pending and key not in _linker.addresses:
-                pending[key] = executor.submit(object_code, source, target)
+            whole = _completed(source, target)
+            key = keys[source] = key_of(_RECIPE, target.triple, target.cpu, target.features, whole)
+            if key not in pending and key not in _compiled:
+                pending[key] = executor.submit(_object_code, key, whole, target)
         for number, (key, future) in enumerate(pending.items(), 1):
             progress.report(f"compiling kernel {number} of {len(pending)}")
-            _linker.link(key, future.result())
+            _compiled[key] = future.result()
     finally:
-        executor.shutdown(cancel_futures=True)
-    return {source: _linker.addresses[key] for source, key in keys.items()}
+        executor.shutdown(wait=False, cancel_futures=True)
+    return {source: _compiled[key] for source, key in keys.items()}

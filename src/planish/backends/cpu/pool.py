@@ -1,4 +1,4 @@
-"""One pool of native threads for the process, and the routine that runs a segment on it.
+"""The code of the pool's threads, and of the routine that runs a segment on them.
 
 Each thread has a ticket: the range of a kernel's tasks that is meant for it. It takes its own from
 the front, then the others' from the back. So a thread keeps to the same data from kernel to
@@ -8,31 +8,26 @@ busy works alone.
 
 from __future__ import annotations
 
-import ctypes
-import mmap
-import os
-import threading
-from functools import cache
-
 from planish.backends.cpu import abi
 from planish.backends.cpu.abi import Base, Entry
 from planish.backends.cpu.llvm import I32, I64, PTR, VOID, Block, Module, Reg, Type, constant
 from planish.backends.cpu.target import Target
+from planish.backends.cpu.threads import (
+    ASLEEP,
+    BASES,
+    BUSY,
+    DONE,
+    ENTRY,
+    LINE,
+    NUMBER,
+    SCRATCH,
+    SEATS,
+    SEMAPHORE,
+    THREADS,
+)
 
-MOST_THREADS = 256
 _SPINS = 20_000
 """A few hundred microseconds: longer than the gap between calls in a loop."""
-
-# The shared state, in words. What different threads write lies on different cache lines.
-_LINE = 16
-_BUSY, _DONE, _THREADS, _ENTRY, _BASES, _SEATS = (
-    0,
-    _LINE,
-    *range(2 * _LINE, 2 * _LINE + 3),
-    3 * _LINE,
-)
-_TICKET, _ASLEEP, _NUMBER, _SCRATCH, _SEMAPHORE = range(5)
-"""Within a thread's seat. A ticket is its next task plus its end shifted left by 32."""
 
 
 def _at(b: Block, words: Reg, number: Reg | int) -> Reg:
@@ -40,7 +35,7 @@ def _at(b: Block, words: Reg, number: Reg | int) -> Reg:
 
 
 def _seat(b: Block, pool: Reg, number: Reg) -> Reg:
-    return _at(b, pool, b.add(b.mul(number, _LINE), _SEATS))
+    return _at(b, pool, b.add(b.mul(number, LINE), SEATS))
 
 
 def _read(b: Block, address: Reg) -> Reg:
@@ -75,7 +70,7 @@ def _share(b: Block, total: Reg, part: Reg, parts: Reg) -> Reg:
 
 def _drain(outer: Block, pool: Reg, own: Reg, scratch: Reg) -> None:
     """Run tasks until no ticket has any. The kernel cannot change while a task is held."""
-    threads = _read(outer, _at(outer, pool, _THREADS))
+    threads = _read(outer, _at(outer, pool, THREADS))
     with outer.loop(0, threads) as (each, turn):
         address = _seat(each, pool, each.binary("urem", each.add(own, turn), threads))
         is_own = each.compare("eq", turn, 0)
@@ -92,18 +87,18 @@ def _drain(outer: Block, pool: Reg, own: Reg, scratch: Reg) -> None:
 
 
 def _run_task(b: Block, pool: Reg, task: Reg, scratch: Reg) -> None:
-    entry, bases = b.word(pool, _ENTRY, PTR), b.word(pool, _BASES, PTR)
+    entry, bases = b.word(pool, ENTRY, PTR), b.word(pool, BASES, PTR)
     units, tasks = b.word(entry, Entry.units), b.word(entry, Entry.tasks)
     first, end = (_share(b, units, part, tasks) for part in (task, b.add(task, 1)))
     b.call(b.word(entry, Entry.function, PTR), VOID, entry, bases, first, end, scratch)
-    b.emit(I64, f"atomicrmw add {_at(b, pool, _DONE)}, i64 1 release")
+    b.emit(I64, f"atomicrmw add {_at(b, pool, DONE)}, i64 1 release")
 
 
 def worker_source(target: Target) -> str:
     module = Module()
     with module.function(abi.KERNEL_NAME, PTR) as (top, (seat,)):
-        own, scratch = top.word(seat, _NUMBER), top.word(seat, _SCRATCH, PTR)
-        pool = _at(top, seat, top.sub(-_SEATS, top.mul(own, _LINE)))
+        own, scratch = top.word(seat, NUMBER), top.word(seat, SCRATCH, PTR)
+        pool = _at(top, seat, top.sub(-SEATS, top.mul(own, LINE)))
         idle = top.variable(constant(0, I64))
         with top.repeat() as (b, _), b.either(_has_tasks(b, _read(b, seat))) as (work, wait):
             _drain(work, pool, own, scratch)
@@ -111,8 +106,8 @@ def worker_source(target: Target) -> str:
             _relax(wait, target)
             idle.set(wait, wait.add(idle.get(wait), 1))
             with wait.when(wait.compare("sgt", idle.get(wait), _SPINS)) as rest:
-                _write(rest, _at(rest, seat, _ASLEEP), 1)
-                rest.call("sem_wait", I32, _at(rest, seat, _SEMAPHORE))
+                _write(rest, _at(rest, seat, ASLEEP), 1)
+                rest.call("sem_wait", I32, _at(rest, seat, SEMAPHORE))
                 idle.set(rest, 0)
     return str(module)
 
@@ -126,7 +121,7 @@ def runner_source(target: Target) -> str:
         zero, one = constant(0, I64), constant(1, I64)
         owns = top.variable(constant(0, Type("i1")))
         with top.when(top.compare("sgt", threads, 1)) as b:
-            owns.set(b, _swap(b, _at(b, pool, _BUSY), zero, one))
+            owns.set(b, _swap(b, _at(b, pool, BUSY), zero, one))
         with top.loop(0, count) as (b, _):
             entry = cursor.get(b)
             cursor.set(b, _at(b, entry, b.word(entry, Entry.length)))
@@ -140,80 +135,33 @@ def runner_source(target: Target) -> str:
                     function = some.word(entry, Entry.function, PTR)
                     some.call(function, VOID, entry, bases, zero, units, scratch)
         with top.when(owns.get(top)) as b:
-            _write(b, _at(b, pool, _BUSY), 0)
+            _write(b, _at(b, pool, BUSY), 0)
     return str(module)
 
 
 def _publish(outer: Block, pool: Reg, entry: Reg, bases: Reg, threads: Reg) -> None:
     tasks = outer.word(entry, Entry.tasks)
     threads = outer.intrinsic("smin", threads, tasks)
-    outer.store(entry, _at(outer, pool, _ENTRY))
-    outer.store(bases, _at(outer, pool, _BASES))
-    _write(outer, _at(outer, pool, _THREADS), threads)
-    _write(outer, _at(outer, pool, _DONE), 0)
+    outer.store(entry, _at(outer, pool, ENTRY))
+    outer.store(bases, _at(outer, pool, BASES))
+    _write(outer, _at(outer, pool, THREADS), threads)
+    _write(outer, _at(outer, pool, DONE), 0)
     with outer.loop(0, threads) as (b, number):
         seat = _seat(b, pool, number)
         first, end = (_share(b, tasks, part, threads) for part in (number, b.add(number, 1)))
         _write(b, seat, b.add(first, b.binary("shl", end, 32)))
         # A thread that is just falling asleep is missed here, and woken for the next kernel.
-        with b.when(b.compare("ne", _read(b, _at(b, seat, _ASLEEP)), 0)) as wake:
-            _write(wake, _at(wake, seat, _ASLEEP), 0)
-            wake.call("sem_post", I32, _at(wake, seat, _SEMAPHORE))
+        with b.when(b.compare("ne", _read(b, _at(b, seat, ASLEEP)), 0)) as wake:
+            _write(wake, _at(wake, seat, ASLEEP), 0)
+            wake.call("sem_post", I32, _at(wake, seat, SEMAPHORE))
 
 
 def _join(outer: Block, pool: Reg, entry: Reg, target: Target) -> None:
     spins = outer.variable(constant(0, I64))
     with outer.repeat() as (b, again):
-        again.set(b, b.compare("slt", _read(b, _at(b, pool, _DONE)), b.word(entry, Entry.tasks)))
+        again.set(b, b.compare("slt", _read(b, _at(b, pool, DONE)), b.word(entry, Entry.tasks)))
         spins.set(b, b.add(spins.get(b), 1))
         is_overdue = b.compare("sgt", spins.get(b), _SPINS)
         with b.when(again.get(b)) as wait, wait.either(is_overdue) as (long, short):
             long.call("sched_yield", I32)
             _relax(short, target)
-
-
-class Pool:
-    def __init__(self) -> None:
-        self._libc = ctypes.CDLL(None)
-        self._lock = threading.Lock()
-        self._threads = 1
-        size = (_SEATS + MOST_THREADS * _LINE) * 8
-        self.address = self._allocate(size)
-        ctypes.memset(self.address, 0, size)
-
-    def _allocate(self, size: int) -> int:
-        """Return memory that is never freed, as the threads never end."""
-        self._libc.aligned_alloc.restype = ctypes.c_void_p
-        address = self._libc.aligned_alloc(ctypes.c_size_t(mmap.PAGESIZE), ctypes.c_size_t(size))
-        if not address:
-            raise MemoryError(f"no room for {size} bytes")
-        return int(address)
-
-    def grow(self, threads: int, worker: int) -> int:
-        """Start threads that run `worker`; return how many a call can have, with its own."""
-        if threads > self._threads:
-            with self._lock:
-                while self._threads < min(threads, MOST_THREADS) and self._start(worker):
-                    self._threads += 1
-        return min(threads, self._threads)
-
-    def _start(self, worker: int) -> bool:
-        address = self.address + (_SEATS + self._threads * _LINE) * 8
-        seat = (ctypes.c_int64 * _LINE).from_address(address)
-        seat[_NUMBER], seat[_SCRATCH] = self._threads, self._allocate(abi.SCRATCH_BYTES)
-        self._libc.sem_init(ctypes.c_void_p(address + _SEMAPHORE * 8), 0, 0)
-        handle, start, argument = (
-            ctypes.c_void_p(),
-            ctypes.c_void_p(worker),
-            ctypes.c_void_p(address),
-        )
-        return not self._libc.pthread_create(ctypes.byref(handle), None, start, argument)
-
-
-@cache
-def process_pool() -> Pool:
-    return Pool()
-
-
-# A forked child has none of the threads.
-os.register_at_fork(after_in_child=process_pool.cache_clear)

@@ -5,177 +5,171 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from planish.backends.cpu import abi, memory
+from planish.backends.cpu import memory
 from planish.backends.cpu.abi import Base, Entry
-from planish.backends.cpu.frame import Generated
-from planish.backends.cpu.pool import process_pool
+from planish.backends.cpu.linker import link
+from planish.backends.cpu.memory import Reserves, Workspace, address_of
+from planish.backends.cpu.plan import Plan
+from planish.backends.cpu.threads import POOL
 from planish.backends.device import Runner
-from planish.backends.kernel import Launch
-from planish.errors import ExecutionError
+from planish.errors import DeviceError, ExecutionError
 from planish.ir import dims
 from planish.ir.dims import Dim, Symbol
 from planish.ir.dtypes import Array
 from planish.ir.expr import Fault, Value
 from planish.ir.graph import Segment
 
-_RUN = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
-_MOST_LAYOUTS = 64
+_RUN = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)
+_MOST_CALLS = 64
 _FAULT_TAG_STEP = 16
-_ZEROS = memory.pages(abi.ZERO_BYTES)
+_FAULT, _TENSORS = int(Base.fault), int(Base.tensors)
 
 
-@dataclass(frozen=True)
-class Step:
-    launch: Launch
-    generated: Generated
-    function: int
-    helper: int
-
-
-@dataclass(frozen=True)
-class CpuCode:
+class CpuCode(NamedTuple):
     segment: Segment
-    steps: Sequence[Step]
+    plan: Plan
     threads: int
-    runner: int
-    worker: int
+    reserves: Reserves
+    sources: Sequence[str] = ()
+    """That of each step. A saved file has none."""
 
     def bind(self, weights: Mapping[Value, Any]) -> Runner:
         return _BoundSegment(self, weights)
 
     def listing(self) -> Sequence[str]:
-        sources: dict[object, str] = dict.fromkeys(self.segment.nodes, "")
-        for step in self.steps:
-            sources[step.launch.node] += step.generated.source
-        return list(sources.values())
+        listings = [""] * len(self.segment.nodes)
+        for step, source in zip(self.plan.steps, self.sources, strict=True):
+            listings[step.node] += source
+        return listings
 
 
-@dataclass(frozen=True)
-class _Layout:
-    """Everything about a call that its sizes decide."""
-
-    entries: Array
-    address: int
-    arena_bytes: int
-    results: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]
-
-
-class _Workspace:
-    """The memory of one call at a time."""
-
-    def __init__(self, tensors: int) -> None:
-        self.bases = (ctypes.c_int64 * (Base.tensors + tensors))()
-        self.address = ctypes.addressof(self.bases)
-        self._scratch = memory.empty([abi.SCRATCH_BYTES], np.dtype(np.uint8))
-        self._arena = self._scratch[:0]
-        self.bases[Base.scratch] = memory.address_of(self._scratch)
-        self.bases[Base.zeros] = memory.address_of(_ZEROS)
-
-    def reserve(self, arena_bytes: int) -> None:
-        if arena_bytes > len(self._arena):
-            self._arena = memory.pages(arena_bytes)
-            self.bases[Base.arena] = memory.address_of(self._arena)
+def lay_out(
+    code: CpuCode,
+    places: Mapping[Value, tuple[int, Dim]],
+    sizes: Mapping[Symbol, int],
+    locate: Callable[[bytes], int],
+) -> Array:
+    """Return the entries of all launches. `places` has each value's base and offset."""
+    size = cache(partial(dims.evaluate, sizes=sizes))
+    words: list[int] = []
+    for number, step in enumerate(code.plan.steps):
+        units, tasks, settings = step.work.partition(size, code.threads)
+        arguments = [size(word) for value in step.values for word in places[value]]
+        if max(units, *arguments) >= 1 << 62:
+            raise MemoryError("a tensor is too large to address")
+        arguments += [*map(size, step.symbols), *settings]
+        head = {
+            Entry.length: Entry.arguments + len(arguments),
+            Entry.function: locate(step.function),
+            Entry.units: units,
+            Entry.tasks: tasks,
+            Entry.fault_tag: number * _FAULT_TAG_STEP,
+            Entry.helper: locate(step.helper) if step.helper else 0,
+        }
+        words += [*(head[field] for field in sorted(head)), *arguments]
+    return np.array(words, np.int64)
 
 
 class _BoundSegment:
     def __init__(self, code: CpuCode, weights: Mapping[Value, Array]) -> None:
         self._code, self._segment = code, code.segment
         self._weights = {value: weights[value] for value in code.segment.inputs if value in weights}
-        self._inputs = [value for value in code.segment.inputs if value not in weights]
+        self.fed = [value for value in code.segment.inputs if value not in weights]
         self._places: dict[Value, tuple[int, Dim]] = {
             **{value: (Base.arena, offset) for value, offset in code.segment.offsets.items()},
-            **{value: (Base.absolute, memory.address_of(x)) for value, x in self._weights.items()},
+            **{value: (Base.absolute, address_of(x)) for value, x in self._weights.items()},
             **{
                 value: (number, 0)
-                for number, value in enumerate([*self._inputs, *code.segment.results], Base.tensors)
+                for number, value in enumerate([*self.fed, *code.segment.results], Base.tensors)
             },
         }
-        self._layouts: dict[tuple[int, ...], _Layout] = {}
-        self._idle: list[_Workspace] = []
-        self._run = _RUN(code.runner)
+        self._calls: dict[tuple[int, ...], _Call] = {}
 
     def __call__(self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int]) -> list[Array]:
-        return self._call(tensors, sizes, self._run)
+        return self._call(sizes).run(self._inputs(tensors))
+
+    def for_sizes(self, sizes: Mapping[Symbol, int]) -> Callable[[Sequence[Array]], list[Array]]:
+        return self._call(sizes).run
 
     def time_nodes(self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int]) -> list[float]:
-        seconds: dict[object, float] = dict.fromkeys(self._segment.nodes, 0.0)
+        seconds = [0.0] * len(self._segment.nodes)
+        call = self._new_call(sizes)
+        native = call.native
 
         def run_singly(pool: int, entry: int, _: int, bases: int, threads: int) -> None:
-            for step in self._code.steps:
+            for step in self._code.plan.steps:
                 start = time.perf_counter()
-                self._run(pool, entry, 1, bases, threads)
-                seconds[step.launch.node] += time.perf_counter() - start
+                native(pool, entry, 1, bases, threads)
+                seconds[step.node] += time.perf_counter() - start
                 entry += 8 * ctypes.c_int64.from_address(entry + 8 * Entry.length).value
 
-        self._call(tensors, sizes, run_singly)
-        return list(seconds.values())
+        call.native = run_singly
+        call.run(self._inputs(tensors))
+        return seconds
 
-    def _call(
-        self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int], run: Callable[..., None]
-    ) -> list[Array]:
+    def _inputs(self, tensors: Mapping[Value, Any]) -> list[Array]:
+        return [np.asarray(tensors[value], order="C") for value in self.fed]
+
+    def _call(self, sizes: Mapping[Symbol, int]) -> _Call:
         key = tuple([sizes[symbol] for symbol in self._segment.symbols])
-        layout = self._layouts.get(key)
-        if layout is None:
-            if len(self._layouts) >= _MOST_LAYOUTS:
-                self._layouts = {}
-            layout = self._layouts[key] = self._lay_out(sizes)
-        results = self._allocate(layout)
+        call = self._calls.get(key)
+        if call is None:
+            if len(self._calls) >= _MOST_CALLS:
+                self._calls = {}
+            call = self._calls[key] = self._new_call(sizes)
+        return call
+
+    def _new_call(self, sizes: Mapping[Symbol, int]) -> _Call:
+        if not self._code.plan.target.runs_here:
+            raise DeviceError(f"this machine cannot run code for {self._code.plan.target}")
+        entries = lay_out(self._code, self._places, sizes, link)
+        return _Call(self._code, self._weights, entries, sizes)
+
+
+class _Call:
+    """Everything about a call that its sizes decide. For a tiny model, `run` is most of a run."""
+
+    def __init__(
+        self,
+        code: CpuCode,
+        weights: Mapping[Value, Array],
+        entries: Array,
+        sizes: Mapping[Symbol, int],
+    ) -> None:
+        segment, size = code.segment, partial(dims.evaluate, sizes=sizes)
+        self.native: Callable[..., None] = _RUN(link(code.plan.runner))
+        self._kept = weights, entries
+        self._entries, self._steps = address_of(entries), code.plan.steps
+        self._threads, self._worker = code.threads, link(code.plan.worker)
+        self._workspaces, self._arena_bytes = code.reserves.workspaces, size(segment.arena_bytes)
+        self._tensors = len(segment.inputs) - len(weights) + len(segment.results)
+        forms = [(tuple(map(size, value.shape)), value.dtype.numpy) for value in segment.results]
+        self._makers = [code.reserves.maker(*form) for form in forms]
+        if segment.prepares:  # It runs once, so its arena is not kept.
+            self._workspaces = []
+            self._makers = [array.view for array in memory.end_to_end(forms)]
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
         try:
-            workspace = self._idle.pop()
+            workspace = self._workspaces.pop()
         except IndexError:
-            workspace = _Workspace(len(self._inputs) + len(results))
-        workspace.reserve(layout.arena_bytes)
-        bases, pool, code = workspace.bases, process_pool(), self._code
-        arrays = [np.asarray(tensors[value], order="C") for value in self._inputs]
-        bases[Base.tensors :] = [*map(memory.address_of, arrays + results)]
-        threads = pool.grow(code.threads, code.worker)
-        run(pool.address, layout.address, len(code.steps), workspace.address, threads)
-        fault, bases[Base.fault] = bases[Base.fault], 0
-        self._idle.append(workspace)
-        if fault:
+            workspace = Workspace()
+        if workspace.arena_bytes < self._arena_bytes or workspace.tensors < self._tensors:
+            workspace.reserve(self._arena_bytes, self._tensors)
+        bases, results = workspace.bases, [make() for make in self._makers]
+        for number, array in enumerate((*inputs, *results), _TENSORS):
+            bases[number] = address_of(array)
+        threads = self._threads
+        if threads > POOL.threads:
+            threads = POOL.grow(threads, self._worker)
+        self.native(POOL.address, self._entries, len(self._steps), workspace.address, threads)
+        if fault := bases[_FAULT]:  # The workspace is dropped, and its fault with it.
             step, kind = divmod(fault, _FAULT_TAG_STEP)
-            raise ExecutionError(Fault(kind).describe(code.steps[step].launch.node.origins))
+            raise ExecutionError(Fault(kind).describe(self._steps[step].origins))
+        self._workspaces.append(workspace)
         return results
-
-    def _allocate(self, layout: _Layout) -> list[Array]:
-        if not self._segment.prepares:
-            return [memory.empty(shape, dtype) for shape, dtype in layout.results]
-        # Weights lie end to end in the order of use, so prefetching runs on into the next one.
-        sizes = [int(np.prod(shape)) * dtype.itemsize for shape, dtype in layout.results]
-        starts = np.cumsum([0, *(-(-size // 64) * 64 for size in sizes)])
-        block = memory.pages(int(starts[-1]))
-        return [
-            block[start : start + size].view(dtype).reshape(shape)
-            for start, size, (shape, dtype) in zip(starts, sizes, layout.results, strict=False)
-        ]
-
-    def _lay_out(self, sizes: Mapping[Symbol, int]) -> _Layout:
-        size = cache(partial(dims.evaluate, sizes=sizes))
-        words: list[int] = []
-        for number, step in enumerate(self._code.steps):
-            kernel = step.launch.kernel
-            units, tasks, settings = step.generated.work.partition(size, self._code.threads)
-            arguments = [size(word) for value in step.launch.values for word in self._places[value]]
-            if max(units, *arguments) >= 1 << 62:
-                raise MemoryError("a tensor is too large to address")
-            arguments += [*map(size, kernel.symbols), *settings]
-            head = {
-                Entry.length: Entry.arguments + len(arguments),
-                Entry.function: step.function,
-                Entry.units: units,
-                Entry.tasks: tasks,
-                Entry.fault_tag: number * _FAULT_TAG_STEP,
-                Entry.helper: step.helper,
-            }
-            words += [*(head[field] for field in sorted(head)), *arguments]
-        entries = np.array(words, np.int64)
-        results = [(tuple(map(size, v.shape)), v.dtype.numpy) for v in self._segment.results]
-        return _Layout(
-            entries, memory.address_of(entries), size(self._segment.arena_bytes), results
-        )

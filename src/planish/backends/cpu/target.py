@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-import os
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 import llvmlite.binding as llvm
 
+from planish.errors import InputError
+from planish.forks import no_fork
 from planish.ir.dtypes import DType
 
 
@@ -25,7 +24,7 @@ class Target:
     @staticmethod
     def describe(triple: str, cpu: str, features: str) -> Target:
         """`features` is LLVM's list, such as "+avx2,+fma"."""
-        has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+        has = _enabled(features)
         if not triple.startswith("x86_64"):
             return Target(triple, cpu, features, 16, 32, converts_float16=True)
         vector_bytes, registers = (
@@ -33,28 +32,70 @@ class Target:
         )
         return Target(triple, cpu, features, vector_bytes, registers, "f16c" in has)
 
+    def __str__(self) -> str:
+        return f"{self.cpu} ({self.triple})"
+
     def lanes(self, dtype: DType = DType.float32) -> int:
         return self.vector_bytes // dtype.itemsize
+
+    def has(self, feature: str) -> bool:
+        return feature in _enabled(self.features)
+
+    @cached_property
+    def runs_here(self) -> bool:
+        host = host_target()
+        # LLVM lists every feature of an x86, but a named ARM core implies more than it lists.
+        is_listed = self.triple.startswith("x86_64") or self.cpu in ("generic", host.cpu)
+        same_system = _system(self.triple) == _system(host.triple)
+        return same_system and is_listed and _enabled(self.features) <= _enabled(host.features)
+
+    def on_host(self) -> Target:
+        """Return the same tiles and layouts, in the host's instructions."""
+        host = host_target()
+        return replace(self, triple=host.triple, cpu=host.cpu, features=host.features)
+
+
+@cache
+def _enabled(features: str) -> frozenset[str]:
+    return frozenset(feature[1:] for feature in features.split(",") if feature.startswith("+"))
+
+
+def _system(triple: str) -> tuple[str, bool]:
+    return triple.split("-")[0].replace("arm64", "aarch64"), "linux" in triple
 
 
 @cache
 def host_target() -> Target:
-    features = llvm.get_host_cpu_features().flatten()
-    return Target.describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    with no_fork:
+        features = llvm.get_host_cpu_features().flatten()
+        return Target.describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def usable_cores() -> int:
-    """Return how many threads CPU affinity and the cgroup's quota allow."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, math.ceil(min(allowed or 1, _cgroup_quota(Path("/sys/fs/cgroup")))))
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_V1 = "+sse,+sse2"
+_V2 = f"{_V1},+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt"
+_V3 = f"{_V2},+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe"
+_V4 = f"{_V3},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
+_NAMED = {
+    (_X86, "x86-64", _V1): "x86-64 x86_64",
+    (_X86, "x86-64-v2", _V2): "x86-64-v2 nehalem westmere",
+    (_X86, "sandybridge", f"{_V2},+avx"): "sandybridge ivybridge",
+    (_X86, "x86-64-v3", _V3): "x86-64-v3 haswell broadwell skylake alderlake znver1 znver2 znver3",
+    (_X86, "x86-64-v4", _V4): "x86-64-v4 skylake-avx512 cascadelake icelake-server "
+    "sapphirerapids graniterapids znver4 znver5",
+    (_ARM, "generic", "+neon"): "aarch64 arm64 cortex-a53 cortex-a55 cortex-a72 cortex-a76 "
+    "neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2",
+}
+"""A processor stands for its level, so that the code runs on every other of that level."""
 
 
-def _cgroup_quota(root: Path) -> float:
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
-        except (OSError, ValueError):  # No such cgroup version, or a quota of "max".
-            continue
-        if quota > 0:
-            return quota / period
-    return math.inf
+def named_target(name: str) -> Target:
+    """`name` is "native", a level, a processor, or a Linux triple, which means the lowest level."""
+    if name == "native":
+        return host_target()
+    architecture, is_linux = _system(name)
+    for description, names in _NAMED.items():
+        if (architecture if is_linux else name) in names.split():
+            return Target.describe(*description)
+    known = ", ".join(" ".join(_NAMED.values()).split())
+    raise InputError(f"unknown target {name!r}; expected native, a Linux triple, or one of {known}")

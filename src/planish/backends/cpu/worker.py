@@ -5,7 +5,6 @@ in the caller's. Messages are prefixed with their length; an empty answer follow
 """
 
 import select
-import signal
 import sys
 from typing import IO
 
@@ -27,7 +26,6 @@ def receive(pipe: IO[bytes]) -> bytes:
 def _serve() -> None:
     import llvmlite.binding as llvm
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machines = {}

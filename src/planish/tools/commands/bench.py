@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from planish.backends.cpu.target import usable_cores
+from planish.backends.cpu.cores import usable_cores
 from planish.errors import InputError
 from planish.frontends import read
 from planish.tools import options

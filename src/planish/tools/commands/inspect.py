@@ -158,7 +158,7 @@ def _profile(
     feeds: dict[str, Any],
 ) -> None:
     with busy("profiling"):
-        variant = Variant(plan.graph, Assumptions(), device)
+        variant = Variant.compile(plan.graph, Assumptions(), device)
         progress.report("timing the kernels")
         times = profile(variant, feeds)
     if arguments.trace:

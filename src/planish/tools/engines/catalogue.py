@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import planish
-from planish.backends.cpu.target import usable_cores
+from planish.backends.cpu.cores import usable_cores
 from planish.tools.engines.job import EngineError, Feeds, Job, Result, Session
 
 

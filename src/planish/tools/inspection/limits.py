@@ -11,6 +11,7 @@ import numpy as np
 
 from planish.backends.cpu import abi, objects
 from planish.backends.cpu.device import CpuDevice
+from planish.backends.cpu.linker import link
 from planish.backends.cpu.llvm import I64, PTR, Module, Type, constant
 from planish.backends.cpu.target import Target
 from planish.backends.device import Device
@@ -69,7 +70,7 @@ def _cost_of(result: Tensor, device: Device) -> Cost:
     """Return the cost of the longest kernel."""
     graph = optimise(result.graph.finish([result]), device.before_fusion, device.after_fusion)
     feeds = {x.name: np.ones([*map(dims.estimate, x.shape)], x.dtype.numpy) for x in graph.inputs}
-    costs = profile(Variant(graph, Assumptions(), device), feeds).costs
+    costs = profile(Variant.compile(graph, Assumptions(), device), feeds).costs
     return max(costs.values(), key=lambda cost: cost.seconds)
 
 
@@ -77,7 +78,7 @@ def _fma_peak(device: CpuDevice) -> float:
     """The best of several tries, as other work on the machine only ever slows it."""
     target = device.target
     source, operations_per_step = _fma_loop(target)
-    address = objects.load([source], target)[source]
+    address = link(objects.compile_all([source], target)[source])
     loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
 
     def spin(_: int) -> None:

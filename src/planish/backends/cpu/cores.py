@@ -1,0 +1,38 @@
+"""How many processors this process may use."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Return how many threads CPU affinity and every enclosing cgroup's quota allow."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, math.ceil(min([allowed or 1, *_quotas(root)])))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/"]:
+        _, controllers, name = line.split(":", 2)
+        if not controllers:
+            mount, files = "sys/fs/cgroup", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # A container may be told its whole path, yet have its own group mounted as the root.
+        group = Path(name.lstrip("/"))
+        for folder in (group, *group.parents):
+            words = " ".join(_read(root / mount / folder / file) for file in files).split()
+            if len(words) == 2 and all(map(str.isdecimal, words)):  # No quota is "max" or -1.
+                yield int(words[0]) / int(words[1])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="surrogateescape")
+    except OSError:
+        return ""

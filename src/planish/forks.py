@@ -1,0 +1,25 @@
+"""Keeps a forked child from inheriting a lock that a thread it lacks was holding (private)."""
+
+import functools
+import os
+import sys
+import threading
+
+no_fork = threading.RLock()
+"""A fork waits for it. Hold it briefly, and import nothing meanwhile."""
+
+os.register_at_fork(
+    before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release
+)
+
+
+def _renew_property_locks() -> None:
+    modules = [module for name, module in sys.modules.items() if name.startswith("planish.")]
+    classes = {x for module in modules for x in vars(module).values() if isinstance(x, type)}
+    for attribute in (x for each in classes for x in vars(each).values()):
+        if isinstance(attribute, functools.cached_property):
+            vars(attribute)["lock"] = threading.RLock()
+
+
+if sys.version_info < (3, 12):  # Until then, all instances share a cached property's lock.
+    os.register_at_fork(after_in_child=_renew_property_locks)
