@@ -46,6 +46,9 @@ class _AttentionMatcher(Matcher):
         widths = (dims.extent_of(roles.columns), attend.product.extent)
         if not roles.rows or not all(isinstance(w, int) and w <= WIDEST_HEAD for w in widths):
             return node
+        for weight in (cleaned, node.body.left):
+            if isinstance(weight, expr.Load):
+                self._passed += self.graph.producers[weight.value].origins
         return replace(node, body=attend, origins=(*self._passed, *node.origins))
 
     def _before_nan_is_zeroed(self, weight: Expr) -> Expr | None:
