@@ -1,0 +1,110 @@
+import numpy as np
+import onnx.numpy_helper
+import pytest
+from support.onnx_text import parse, read
+
+import planish
+from planish.errors import InputError
+from planish.tools.feeds.generation import make_inputs
+
+TEXT_MODEL = """g (int64[b, s] a, int64[b, s] m, int64[b, s] t) => (float[b, s, 1] y) {
+    zero = Constant <value_int = 0> ()
+    one = Constant <value_int = 1> ()
+    shape = Shape(a)
+    length = Gather(shape, one)
+    places = Range(zero, length, one)
+    w = Gather(words, a)
+    k = Gather(types, t)
+    p = Gather(positions, places)
+    sum = Sum(w, k, p)
+    axes = Constant <value_ints = [2]> ()
+    column = Unsqueeze(m, axes)
+    keep = Cast <to = 1> (column)
+    y = Mul(sum, keep)
+}"""
+
+
+def made(text, asked=(), seed=0, **shapes):
+    """Make up inputs for a model with weights of these shapes, and prove that it runs on them."""
+    model = parse(text)
+    for name, shape in shapes.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(shape, "f"), name))
+    feeds = make_inputs(read(model), dict(asked), 2, seed)
+    results = planish.compile(model).run(feeds)
+    assert all(np.isfinite(x).all() for x in results.values())
+    return feeds
+
+
+def text_inputs(asked=(), seed=0, longest=512):
+    return made(TEXT_MODEL, asked, seed, words=(1000, 1), types=(2, 1), positions=(longest, 1))
+
+
+def test_ids_span_the_vocabulary_and_masks_are_real():
+    feeds = text_inputs()
+    assert feeds["a"].shape == (2, 128)
+    assert 0 <= feeds["a"].min() < 100 and 900 < feeds["a"].max() < 1000
+    assert set(feeds["t"].flat) == {0, 1}
+    whole, padded = feeds["m"].tolist()
+    assert whole == [1] * 128
+    assert padded == sorted(padded, reverse=True) and set(padded) == {0, 1}
+
+
+def test_the_seed_decides():
+    first, again, other = (text_inputs(seed=seed)["a"] for seed in (1, 1, 2))
+    assert (first == again).all() and (first != other).any()
+
+
+def test_a_sequence_fits_the_table_of_positions():
+    assert text_inputs(longest=20)["a"].shape == (2, 16)
+
+
+@pytest.mark.parametrize("asked", [{"a": (3, 5)}, {"b": (3,), "s": (5,)}])
+def test_a_shape_that_is_asked_for_holds_for_all_inputs(asked):
+    assert {x.shape for x in text_inputs(asked).values()} == {(3, 5)}
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ({"z": (1,)}, r"names 'z'.*\['a', 'm', 't'\].*\['b', 's'\]"),
+        ({"a": (1, 2, 3)}, r"cannot be \[1, 2, 3\]"),
+        ({"a": (1, 2), "s": (3,)}, "'s' both 2 and 3"),
+        ({"s": (600,)}, "cannot make up valid inputs.*out of range"),
+    ],
+)
+def test_a_shape_that_cannot_be_is_an_error(asked, message):
+    with pytest.raises(InputError, match=message):
+        text_inputs(asked)
+
+
+def test_sizes_are_found_that_the_weights_require():
+    text = """g (float[n, c, h, w] x) => (float[n, 2] y) {
+        z = Conv(x, kernel)
+        flat = Flatten(z)
+        y = MatMul(flat, matrix)
+    }"""
+    feeds = made(text, kernel=(4, 5, 3, 3), matrix=(4 * 26 * 26, 2))
+    assert feeds["x"].shape == (2, 5, 28, 28)
+
+
+def test_an_index_that_is_shifted_stays_in_range():
+    text = """g (int64[500] i) => (float[500] y) {
+        shift = Constant <value_int = 7> ()
+        j = Add(i, shift)
+        y = Gather(table, j)
+    }"""
+    assert made(text, table=(20,))["i"].max() > 0
+
+
+def test_a_decoders_mask_covers_the_past_and_the_present():
+    text = """g (float[b, past_length] p, float[b, length] x, float[b, total_length] mask)
+        => (float[b, ?] y) { all = Concat <axis = 1> (p, x) y = Mul(all, mask) }"""
+    assert made(text)["mask"].shape == (2, 256)
+
+
+def test_logarithms_and_divisions_get_what_they_can_take():
+    text = """g (float[99] x, int32[99] i) => (float[99] y, int32[99] j) {
+        y = Log(x)
+        j = Div(i, i)
+    }"""
+    assert made(text)["x"].min() > 0
