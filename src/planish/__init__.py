@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         SessionOptions,
         get_available_providers,
     )
+    from planish.loader import load
     from planish.runtime.program import Program
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "backend",
     "compile",
     "get_available_providers",
+    "load",
     "register_operator",
 ]
 
@@ -44,6 +46,7 @@ _HOMES = {
     "register_operator": "planish.frontends.onnx.custom",
     "Program": "planish.runtime.program",
     "compile": "planish.compiler",
+    "load": "planish.loader",
 }
 
 

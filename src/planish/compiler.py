@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from planish.backends.device import open_device
+from planish.backends.device import Device, open_device
 from planish.errors import InputError
 from planish.frontends import read
+from planish.ir.signature import Source
 from planish.passes.pipeline import optimise
 from planish.runtime.program import Program
 
@@ -33,5 +34,9 @@ def compile(
     if precision is not None:
         raise InputError(f"precision {precision!r} is not supported; use None")
     target = open_device(device, threads)
-    passes = partial(optimise, before_fusion=target.before_fusion, after_fusion=target.after_fusion)
-    return Program(read(model, shapes, outputs), target, passes)
+    return compile_source(read(model, shapes, outputs), target)
+
+
+def compile_source(source: Source, device: Device) -> Program:
+    passes = partial(optimise, before_fusion=device.before_fusion, after_fusion=device.after_fusion)
+    return Program(source, device, passes)

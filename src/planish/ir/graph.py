@@ -186,6 +186,21 @@ class Segment(Node):
         return tuple(sorted(found, key=str))
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sealed(Segment):
+    """A compiled segment without its nodes, which a run has no need of."""
+
+    inputs: tuple[Value, ...] = ()
+    symbols: tuple[Symbol, ...] = ()
+
+    @staticmethod
+    def of(segment: Segment) -> Sealed:
+        arena = segment.offsets, segment.arena_bytes
+        return Sealed(
+            (), segment.results, False, *arena, inputs=segment.inputs, symbols=segment.symbols
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Requirement:
     """A condition on sizes without which a run is an error. `message` has a {} for each shown."""

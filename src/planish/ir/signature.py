@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -53,3 +53,11 @@ class Source(Protocol):
 
         Its inputs are named after the ports. Raises NeedsExampleError if there is no likeliest.
         """
+
+
+@runtime_checkable
+class Describable(Protocol):
+    """A source that can go into a saved file."""
+
+    def describe(self) -> tuple[str, Any]:
+        """Return its front end's name, and the model as JSON's kinds of data and arrays."""

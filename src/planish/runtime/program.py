@@ -19,6 +19,7 @@ from planish.ir.interpreter import sizes_of
 from planish.ir.requirements import check_requirements
 from planish.ir.signature import Port, Source
 from planish.runtime.feeds import accept, check_shapes
+from planish.runtime.saving import save
 from planish.runtime.shortcut import Shortcut, likeness, shortcut
 from planish.runtime.variant import Variant
 
@@ -38,7 +39,7 @@ class _Match:
 
 
 class Program:
-    """A compiled model. Get one from `planish.compile`; `run` is safe from many threads."""
+    """A compiled model. Get one from `planish.compile` or `planish.load`. It is thread-safe."""
 
     def __init__(
         self,
@@ -84,6 +85,14 @@ class Program:
             return self._run_checked(feeds, donate, key) if donate or not known else known(feeds)
         except MemoryError as error:
             raise ExecutionError(f"out of memory: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write, atomically, one file for `planish.load`: the model and the code made so far."""
+        save(path, self._source, self._device, self._variants)
+
+    def _compile_for(self, feeds: Mapping[str, Any]) -> None:
+        """Compile what a run on these inputs would, without running."""
+        self._match(accept(feeds, self._source, self._device))
 
     def _run_checked(
         self, feeds: Mapping[str, Any], donate: Collection[str], key: object

@@ -79,7 +79,7 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--shape",
-        type=_shape,
+        type=shape,
         action="append",
         default=[],
         metavar="NAME=SIZES",
@@ -90,7 +90,7 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+def shape(text: str) -> tuple[str, tuple[int, ...]]:
     match = re.fullmatch(r"(.+)=[\[(]?((?:\d+ *[,x]? *)*+)[\])]?", text)
     if match is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not like ids=1,128 or batch=8")

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from planish.errors import InputError, ModelError
-from planish.frontends.onnx import operators  # noqa: F401 - registers the decoders
+from planish.frontends.onnx import operators, saved  # noqa: F401 - registers the decoders
 from planish.frontends.onnx.importer import Scope, present
-from planish.frontends.onnx.model import load
+from planish.frontends.onnx.model import Model, load
 from planish.frontends.onnx.support import check_support
 from planish.ir.assumptions import Assumptions, NeedsExampleError
 from planish.ir.graph import Graph
@@ -24,7 +24,7 @@ class OnnxSource:
         if isinstance(outputs, str) or (outputs is not None and not outputs):
             raise InputError(f"outputs must be a list of names, not {outputs!r}")
         try:
-            self._model = load(model, outputs)
+            self._model = model if isinstance(model, Model) else load(model, outputs)
         except MemoryError as error:
             raise ModelError(f"there is not enough memory to read the model: {error}") from None
         check_support(self._model)
@@ -32,6 +32,7 @@ class OnnxSource:
         if not graph.outputs:
             raise ModelError("the model has no outputs")
         ports = pin_shapes(graph.inputs, shapes)
+        self._model = replace(self._model, graph=replace(graph, inputs=ports))
         self.inputs = tuple(port for port in ports if port.name not in graph.weights)
         self.overridable = tuple(
             replace(port, dtype=graph.weights[port.name].dtype)
@@ -57,3 +58,11 @@ class OnnxSource:
         if example is None:
             self.outputs = describe_outputs(self.outputs, graph, ports)
         return graph, builder.assumptions
+
+    def describe(self) -> tuple[str, Any]:
+        self._model.files.check_unchanged()
+        return "onnx", saved.store(self._model)
+
+
+def restore(described: Any) -> OnnxSource:
+    return OnnxSource(saved.restore(described), {}, None)

@@ -10,10 +10,10 @@ import sys
 
 import numpy as np
 
-import planish
 from planish.frontends import read
 from planish.ir.dtypes import Array
 from planish.tools import options
+from planish.tools.programs import open_program
 from planish.tools.spinner import busy
 from planish.tools.status import Status
 from planish.tools.text import table
@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> Status:
     with busy("compiling"):
         feeds = options.inputs_from(arguments, read(arguments.model, None, None))
-        program = planish.compile(arguments.model, arguments.device, threads=arguments.threads)
+        program = open_program(arguments.model, arguments.device, arguments.threads)
         results = program.run(feeds)
     if feeds and not arguments.inputs:
         print(f"planish: no --inputs, so made up {describe_all(feeds)}", file=sys.stderr)

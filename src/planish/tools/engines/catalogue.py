@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import planish
 from planish.backends.cpu.cores import usable_cores
 from planish.tools.engines.job import EngineError, Feeds, Job, Result, Session
+from planish.tools.programs import open_program
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Engine:
 
 
 def _planish(job: Job) -> Session:
-    program = planish.compile(job.model, job.device, outputs=job.outputs, threads=job.threads)
+    program = open_program(job.model, job.device, job.threads, job.outputs)
     return lambda feeds: Result(program.run(feeds))
 
 

@@ -1,0 +1,40 @@
+"""A saved program as a source of graphs. Its model is read only if a graph is asked for."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from planish.ir.assumptions import Assumptions
+from planish.ir.graph import Graph
+from planish.ir.signature import Source
+from planish.saved.archive import Archive
+from planish.saved.schema import restore_ports, too_new
+
+_READERS = {"onnx": "planish.frontends.onnx.source"}
+"""By the front end's name in a file, the module whose `restore` makes a source of its model."""
+
+
+class SavedSource:
+    def __init__(self, file: Archive) -> None:
+        self._file, head = file, file["program"]
+        self.inputs, self.outputs = restore_ports(head["inputs"]), restore_ports(head["outputs"])
+        self.overridable = restore_ports(head["overridable"])
+
+    @cached_property
+    def _source(self) -> Source:
+        front_end, model = self.describe()
+        if front_end not in _READERS:
+            raise too_new(f"a model of the kind {front_end!r}")
+        source: Source = importlib.import_module(_READERS[front_end]).restore(model)
+        return source
+
+    def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Assumptions]:
+        self._file.check_unchanged()
+        return self._source.build(example)
+
+    def describe(self) -> tuple[str, Any]:
+        self._file.check_unchanged()
+        return self._file["program"]["front_end"], self._file["model"]

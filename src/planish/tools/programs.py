@@ -1,0 +1,18 @@
+"""Gets a program for a file that the user named."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import planish
+from planish.runtime.program import Program
+from planish.saved.archive import is_archive
+
+
+def open_program(
+    model: str, device: str, threads: int | None, outputs: Sequence[str] | None = None
+) -> Program:
+    """A saved program runs its own code."""
+    if is_archive(model) and outputs is None:
+        return planish.load(model, device, threads)
+    return planish.compile(model, device, outputs=outputs, threads=threads)
