@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from planish.backends.kernel import stride_in
 from planish.backends.staging import Stager
@@ -15,10 +16,12 @@ from planish.ir import dims, expr, scalar
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import Expr
 from planish.ir.graph import Graph, Map
-from planish.ir.reductions import Reduce, reductions_in
-from planish.ir.terms import rewrite, substitute, walk
+from planish.ir.reductions import Reduce, anchor_of
+from planish.ir.terms import Term, Visit, rewrite, substitute, walk, with_children
 
 _SHORTEST_SPLIT = 256
+_LONG_SIZE = 4096
+"""What a symbolic size is taken for: splitting a short reduction costs little."""
 _LONGEST_KEPT = 64
 _CHUNK = 4096
 
@@ -28,14 +31,27 @@ def split_reductions(graph: Graph, enough_results: int) -> Graph:
     stager = Stager(graph)
 
     def split(node: Map) -> Map:
-        found = reductions_in(node.body)
         axes = dims.indices_in(node.axes)
-        if len(found) != 1 or not isinstance(whole := found[0], Reduce):
+
+        def rule(term: Term, visit: Visit) -> Any:
+            if not isinstance(term, Reduce):
+                return None if term.loops else term
+            whole = with_children(term, [visit(term.body)])
+            if dims.estimate(whole.extent, _LONG_SIZE) < _SHORTEST_SPLIT or whole.body.loops:
+                return whole
+            own = [index for index in axes if index in whole.variables]
+            if len(own) < len(dims.indices_in(whole.variables)):
+                return whole
+            if len(own) == len(axes):
+                return _in_two_steps(stager, _without_divisions(whole), own, enough_results)
+            if axes[-1] not in own:
+                return whole
+            # Here the kernel would walk down the columns of its data, for each statistic in turn.
+            return stager.staged(own, _in_two_steps(stager, whole, own, enough_results))
+
+        if not node.body.loops or anchor_of(node.body) is not None:
             return node
-        if dims.estimate(whole.extent) < _SHORTEST_SPLIT or not whole.variables.issuperset(axes):
-            return node
-        new = _in_two_steps(stager, _without_divisions(whole), axes, enough_results)
-        return replace(node, body=rewrite(node.body, lambda t, _: new if t is whole else None))
+        return replace(node, body=rewrite(node.body, rule))
 
     return stager.rewritten(split)
 
@@ -55,23 +71,18 @@ def _without_divisions(whole: Reduce) -> Reduce:
 
 def _in_two_steps(stager: Stager, whole: Reduce, axes: Sequence[Index], enough: int) -> Expr:
     stride = stride_in(whole.body, [*axes, *whole.over])
-    over, axes = (
-        sorted(whole.over, key=stride, reverse=True),
-        sorted(axes, key=stride, reverse=True),
-    )
+    over = sorted(whole.over, key=stride, reverse=True)
+    axes = sorted(axes, key=stride, reverse=True)
     fine = [index for index in over if not axes or stride(index) < stride(axes[-1])]
-    if len(fine) == len(over) or dims.estimate(dims.extent_of(fine)) > _LONGEST_KEPT:
-        if dims.estimate(dims.extent_of(axes)) >= enough:
-            return whole
-        fine = []
+    along_memory = len(fine) == len(over) or dims.estimate(dims.extent_of(fine)) > _LONGEST_KEPT
+    if along_memory and dims.estimate(dims.extent_of(axes)) >= enough:
+        return whole
+    fine, chunk = ([], _CHUNK) if along_memory else (fine, _LONGEST_KEPT)
     first, *rest = (index for index in over if index not in fine)
     body = whole.body
     if rest:
         kept: Dim = first
-    elif dims.estimate(first.extent) >= 4 * _CHUNK or (
-        fine and dims.estimate(first.extent) > _LONGEST_KEPT
-    ):
-        chunk = _LONGEST_KEPT if fine else _CHUNK
+    elif dims.estimate(first.extent, _LONG_SIZE) >= 4 * chunk:
         kept, within = dims.fresh_indices([dims.ceildiv(first.extent, chunk), chunk])
         at, rest = kept * chunk + within, [*dims.indices_in([within])]
         nothing = scalar.identity(whole.op, whole.dtype)

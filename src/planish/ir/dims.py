@@ -501,13 +501,10 @@ def evaluate(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
     return 0 if b == 0 else a // b if isinstance(dim, FloorDiv) else a % b
 
 
-_TYPICAL_SIZE = 32
-
-
 @_remember
-def estimate(dim: Dim) -> int:
+def estimate(dim: Dim, typical: int = 32) -> int:
     """Return a plausible value of a size, for choices that affect only speed."""
     if isinstance(dim, int):
         return dim
-    guess = substitute(dim, dict.fromkeys(dim.variables, _TYPICAL_SIZE))
-    return guess if isinstance(guess, int) else _TYPICAL_SIZE
+    guess = substitute(dim, dict.fromkeys(dim.variables, typical))
+    return guess if isinstance(guess, int) else typical

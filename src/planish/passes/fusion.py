@@ -24,6 +24,7 @@ _MOST_NODES = 48
 """In one kernel. It bounds the depth of expressions, and so the time to compile them."""
 _RECOMPUTE_BUDGET = 24
 """What may be computed again for each element, in the units of `cost_of`."""
+_ALMOST_FREE = 2
 _MOST_RECOMPUTATIONS = 4
 _FEWEST_ROWS = 8
 _SMALL_TENSOR = 1 << 16
@@ -139,6 +140,9 @@ class _Fuser:
             return len({(use.kernel, use.load) for use in uses}) == 1 and self._fits(node, uses[0])
         if value in self.expansion_cost:
             return True
+        is_piece = len(uses) == 1 and uses[0].load.mask is not TRUE and len(node.loads) == 1
+        if is_piece and cost_of(body) <= _ALMOST_FREE and not _checks(body):
+            return value not in self.after_anchor
         if len(uses) == 1 and uses[0].is_once:
             return uses[0].place is not _Place.staged or value not in self.after_anchor
         return self._is_worth_recomputing(node, uses)
@@ -151,7 +155,7 @@ class _Fuser:
             u.is_once or u.place is _Place.staged for u in uses
         ):
             return False
-        budget = _RECOMPUTE_BUDGET if len({use.kernel for use in uses}) == 1 else 2
+        budget = _RECOMPUTE_BUDGET if len({use.kernel for use in uses}) == 1 else _ALMOST_FREE
         return all(use.spent + cost_of(node.body) <= budget for use in uses)
 
     def _fits(self, node: Map, use: _Use) -> bool:

@@ -29,6 +29,30 @@ def reduce(scope: Scope, term: Reduction) -> Reg:
     return _Accumulator(scope, term, is_vector or across, across).run()
 
 
+def reduce_together(outer: Scope, terms: Sequence[Reduce]) -> list[Reg]:
+    """Run short float32 reductions over the same indices in one loop, which shares their loads."""
+    op, (*rest, last) = terms[0].op, terms[0].over
+    start = constant(scalar.identity(op, DType.float32), Type("float", outer.lanes))
+    totals = [outer.block.variable(start) for _ in terms]
+    with outer.loop(dims.extent_of(rest)) as (scope, step):
+        places = {
+            index: scope.fixed(at, index.extent) for index, at in dims.spread(step, rest).items()
+        }
+        for term, total in zip(terms, totals, strict=True):
+            so_far = total.get(scope.block)
+            for tap in range(dims.estimate(last.extent)):
+                so_far = _combined(scope, op, so_far, substitute(term.body, places | {last: tap}))
+            total.set(scope.block, so_far)
+    return [total.get(outer.block) for total in totals]
+
+
+def _combined(scope: Scope, op: Op, so_far: Reg, x: Expr) -> Reg:
+    value = scope.vector if so_far.type.lanes > 1 else scope.__getitem__
+    if x.dtype.is_float and op is Op.add and isinstance(x, Apply) and x.op is Op.mul:
+        return scope.block.fma(value(x.operands[0]), value(x.operands[1]), so_far)
+    return arithmetic.apply(scope.block, op, x.dtype, [so_far, value(x)])
+
+
 class _Accumulator:
     def __init__(self, scope: Scope, term: Reduce, is_vector: bool, across: bool) -> None:
         self.scope, self.term, self.across = scope, term, across
@@ -72,13 +96,9 @@ class _Accumulator:
 
     def _add(self, scope: Scope, elements: Sequence[Expr], active: Expr = TRUE) -> None:
         b, op, dtype = scope.block, self.term.op, self.term.dtype
-        value = scope.vector if self.type.lanes > 1 else scope.__getitem__
-        part = value(elements[0])
+        part = scope.vector(elements[0]) if self.type.lanes > 1 else scope[elements[0]]
         for x in elements[1:]:
-            if dtype.is_float and op is Op.add and isinstance(x, Apply) and x.op is Op.mul:
-                part = b.fma(value(x.operands[0]), value(x.operands[1]), part)
-            else:
-                part = arithmetic.apply(b, op, dtype, [part, value(x)])
+            part = _combined(scope, op, part, x)
         if active is not TRUE:
             part = b.select(scope[active], part, self.identity)
         part = b.convert("fpext", part, self.type.element)

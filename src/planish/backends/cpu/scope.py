@@ -327,11 +327,15 @@ class Scope:
         stored = b.splat(arithmetic.narrow(b, x, place.value.dtype), type_.lanes)
         b.store(stored, pointer, None if place.mask is TRUE else self[place.mask])
 
-    def is_contiguous(self, x: Expr, index: Index) -> bool:
-        """Tell whether vectors along `index` would read `x` with no gather."""
-        at = {index: Index(0, 1 << 20) * self.lanes + self.lane}
-        loads = (substitute(load.index[0], at) for load in expr.loads_in(x))
-        return all(dims.stride_along(offset, self.lane) in (0, 1) for offset in loads)
+
+def is_contiguous(x: Expr, index: Index, lanes: int) -> bool:
+    """Tell whether vectors along `index` would read `x` with no gather."""
+    vector, lane = dims.fresh_indices([dims.ceildiv(index.extent, lanes), lanes])
+    assert isinstance(lane, Index)
+    offsets = (
+        substitute(load.index[0], {index: vector * lanes + lane}) for load in expr.loads_in(x)
+    )
+    return all(dims.stride_along(offset, lane) in (0, 1) for offset in offsets)
 
 
 def element(buffer: Value, offset: Dim, mask: Expr = TRUE) -> Load:

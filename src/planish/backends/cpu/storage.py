@@ -11,7 +11,7 @@ from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Load, Value, loads_in
 from planish.ir.graph import Compute, Graph, Map, Node
-from planish.ir.reductions import anchor_of
+from planish.ir.reductions import Attend, anchor_of
 from planish.ir.terms import substitute
 
 _SHORTEST_ROW = 16
@@ -45,7 +45,10 @@ def lay_along_vectors(graph: Graph) -> Graph:
     stager = Stager(graph)
 
     def relaid(node: Map) -> Map:
-        if anchor_of(node.body) is not None or stager.is_weight(node.body):
+        anchor = anchor_of(node.body)
+        if isinstance(anchor, Attend):
+            return _with_bias_along_queries(node, anchor, stager)
+        if anchor is not None or stager.is_weight(node.body):
             return node
         axes = dims.indices_in(node.axes)
         tails = (axes[-count:] for count in range(1, len(axes) + 1))
@@ -74,3 +77,18 @@ def lay_along_vectors(graph: Graph) -> Graph:
         return replace_loads(node, copied)
 
     return stager.rewritten(relaid)
+
+
+def _with_bias_along_queries(node: Map, attend: Attend, stager: Stager) -> Map:
+    """A stored mask or bias is transposed once, for all the heads and layers that share it."""
+    batch, rows, _ = attend.roles(dims.indices_in(node.axes))
+    [key] = attend.over
+
+    def transposed(load: Load) -> Expr | None:
+        if key not in load.variables or load.variables.isdisjoint(rows):
+            return None
+        order = [index for index in (*batch, key, *rows) if index in load.variables]
+        is_plain = load.mask is TRUE and not loads_in(*load.children)
+        return stager.staged(order, load) if is_plain else None
+
+    return replace_loads(node, transposed)

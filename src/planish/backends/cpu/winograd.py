@@ -26,6 +26,7 @@ SIDE = OUTPUTS + TAPS - 1
 
 _FEWEST_CHANNELS, MOST_CHANNELS = 32, 768
 _FEWEST_PATCHES = 16
+_TYPICAL_SIDE = 512
 _MOST_WEIGHT_BYTES = 10 << 20
 """Transformed weights are four times the size; past this, only a large image repays them."""
 
@@ -59,7 +60,9 @@ def where_it_pays(dot: Dot, axes: Sequence[Index], stager: Stager) -> Dot:
     channels, filters = channel.extent, dims.extent_of(columns)
     if not (slides and isinstance(channels, int) and isinstance(filters, int)):
         return dot
-    patches = math.prod(-(-dims.estimate(index.extent) // OUTPUTS) for index in rows[-2:])
+    patches = math.prod(
+        -(-dims.estimate(index.extent, _TYPICAL_SIDE) // OUTPUTS) for index in rows[-2:]
+    )
     is_small = SIDE * SIDE * channels * filters * 4 <= _MOST_WEIGHT_BYTES
     pays = patches >= (_FEWEST_PATCHES if is_small else filters)
     fits = min(channels, filters) >= _FEWEST_CHANNELS and channels <= MOST_CHANNELS

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from planish.backends.cpu.frame import Generated
-from planish.backends.cpu.schedules import attention, matmul, rows, sequential, winograd
+from planish.backends.cpu.schedules import attention, matmul, rows, sequential, windows, winograd
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.winograd import WinogradDot
 from planish.backends.kernel import Kernel
@@ -20,4 +20,6 @@ def generate(kernel: Kernel, target: Target) -> Generated:
         return winograd.Winograd(kernel, anchor, target).generate()
     if isinstance(anchor, Dot):
         return matmul.Product(kernel, anchor, target).generate()
+    if (window := windows.window_of(kernel, target)) is not None:
+        return windows.generate(kernel, window, target)
     return rows.generate(kernel, target)

@@ -71,7 +71,7 @@ class Product(PanelSchedule):
             with block.loop(dims.ceildiv(count, tile.rows)) as (scope, turn):
                 top = scope.fixed(first + turn * tile.rows, self.height)
                 rows = scope.named(scope[dims.minimum(tile.rows, count - turn * tile.rows)])
-                self._fill_table(scope, at | {self.dot.over[-1]: start}, top, rows, tap)
+                self._fill_table(scope, at | {self.dot.over[-1]: start}, top, rows, tap, panel)
                 sums = 0 if steps == 1 else turn * tile.rows * tile.width
                 shape, to = (rows, taps, depth), scope.address(self.sums, sums)
                 self.multiply(scope, shape, weights, to, step, turn, self.prefetch_step)
@@ -80,11 +80,14 @@ class Product(PanelSchedule):
                     place = dims.spread(row.fixed(top + slot, self.height), self.rows)
                     self.finish_row(row, at | place, panel, self.sums, sums + slot * tile.width)
 
-    def _fill_table(self, tile: Scope, at: Places, top: Dim, rows: Dim, first_tap: Dim) -> None:
+    def _fill_table(
+        self, tile: Scope, at: Places, top: Dim, rows: Dim, first_tap: Dim, panel: Dim
+    ) -> None:
         """Rows past the last repeat it, so that a taller tile reads nothing it should not."""
         with tile.loop(self.tile.rows) as (row, slot):
             number = row.fixed(top + dims.minimum(slot, rows - 1), self.height)
             at = at | dims.spread(number, self.rows)
+            self.prefetch_row(row, at, panel)
             for scope, tap in row.steps(self.most_taps, _MOST_UNROLLED_TAPS):
                 place = substitute(
                     self.dot.left, at | dims.spread(first_tap + tap, self.dot.over[:-1])

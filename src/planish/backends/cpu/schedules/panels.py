@@ -13,9 +13,11 @@ from planish.backends.kernel import Kernel
 from planish.ir import dims
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import TRUE, Expr, Load, Value
+from planish.ir.expr import TRUE, Expr, Load, Value, loads_in
 from planish.ir.reductions import Dot
-from planish.ir.terms import rewrite
+from planish.ir.terms import rewrite, substitute
+
+_CACHE_LINE = 64
 
 Places = dict[Index, Dim]
 
@@ -88,6 +90,16 @@ class PanelSchedule:
         """Return the range of vectors that a panel holds."""
         first, count = panel * self.tile.vectors, dims.ceildiv(self.width, self.tile.lanes)
         return first, dims.minimum(first + self.tile.vectors, count)
+
+    def prefetch_row(self, row: Scope, at: Places, panel: Dim) -> None:
+        """Fetch the lines that the epilogue will read and write, while the product runs."""
+        full = [x for x in loads_in(self._epilogue) if x.variables.issuperset(self.kernel.indices)]
+        for place in (self.kernel.target, *full):
+            if place.mask is TRUE and not loads_in(*place.children):
+                places = at | dims.spread(panel * self.tile.width, self.columns)
+                start = row.address(place.value, substitute(place, places).index[0])
+                for offset in range(0, self.tile.width * place.value.dtype.itemsize, _CACHE_LINE):
+                    row.block.prefetch(row.block.offset(start, offset))
 
     def finish_row(self, row: Scope, at: Places, panel: Dim, sums: Value, start: Dim) -> None:
         """Run the epilogue on one row of a panel's sums, and store it."""

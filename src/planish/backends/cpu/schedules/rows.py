@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from planish.backends.cpu.frame import Generated, fixed_places, kernel_frame
 from planish.backends.cpu.llvm import Module
-from planish.backends.cpu.scope import Scope
+from planish.backends.cpu.scope import Scope, is_contiguous
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel
@@ -30,7 +30,7 @@ def generate(kernel: Kernel, target: Target) -> Generated:
         4, *(buffer.dtype.itemsize for buffer in kernel.buffers if buffer.dtype.is_float), 4
     )
     with kernel_frame(module, kernel, target.vector_bytes // widest) as (frame, root):
-        nest = _Nest(kernel, root)
+        nest = _Nest(kernel, root.lanes)
         with frame.units(root, nest.units) as (scope, unit):
             nest.emit_unit(scope, unit)
     cycles_per_step = 2 + len(kernel.buffers) + cost_of(kernel.body) // 2
@@ -40,12 +40,12 @@ def generate(kernel: Kernel, target: Target) -> Generated:
 class _Nest:
     """A unit is one value of the `outer` loops, and a chunk of the first of the `inner` ones."""
 
-    def __init__(self, kernel: Kernel, root: Scope) -> None:
-        self.kernel, self.lanes = kernel, root.lanes
+    def __init__(self, kernel: Kernel, lanes: int) -> None:
+        self.kernel, self.lanes = kernel, lanes
         reductions = reductions_in(kernel.body)
         indices = kernel.indices or (Index(-1, 1),)
         loops = sorted(indices, key=lambda index: -sum(index in r.variables for r in reductions))
-        self.vector = self._vector_index(root, reductions)
+        self.vector = self._vector_index(reductions)
         work: Dim = 1
         for r in reductions:
             along_lanes = self.vector is None or self.vector not in r.variables
@@ -62,13 +62,13 @@ class _Nest:
         self.chunks = dims.ceildiv(self.count(self.inner[0]), self.chunk)
         self.units = dims.product(map(self.count, self.outer)) * self.chunks
 
-    def _vector_index(self, root: Scope, reductions: Sequence[Reduction]) -> Index | None:
+    def _vector_index(self, reductions: Sequence[Reduction]) -> Index | None:
         if not self.kernel.indices:
             return None
         last = self.kernel.indices[-1]
         for r in reductions:
             suits_own_lanes = dims.estimate(r.over[-1].extent) >= self.lanes // 2
-            if last in r.variables and suits_own_lanes and not root.is_contiguous(r, last):
+            if last in r.variables and suits_own_lanes and not is_contiguous(r, last, self.lanes):
                 return None
         return last if dims.estimate(last.extent) >= _SHORTEST_VECTOR else None
 
