@@ -18,7 +18,7 @@ from planish.ir import dims, scalar
 from planish.ir.dims import Dim, Shape, Symbolic
 from planish.ir.dtypes import Array, DType
 from planish.ir.scalar import Op
-from planish.ir.terms import Term, Visit, rewrite, walk
+from planish.ir.terms import Term, Visit, rewrite, variables_of, walk
 
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Expr | Number | Symbolic"
@@ -222,6 +222,8 @@ class Computed(dims.Ranged):
         self.text = f"computed{next(self._numbers):09}"
         self.depth = dims.depth_of(extent) + 1
         self._adopt(source)
+        # A back end sizes its offsets by the extent, which the source need not mention.
+        self.variables |= variables_of(extent)
 
     def rebuild(self, children: list[Any]) -> Dim:
         return computed(children[0], self.extent)

@@ -293,7 +293,7 @@ class Emitter:
     def _reduce(self, x: Reduce) -> Tile:
         if x.dtype is DType.bool:
             op = Op.max if x.op in (Op.add, Op.max) else Op.min
-            return self.of(expr.cast(Reduce(op, x.over, expr.cast(x.body, DType.int32)), x.dtype))
+            return self.of(Reduce(op, x.over, expr.cast(x.body, DType.int32)) > 0)
         outer = [self.tiles[index] for index in dims.indices_in(x.variables)]
         shape, block = common_shape(*outer), self.writer.block_of(*outer)
         index, (body,) = flattened(x.over, x.body)
