@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -58,10 +57,15 @@ class Program:
         """By process, for a forked child must not wait for a thread that it lacks."""
         self._plain_input_count = sum(not port.containers for port in source.inputs)
         """A call with more inputs feeds a container or a weight: shapes do not tell its variant."""
-        if not variants:
-            with contextlib.suppress(NeedsExampleError):
-                graph, assumptions = source.build(None)
-                self._variants = (Variant.compile(optimise(graph), assumptions, device),)
+        if variants:
+            return
+        try:
+            graph, assumptions = source.build(None)
+            self._variants = (Variant.compile(optimise(graph), assumptions, device),)
+        except NeedsExampleError:
+            pass
+        except MemoryError as error:
+            raise ExecutionError(f"out of memory: {error}") from None
 
     @property
     def inputs(self) -> tuple[Port, ...]:

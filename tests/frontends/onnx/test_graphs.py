@@ -5,7 +5,8 @@ import pytest
 from onnx import helper, numpy_helper
 from support.onnx_text import evaluated, parse, read
 
-from planish.errors import InputError, ModelError
+import planish
+from planish.errors import ExecutionError, InputError, ModelError
 from planish.frontends.onnx import registry
 from planish.ops.builder import Tensor
 
@@ -120,6 +121,16 @@ def test_an_operator_with_no_decoder_is_built_from_its_schema(monkeypatch):
     assert evaluated(source, x=np.float32([-200, 3]))[0].tolist() == [-1, 3]
     with pytest.raises(ModelError, match=r"node 'y' \(Pack\).*bits must be"):
         read(model("a = Cast<to = 2>(x) y = Pack<bits = 99>(a)", opset=29)).build(None)
+
+
+@pytest.mark.parametrize(
+    ("size", "error", "message"),
+    [(10**6, ExecutionError, "out of memory"), (10**7, ModelError, r"limit of 2\*\*40 elements")],
+)
+def test_a_constant_that_is_too_large(size, error, message):
+    text = f"g () => (double[] y) <int64[2] s = {{{size}, {size}}}> {{ y = ConstantOfShape(s) }}"
+    with pytest.raises(error, match=message):
+        planish.compile(parse(text))
 
 
 def test_a_newer_opset_is_refused():

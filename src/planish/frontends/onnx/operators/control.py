@@ -33,6 +33,8 @@ def loop(
 ) -> list[Tensor]:
     """As in ONNX Runtime, the body's condition counts even if the node is given none."""
     graph = node.graph
+    if len(body.definition.inputs) < 2 or len(body.definition.outputs) <= len(initial):
+        raise ModelError("its body must take a count and a condition, and return the condition")
     limit = control.ENDLESS if trips is None else only_size(trips)
     if start is not None:
         limit *= control.as_size(start)
