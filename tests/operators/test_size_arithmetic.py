@@ -1,9 +1,10 @@
 """Exporters compute shapes with tensors. None of that may be left to run time."""
 
 import pytest
-from support.onnx_models import assert_like_peer, make_model, shaped
+from support.onnx_models import assert_like_peer, make_model, noise, shaped
 from support.onnx_text import read
 
+import planish
 from planish.ir.graph import ReadSizes
 
 CONSTANTS = {"zero": [0], "one": [1], "seven": [7], "half": [0.5], "seven_f": [7.0], "rest": [-1]}
@@ -41,3 +42,19 @@ def test_a_long_chain_of_broadcasts_on_data_dependent_sizes():
     layers = [f"c{k} = Compress<axis=0>(x, keep) y{k + 1} = Add(y{k}, c{k})" for k in range(40)]
     runs = [{"x": [1.0, 2.0, 4.0], "keep": keep} for keep in ([True, False, True], [False, True])]
     assert_like_peer(make_model("y0 = ReduceSum(x) " + " ".join(layers), runs[0]), runs)
+
+
+def test_only_the_sizes_that_depend_on_data_are_read():
+    nodes = "n = Shape(x) shape = Concat<axis=0>(seven, fed, n) y = ConstantOfShape(shape)"
+    runs = [{"x": [1.0] * n, "fed": [fed]} for n, fed in [(2, 3), (5, 0)]]
+    model = make_model(nodes, runs[0], fixed=["fed"], seven=[7])
+    graph, _ = read(model).build(None)
+    assert graph.outputs[0].shape[::2] == (7, graph.inputs[0].shape[0])
+    assert_like_peer(model, runs)
+
+
+def test_a_computed_zero_in_a_reshape_copies():
+    nodes = "n = Shape<end=1>(x) m = Mod(n, two) s = Concat<axis=0>(m, rest) y = Reshape(x, s)"
+    program = planish.compile(make_model(nodes, {"x": noise(1, 1)}, two=[2], rest=[-1]))
+    shapes = [program.run({"x": noise(rows, 3)})["y"].shape for rows in (5, 4)]
+    assert shapes == [(1, 15), (4, 3)]

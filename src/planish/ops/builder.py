@@ -27,6 +27,8 @@ from planish.ops.size_arithmetic import as_size, simplified
 MOST_KNOWN_ELEMENTS = 32
 """Tensors up to this size carry their elements as expressions, so shape arithmetic vanishes."""
 
+_MOST_TRACED_STEPS = 16
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
@@ -306,7 +308,21 @@ class Builder:
         node = ReadSizes(source.value, tuple(symbols))
         self._readers |= dict.fromkeys(symbols, node)
         self.emit(node)
-        return list(symbols)
+        flat = (dims.unflatten(position, tensor.shape) for position in range(count))
+        traced = (as_size(self._traced(tensor[index])) for index in flat)
+        return [new if old is None else old for old, new in zip(traced, symbols, strict=True)]
+
+    def _traced(self, element: Expr) -> Expr:
+        """Follow an element a few maps back: it may be known although its neighbours are not."""
+        steps = iter(range(_MOST_TRACED_STEPS))
+
+        def inlined(term: Term, visit: Visit) -> Any:
+            node = self._producers.get(term.value) if isinstance(term, Load) else None
+            if isinstance(term, Load) and isinstance(node, Map) and next(steps, None) is not None:
+                return expr.cast(visit(self.fold(node.inlined(term))), term.value.dtype)
+            return None if term.reads_memory and not isinstance(term, Reduction) else term
+
+        return rewrite(element, inlined)
 
     def array(self, tensor: Tensor) -> Array:
         """Return the value of a tensor that decides structure, such as a list of axes.

@@ -59,7 +59,7 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 def reshape_by(x: Tensor, shape: Tensor, *, zero_copies: bool) -> Tensor:
     """Reshape to the elements of a tensor. With `zero_copies`, a 0 keeps that axis of `x`.
 
-    A size that was computed from other sizes and comes out as 0 is taken at its word.
+    A computed size that can only be 0 if `x` is empty is taken at its word.
     """
     graph = x.graph
     require_rank(shape, 1, 1)
@@ -68,7 +68,11 @@ def reshape_by(x: Tensor, shape: Tensor, *, zero_copies: bool) -> Tensor:
     if sizes is None or not all(isinstance(n, int) or graph.presume_nonnegative(n) for n in sizes):
         return reshape(x, as_shape(graph, _resolved_at_run_time(x, shape, copied)))
     sizes = [n if isinstance(n, int) else graph.clamp_size(n) for n in sizes]
-    return reshape(x, [copied[k] if n == 0 and k < len(copied) else n for k, n in enumerate(sizes)])
+    for k, (size, old) in enumerate(zip(sizes, copied, strict=False)):
+        is_factor = size != 0 and dims.divide(x.size, size)[1] == 0
+        if not is_factor and graph.decide(expr.equal(size, 0), likely=False):
+            sizes[k] = old
+    return reshape(x, sizes)
 
 
 def _resolved_at_run_time(x: Tensor, shape: Tensor, copied: Shape) -> list[Dim]:
