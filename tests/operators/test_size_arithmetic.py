@@ -58,3 +58,21 @@ def test_a_computed_zero_in_a_reshape_copies():
     program = planish.compile(make_model(nodes, {"x": noise(1, 1)}, two=[2], rest=[-1]))
     shapes = [program.run({"x": noise(rows, 3)})["y"].shape for rows in (5, 4)]
     assert shapes == [(1, 15), (4, 3)]
+
+
+@pytest.mark.parametrize(
+    ("step", "count"),
+    [("a{1} = Sin(a{0})", 600), ("b{0} = Mul(a{0}, a{0}) a{1} = Sub(b{0}, a0)", 30)],
+)
+def test_long_chains_on_a_size_do_not_grow_one_formula(step, count):
+    start = "n = Shape(x) a0 = Cast<to=1>(n) " if "Sin" in step else "a0 = Shape(x) "
+    nodes = start + " ".join(step.format(k, k + 1) for k in range(count))
+    assert_like_peer(make_model(nodes, {"x": noise(1)}), shaped((1,), (2,)))
+
+
+def test_a_hash_of_positions_wraps():
+    nodes = """
+        n = Size(x) i = Range(start, n, step) a = Mul(i, large) b = Mul(a, large) y = Div(b, three)
+    """
+    model = make_model(nodes, {"x": noise(1)}, start=0, step=1, three=3, large=2**61 - 1)
+    assert_like_peer(model, shaped((9,)))

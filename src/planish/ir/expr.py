@@ -328,8 +328,8 @@ def _simplify_dims(op: Op, a: Dim, b: Dim) -> Expr | None:
             return position(a + b)
         case Op.sub:
             return position(a - b)
-        case Op.mul:
-            return position(a * b)
+        case Op.mul if _is_like_a_size(product := a * b):
+            return position(product)
         case Op.min:
             return position(dims.minimum(a, b))
         case Op.max:
@@ -344,6 +344,11 @@ def _simplify_dims(op: Op, a: Dim, b: Dim) -> Expr | None:
         case Op.eq if dims.at_most(a + 1, b) or dims.at_most(b + 1, a):
             return FALSE
     return None
+
+
+def _is_like_a_size(dim: Dim) -> bool:
+    """Dims do not wrap, and squaring doubles their length: a hash or a power must not be one."""
+    return all(len(atoms) <= 8 and abs(scale) < 1 << 40 for atoms, scale in dims.terms_of(dim))
 
 
 def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:

@@ -22,7 +22,7 @@ from planish.ir.graph import Compute, Graph, Map, Node, ReadSizes, Requirement
 from planish.ir.reductions import Reduce, Reduction
 from planish.ir.requirements import holds
 from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of
-from planish.ops.size_arithmetic import as_size, simplified
+from planish.ops.size_arithmetic import as_size, is_unwieldy, simplified
 
 MOST_KNOWN_ELEMENTS = 32
 """Tensors up to this size carry their elements as expressions, so shape arithmetic vanishes."""
@@ -204,7 +204,7 @@ class Builder:
         elements = []
         for index in np.ndindex(*static):
             element = self.fold(node.inlined(Load(node.output, index, TRUE)))
-            if element.reads_memory or isinstance(element, Reduction):
+            if element.reads_memory or isinstance(element, Reduction) or is_unwieldy(element):
                 return None
             elements.append(simplified(expr.cast(element, dtype), self.presume_nonnegative))
         return tuple(elements)

@@ -10,13 +10,14 @@ from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Apply, Cast, Const, Expr, Position
 from planish.ir.scalar import Op
-from planish.ir.terms import Term, Visit, rewrite, with_children
+from planish.ir.terms import Term, Visit, rewrite, walk, with_children
 
 Presume = Callable[[Dim], bool]
 """Tells whether a dim may be taken not to be negative."""
 
 _EXACT_IN_FLOAT32 = 1 << 24
 _FINEST_FRACTION = 1 << 8
+_MOST_TERMS = 100
 
 
 def as_size(x: Expr) -> Dim | None:
@@ -24,6 +25,15 @@ def as_size(x: Expr) -> Dim | None:
     while isinstance(x, Cast) and x.to in (DType.int32, DType.int64):
         x = x.operand
     return expr.as_dim(expr.cast(x, DType.int64)) if x.dtype.is_integer else None
+
+
+def is_unwieldy(x: Expr) -> bool:
+    """Tell whether an expression is better left to run time: a chain can grow one without end."""
+    return sum(map(_weight, walk(x))) > _MOST_TERMS
+
+
+def _weight(term: Term) -> int:
+    return sum(len(atoms) for atoms, _ in term.terms) if isinstance(term, dims.Sum) else 1
 
 
 def simplified(x: Expr, presume: Presume) -> Expr:
