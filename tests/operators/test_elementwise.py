@@ -81,6 +81,10 @@ def test_small_integers_wrap_inside_a_chain(dtype):
     assert_same(got, [np.maximum(x * x + x, dtype(7))])
 
 
+def test_integers_shrink_by_a_fraction():
+    agree("y = Shrink<bias=1.5, lambd=2.5>(x)", {"x": np.int32([-9, -2, 0, 3, 8])})
+
+
 def test_integer_powers_are_exact():
     got = run("y = Pow(a, b)", {"a": [3, -7, 2, -1, 0], "b": [39, 21, 0, 1001, 5]})
     assert_same(got, [[3**39, -(7**21), 1, -1, 0]])

@@ -38,6 +38,10 @@ def thresholded_relu(x: Expr, alpha: float) -> Expr:
     return expr.select(x > alpha, x, 0)
 
 
+def shrink(x: Expr, bias: float, threshold: float) -> Expr:
+    return expr.select(x < -threshold, x + bias, expr.select(x > threshold, x - bias, 0))
+
+
 def elu(x: Expr, alpha: float) -> Expr:
     return expr.select(x < 0, expr.apply(Op.expm1, x) * alpha, x)
 

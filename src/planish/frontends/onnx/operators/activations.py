@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from planish.frontends.onnx.registry import operator
+from planish.ir.dtypes import DType
 from planish.ops import activations
 from planish.ops.activations import activate
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice
-from planish.ops.elementwise import broadcast_to, pointwise
+from planish.ops.elementwise import broadcast_to, cast, pointwise
 
 _GELUS = {"none": activations.gelu, "tanh": activations.gelu_tanh}
 
@@ -97,3 +98,9 @@ def geglu(gate: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
 @operator("SwiGLU")
 def swiglu(gate: Tensor, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return activations.gated(activations.swish, gate, x, alpha=alpha)
+
+
+@operator("Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    real = x if x.dtype.is_float else cast(x, DType.float64)
+    return cast(activate(activations.shrink, real, bias=bias, threshold=lambd), x.dtype)
