@@ -78,7 +78,7 @@ def _mobilenet_v2(batch):
 
 def _vit_base(batch):
     config = transformers.ViTConfig(num_labels=1000)
-    return _classifier(transformers.ViTForImageClassification(config), batch, dynamo=False)
+    return _classifier(transformers.ViTForImageClassification(config), batch, dynamo=True)
 
 
 def _whisper_tiny_encoder(batch):

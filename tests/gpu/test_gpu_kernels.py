@@ -1,5 +1,6 @@
 """Each family of kernels against the evaluator."""
 
+import math
 from functools import partial
 
 import ml_dtypes
@@ -11,7 +12,7 @@ from support.random_graphs import random_graph
 from planish.ir import expr, scalar
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
-from planish.ops import elementwise, linear, ordering, reduction, scans, scatter, views
+from planish.ops import activations, elementwise, linear, ordering, reduction, scans, scatter, views
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
@@ -87,9 +88,9 @@ def test_casts(gpu, dtype):
 @pytest.mark.parametrize("rows", [70, "n"])
 def test_products(check_every_plan, dtype, rows):
     def dense(x, y):
-        return elementwise.apply(Op.add, linear.matmul(x, weight(x, 520, 130)), y)
+        return elementwise.apply(Op.add, linear.matmul(x, weight(x, 776, 130)), y)
 
-    source = Built(dense, x=(dtype, [rows, 520]), y=(dtype, [rows, 130]))
+    source = Built(dense, x=(dtype, [rows, 776]), y=(dtype, [rows, 130]))
     tried = check_every_plan(source, {"n": 70}, tolerance=TOLERANCES[dtype])
     assert tried > 1
 
@@ -142,6 +143,15 @@ def test_attention_with_masked_rows(check_every_plan, dtype, head, zero_nan):
     if dtype != "float16":
         bias[4] = ml_dtypes.finfo(dtype).min
     check_every_plan(source, feeds, {"k": 0}, tolerance=4 * TOLERANCES[dtype])
+
+
+def test_gelu_is_within_one_float16_step_everywhere(gpu):
+    x = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    source = Built(lambda x: activations.activate(activations.gelu, x), x=("float16", [1 << 16]))
+    [got] = source.program(gpu).run({"x": x}).values()
+    with np.errstate(invalid="ignore"):
+        want = np.array([v / 2 * math.erfc(-v / math.sqrt(2)) for v in x.tolist()], np.float16)
+    np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=2**-10, atol=2**-23)
 
 
 def test_scaled_softmax_of_a_masked_row_is_uniform(gpu):

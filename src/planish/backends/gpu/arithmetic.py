@@ -6,9 +6,9 @@ import math
 
 from planish.backends.kernel import Kernel
 from planish.ir.dtypes import DType
-from planish.ir.expr import Apply, Bitcast, Cast, Const
-from planish.ir.reductions import reductions_in
-from planish.ir.scalar import Op
+from planish.ir.expr import Apply, Bitcast, Cast, Const, Expr, apply, const, select
+from planish.ir.reductions import Reduction
+from planish.ir.scalar import TRANSCENDENTALS, Op
 from planish.ir.terms import Term, walk
 
 _ANY_TYPE = {
@@ -48,6 +48,18 @@ _FLOAT = {
 _FLOAT32 = {Op.div: "tl.div_rn({0}, {1})", Op.sqrt: "tl.sqrt_rn({0})"}
 _BEFORE_ROUNDING = {Op.div: "{0} / {1}", Op.exp: "tl.exp({0})"}
 
+# A minimax fit of log(erfc(t)) / t for t >= 0, highest power first. erfc is then within 3e-8.
+_LOG_ERFC = (
+    -2.41381887e-5,
+    2.55260933e-4,
+    -8.78867203e-4,
+    -7.56736004e-4,
+    0.0197501024,
+    -0.102983942,
+    -0.636586462,
+    -1.12838089,
+)
+
 
 def type_name(dtype: DType) -> str:
     return "tl.int1" if dtype is DType.bool else f"tl.{dtype.name}"
@@ -64,6 +76,24 @@ def operation(op: Op, dtype: DType, *, rounded: bool = False) -> str:
     else:
         special = _FLOAT
     return special.get(op) or _ANY_TYPE.get(op) or f"libdevice.{op}({{0}})"
+
+
+def cheaper(x: Apply) -> Expr | None:
+    """Return a quicker form of a float32 operation whose result ends up in 16 bits."""
+    match x.op, x.operands:
+        case Op.div, (dividend, Const(value=divisor)) if 1e-9 < abs(divisor) < 1e9:
+            return apply(Op.mul, dividend, 1 / divisor)
+        case (Op.add, (Const(value=1), Apply(op=Op.erf) as erf)) | (
+            Op.add,
+            (Apply(op=Op.erf) as erf, Const(value=1)),
+        ):
+            [t] = erf.operands
+            slope: Expr = const(_LOG_ERFC[0], t.dtype)
+            for coefficient in _LOG_ERFC[1:]:
+                slope = slope * abs(t) + coefficient
+            erfc = apply(Op.exp, slope * abs(t))
+            return select(t < 0, erfc, 2 - erfc)
+    return None
 
 
 def _shifts(dtype: DType) -> dict[Op, str]:
@@ -106,10 +136,15 @@ def _scalar(value: float, dtype: DType) -> str:
 
 
 def hides_last_bits(kernel: Kernel) -> bool:
-    """Tell whether a kernel sums in an order of its own, and rounds the result to float16."""
-    if kernel.target.value.dtype is not DType.float16 or not reductions_in(kernel.body):
+    """Tell whether a kernel is inexact anyway, and rounds what it makes to float16."""
+    if kernel.target.value.dtype is not DType.float16:
         return False
-    return not any(map(_jumps, walk(kernel.body)))
+    terms = list(walk(kernel.body))
+    return any(map(_is_inexact, terms)) and not any(map(_jumps, terms))
+
+
+def _is_inexact(term: Term) -> bool:
+    return isinstance(term, Reduction) or (isinstance(term, Apply) and term.op in TRANSCENDENTALS)
 
 
 def _jumps(term: Term) -> bool:

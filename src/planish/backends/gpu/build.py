@@ -53,6 +53,7 @@ def compiled(source: Source, target: Target) -> Any:
     function = JITFunction(define(source, {"libdevice": libdevice, "lanes": lanes, "cuda": cuda}))
     types = ["*" + _abbreviated(dtype) for dtype in source.pointers]
     types += map(_abbreviated, source.sizes)
+    types += [f"tensordesc<{_abbreviated(dtype)}{list(block)}>" for dtype, block in source.blocks]
     # Every pointer is aligned but the last, the fault word. Nothing is said of sizes.
     aligned = {(slot,): [["tt.divisibility", 16]] for slot in range(len(source.pointers) - 1)}
     code = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), attrs=aligned)
@@ -73,6 +74,8 @@ def compiled(source: Source, target: Target) -> Any:
 
 
 def _abbreviated(dtype: DType) -> str:
+    if dtype is DType.bfloat16:
+        return "bf16"
     return {"float": "fp", "int": "i", "uint": "u"}[dtype.kind] + str(dtype.bits)
 
 

@@ -7,7 +7,7 @@ chooses, so that a new size costs neither a compile nor a race.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from planish.backends.cache import Cache, key_of
 from planish.backends.gpu.emitter import is_size
 from planish.backends.gpu.hardware import Binary, Hardware
 from planish.backends.gpu.schedules import plans_for
-from planish.backends.gpu.writer import LENGTH, SPLITS, Job, Plan, Sizes, Source
+from planish.backends.gpu.writer import AHEAD, LENGTH, SPLITS, Job, Matrix, Plan, Sizes, Source
 from planish.backends.kernel import Kernel
 from planish.ir import dims
 from planish.ir.dims import Dim
@@ -30,7 +30,7 @@ _NARROW_LIMIT = (1 << 31) - (1 << 20)
 class Call:
     """A plan whose sizes are known."""
 
-    steps: tuple[tuple[Binary, int, tuple[int, ...]], ...]
+    steps: tuple[tuple[Binary, int, tuple[int | Matrix, ...]], ...]
     scratch_bytes: int
 
     def __call__(self, tensors: Sequence[Any]) -> None:
@@ -51,17 +51,20 @@ class Choices:
         return "\n".join(routine.source.text for routine in plan.routines)
 
     def call(
-        self, kernel: Kernel, sizes: Sizes, length: int, ready: Callable[[Call], Callable[[], None]]
+        self, kernel: Kernel, sizes: Sizes, ready: Callable[[Call], Callable[[], None]]
     ) -> Call:
-        """Return how to run a kernel. `ready` gives a call real operands, in case of a race."""
+        """Return how to run a kernel. `sizes` has LENGTH and AHEAD too.
+
+        `ready` gives a call real operands, in case of a race.
+        """
         loops = [dims.evaluate(index.extent, sizes) for index in kernel.indices]
         if min(loops, default=1) <= 0:
             return Call((), 0)
-        job = self._job(kernel, sizes, length if kernel.kind == "scatter" else 0)
+        job = self._job(kernel, sizes, sizes[LENGTH] if kernel.kind == "scatter" else 0)
         if job not in self._plans:
             self._compile([job])
         plans = self._plans[job]
-        settle = partial(self._settled, sizes=sizes, length=length)
+        settle = partial(self._settled, sizes=sizes)
         if len(plans) > 1 and not kernel.symbols and not job.target.interpreted:
             winner = min(plans, key=lambda plan: self._hardware.seconds(ready(settle(plan))))
             self._winners.put(self._key(plans), str(plans.index(winner)).encode())
@@ -86,12 +89,14 @@ class Choices:
     def _key(self, plans: Sequence[Plan]) -> str:
         return key_of(self._hardware.model, *(repr((plan.routines, plan.splits)) for plan in plans))
 
-    def _settled(self, plan: Plan, sizes: Sizes, length: int) -> Call:
-        value = partial(dims.evaluate, sizes={**sizes, SPLITS: plan.splits, LENGTH: length})
-        steps = (
-            (self._binaries[r.source], value(r.programs), tuple(map(value, r.sizes)))
-            for r in plan.routines
-        )
+    def _settled(self, plan: Plan, sizes: Sizes) -> Call:
+        known, steps = {**sizes, SPLITS: plan.splits}, []
+        value = partial(dims.evaluate, sizes=known)
+        for routine in plan.routines:
+            matrices = [replace(matrix, rows=value(matrix.rows)) for matrix in routine.matrices]
+            arguments: tuple[int | Matrix, ...] = (*map(value, routine.sizes), *matrices)
+            steps.append((self._binaries[routine.source], value(routine.programs), arguments))
+            known[AHEAD] = 0
         return Call(tuple(steps), value(plan.scratch_bytes))
 
 

@@ -14,7 +14,7 @@ from planish.backends.gpu import tensors
 from planish.backends.gpu.choices import Choices
 from planish.backends.gpu.hardware import Hardware
 from planish.backends.gpu.packing import pack_weights
-from planish.backends.gpu.runner import GpuCode, reporting_memory
+from planish.backends.gpu.runner import GpuCode
 from planish.backends.gpu.siblings import merge_sibling_products
 from planish.backends.kernel import launches
 from planish.errors import InputError
@@ -47,7 +47,7 @@ class GpuDevice:
     def upload(self, array: Array) -> Any:
         if DType.of(array.dtype) not in tensors.TORCH_TYPES:
             return array.copy()
-        with reporting_memory():
+        with tensors.reporting_memory():
             return tensors.on_device(array, self.hardware.place)
 
     def download(self, tensor: Any) -> Array:
@@ -57,7 +57,7 @@ class GpuDevice:
         return array
 
     def copy(self, tensor: Any) -> Any:
-        with reporting_memory():
+        with tensors.reporting_memory():
             return tensor.clone() if isinstance(tensor, torch.Tensor) else tensor.copy()
 
     def adopt(self, foreign: Any) -> tuple[Any, np.dtype[Any]]:
@@ -71,7 +71,7 @@ class GpuDevice:
         if tensor.requires_grad or tensor.is_neg():
             tensor = tensor.detach().resolve_neg()
         if not tensor.is_contiguous() or tensor.data_ptr() % tensors.ALIGNMENT:
-            with reporting_memory():
+            with tensors.reporting_memory():
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
         if tensor.device == self.hardware.place:
             return tensor, dtype.numpy

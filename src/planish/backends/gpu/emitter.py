@@ -185,6 +185,8 @@ class Emitter:
                 stored = in_memory(x.value.dtype)
                 bits = self.load(x)
                 return bits if stored is x.dtype else self.convert(bits, stored, x.dtype)
+            case Apply() if self.writer.hides_last_bits and x.dtype is DType.float32:
+                return self._roughly(x)
             case Apply():
                 return self.apply(x.op, x.operands[0].dtype, *self._operands(x))
             case Select():
@@ -204,6 +206,18 @@ class Emitter:
                 return self.writer.reductions[key]
         raise NotImplementedError(type(x).__name__)
 
+    def _roughly(self, x: Apply) -> Tile:
+        if (cheaper := arithmetic.cheaper(x)) is not None:
+            return self.of(cheaper)
+        for product, addend in (x.operands, x.operands[::-1]) if x.op is Op.add else ():
+            if isinstance(product, Apply) and product.op is Op.mul:
+                return self.writer.let("tl.fma({}, {}, {})", *self._full(*product.operands, addend))
+        return self.apply(x.op, x.dtype, *self._operands(x))
+
+    def _full(self, *operands: Expr) -> list[Tile]:
+        tiles = [*map(self.of, operands)]
+        return [self.writer.broadcast(tile, common_shape(*tiles)) for tile in tiles]
+
     def _operands(self, x: Apply) -> list[Tile]:
         """Indices are compared as they are, not widened to int64."""
         compared = [expr.as_dim(operand) for operand in x.operands]
@@ -214,10 +228,12 @@ class Emitter:
 
     def apply(self, op: Op, dtype: DType, *operands: Tile) -> Tile:
         rounded = self.writer.hides_last_bits
-        return self.writer.let(arithmetic.operation(op, dtype, rounded=rounded), *operands)
+        name = self.writer.condition if op in scalar.COMPARISONS else self.writer.let
+        return name(arithmetic.operation(op, dtype, rounded=rounded), *operands)
 
     def convert(self, tile: Tile, source: DType, to: DType) -> Tile:
-        return tile if source is to else self.writer.let(arithmetic.conversion(source, to), tile)
+        name = self.writer.condition if to is DType.bool else self.writer.let
+        return tile if source is to else name(arithmetic.conversion(source, to), tile)
 
     # Memory
 

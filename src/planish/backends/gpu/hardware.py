@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from planish.backends.gpu import build
 from planish.backends.gpu.target import H100, Target
-from planish.backends.gpu.writer import Source
+from planish.backends.gpu.writer import Matrix, Source
 
-Binary = Callable[[int, Sequence[Any], Sequence[int]], None]
-"""Launches so many programs, with these tensors and sizes, on the current stream."""
+Binary = Callable[[int, Sequence[Any], Sequence[int | Matrix]], None]
+"""Launches so many programs, with these tensors, sizes and matrices, on the current stream."""
 Work = Callable[[], None]
 
 _capturing = threading.Lock()
-_LAUNCHES_PER_TIMING = 8
+_LAUNCHES_PER_TIMING = 16
+
+
+def _take(steps: Sequence[Work]) -> None:
+    for step in steps:
+        step()
 
 
 class Hardware:
@@ -36,9 +42,9 @@ class Hardware:
 
         return [Interpreted(source) for source in sources]
 
-    def record(self, work: Work) -> Work:
+    def record(self, steps: Sequence[Work]) -> Work:
         """Return a quick way to launch the same kernels again, on the same addresses."""
-        return work
+        return partial(_take, steps)
 
     def seconds(self, work: Work) -> float:
         """Return how long some launches take, which may be made many times."""
@@ -47,26 +53,24 @@ class Hardware:
         return time.perf_counter() - start
 
     def words_on_host(self, count: int) -> Any:
-        """Return zeros that kernels can write, and that the host can read after `finish`."""
+        """Return zeros that kernels can write, and that the host can read once they are done."""
         return torch.zeros(count, dtype=torch.int32)
 
-    def finish(self) -> None:
-        """Wait for the current stream."""
-
-    def turns(self) -> Turns:
-        return Turns()
+    def timeline(self) -> Timeline:
+        return Timeline()
 
 
-class Turns:
-    """Lets one call at a time use some memory, whatever its thread and its stream."""
+class Timeline:
+    """Orders the calls that use some memory, whatever their streams."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def follow(self, memory: Iterable[Any]) -> None:
+        """Make the current stream wait for the last mark."""
 
-    @contextlib.contextmanager
-    def take(self, *memory: Any) -> Iterator[None]:
-        with self._lock:
-            yield
+    def mark(self) -> None:
+        """Note how far the current stream has been filled."""
+
+    def wait(self) -> None:
+        """Block until the GPU reaches the last mark."""
 
 
 class Card(Hardware):
@@ -93,68 +97,66 @@ class Card(Hardware):
         with torch.cuda.device(self.place):
             kernel[1, 1, 1]  # Loads the module, which cannot be done during a capture.
 
-        def launch(programs: int, tensors: Sequence[Any], sizes: Sequence[int]) -> None:
-            kernel[programs, 1, 1](*[tensor.data_ptr() for tensor in tensors], *sizes)
+        def launch(programs: int, tensors: Sequence[Any], rest: Sequence[int | Matrix]) -> None:
+            pointers = [tensor.data_ptr() for tensor in tensors]
+            others = [_described(x, tensors) if isinstance(x, Matrix) else x for x in rest]
+            with torch.cuda.device(self.place):
+                kernel[programs, 1, 1](*pointers, *others)
 
         return launch
 
-    def record(self, work: Work) -> Work:
+    def record(self, steps: Sequence[Work]) -> Work:
         graph = torch.cuda.CUDAGraph()
         with _capturing, torch.cuda.stream(self._recording_stream):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
-                work()
+                _take(steps)
             finally:
                 graph.capture_end()
         replay: Work = graph.replay
         return replay
 
     def seconds(self, work: Work) -> float:
-        def repeatedly() -> None:
-            for _ in range(_LAUNCHES_PER_TIMING):
-                work()
-
-        return seconds_of(self.record(repeatedly)) / _LAUNCHES_PER_TIMING
+        """The least of several tries, which leaves out the GPU's other users."""
+        replay = self.record([work] * _LAUNCHES_PER_TIMING)
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+        for mark in marks:
+            replay()
+            mark.record(torch.cuda.current_stream(self.place))
+        marks[-1].synchronize()
+        milliseconds: float = min(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
+        return milliseconds / 1000 / _LAUNCHES_PER_TIMING
 
     def words_on_host(self, count: int) -> Any:
         return torch.zeros(count, dtype=torch.int32, pin_memory=True)
 
-    def finish(self) -> None:
-        torch.cuda.current_stream(self.place).synchronize()
-
-    def turns(self) -> Turns:
-        return _StreamTurns(self.place)
+    def timeline(self) -> Timeline:
+        return _StreamTimeline(self.place.index)
 
 
-class _StreamTurns(Turns):
-    def __init__(self, place: Any) -> None:
-        super().__init__()
-        self._number = place.index
-        self._stream = torch.cuda.current_stream(place)
-        self._done = self._stream.record_event()
-
-    @contextlib.contextmanager
-    def take(self, *memory: Any) -> Iterator[None]:
-        with self._lock, torch.cuda.device(self._number):
-            stream = torch.cuda.current_stream(self._number)
-            if stream != self._stream:
-                stream.wait_event(self._done)
-                self._stream = stream
-                # Once freed, it must not be handed out again before this stream is done.
-                for tensors in memory:
-                    for tensor in tensors:
-                        tensor.record_stream(stream)
-            try:
-                yield
-            finally:
-                self._done.record(stream)
+def _described(matrix: Matrix, tensors: Sequence[Any]) -> Any:
+    base = tensors[matrix.slot].view(-1)[matrix.start :]
+    shape, strides = [matrix.rows, matrix.columns], [matrix.stride, 1]
+    return TensorDescriptor(base, shape, strides, list(matrix.block))
 
 
-def seconds_of(replay: Work) -> float:
-    """Time some work on the current stream. The least of several tries ignores other users."""
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(5)]
-    for mark in marks:
-        replay()
-        mark.record()
-    marks[-1].synchronize()
-    return float(min(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))) / 1000
+class _StreamTimeline(Timeline):
+    def __init__(self, number: int) -> None:
+        self._number = number
+        self._current_handle = triton.runtime.driver.active.get_current_stream
+        self._stream = torch.cuda.current_stream(number)
+        self._mark = self._stream.record_event()
+
+    def follow(self, memory: Iterable[Any]) -> None:
+        if self._current_handle(self._number) != self._stream.cuda_stream:
+            self._stream = torch.cuda.current_stream(self._number)
+            self._stream.wait_event(self._mark)
+            # Once freed, it must not be handed out again before this stream is done with it.
+            for tensor in memory:
+                tensor.record_stream(self._stream)
+
+    def mark(self) -> None:
+        self._mark.record(self._stream)
+
+    def wait(self) -> None:
+        self._mark.synchronize()

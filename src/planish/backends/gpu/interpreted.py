@@ -63,7 +63,7 @@ class Interpreted:
         self._types = [TORCH_TYPES[dtype] for dtype in source.pointers]
         self._function = InterpretedFunction(define(source, _LIBRARIES))
 
-    def __call__(self, programs: int, tensors: Sequence[Any], sizes: Sequence[int]) -> None:
+    def __call__(self, programs: int, tensors: Sequence[Any], sizes: Sequence[Any]) -> None:
         pointers = [
             tensor.view(-1).view(dtype) if tensor.numel() else torch.empty(1, dtype=dtype)
             for tensor, dtype in zip(tensors, self._types, strict=True)

@@ -71,12 +71,20 @@ def highest(x):
 
 
 @JITFunction
-def prefetch(address, live):
-    """Ask for lines to be brought into the L2 cache. NVIDIA only."""
+def prefetch(start, length, share):
+    """Have one thread ask for this program's share of some bytes to be cached. NVIDIA only."""
+    first = tl.program_id(0) * share
+    count = tl.minimum(share, length - first).to(tl.int32)
     tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
-        "=r,l,r",
-        [address.to(tl.int64), live.to(tl.int32)],
+        """{
+            .reg .pred asks;
+            mov.u32 $0, %tid.x;
+            setp.eq.u32 asks, $0, 0;
+            setp.gt.and.s32 asks, $2, 0, asks;
+            @asks cp.async.bulk.prefetch.L2.global [$1], $2;
+        }""",
+        "=&r,l,r",
+        [(start + first).to(tl.int64), count],
         dtype=tl.int32,
         is_pure=False,
         pack=1,

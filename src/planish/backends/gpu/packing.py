@@ -14,11 +14,14 @@ from planish.ir.terms import rewrite
 
 
 def pack_weights(graph: Graph) -> Graph:
-    """Depth goes innermost, in the order in which the other operand holds it."""
+    """Depth takes the other operand's order. Tensor cores read along it, plain FMAs across it."""
     stager = Stager(graph)
 
     def packed(node: Map, dot: Dot, load: Load) -> Expr:
-        kept = [*dims.indices_in(node.axes), *by_falling_stride(dot.over, dot.left)]
+        batch, rows, columns = dot.roles(dims.indices_in(node.axes))
+        depth = by_falling_stride(dot.over, dot.left)
+        is_across = rows and dot.precision.bits > 16
+        kept = [*batch, *depth, *columns] if is_across else [*batch, *columns, *depth]
         order = [index for index in kept if index in load.variables]
         size = dims.extent_of(order)
         if not isinstance(size, int) or len(order) < len(load.variables):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,13 +16,14 @@ from planish.backends.device import Runner
 from planish.backends.gpu import tensors
 from planish.backends.gpu.choices import Call, Choices
 from planish.backends.gpu.hardware import Hardware, Work
-from planish.backends.gpu.writer import COUNTERS, Sizes
+from planish.backends.gpu.writer import AHEAD, LENGTH, Sizes
 from planish.backends.kernel import Launch
 from planish.errors import ExecutionError
 from planish.ir import dims
 from planish.ir.dtypes import DType
 from planish.ir.expr import Check, Fault, Value
 from planish.ir.graph import Segment
+from planish.ir.reductions import anchor_of
 from planish.ir.terms import walk
 
 MOST_SHAPES = 32
@@ -30,14 +31,7 @@ MOST_SHAPES = 32
 _FEWEST_LAUNCHES = 3
 """For fewer, a graph saves less than its copies of inputs and results cost."""
 _ALIGNMENT = 256
-
-
-@contextlib.contextmanager
-def reporting_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise ExecutionError(f"out of GPU memory: {str(error).splitlines()[0]}") from None
+_MOST_BYTES_AHEAD = 12 << 20
 
 
 @dataclass(frozen=True)
@@ -48,7 +42,7 @@ class GpuCode:
     hardware: Hardware
 
     def bind(self, weights: Mapping[Value, Any]) -> Runner:
-        with reporting_memory():
+        with tensors.reporting_memory():
             return _Runner(self, weights)
 
     def listing(self) -> Sequence[str]:
@@ -65,7 +59,7 @@ class _Shape:
     calls: list[Call]
     addresses: list[int | None]
     """Where each input has always been. A graph reads it there; one that has moved is copied."""
-    replay: Work | None = None
+    replay: list[Work] | None = None
     copied: dict[int, Any] = field(default_factory=dict)
     results: list[Any] = field(default_factory=list)
 
@@ -79,28 +73,44 @@ class _Runner:
         self.fed = [value for value in inputs if value not in weights]
         self.shapes: OrderedDict[tuple[int, ...], _Shape] = OrderedDict()
         self.arena = tensors.empty(DType.uint8, [0], place)
-        self.counters = torch.zeros(COUNTERS, dtype=torch.int32, device=place)
-        bodies = (term for x in code.launches for term in (x.kernel.body, x.kernel.target))
-        self.can_fail = any(isinstance(term, Check) for term in walk(*bodies))
+        self.ahead = self._weights_ahead()
+        failing = (n for n, launch in enumerate(code.launches, 1) if _can_fail(launch))
+        self.fallible = len(code.launches) if self.segment.prepares else max(failing, default=0)
+        """A call waits for this many launches, to hear of faults. The rest run on after it."""
         self.faults = self.hardware.words_on_host(len(code.launches))
-        self.turns = self.hardware.turns()
+        self.faults_on_host = self.faults.numpy()
+        self.lock, self.timeline = threading.Lock(), self.hardware.timeline()
+        self.checkpoint = self.hardware.timeline()
+
+    def _weights_ahead(self) -> list[Any]:
+        """Return for each launch the bytes that it should bring into the cache for the next."""
+        nothing = tensors.empty(DType.uint8, [0], self.place)
+        result = []
+        for launch in self.code.launches[1:]:
+            is_dense = anchor_of(launch.kernel.body) is not None
+            used = [self.weights[v] for v in launch.values if v in self.weights and is_dense]
+            biggest = max(used, key=lambda tensor: tensor.nbytes, default=nothing)
+            count = min(biggest.nbytes // 16 * 16, _MOST_BYTES_AHEAD)
+            result.append(biggest.view(-1).view(torch.uint8)[:count] if count else nothing)
+        return [*result, nothing]
 
     def __call__(self, given: Mapping[Value, Any], sizes: Sizes) -> Sequence[Any]:
         inputs = [given[value] for value in self.fed]
-        key = tuple([sizes[symbol] for symbol in self.segment.symbols])
-        with self.turns.take(self.weights.values(), self._own_memory()), reporting_memory():
-            shape = self.shapes.get(key)
-            if shape is not None and len(shape.calls) >= _FEWEST_LAUNCHES:
-                self.shapes.move_to_end(key)
-                results = self._replay(shape, inputs, sizes)
-            else:
-                calls = [] if shape is None else shape.calls
-                results = self._step_through(calls, inputs, sizes)
-                self.shapes[key] = _Shape(calls, [*map(_address, inputs)])
-                if len(self.shapes) > MOST_SHAPES:
-                    self.shapes.popitem(last=False)
-            if self.can_fail or self.segment.prepares:
-                self.hardware.finish()
+        with self.lock:
+            self.timeline.follow(self._memory())
+            if self.fallible:
+                self.checkpoint.follow(())
+            try:
+                results = self._run(inputs, sizes)
+            except torch.OutOfMemoryError as error:
+                self.checkpoint.mark()
+                self.checkpoint.wait()
+                self.faults_on_host[:] = 0
+                raise tensors.out_of_memory(error) from None
+            finally:
+                self.timeline.mark()
+            if self.fallible:
+                self.checkpoint.wait()
                 self._raise_any_fault()
         return [
             result if value.dtype in tensors.TORCH_TYPES else tensors.on_host(result, value.dtype)
@@ -113,14 +123,27 @@ class _Runner:
         def timed(launch: Launch, work: Work) -> None:
             seconds[launch.node] += self.hardware.seconds(work)
 
-        with self.turns.take(self.weights.values(), self._own_memory()), reporting_memory():
+        with self.lock, tensors.reporting_memory():
+            self.timeline.follow(self._memory())
             self._step_through([], [given[value] for value in self.fed], sizes, timed)
-            self.hardware.finish()
             self.faults.zero_()  # A scatter that is repeated may add up to a bad index.
         return list(seconds.values())
 
-    def _own_memory(self) -> Iterator[Any]:
-        yield from (self.arena, self.counters)
+    def _memory(self) -> Iterator[Any]:
+        yield from (self.arena, *self.weights.values())
+
+    def _run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+        key = tuple([sizes[symbol] for symbol in self.segment.symbols])
+        shape = self.shapes.get(key)
+        if shape is not None and len(shape.calls) >= _FEWEST_LAUNCHES:
+            self.shapes.move_to_end(key)
+            return self._replay(shape, inputs, sizes)
+        calls = [] if shape is None else shape.calls
+        results = self._step_through(calls, inputs, sizes)
+        self.shapes[key] = _Shape(calls, [*map(_address, inputs)])
+        if len(self.shapes) > MOST_SHAPES:
+            self.shapes.popitem(last=False)
+        return results
 
     def _step_through(
         self,
@@ -141,9 +164,11 @@ class _Runner:
                 live[value] = tensors.on_device(live[value], self.place)
             ready = partial(self._ready, number, live, None)
             if number == len(calls):
-                length = live[output].numel()
-                calls.append(self.code.choices.call(launch.kernel, sizes, length, ready))
+                own = {LENGTH: live[output].numel(), AHEAD: len(self.ahead[number])}
+                calls.append(self.code.choices.call(launch.kernel, {**sizes, **own}, ready))
             run(launch, ready(calls[number]))
+            if number + 1 == self.fallible:
+                self.checkpoint.mark()
             for value in launch.values:
                 if last_use[value] is launch and value not in results:
                     del live[value]
@@ -153,7 +178,7 @@ class _Runner:
         if scratch is None:
             scratch = tensors.empty(DType.uint8, [call.scratch_bytes], self.place)
         buffers = [live[value] for value in self.code.launches[number].values]
-        return partial(call, [*buffers, scratch, self.counters, self.faults[number:]])
+        return partial(call, [*buffers, scratch, self.ahead[number], self.faults[number:]])
 
     def _replay(self, shape: _Shape, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
         for slot, address in enumerate(shape.addresses):
@@ -162,10 +187,11 @@ class _Runner:
         replay = shape.replay or self._record(shape, inputs, sizes)
         for slot, tensor in shape.copied.items():
             tensors.fill(tensor, inputs[slot])
-        replay()
+        for work in replay:
+            work()
         return [result.clone() for result in shape.results]
 
-    def _record(self, shape: _Shape, inputs: Sequence[Any], sizes: Sizes) -> Work:
+    def _record(self, shape: _Shape, inputs: Sequence[Any], sizes: Sizes) -> list[Work]:
         """The arena holds inner values, then results, copies of inputs, and scratch."""
         copied = [slot for slot, address in enumerate(shape.addresses) if address is None]
         offsets = {value: dims.evaluate(at, sizes) for value, at in self.segment.offsets.items()}
@@ -179,13 +205,11 @@ class _Runner:
             live[value] = tensors.carve(self.arena, offset, value.dtype, _shape(value, sizes))
         steps = [self._ready(n, live, self.arena[end:], call) for n, call in enumerate(shape.calls)]
 
-        def launch_all() -> None:
-            for step in steps:
-                step()
-
         shape.copied = {slot: live[self.fed[slot]] for slot in copied}
         shape.results = [live[value] for value in self.segment.results]
-        shape.replay = self.hardware.record(launch_all)
+        head, tail = steps[: self.fallible], steps[self.fallible :]
+        shape.replay = [self.hardware.record(head), self.checkpoint.mark] if head else []
+        shape.replay += [self.hardware.record(tail)] if tail else []
         return shape.replay
 
     def _reserve(self, count: int) -> None:
@@ -196,11 +220,15 @@ class _Runner:
             self.arena = self.arena.new_empty(count)
 
     def _raise_any_fault(self) -> None:
-        words = self.faults.numpy()
-        for number in np.flatnonzero(words)[:1]:
+        words = self.faults_on_host
+        for number in words.nonzero()[0][:1]:
             fault = Fault(words[number])
             words[:] = 0
             raise ExecutionError(fault.describe(self.code.launches[number].node.origins))
+
+
+def _can_fail(launch: Launch) -> bool:
+    return any(isinstance(term, Check) for term in walk(launch.kernel.body, launch.kernel.target))
 
 
 def _address(tensor: Any) -> int | None:

@@ -21,5 +21,10 @@ class Target:
         """Whether a kernel can start while the one before it ends (dependent launch)."""
         return isinstance(self.arch, int) and self.arch >= 90 and not self.interpreted
 
+    @property
+    def copies_in_bulk(self) -> bool:
+        """Whether an engine (TMA) can fetch a whole tile of a matrix."""
+        return self.overlaps_launches
+
 
 H100 = Target("cuda", 90, warp_size=32, processors=132, shared_bytes=227 << 10)

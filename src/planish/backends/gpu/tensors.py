@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from planish.errors import ExecutionError
 from planish.ir.dtypes import Array, DType
 
 ALIGNMENT = 16
@@ -21,6 +23,18 @@ TORCH_TYPES: dict[DType, Any] = {
     if dtype is DType.bool or (dtype.bits >= 8 and dtype is not DType.string)
 }
 OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
+
+
+def out_of_memory(error: Exception) -> ExecutionError:
+    return ExecutionError(f"out of GPU memory: {str(error).splitlines()[0]}")
+
+
+@contextlib.contextmanager
+def reporting_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise out_of_memory(error) from None
 
 
 def empty(dtype: DType, shape: Sequence[int], place: Any) -> Any:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from planish.backends.gpu.arithmetic import hides_last_bits, type_name
 from planish.backends.gpu.target import Target
 from planish.backends.kernel import Kernel
+from planish.ir import dims
 from planish.ir.dims import Dim, Symbol
 from planish.ir.dtypes import DType
 
@@ -19,8 +20,23 @@ SPLITS = Symbol("splits", False)
 """Among how many programs a plan shares each sum."""
 LENGTH = Symbol("length", False)
 """How many elements a kernel's output has."""
-COUNTERS = 1024
-"""How many int32 `counters` there are. They are zero before and after each launch."""
+AHEAD = Symbol("ahead", False)
+"""How many bytes of a later kernel's weights to bring into the cache."""
+_MOST_PREFETCHED = 1 << 16
+"""By one program."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Rows in one of a kernel's buffers, to be fetched a `block` at a time."""
+
+    slot: int
+    dtype: DType
+    start: int
+    rows: Dim
+    columns: int
+    stride: int
+    block: tuple[int, int] = (1, 1)
 
 
 @dataclass(frozen=True)
@@ -29,8 +45,10 @@ class Source:
 
     text: str
     pointers: tuple[DType, ...]
-    """The kernel's buffers, and then `scratch`, `counters` and `fault`."""
+    """The kernel's buffers, and then `scratch`, `ahead` and `fault`."""
     sizes: tuple[DType, ...]
+    blocks: tuple[tuple[DType, tuple[int, int]], ...]
+    """Of each `Matrix`."""
     warps: int
     stages: int
 
@@ -42,6 +60,7 @@ class Routine:
     source: Source
     programs: Dim
     sizes: tuple[Dim, ...]
+    matrices: tuple[Matrix, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +146,7 @@ class Writer:
         self._scratch = scratch
         self._sizes: dict[Dim, Tile] = {}
         self._names = (f"v{number}" for number in itertools.count())
+        self._matrices: list[Matrix] = []
         self._has_waited = False
 
     def block_of(self, *operands: object) -> Block:
@@ -143,6 +163,14 @@ class Writer:
             shape = common_shape(*operands) if shape is None else shape
             block.known[text] = self.variable(block, text, shape)
         return block.known[text]
+
+    def condition(self, template: str, first: Tile, *others: object) -> Tile:
+        """Like `let`, for a comparison. Triton's interpreter mistypes that of two scalars."""
+        result = self.let(template, first, *others)
+        if self.job.target.interpreted and not result.shape:
+            yes, no = (self.let("tl.full((), {}, tl.int1)", bit) for bit in (1, 0))
+            return self.let("tl.where({}, {}, {})", result, yes, no)
+        return result
 
     def variable(self, block: Block, text: str, shape: tuple[int, ...]) -> Tile:
         """Name a value that may be assigned again."""
@@ -170,6 +198,12 @@ class Writer:
             self._sizes[dim] = self.as_index(self.literal(f"size{len(self._sizes)}"))
         return self._sizes[dim]
 
+    def matrix(self, matrix: Matrix) -> str:
+        """Return the name of a tensor descriptor, which is about to be read."""
+        self.wait_for_memory()
+        self._matrices.append(matrix)
+        return f"matrix{len(self._matrices) - 1}"
+
     def as_index(self, x: Tile) -> Tile:
         return self.let("tl.cast({}, {})", x, self.index_type)
 
@@ -186,13 +220,25 @@ class Writer:
         self._has_waited = True
 
     def finish(self, programs: Dim, warps: int, stages: int = 1) -> Routine:
+        if self.job.target.overlaps_launches:
+            self._prefetch(programs)
         buffers: Sequence[DType] = [in_memory(value.dtype) for value in self.job.kernel.buffers]
         parameters = [
             *(f"buffer{slot}" for slot in range(len(buffers))),
-            *("scratch", "counters", "fault"),
+            *("scratch", "ahead", "fault"),
             *(f"size{slot}" for slot in range(len(self._sizes))),
+            *(f"matrix{slot}" for slot in range(len(self._matrices))),
         ]
         text = "\n    ".join([f"def kernel({', '.join(parameters)}):", *self.body.lines]) + "\n"
-        pointers = (*buffers, self._scratch, DType.int32, DType.int32)
+        pointers = (*buffers, self._scratch, DType.uint8, DType.int32)
         sizes = (self.job.index_type,) * len(self._sizes)
-        return Routine(Source(text, pointers, sizes, warps, stages), programs, tuple(self._sizes))
+        blocks = tuple((matrix.dtype, matrix.block) for matrix in self._matrices)
+        source = Source(text, pointers, sizes, blocks, warps, stages)
+        return Routine(source, programs, tuple(self._sizes), tuple(self._matrices))
+
+    def _prefetch(self, programs: Dim) -> None:
+        """Each program begins by asking for its share of the weights that are needed next."""
+        share = dims.minimum(dims.ceildiv(AHEAD, programs * 128) * 128, _MOST_PREFETCHED)
+        count = len(self.body.lines)
+        self.body.do("lanes.prefetch(ahead, {}, {})", self.size(AHEAD), self.size(share))
+        self.body.lines = self.body.lines[count:] + self.body.lines[:count]

@@ -31,7 +31,6 @@ _HALF_TILINGS = (
     Tiling(128, 64, warps=8, stages=3),
     Tiling(16, 128, warps=4, stages=2),
     Tiling(64, 128, warps=4, stages=2),
-    Tiling(128, 64, warps=4, stages=3),
 )
 _TILINGS_FOR_ANY_SIZE = 2
 _WORTH_RACING = 1 << 20
@@ -149,6 +148,7 @@ class _Attention:
 
     def _scores(self, emitter: Emitter, tiling: Tiling, step: Tile) -> Tile:
         keys, precision = emitter.spanning(self.key, 1, tiling.keys, step), self.product.precision
+        keys.preload(self.score)
         product = None
         for start, width in _pieces(self.depth):
             query = _piece(emitter, self.depth, 1, start, width).factor(

@@ -1,0 +1,133 @@
+"""Which tiles, and how many splits of the sums, suit a matrix product."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from planish.backends.gpu.target import Target
+from planish.backends.gpu.writer import Sizes, power_of_two
+from planish.ir import dims
+from planish.ir.dims import Dim
+
+
+@dataclass(frozen=True)
+class Tiling:
+    height: int
+    width: int
+    depth: int
+    warps: int
+    stages: int
+    bulk: bool = False
+    """Whether plain matrices come through the bulk copy engine (TMA)."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    target: Target
+    batch: Dim
+    rows: Dim
+    columns: Dim
+    depth: Dim
+    run: Dim
+    """How much of the depth lies together in memory: for a convolution, the channels."""
+    itemsize: int
+    has_matrices: bool
+
+    @property
+    def outputs(self) -> Dim:
+        return self.batch * self.rows * self.columns
+
+    def counts(self, tiling: Tiling) -> tuple[Dim, Dim, Dim]:
+        return (
+            dims.ceildiv(self.rows, tiling.height),
+            dims.ceildiv(self.columns, tiling.width),
+            dims.ceildiv(self.depth, tiling.depth),
+        )
+
+    def tiles(self, tiling: Tiling) -> Dim:
+        return self.batch * dims.product(self.counts(tiling)[:2])
+
+
+_HALF = (
+    Tiling(64, 32, 128, warps=4, stages=4),
+    Tiling(64, 64, 64, warps=4, stages=5),
+    Tiling(128, 128, 64, warps=8, stages=3, bulk=True),
+    Tiling(128, 64, 64, warps=4, stages=4),
+    Tiling(128, 256, 64, warps=8, stages=3, bulk=True),
+    Tiling(64, 128, 64, warps=4, stages=4),
+    Tiling(64, 16, 128, warps=4, stages=5),
+)
+_SINGLE = (
+    Tiling(32, 32, 32, warps=4, stages=3),
+    Tiling(64, 64, 16, warps=4, stages=3),
+    Tiling(128, 128, 16, warps=8, stages=3),
+    Tiling(128, 64, 16, warps=4, stages=3),
+)
+_FOR_ANY_SIZE = 3
+"""The first few tilings are all that a product of unknown sizes gets."""
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+_MOST_RACED = 4
+_WORTH_RACING = 1 << 22
+"""Multiplications."""
+
+
+def options(problem: Problem) -> list[tuple[Tiling, int]]:
+    """Return the tilings that are worth compiling, each with its likely numbers of splits."""
+    work = problem.outputs * problem.depth
+    listed = (_HALF if problem.itemsize == 2 else _SINGLE)[
+        : None if isinstance(work, int) else _FOR_ANY_SIZE
+    ]
+    every = [
+        (tiling, splits)
+        for tiling in dict.fromkeys(_fitted(problem, tiling) for tiling in listed)
+        for splits in _SPLITS
+        if splits == 1 or _can_split(problem, tiling, splits)
+    ]
+    if not isinstance(work, int):
+        return every
+    every.sort(key=lambda option: cost(problem, option[0], option[1], {}))
+    codes = list(dict.fromkeys((tiling, splits > 1) for tiling, splits in every))[:_MOST_RACED]
+    raced = [(tiling, splits) for tiling, splits in every if (tiling, splits > 1) in codes]
+    return raced if work >= _WORTH_RACING else every[:1]
+
+
+def _fitted(problem: Problem, tiling: Tiling) -> Tiling:
+    """Shrink a tiling to the product's sizes and the GPU's shared memory."""
+
+    def at_most(side: int, extent: Dim) -> int:
+        return min(side, max(16, power_of_two(extent))) if isinstance(extent, int) else side
+
+    height, width = at_most(tiling.height, problem.rows), at_most(tiling.width, problem.columns)
+    depth = at_most(tiling.depth, problem.depth)
+    if isinstance(problem.run, int) and problem.run % 32 == 0:
+        depth = math.gcd(depth, problem.run)
+    stage_bytes = (height + width) * depth * problem.itemsize
+    stages = max(1, min(tiling.stages, problem.target.shared_bytes // stage_bytes))
+    if isinstance(problem.depth, int):
+        stages = min(stages, 1 + -(-problem.depth // depth))
+    warps = tiling.warps if height * width >= 128 * 128 else 4
+    return Tiling(height, width, depth, warps, stages, tiling.bulk and problem.has_matrices)
+
+
+def _can_split(problem: Problem, tiling: Tiling, splits: int) -> bool:
+    tiles = problem.tiles(tiling)
+    if not isinstance(problem.depth, int) or problem.depth < 384 * splits:
+        return False
+    if isinstance(tiles, int):
+        return tiles * splits <= 3 * problem.target.processors
+    return tiling.height <= 64
+
+
+def cost(problem: Problem, tiling: Tiling, splits: int, sizes: Sizes) -> float:
+    """Return about how many nanoseconds the busiest processor of an H100 takes."""
+    programs = dims.evaluate(problem.tiles(tiling), sizes) * splits
+    if splits > 1 and programs > 3 * problem.target.processors:
+        return math.inf
+    area = tiling.height * tiling.width
+    steps = -(-dims.evaluate(problem.counts(tiling)[2], sizes) // splits)
+    multiplying = area / (2600 if problem.itemsize == 2 else 150)
+    loading = (tiling.height + tiling.width) * problem.itemsize / 70
+    program = steps * tiling.depth * max(multiplying, loading) + area / 12 + 200
+    joining = 1300 + dims.evaluate(problem.outputs, sizes) * splits / 400 if splits > 1 else 0
+    return -(-programs // problem.target.processors) * program + joining
