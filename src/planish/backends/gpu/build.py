@@ -93,10 +93,18 @@ def compile_all(sources: Sequence[Source], target: Target, load: Callable[[Any],
         if workers > 2:
             shares = [missing[start::workers] for start in range(workers)]
             list(pool.map(partial(_compile_elsewhere, target), shares))
-        kernels = list(pool.map(lambda source: load(compiled(source, target)), sources))
+        kernels = list(pool.map(partial(compiled, target=target), sources))
+        # Triton 3.6 builds a C module for each signature, all of one name. Threads that load two
+        # at once get them mixed up, so threads only build them, and the real loads take turns.
+        launcher = triton.runtime.driver.active.launcher_cls
+        unlike = {
+            (len(s.pointers), s.sizes, s.blocks): k for s, k in zip(sources, kernels, strict=True)
+        }
+        list(pool.map(lambda kernel: launcher(kernel.src, kernel.metadata), unlike.values()))
+        loaded = [*map(load, kernels)]
     for source in missing:
         seen.put(keys[source], b"")
-    return kernels
+    return loaded
 
 
 def _compile_elsewhere(target: Target, sources: Sequence[Source]) -> None:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import partial
 
 from planish.backends.gpu.emitter import Emitter, flattened
-from planish.backends.gpu.writer import Job, Plan, Routine, Sizes, Tile, Writer, power_of_two
+from planish.backends.gpu.writer import Job, Plan, Routine, Tile, Writer, power_of_two
 from planish.backends.kernel import Kernel
 from planish.ir import dims, expr
 from planish.ir.dims import Index
@@ -27,12 +26,11 @@ class Tiling:
 
 
 _HALF_TILINGS = (
+    Tiling(64, 128, warps=4, stages=2),
     Tiling(64, 64, warps=4, stages=3),
     Tiling(128, 64, warps=8, stages=3),
     Tiling(16, 128, warps=4, stages=2),
-    Tiling(64, 128, warps=4, stages=2),
 )
-_TILINGS_FOR_ANY_SIZE = 2
 _WORTH_RACING = 1 << 20
 """Outputs times keys."""
 _WIDEST_HEAD = 512
@@ -53,11 +51,11 @@ def plans(job: Job, anchor: Attend) -> list[Plan]:
     elif width > 192:
         tilings = (Tiling(32, 32, warps=8, stages=2),)
     elif job.kernel.symbols:
-        tilings = _HALF_TILINGS[:_TILINGS_FOR_ANY_SIZE]
+        tilings = _HALF_TILINGS[:1] if width <= 64 else _HALF_TILINGS[1:2]
     else:
         work = dims.estimate(dims.extent_of([*job.kernel.indices, *anchor.over]))
         tilings = _HALF_TILINGS[: None if work >= _WORTH_RACING else 1]
-    return [Plan((attention.routine(t),), partial(attention.cost, t)) for t in tilings]
+    return [Plan((attention.routine(tiling),)) for tiling in tilings]
 
 
 def _pieces(index: Index) -> list[tuple[int, int]]:
@@ -102,11 +100,6 @@ class _Attention:
         scaled = self.product * (a * b)
         score = rewrite(attend.score, lambda term, _: scaled if term is self.product else None)
         self.score, self.scale = _without_scale(score)
-
-    def cost(self, tiling: Tiling, sizes: Sizes) -> float:
-        programs = self.batch.extent * dims.ceildiv(self.row.extent, tiling.queries)
-        rounds = -(-dims.evaluate(programs, sizes) // self.job.target.processors)
-        return rounds * (tiling.queries + 8)
 
     def routine(self, tiling: Tiling) -> Routine:
         writer = Writer(self.job)

@@ -52,10 +52,10 @@ class Problem:
 _HALF = (
     Tiling(64, 32, 128, warps=4, stages=4),
     Tiling(64, 64, 64, warps=4, stages=5),
-    Tiling(128, 128, 64, warps=8, stages=3, bulk=True),
-    Tiling(128, 64, 64, warps=4, stages=4),
-    Tiling(128, 256, 64, warps=8, stages=3, bulk=True),
-    Tiling(64, 128, 64, warps=4, stages=4),
+    Tiling(128, 128, 64, warps=8, stages=3),
+    Tiling(128, 128, 64, warps=4, stages=3, bulk=True),
+    Tiling(128, 64, 64, warps=4, stages=4, bulk=True),
+    Tiling(128, 256, 64, warps=8, stages=3),
     Tiling(64, 16, 128, warps=4, stages=5),
 )
 _SINGLE = (
@@ -126,8 +126,8 @@ def cost(problem: Problem, tiling: Tiling, splits: int, sizes: Sizes) -> float:
         return math.inf
     area = tiling.height * tiling.width
     steps = -(-dims.evaluate(problem.counts(tiling)[2], sizes) // splits)
-    multiplying = area / (2600 if problem.itemsize == 2 else 150)
-    loading = (tiling.height + tiling.width) * problem.itemsize / 70
-    program = steps * tiling.depth * max(multiplying, loading) + area / 12 + 200
-    joining = 1300 + dims.evaluate(problem.outputs, sizes) * splits / 400 if splits > 1 else 0
+    multiplying = area / (3500 if problem.itemsize == 2 else 150)
+    loading = (tiling.height + tiling.width) * problem.itemsize / 100
+    program = steps * tiling.depth * max(multiplying, loading) + area / 8
+    joining = 1000 + dims.evaluate(problem.outputs, sizes) * splits / 900 if splits > 1 else 0
     return -(-programs // problem.target.processors) * program + joining
