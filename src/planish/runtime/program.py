@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -60,8 +62,9 @@ class Program:
         if variants:
             return
         try:
-            graph, assumptions = source.build(None)
-            self._variants = (Variant.compile(optimise(graph), assumptions, device),)
+            with _collector_paused():
+                graph, assumptions = source.build(None)
+                self._variants = (Variant.compile(optimise(graph), assumptions, device),)
         except NeedsExampleError:
             pass
         except MemoryError as error:
@@ -124,7 +127,7 @@ class Program:
         check_shapes(tensors, self.inputs + self._source.overridable)
         variant = self._suitable(tensors)
         if variant is None:
-            with self._compiling.setdefault(os.getpid(), threading.Lock()):
+            with self._compiling.setdefault(os.getpid(), threading.Lock()), _collector_paused():
                 variant = self._suitable(tensors) or self._specialise(tensors)
         sizes = sizes_of(variant.graph.inputs, list(tensors.values()))
         return _Match(variant, sizes, check_requirements(variant.graph.requirements, sizes))
@@ -142,6 +145,18 @@ class Program:
             self._shortcuts.clear()
         self._variants = (*self._variants, variant)[-_MOST_VARIANTS:]
         return variant
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A compile makes many long-lived objects; looking through them would take a third of it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _remember(memory: dict[object, T], key: object, item: T) -> None:
