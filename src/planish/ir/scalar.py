@@ -85,6 +85,7 @@ def _erf(x: Array) -> Array:
 NUMPY_FUNCTIONS: dict[Op, Any] = {op: getattr(np, op, None) for op in Op} | {
     Op.neg: np.negative,
     Op.not_: np.invert,
+    Op.rint: np.round,
     Op.erf: _erf,
     Op.sub: np.subtract,
     Op.mul: np.multiply,

@@ -17,7 +17,7 @@ from planish.ir.scalar import Op
 from planish.ir.terms import substitute
 
 _MOST_UNROLLED = 16
-_LONGEST_FLOAT32_SUM = 64
+_LONGEST_FLOAT32_SUM = 16
 """A longer sum runs in float64, or the mean of values near 80000 would miss their spread."""
 _VECTORS_PER_STEP = 4
 

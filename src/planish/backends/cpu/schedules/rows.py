@@ -100,7 +100,17 @@ class _Nest:
             return
         index = loops[0]
         start, stop = ranges[0] if ranges else (0, None)
-        if index is self.vector:
+        if (
+            len(loops) == 1
+            and not ranges
+            and isinstance(index.extent, int)
+            and index.extent < _SHORTEST_VECTOR
+        ):
+            for step in range(index.extent):
+                scope.store(
+                    substitute(target, {index: step}), scope[substitute(body, {index: step})]
+                )
+        elif index is self.vector:
             for inner, at, active in scope.vectors(index.extent, start, stop):
                 placed = (inner.at(term, {index: at}, active) for term in (target, body))
                 self._emit(inner, loops[1:], ranges[1:], *placed)

@@ -1,0 +1,54 @@
+from functools import partial
+
+import numpy as np
+import pytest
+from support.attention import attention
+from support.built import Built
+
+LOWEST = np.finfo(np.float32).min
+
+
+def masked_attention(depth=16, width=16, zero_nan=False):
+    return Built(
+        partial(attention, zero_nan=zero_nan),
+        q=["b", "m", 2, depth],
+        k=["b", "n", 2, depth],
+        v=["b", "n", 2, width],
+        mask=["b", 1, "m", "n"],
+    )
+
+
+@pytest.mark.parametrize(("depth", "width"), [(8, 8), (64, 64), (5, 43), (200, 3)])
+def test_awkward_lengths(depth, width):
+    lengths = [(1, 1), (7, 65), (33, 8), (300, 197), (5, 0), (0, 5)]
+    masked_attention(depth, width).check(*({"b": 2, "m": m, "n": n} for m, n in lengths))
+
+
+@pytest.mark.parametrize("fill", [LOWEST, -1e4, -np.inf])
+@pytest.mark.parametrize("zero_nan", [False, True])
+def test_masks_give_what_the_graph_gives(fill, zero_nan):
+    source = masked_attention(zero_nan=zero_nan)
+    feeds = source.feeds(b=3, m=200, n=200)
+    feeds["mask"][0, 0] = np.triu(np.full((200, 200), fill), 1)
+    feeds["mask"][1, 0, :, :150] = fill
+    feeds["mask"][1, 0, 17] = feeds["mask"][2] = fill
+    source.check(feeds, tolerance=1e-3 if fill == -1e4 else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "poison"), [("k", np.nan), ("v", np.nan), ("v", np.inf), ("q", np.nan)]
+)
+def test_a_nan_under_a_mask_still_shows(name, poison):
+    source = masked_attention()
+    feeds = source.feeds(b=2, m=200, n=200)
+    feeds["mask"][..., 64:] = LOWEST
+    feeds[name][1, 150, 1, 3] = poison
+    assert np.isnan(source.expected(feeds)[0]).any()
+    source.check(feeds)
+
+
+def test_large_scores_do_not_overflow():
+    source = masked_attention()
+    feeds = source.feeds(b=1, m=40, n=300)
+    feeds["q"] *= 4096
+    source.check(feeds)

@@ -1,0 +1,57 @@
+"""Every normalisation, in every layout, copes with a mean that dwarfs the spread."""
+
+import numpy as np
+import pytest
+from support.built import Built
+
+from planish.ir.scalar import Op
+from planish.ops import normalization, reduction, views
+
+
+def large_mean(*shape):
+    return np.float32(80000 + np.random.default_rng(0).integers(0, 8, shape))
+
+
+def standardized(x, axes):
+    centered = np.float64(x) - np.float64(x).mean(axes, keepdims=True)
+    return centered / np.sqrt((centered**2).mean(axes, keepdims=True) + 1e-5)
+
+
+def run(function, x, shape):
+    return Built(function, x=shape).program().run({"x": x})["y0"]
+
+
+def layer_norm(x):
+    return normalization.layer_norm(x, [-1], None, None, 1e-5)[0]
+
+
+def test_four_large_neighbours():
+    result = run(layer_norm, np.float32([80000, 80001, 80002, 80003]), [4])
+    np.testing.assert_allclose(result, [-1.3416355, -0.4472118, 0.4472118, 1.3416355], atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, 63), (5, 768), (2, 300_007)])
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_layer_norm(shape, symbolic):
+    x = large_mean(*shape)
+    result = run(layer_norm, x, ["b", "n"] if symbolic else list(shape))
+    np.testing.assert_allclose(result, standardized(x, -1), atol=1e-2)
+
+
+@pytest.mark.parametrize("groups", [1, 4, 20, 40])
+@pytest.mark.parametrize("sides", [(31, 70), ("h", "w")])
+def test_group_norm_on_channels_last_data(groups, sides):
+    def norm(x):
+        y = normalization.group_norm(views.transpose(x, [0, 3, 1, 2]), groups, None, None, 1e-5)
+        return views.transpose(y, [0, 2, 3, 1])
+
+    x = large_mean(2, 31, 70, 40)
+    expected = standardized(x.reshape(2, -1, groups, 40 // groups), (1, 3)).reshape(x.shape)
+    np.testing.assert_allclose(run(norm, x, ["b", *sides, 40]), expected, atol=1e-2)
+
+
+@pytest.mark.parametrize("op", [Op.add, Op.max])
+@pytest.mark.parametrize("axes", [[0], [1], [0, 1]])
+def test_long_reductions_in_two_steps(op, axes):
+    source = Built(lambda x: reduction.reduce(op, x, axes), x=["n", 3])
+    source.check({"n": 50_021}, {"n": 1}, {"n": 0})

@@ -1,0 +1,131 @@
+import numpy as np
+import pytest
+from support.built import Built, weight
+
+from planish.backends.cpu import objects
+from planish.backends.cpu.winograd import WinogradDot
+from planish.ir.reductions import anchor_of
+from planish.ir.scalar import Op
+from planish.ops import activations, elementwise, integer_products, linear, pooling, views
+
+
+def windows(size, stride=1, dilation=1, pad=0):
+    return [linear.Window(size, stride, dilation, pad, pad)] * 2
+
+
+def uses_winograd(program):
+    [segment] = program._variants[0].graph.nodes
+    return any(isinstance(anchor_of(node.body), WinogradDot) for node in segment.nodes)
+
+
+def between_layers(layer):
+    """Give a layer channels-last data on both sides, as it has inside a network."""
+
+    def graph(x):
+        y = layer(views.transpose(x, [0, 3, 1, 2]))
+        return views.transpose(activations.activate(activations.relu, y), [0, 2, 3, 1])
+
+    return graph
+
+
+@pytest.mark.parametrize(("depth", "width"), [(1, 5), (3, 17), (64, 48), (769, 65), (2500, 130)])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "float64"])
+def test_every_count_of_rows_with_one_compile(depth, width, dtype):
+    source = Built(lambda x: linear.matmul(x, weight(x, depth, width)), x=(dtype, ["m", depth]))
+    source.check(*({"m": m} for m in [*range(10), 131, 1100]), tolerance=1e-3)
+
+
+def test_fed_operands_of_any_size_compile_once(monkeypatch):
+    source = Built(lambda a, b: linear.matmul(a, b), a=["g", "m", "k"], b=["g", "k", "n"])
+    program = source.program()
+    monkeypatch.setattr(objects, "compile_all", None)
+    for g, m, k, n in [
+        (1, 1, 1, 1),
+        (2, 7, 0, 5),
+        (3, 13, 1700, 33),
+        (1, 64, 64, 0),
+        (2, 5, 31, 97),
+    ]:
+        feeds = source.feeds(g=g, m=m, k=k, n=n)
+        np.testing.assert_array_equal(program.run(feeds)["y0"], feeds["a"] @ feeds["b"])
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "groups", "window"),
+    [
+        (3, 20, 1, windows(7, stride=2, pad=3)),
+        (24, 40, 1, windows(3, dilation=2, pad=2)),
+        (900, 17, 1, windows(3, stride=2, pad=1)),
+        (9, 8, 1, windows(11, pad=5)),
+        (48, 36, 3, windows(3, pad=1)),
+        (40, 40, 40, windows(3, pad=1)),
+        (19, 19, 19, windows(7, stride=2, pad=3)),
+        (16, 32, 16, windows(3, pad=1)),
+    ],
+)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_convolutions(channels, filters, groups, window, channels_last):
+    def layer(x):
+        size = window[0].size
+        return linear.conv(x, weight(x, filters, channels // groups, size, size), window, groups)
+
+    if channels_last:
+        source = Built(between_layers(layer), x=["b", "h", "w", channels])
+    else:
+        source = Built(layer, x=["b", channels, "h", "w"])
+    source.check({"b": 2, "h": 9, "w": 21}, {"b": 1, "h": 1, "w": 3}, {"b": 0, "h": 5, "w": 5})
+
+
+@pytest.mark.parametrize("op", [Op.max, Op.add])
+def test_pools_keep_nan_and_ignore_padding(op):
+    layer = between_layers(lambda x: pooling.pool(op, x, windows(3, stride=2, pad=1)))
+    source = Built(layer, x=[1, 9, 23, 20])
+    feeds = source.feeds()
+    feeds["x"][0, 4, 22, 17] = np.nan
+    source.check(feeds)
+
+
+def test_convolutions_of_one_shape_keep_their_own_weights():
+    def twins(x, fed):
+        filters = [weight(x, 32, 32, 3, 3, seed=1), weight(x, 32, 32, 3, 3, seed=2), fed]
+        return [linear.conv(x, each, windows(3, pad=1)) for each in filters]
+
+    source = Built(twins, x=[1, 32, 16, 16], fed=[32, 32, 3, 3])
+    program, feeds = source.program(), source.feeds()
+    for seed in range(3):
+        feeds["fed"][...] = source.feeds(seed)["fed"]
+        for got, want in zip(program.run(feeds).values(), source.expected(feeds), strict=True):
+            np.testing.assert_allclose(got, want, atol=1e-3)
+
+
+def winograd_layer(channels, filters, pad):
+    def layer(x):
+        y = linear.conv(x, weight(x, filters, channels, 3, 3), windows(3, pad=pad))
+        return elementwise.apply(Op.add, y, weight(x, filters, 1, 1))
+
+    return Built(between_layers(layer), x=["b", "h", "w", channels])
+
+
+@pytest.mark.parametrize(("channels", "filters", "pad"), [(32, 32, 1), (37, 70, 0), (256, 130, 1)])
+def test_winograd_is_within_its_bound(channels, filters, pad):
+    sizes = [{"b": 2, "h": 14, "w": 33}, {"b": 1, "h": 3, "w": 3}, {"b": 0, "h": 8, "w": 8}]
+    assert uses_winograd(winograd_layer(channels, filters, pad).check(*sizes, tolerance=1e-5))
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf, 3e38])
+def test_winograd_spreads_nothing_beyond_the_window(poison):
+    source = winograd_layer(32, 40, 1)
+    feeds = source.feeds(b=2, h=11, w=10)
+    feeds["x"][1, 5, 6, 3] = poison
+    [got], [want] = source.program().run(feeds).values(), source.expected(feeds)
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-3)
+
+
+def test_an_integer_convolution_is_exact():
+    def layer(x):
+        codes = np.random.default_rng(0).integers(-128, 128, (32, 32, 3, 3), np.int8)
+        operands = integer_products.Codes(x), integer_products.Codes(x.graph.weight(codes))
+        return integer_products.conv(*operands, windows(3, pad=1))
+
+    x = np.random.default_rng(1).integers(0, 256, (1, 32, 20, 20), np.uint8)
+    assert not uses_winograd(Built(layer, x=("uint8", x.shape)).check({"x": x}))

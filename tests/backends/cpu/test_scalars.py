@@ -1,0 +1,103 @@
+"""Every scalar operation and cast, in vectors and in their tails, against the evaluator."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from support.built import Built
+
+import planish
+from planish.ir import expr, scalar
+from planish.ir.dtypes import DType
+from planish.ir.scalar import TRANSCENDENTALS, Op
+from planish.ops import elementwise
+
+FLOATS = [0, -0.0, 1, -1, 0.5, -2.5, 3.5, 1e-40, 65520, -7e4, 3e9, -1e19, 3e38, math.inf, -math.inf]
+BITWISE = {Op.not_, Op.and_, Op.or_, Op.xor, Op.shl, Op.shr}
+BINARY = set(list(Op)[list(Op).index(Op.add) :])
+
+
+def awkward(dtype):
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            return np.array([*FLOATS, math.nan, 1 + 2**-11 + 2**-40]).astype(dtype.numpy)
+    low, high = dtype.limits
+    return (
+        np.array([0, 1, 2, 7, 8, 63, 64, 100, -1, -3, high, low], object)
+        .clip(low, high)
+        .astype(dtype.numpy)
+    )
+
+
+def run_all(functions, dtype):
+    """Apply each function to all pairs of awkward values."""
+
+    def graph(x, y):
+        made = []
+        for function in functions:
+            result = function(x[0], y[0]).dtype
+            made.append(elementwise.pointwise(function, x, y, dtype=result))
+        return made
+
+    x, y = (
+        np.array(side) for side in zip(*itertools.product(awkward(dtype), repeat=2), strict=True)
+    )
+    source, feeds = (
+        Built(graph, x=(dtype.numpy, ["n"]), y=(dtype.numpy, ["n"])),
+        {"x": x[:-1], "y": y[:-1]},
+    )
+    return zip(source.program().run(feeds).values(), source.expected(feeds), strict=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["float32", "float64", "int8", "uint8", "int32", "int64", "uint64"]
+)
+def test_operations(name):
+    dtype = DType[name]
+    excluded = BITWISE if dtype.is_float else {*TRANSCENDENTALS, Op.sqrt}
+    ops = [op for op in Op if op not in excluded]
+    functions = [lambda x, y, op=op: expr.apply(op, *(x, y)[: 1 + (op in BINARY)]) for op in ops]
+    for op, (got, want) in zip(ops, run_all(functions, dtype), strict=True):
+        if op in TRANSCENDENTALS:
+            np.testing.assert_allclose(got, want, rtol=1e-6, atol=1e-44, err_msg=op)
+        else:
+            np.testing.assert_array_equal(got, want, err_msg=op, strict=True)
+        if got.dtype.kind == "f" and op not in (Op.min, Op.max):
+            assert np.array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0])), op
+
+
+@pytest.mark.parametrize(
+    "name", ["float32", "float64", "bool", "int8", "uint32", "int64", "uint64"]
+)
+def test_casts(name):
+    names = "bool int8 uint8 int32 int64 uint64 float16 bfloat16 float32 float64"
+    functions = [lambda x, _, to=DType[to]: expr.cast(x, to) for to in names.split()]
+    for to, (got, want) in zip(names.split(), run_all(functions, DType[name]), strict=True):
+        np.testing.assert_array_equal(got, want, err_msg=to, strict=True)
+
+
+@pytest.mark.parametrize("op", [Op.exp, Op.log, Op.log1p, Op.tanh, Op.erf, Op.sin, Op.cos])
+def test_vector_functions_are_within_four_units_in_the_last_place(op):
+    rng = np.random.default_rng(0)
+    patterns = rng.integers(0, 1 << 32, 200_000, np.uint32).view(np.float32)
+    spread = [rng.uniform(-limit, limit, 100_000) for limit in (1, 5, 110, 1e6)]
+    x = np.concatenate([patterns[np.isfinite(patterns)], *spread], dtype=np.float32)
+    [got] = Built(lambda x: elementwise.apply(op, x), x=["n"]).program().run({"x": x}).values()
+    exact = scalar.compute(op, x.astype(np.float64))
+    with np.errstate(over="ignore"):
+        rounded = exact.astype(np.float32)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(got[~finite], rounded[~finite])
+    assert (np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))).max() <= 4
+
+
+def test_a_zero_divisor_is_an_error_and_the_next_call_works():
+    program = Built(
+        lambda x, y: elementwise.divide(x, y), x=("int32", ["n"]), y=("int32", ["n"])
+    ).program()
+    x = np.arange(-9, 10, dtype=np.int32)
+    with pytest.raises(planish.PlanishError, match="division by zero"):
+        program.run({"x": x, "y": x})
+    # The idle lanes of the last vector hold zeros, which are nobody's divisors.
+    assert program.run({"x": x, "y": np.full_like(x, 2)})["y0"].tolist() == [int(n / 2) for n in x]

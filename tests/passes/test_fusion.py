@@ -1,0 +1,98 @@
+import pytest
+from support.built import Built, assert_close, weight
+from support.random_graphs import random_graph
+
+from planish.ir import dims
+from planish.ir.evaluator import evaluate
+from planish.ir.graph import Segment
+from planish.ir.reductions import Dot, anchor_of
+from planish.ir.scalar import Op
+from planish.ops import activations, elementwise, linear, reduction, views
+from planish.passes.pipeline import optimise, stages
+
+PADDED = [linear.Window(3, before=1, after=1)] * 2
+
+
+def dense(x, width):
+    product = linear.matmul(x, weight(x, x.shape[-1], width))
+    return elementwise.apply(Op.add, product, weight(x, width))
+
+
+@pytest.mark.parametrize("seed", range(2000, 2040))
+def test_every_pass_keeps_the_meaning(seed):
+    source, calls = random_graph(seed)
+    feeds = source.feeds(**calls[0])
+    expected = source.expected(feeds)
+    for _, graph in stages(source.build(feeds)[0]):
+        for got, want in zip(evaluate(graph, list(feeds.values())), expected, strict=True):
+            assert_close(got, want, 2e-5)
+
+
+def test_bias_activation_and_residual_join_the_product_across_reshapes():
+    def block(x):
+        hidden = views.reshape(dense(views.reshape(x, [-1, 32]), 64), [*x.shape[:2], 64])
+        return elementwise.apply(
+            Op.add, x, dense(activations.activate(activations.gelu, hidden), 32)
+        )
+
+    kernels = Built(block, x=["b", "s", 32]).kernels()
+    assert [type(anchor_of(kernel.body)) for kernel in kernels] == [Dot, Dot]
+
+
+@pytest.mark.parametrize(
+    "rowwise",
+    [lambda x: reduction.softmax(x, [-1]), lambda x: reduction.standardize(x, [-1], 1e-5)],
+)
+def test_a_row_operation_is_one_kernel(rowwise):
+    assert len(Built(rowwise, x=["b", "s", 768]).kernels()) == 1
+
+
+def test_a_product_with_two_users_is_computed_once():
+    def both(x):
+        shared = dense(x, 16)
+        return elementwise.apply(Op.exp, shared), elementwise.apply(Op.tanh, shared)
+
+    kernels = Built(both, x=["b", 16]).kernels()
+    assert sum(anchor_of(kernel.body) is not None for kernel in kernels) == 1
+
+
+def test_convolutions_meet_channels_last_with_no_copy():
+    def two(x):
+        return linear.conv(
+            linear.conv(x, weight(x, 24, 8, 3, 3), PADDED), weight(x, 8, 24, 3, 3), PADDED
+        )
+
+    first, _ = Built(two, x=["b", 8, 10, 12]).kernels()
+    assert [size for size in first.output.shape[1:] if size != 1] == [10, 12, 24]
+
+
+def test_a_very_long_chain_is_cut_into_kernels():
+    def chain(x):
+        for _ in range(1500):
+            x = elementwise.pointwise(lambda a: a * 0.5 + 1, x)
+        return x
+
+    source = Built(chain, x=["n"])
+    assert 10 < len(source.kernels()) < 100
+    source.check({"n": 5})
+
+
+@pytest.mark.parametrize("seed", range(3000, 3020))
+def test_values_that_are_alive_together_never_share_memory(seed):
+    source, calls = random_graph(seed, steps=14)
+    for segment in optimise(source.build()[0]).nodes:
+        assert isinstance(segment, Segment)
+        sizes = dict(zip(segment.symbols, [calls[0]["a"], calls[0]["b"]], strict=False))
+        spans = {}
+        for value, offset in segment.offsets.items():
+            start = dims.evaluate(offset, sizes)
+            spans[value] = range(
+                start, start + dims.evaluate(value.size, sizes) * value.dtype.itemsize
+            )
+            assert spans[value].stop <= dims.evaluate(segment.arena_bytes, sizes)
+        for number, node in enumerate(segment.nodes):
+            made = {earlier.output for earlier in segment.nodes[:number]}
+            alive = made & {v for later in segment.nodes[number:] for v in later.inputs}
+            written = spans.get(node.output, range(0))
+            for other in (spans[value] for value in alive if value in spans):
+                assert max(written.start, other.start) >= min(written.stop, other.stop)

@@ -1,0 +1,67 @@
+from functools import partial
+
+import numpy as np
+import pytest
+from support.attention import attention, attention_weights
+from support.built import Built
+
+from planish.ir.reductions import Attend, anchor_of
+from planish.ir.scalar import Op
+from planish.ops import elementwise, linear, reduction, views
+
+HEADS = ["b", "s", 2, 16]
+
+
+def attends(source):
+    return [a for node in source.kernels() if isinstance(a := anchor_of(node.body), Attend)]
+
+
+@pytest.mark.parametrize("zero_nan", [False, True])
+def test_attention_with_its_mask_is_one_kernel(zero_nan):
+    spelled = partial(attention, zero_nan=zero_nan)
+    source = Built(spelled, q=HEADS, k=HEADS, v=HEADS, mask=["b", 1, 1, "s"])
+    assert len(source.kernels()) == 1
+    assert [attend.zero_nan for attend in attends(source)] == [zero_nan]
+
+
+def test_weights_that_are_also_an_output_stay_right():
+    def both(q, k, v):
+        weights = attention_weights(q, k)
+        return weights, linear.matmul(weights, views.transpose(v, [0, 2, 1, 3]))
+
+    Built(both, q=HEADS, k=HEADS, v=HEADS).check({"b": 2, "s": 21})
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda scores: reduction.softmax(scores, [-2]),
+        lambda scores: views.flip(reduction.softmax(scores, [-1]), 0),
+        lambda scores: reduction.softmax(scores, [-2, -1]),
+    ],
+)
+def test_what_only_looks_like_attention_keeps_its_meaning(spoil):
+    def almost(x):
+        return linear.matmul(spoil(linear.matmul(x, views.transpose(x, [0, 2, 1]))), x)
+
+    Built(almost, x=["b", "s", 8]).check({"b": 3, "s": 19})
+
+
+def test_a_softmax_over_more_keys_than_are_used_is_not_attention():
+    def fewer(x):
+        weights = reduction.softmax(linear.matmul(x, views.transpose(x, [1, 0])), [-1])
+        return linear.matmul(views.sliced(weights, {1: (0, 7, 1)}), views.sliced(x, {0: (0, 7, 1)}))
+
+    source = Built(fewer, x=[20, 8])
+    assert not attends(source)
+    source.check()
+
+
+def test_a_variance_spelled_as_a_difference_of_means_does_not_cancel():
+    def variance(x):
+        mean, squares = (reduction.mean(t, [-1]) for t in (x, elementwise.apply(Op.mul, x, x)))
+        return elementwise.apply(Op.sub, squares, elementwise.apply(Op.mul, mean, mean))
+
+    x = np.float32([[80000, 80001, 80002, 80003]])
+    [result] = Built(variance, x=["b", 4]).program().run({"x": x}).values()
+    assert result.tolist() == [[1.25]]
