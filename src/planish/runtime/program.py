@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,6 +17,7 @@ from planish.ir.graph import Graph, Requirement
 from planish.ir.interpreter import sizes_of
 from planish.ir.requirements import check_requirements
 from planish.ir.signature import Port, Source
+from planish.runtime.collector import collector_paused
 from planish.runtime.feeds import accept, check_shapes
 from planish.runtime.saving import save
 from planish.runtime.shortcut import Shortcut, likeness, shortcut
@@ -62,7 +61,7 @@ class Program:
         if variants:
             return
         try:
-            with _collector_paused():
+            with collector_paused():
                 graph, assumptions = source.build(None)
                 self._variants = (Variant.compile(optimise(graph), assumptions, device),)
         except NeedsExampleError:
@@ -127,7 +126,7 @@ class Program:
         check_shapes(tensors, self.inputs + self._source.overridable)
         variant = self._suitable(tensors)
         if variant is None:
-            with self._compiling.setdefault(os.getpid(), threading.Lock()), _collector_paused():
+            with self._compiling.setdefault(os.getpid(), threading.Lock()), collector_paused():
                 variant = self._suitable(tensors) or self._specialise(tensors)
         sizes = sizes_of(variant.graph.inputs, list(tensors.values()))
         return _Match(variant, sizes, check_requirements(variant.graph.requirements, sizes))
@@ -145,18 +144,6 @@ class Program:
             self._shortcuts.clear()
         self._variants = (*self._variants, variant)[-_MOST_VARIANTS:]
         return variant
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A compile makes many long-lived objects; looking through them would take a third of it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _remember(memory: dict[object, T], key: object, item: T) -> None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from planish.backends.device import Code, Device, SavingDevice
+from planish.backends.device import Device, SavingDevice
 from planish.errors import InputError
-from planish.ir.graph import Graph, Node, Sealed, Segment
+from planish.ir.graph import Graph, Sealed
 from planish.ir.signature import Describable, Source
-from planish.runtime.variant import Variant
+from planish.runtime.variant import Variant, segments_of
 from planish.saved import archive, objects
 from planish.saved.schema import store_ports
 
@@ -36,18 +37,14 @@ def save(
 
 
 def restore_variants(file: archive.Archive, device: Device) -> list[Variant]:
-    """Return none unless this compiler made them, and their code can run here."""
+    """Return those that this compiler made, and whose code can run here."""
     if not isinstance(device, SavingDevice) or _native_section(device) not in file:
         return []
     variants = []
     for weights, graph, assumptions, exported in objects.restore(file[_native_section(device)]):
-        code: dict[Segment, Code] = {}
-        for segment, data in exported.items():
-            restored = device.restore(segment, data)
-            if restored is None:
-                break
-            code[segment] = restored
-        else:
+        restored = {segment: device.restore(segment, data) for segment, data in exported.items()}
+        code = {segment: each for segment, each in restored.items() if each is not None}
+        if len(code) == len(restored):
             variants.append(Variant(graph, assumptions, device, code, weights))
     return variants
 
@@ -57,16 +54,12 @@ def _native_section(device: Device) -> str:
 
 
 def _parts(variant: Variant, device: SavingDevice) -> tuple[Any, ...]:
-    exported: dict[Segment, Any] = {}
+    shells = {segment: Sealed.of(segment) for segment in segments_of(variant.graph)}
+    exported = {shell: device.export(variant.code[segment]) for segment, shell in shells.items()}
+    return variant.weights, _sealed(shells, variant.graph), variant.assumptions, exported
 
-    def sealed(node: Node) -> Node:
-        if not isinstance(node, Segment):
-            return node.with_graphs(without_kernels)
-        shell = Sealed.of(node)
-        exported[shell] = device.export(variant.code[node])
-        return shell
 
-    def without_kernels(graph: Graph) -> Graph:
-        return replace(graph, nodes=tuple(map(sealed, graph.nodes)), constants={})
-
-    return variant.weights, without_kernels(variant.graph), variant.assumptions, exported
+def _sealed(shells: Mapping[Any, Sealed], graph: Graph) -> Graph:
+    inner = partial(_sealed, shells)
+    nodes = tuple(shells.get(node) or node.with_graphs(inner) for node in graph.nodes)
+    return replace(graph, nodes=nodes, constants={})

@@ -50,19 +50,18 @@ def fingerprint() -> str:
 
 def store(root: Any) -> list[Any]:
     rows: list[Any] = []
-    numbers: dict[int, int] = {}
-
-    def field(x: Any) -> Any:
-        if x is None or type(x) in (bool, int, float, str, bytes) or isinstance(x, np.ndarray):
-            return x
-        if id(x) not in numbers:
-            kind, fields = _taken_apart(x)
-            rows.append([kind, *map(field, fields)])
-            numbers[id(x)] = len(rows) - 1
-        return [numbers[id(x)]]
-
-    field(root)
+    _field(root, rows, {})
     return rows
+
+
+def _field(x: Any, rows: list[Any], numbers: dict[int, int]) -> Any:
+    if x is None or type(x) in (bool, int, float, str, bytes) or isinstance(x, np.ndarray):
+        return x
+    if id(x) not in numbers:
+        kind, fields = _taken_apart(x)
+        rows.append([kind, *(_field(each, rows, numbers) for each in fields)])
+        numbers[id(x)] = len(rows) - 1
+    return [numbers[id(x)]]
 
 
 def _taken_apart(x: Any) -> tuple[str, Sequence[Any]]:

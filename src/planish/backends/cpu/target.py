@@ -33,7 +33,7 @@ class Target:
         return Target(triple, cpu, features, vector_bytes, registers, "f16c" in has)
 
     def __str__(self) -> str:
-        return f"{self.cpu} ({self.triple})"
+        return f"{self.triple} ({self.cpu})"
 
     def lanes(self, dtype: DType = DType.float32) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -45,7 +45,7 @@ class Target:
     def runs_here(self) -> bool:
         host = host_target()
         # LLVM lists every feature of an x86, but a named ARM core implies more than it lists.
-        is_listed = self.triple.startswith("x86_64") or self.cpu in ("generic", host.cpu)
+        is_listed = self.triple.startswith("x86_64") or self.cpu in (_PLAIN_ARM, host.cpu)
         same_system = _system(self.triple) == _system(host.triple)
         return same_system and is_listed and _enabled(self.features) <= _enabled(host.features)
 
@@ -72,6 +72,9 @@ def host_target() -> Target:
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_PLAIN_ARM = "cortex-a72"
+"""ARMv8.0. LLVM schedules "generic" for an in-order core, which makes the largest tile spill."""
+_NEON = "+neon,-aes,-crc,-sha2"
 _V1 = "+sse,+sse2"
 _V2 = f"{_V1},+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt"
 _V3 = f"{_V2},+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe"
@@ -83,7 +86,7 @@ _NAMED = {
     (_X86, "x86-64-v3", _V3): "x86-64-v3 haswell broadwell skylake alderlake znver1 znver2 znver3",
     (_X86, "x86-64-v4", _V4): "x86-64-v4 skylake-avx512 cascadelake icelake-server "
     "sapphirerapids graniterapids znver4 znver5",
-    (_ARM, "generic", "+neon"): "aarch64 arm64 cortex-a53 cortex-a55 cortex-a72 cortex-a76 "
+    (_ARM, _PLAIN_ARM, _NEON): "aarch64 arm64 cortex-a53 cortex-a55 cortex-a72 cortex-a76 "
     "neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2",
 }
 """A processor stands for its level, so that the code runs on every other of that level."""

@@ -72,7 +72,7 @@ def main(arguments: argparse.Namespace) -> Status:
     with busy("reading"):
         feeds = options.inputs_from(arguments, read(job.model, None, None), _BATCH)
     _check_folder(arguments)
-    with EngineProcess(arguments.against or usual_reference()) as reference:
+    with EngineProcess(arguments.against or usual_reference(job.model)) as reference:
         with busy("comparing"):
             trial = Trial.of(Question.of(job, feeds), reference, tolerance)
         version = f" {reference.version}" * (reference.name != "float64")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from planish.backends.cpu.cores import usable_cores
+from planish.saved.archive import is_archive
 from planish.tools.engines.job import EngineError, Feeds, Job, Result, Session
 from planish.tools.programs import open_program
 
@@ -102,5 +103,6 @@ OTHER_FORMATS = {"torch": ".pt2 files", "tensorflow": "TensorFlow graphs and Sav
 """Engines that run only formats which planish cannot read."""
 
 
-def usual_reference() -> str:
-    return "onnxruntime" if ENGINES["onnxruntime"].is_installed else "float64"
+def usual_reference(model: str) -> str:
+    can_read = ENGINES["onnxruntime"].is_installed and not is_archive(model)
+    return "onnxruntime" if can_read else "float64"

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 from planish.errors import ModelError
 from planish.frontends import read
+from planish.frontends.onnx import saved
 from planish.frontends.onnx.model import Graph, Node, load
 from planish.ir.signature import Port
+from planish.saved.archive import Archive, is_archive
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class Outline:
 
     @staticmethod
     def of(path: str) -> Outline:
-        model, unsupported = load(path), None
+        model = saved.restore(Archive(path)["model"]) if is_archive(path) else load(path)
+        unsupported = None
         try:
             read(path, None, None)
         except ModelError as error:

@@ -1,0 +1,31 @@
+"""A compile makes many long-lived objects; looking through them would take a third of it."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+
+_pauses: list[None] = []
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    if not gc.isenabled():
+        yield
+        return
+    _pauses.append(None)
+    gc.disable()
+    try:
+        yield
+    finally:
+        _resume()
+
+
+def _resume() -> None:
+    if _pauses:
+        gc.enable()
+        _pauses.clear()
+
+
+# A forked child lacks the thread that would have ended the pause.
+os.register_at_fork(after_in_child=_resume)

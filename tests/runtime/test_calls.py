@@ -1,0 +1,64 @@
+"""A call like an earlier one takes a shortcut, which must change nothing."""
+
+import numpy as np
+import pytest
+from support.onnx_text import assert_same, parse
+from support.peer import noise
+
+import planish
+from planish.errors import ExecutionError, InputError
+
+TWO = "g (float[n, n] a, float[n, n] b, int64 unused) => (y, z) { z = Sub(a, b) y = Neg(a) }"
+
+
+@pytest.fixture
+def warm():
+    program = planish.compile(parse(TWO))
+    feeds = {"a": noise(3, 3), "b": noise(3, 3, seed=1), "unused": np.array(0)}
+    program.run(feeds)
+    assert program._shortcuts
+    return program, feeds
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x + 1,
+        lambda x: x.T,
+        lambda x: x[::-1],
+        lambda x: x[:2, :2],
+        lambda x: np.broadcast_to(x[0], (3, 3)),
+        np.ma.masked_array,
+    ],
+)
+def test_any_layout_and_order(warm, change):
+    program, feeds = warm
+    a, b = change(feeds["a"]), change(feeds["b"])
+    for given in [feeds | {"a": a, "b": b}, {"b": b, "unused": np.int64(0), "a": a}] * 2:
+        results = program.run(given)
+        assert list(results) == ["y", "z"]
+        assert_same([*results.values()], [np.asarray(-a), np.asarray(a - b)])
+
+
+def test_bad_calls_are_still_refused(warm):
+    program, feeds = warm
+    a = feeds["a"]
+    wrong = [a.view(np.int32), a.astype(">f4"), a.ravel(), a.tolist(), None]
+    for bad in [*(feeds | {"a": x} for x in wrong), {"a": a}, feeds | {"c": a}, [a], None]:
+        with pytest.raises(InputError):
+            program.run(bad)
+    with pytest.raises(InputError, match="donate"):
+        program.run(feeds, donate=["c"])
+
+
+def test_results_are_new_each_time(warm):
+    program, feeds = warm
+    assert not np.shares_memory(program.run(feeds)["y"], program.run(feeds)["y"])
+
+
+def test_a_fault_spoils_one_call_only():
+    program = planish.compile(parse("g (int32[1] a, int32[1] b) => (y) { y = Div(a, b) }"))
+    for _ in range(2):
+        assert program.run({"a": np.int32([6]), "b": np.int32([3])})["y"] == 2
+        with pytest.raises(ExecutionError, match="division by zero"):
+            program.run({"a": np.int32([6]), "b": np.int32([0])})

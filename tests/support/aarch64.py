@@ -1,0 +1,127 @@
+"""A device whose code is cross-compiled for AArch64, and run on two threads under qemu-user."""
+
+import hashlib
+import math
+import os
+import shutil
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from planish.backends.cpu import abi, threads
+from planish.backends.cpu.abi import Base, Entry
+from planish.backends.cpu.device import CpuDevice
+from planish.backends.cpu.segment import lay_out
+from planish.backends.cpu.target import named_target
+from planish.errors import ExecutionError
+from planish.ir import dims
+
+PREFIX = "aarch64-linux-gnu-"
+_ORIGIN = 0x20_0000_0000
+_HEAD_WORDS = 7
+_QEMU = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu"]
+
+
+def require(*programs):
+    if missing := [name for name in programs if not shutil.which(name)]:
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop(f"needs {', '.join(missing)} (Debian: qemu-user, gcc-aarch64-linux-gnu)")
+
+
+def _execute(*command):
+    subprocess.run(command, check=True, timeout=120)
+
+
+class Emulator:
+    def __init__(self, folder):
+        require("qemu-aarch64", f"{PREFIX}gcc")
+        self.folder, self.driver = folder, folder / "driver"
+        macros = {name.upper(): int(Entry[name]) for name in ("length", "function", "helper")}
+        macros |= {"ORIGIN": _ORIGIN, "SEMAPHORE": threads.SEMAPHORE}
+        defined = [f"-D{name}={value}" for name, value in macros.items()]
+        source = Path(__file__).with_name("aarch64_driver.c")
+        libraries = ["-pthread", "-Wl,--no-as-needed", "-lm"]
+        _execute(f"{PREFIX}gcc", *defined, source, "-o", self.driver, *libraries)
+
+    def library(self, code):
+        path = self.folder / f"{hashlib.sha256(code).hexdigest()}.so"
+        if not path.exists():
+            path.with_suffix(".o").write_bytes(code)
+            _execute(f"{PREFIX}ld", "-shared", path.with_suffix(".o"), "-o", path)
+        return path
+
+    def run(self, code, tensors, sizes):
+        """Take the place of a segment's runner."""
+        segment, plan, image = code.segment, code.plan, _Image()
+        size = partial(dims.evaluate, sizes=sizes)
+        shapes = {value: [*map(size, value.shape)] for value in segment.results}
+        addresses = {value: image.add(np.asarray(tensors[value])) for value in segment.inputs}
+        addresses |= {v: image.junk(math.prod(s) * v.dtype.itemsize) for v, s in shapes.items()}
+        places = {value: (Base.arena, offset) for value, offset in segment.offsets.items()}
+        places |= {value: (Base.absolute, address) for value, address in addresses.items()}
+        bases = np.zeros(Base.tensors, np.int64)
+        bases[Base.scratch] = image.junk(abi.SCRATCH_BYTES)
+        bases[Base.zeros] = image.add(np.zeros(abi.ZERO_BYTES, np.uint8))
+        bases[Base.arena] = image.junk(size(segment.arena_bytes))
+        pool, seat = np.zeros(threads.POOL_BYTES // 8, np.int64), threads.SEATS + threads.LINE
+        pool[seat + threads.NUMBER] = 1
+        pool[seat + threads.SCRATCH] = image.junk(abi.SCRATCH_BYTES)
+        numbers = {}
+
+        def locate(routine):
+            return numbers.setdefault(routine, len(numbers) + 1)
+
+        tables = [image.add(x) for x in (lay_out(code, places, sizes, locate), bases, pool)]
+        head = [locate(plan.runner), locate(plan.worker), len(plan.steps), *tables]
+        image.data[: 8 * _HEAD_WORDS] = np.int64([*head, tables[-1] + 8 * seat]).tobytes()
+        after = self._emulate(image.data, numbers)
+        if np.frombuffer(after, np.int64, 1, tables[1] - _ORIGIN + 8 * Base.fault):
+            raise ExecutionError("a kernel reported a fault")
+        return [
+            np.ndarray(shape, value.dtype.numpy, after, addresses[value] - _ORIGIN).copy()
+            for value, shape in shapes.items()
+        ]
+
+    def _emulate(self, memory, routines):
+        path = self.folder / "image"
+        path.write_bytes(memory)
+        _execute(*_QEMU, self.driver, path, *map(self.library, routines))
+        return path.read_bytes()
+
+
+class _Image:
+    def __init__(self):
+        self.data = bytearray(8 * _HEAD_WORDS)
+
+    def add(self, array):
+        self.data += bytes(-len(self.data) % 256)
+        address = _ORIGIN + len(self.data)
+        self.data += array.tobytes()
+        return address
+
+    def junk(self, size):
+        """As floats it is NaN, so reading what was never written shows."""
+        return self.add(np.full(size, 0xFF, np.uint8))
+
+
+class EmulatedDevice(CpuDevice):
+    """The host prepares the weights, as it does for `planish compile --target`."""
+
+    def __init__(self, emulator):
+        super().__init__(2, named_target("aarch64"))
+        self.emulator = emulator
+
+    def compile(self, segments):
+        compiled = super().compile(segments)
+        return [x if x.segment.prepares else _Emulated(x, self.emulator) for x in compiled]
+
+
+class _Emulated:
+    def __init__(self, code, emulator):
+        self.code, self.emulator = code, emulator
+
+    def bind(self, weights):
+        return partial(self.emulator.run, self.code)
