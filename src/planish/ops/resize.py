@@ -26,6 +26,7 @@ FIXED_POINT_ONE = 1 << 24
 """The denominator of a fraction that is known only as a float, at run time."""
 
 _MOST_UNROLLED_TAPS = 4
+_MOST_ROUNDING = 2.0**-12
 
 
 class Alignment(enum.Enum):
@@ -186,6 +187,22 @@ def _tapped(scaling: Scaling, i: Dim, tap: Dim, taps: Dim) -> Dim:
     return dims.floordiv(*scaling.source(i)) + tap + 1 - dims.floordiv(taps, 2)
 
 
+def _fraction(scaling: Scaling, i: Dim, dtype: DType) -> Expr:
+    """Return how far past a pixel of the input the coordinate of pixel `i` lies.
+
+    Other engines round a half-pixel coordinate to a float, and a deep network amplifies the
+    difference. So round likewise, but not along an axis so long that the rounding would show.
+    """
+    numerator, denominator = scaling.source(i)
+    exact = expr.as_expr(dims.mod(numerator, denominator), dtype) / denominator
+    if scaling.alignment not in (Alignment.half_pixel, Alignment.pytorch_half_pixel):
+        return exact
+    coordinate = (expr.as_expr(i, dtype) + 0.5) / (expr.as_expr(scaling.up, dtype) / scaling.down)
+    rounded = coordinate - 0.5 - dims.floordiv(numerator, denominator)
+    is_close = (abs(rounded - exact) < _MOST_ROUNDING) & (rounded >= 0) & (rounded < 1)
+    return expr.select(is_close, rounded, exact)
+
+
 def _weights(
     x: Tensor, scaling: Scaling, kernel: Filter, antialias: bool, exclude_outside: bool
 ) -> Tensor:
@@ -198,9 +215,8 @@ def _weights(
         return expr.as_expr(a, x.dtype) / b
 
     def weight(i: Dim, tap: Dim) -> Expr:
-        numerator, denominator = scaling.source(i)
         offset = tap + 1 - dims.floordiv(taps, 2)
-        distance = abs(ratio(dims.mod(numerator, denominator), denominator) - offset)
+        distance = abs(_fraction(scaling, i, x.dtype) - offset)
         distance *= ratio(up, stretched)
         counts = distance < kernel.radius
         if exclude_outside:

@@ -102,3 +102,10 @@ def test_max_roi_pool():
         for p in (pictures(13, 9, 7), pictures(5, 1, 1))
     ]
     check_against_onnxruntime(model, *calls)
+
+
+def test_a_picture_is_resized_with_the_rounding_of_other_engines():
+    model = parse("""g (float[1, 1, h, w] x, int64[4] size) => (float[] y) {
+        y = Resize<mode = "linear">(x, "", "", size) }""")
+    x = np.float32(np.random.default_rng(0).normal(size=(1, 1, 240, 300)))
+    check_against_onnxruntime(model, {"x": x, "size": np.int64([1, 1, 256, 320])}, tolerance=2e-6)
