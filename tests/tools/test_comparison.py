@@ -78,5 +78,8 @@ def test_a_tolerance_suits_the_coarsest_step_on_the_way():
         c = DequantizeLinear(codes, scale)
         d = ArgMax(b)
     }""")
+    for inner, arithmetic in ((False, "exact"), (True, "quantised")):
+        graph, _ = read(model, ["codes"]).build(None)
+        assert tolerances_for(graph, Tolerance(), inner=inner)[0].arithmetic == arithmetic
     found = tolerances_for(read(model).build(None)[0], Tolerance())
     assert [each.arithmetic for each in found] == ["float32", "float16", "quantised", "exact"]

@@ -84,7 +84,7 @@ def test_json_as_windows_saves_it(tmp_path, encoding):
 
 def test_json_as_inference_servers_take_it(tmp_path):
     tensors = [
-        {"name": "ids", "shape": [1, 2], "datatype": "INT64", "data": [1, 2**60 + 1]},
+        {"name": "ids", "shape": [1, 2], "datatype": "INT64", "data": [1, str(2**60 + 1)]},
         {"name": "x:0", "shape": [2], "datatype": "FP32", "data": [0.1, "-inf"]},
     ]
     for inputs in (tensors, json.loads(TEXT)):

@@ -18,6 +18,12 @@ def test_runs_and_saves_under_the_exact_path(cli, save):
     np.testing.assert_array_equal(np.load("out")["file"], A + B)
 
 
+def test_with_no_inputs_it_says_what_it_made_up(cli, save):
+    outcome = cli("run", save(ADD), "--shape", "n=3")
+    assert (outcome.status, outcome.err) == (0, "")
+    assert outcome.out.startswith("inputs (made up, seed 0): a float32[3, 2], b float32[2]\nfile ")
+
+
 def test_the_model_may_follow_the_inputs(cli, save):
     np.savez("in.npz", a=A, b=B)
     assert cli("run", "--inputs", "in.npz", save(ADD)).status == 0

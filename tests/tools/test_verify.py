@@ -128,6 +128,15 @@ def test_an_engine_of_another_format_says_so(cli, save, reference):
     assert f"{reference} cannot run this model" in outcome.err
 
 
+def test_a_saved_program_is_checked_against_float64(cli, network):
+    cli("compile", network, "-o", "saved.planish")
+    assert "against float64" in cli("verify", "saved.planish").out
+    assert "mix2 (MatMul), scale (Mul)" in cli("inspect", "saved.planish").out
+    outcome = cli("verify", "saved.planish", "--against", "onnxruntime")
+    assert outcome.status == 3
+    assert "cannot run a saved program" in outcome.err
+
+
 def test_bad_inputs_are_not_blamed_on_the_reference(cli, save):
     model = save("g (int64[1] i) => (float[1] y) { y = Gather(w, i) }", w=np.ones(99, "f"))
     np.save("i.npy", [99])

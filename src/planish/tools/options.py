@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from planish.errors import InputError
 from planish.ir.signature import Source
 from planish.tools.feeds.files import read_inputs
 from planish.tools.feeds.generation import make_inputs
+from planish.tools.values import describe_all
 from planish.tools.versions import version_of
 
 
@@ -104,6 +105,11 @@ def inputs_from(arguments: argparse.Namespace, source: Source, batch: int = 1) -
     if arguments.shape:
         raise InputError("--shape is for made-up inputs, so it cannot go with --inputs")
     return read_inputs(arguments.inputs, source.inputs, source.overridable)
+
+
+def describe_inputs(arguments: argparse.Namespace, feeds: Mapping[str, Any]) -> str:
+    made_up = f" (made up, seed {arguments.seed})" * (not arguments.inputs)
+    return f"inputs{made_up}: {describe_all(feeds) or 'none'}"
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

@@ -20,8 +20,8 @@ _RELATIVE = {
     "float64": 1e-9,
     "float32": 1e-4,
     "float16": 1e-2,
-    "quantised": 5e-2,
     "bfloat16": 8e-2,
+    "quantised": 1e-1,
 }
 _MASKS_BELOW = -9000
 
@@ -48,16 +48,17 @@ def _magnitude(array: Array) -> float:
     return float(np.abs(finite).max(initial=0))
 
 
-def tolerances_for(graph: Graph, asked: Tolerance) -> list[Tolerance]:
-    """Return one for each output."""
+def tolerances_for(graph: Graph, asked: Tolerance, *, inner: bool = False) -> list[Tolerance]:
+    """Return one for each output. Integers are exact, but for the codes `inner` to a model."""
     coarsest = dict.fromkeys(graph.inputs, "exact")
     _spread(graph, coarsest)
-    return [
-        replace(asked, arithmetic=_coarser(coarsest.get(value, "exact"), _own(value.dtype)))
-        if value.dtype.is_float
-        else asked
-        for value in graph.outputs
-    ]
+
+    def arithmetic(value: Value) -> str:
+        found = _coarser(coarsest.get(value, "exact"), _own(value.dtype))
+        is_code = inner and found == "quantised" and 1 < value.dtype.bits <= 32
+        return found if value.dtype.is_float or is_code else "exact"
+
+    return [replace(asked, arithmetic=arithmetic(value)) for value in graph.outputs]
 
 
 def _spread(graph: Graph, coarsest: dict[Value, str]) -> None:

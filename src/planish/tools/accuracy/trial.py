@@ -34,7 +34,8 @@ class Question:
 
     def tolerances(self, asked: Tolerance) -> dict[str, Tolerance]:
         names = [port.name for port in self.source.outputs]
-        return dict(zip(names, tolerances_for(self.graph, asked), strict=True))
+        each = tolerances_for(self.graph, asked, inner=self.job.outputs is not None)
+        return dict(zip(names, each, strict=True))
 
     def put_to(self, reference: EngineProcess) -> Result:
         """A reference is always on the CPU."""

@@ -6,7 +6,6 @@ Prints a line about each output, and with --output saves them all.
 from __future__ import annotations
 
 import argparse
-import sys
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from planish.tools.programs import open_program
 from planish.tools.spinner import busy
 from planish.tools.status import Status
 from planish.tools.text import table
-from planish.tools.values import describe, describe_all, save_npz, tensors_in, widened
+from planish.tools.values import describe, save_npz, tensors_in, widened
 
 EXAMPLES = """\
 planish run model.onnx --inputs in.npz --output out.npz
@@ -36,12 +35,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> Status:
-    with busy("compiling"):
+    with busy("reading"):
         feeds = options.inputs_from(arguments, read(arguments.model, None, None))
+    if feeds and not arguments.inputs:
+        print(options.describe_inputs(arguments, feeds), flush=True)
+    with busy("compiling"):
         program = open_program(arguments.model, arguments.device, arguments.threads)
         results = program.run(feeds)
-    if feeds and not arguments.inputs:
-        print(f"planish: no --inputs, so made up {describe_all(feeds)}", file=sys.stderr)
     if arguments.output:
         save_npz(arguments.output, results)
     rows = [(name, describe(x.dtype, x.shape), _glimpse(x)) for name, x in tensors_in(results)]

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from planish.errors import InputError, PlanishError
 from planish.frontends import read
+from planish.saved.archive import is_archive
 from planish.tools import options
 from planish.tools.accuracy import report
 from planish.tools.accuracy.tolerances import Tolerance
@@ -26,7 +27,6 @@ from planish.tools.engines.process import EngineProcess
 from planish.tools.spinner import busy
 from planish.tools.status import Status
 from planish.tools.text import counted, printable
-from planish.tools.values import describe_all
 
 EXAMPLES = """\
 planish verify model.onnx
@@ -73,12 +73,15 @@ def main(arguments: argparse.Namespace) -> Status:
         feeds = options.inputs_from(arguments, read(job.model, None, None), _BATCH)
     _check_folder(arguments)
     with EngineProcess(arguments.against or usual_reference(job.model)) as reference:
-        with busy("comparing"):
-            trial = Trial.of(Question.of(job, feeds), reference, tolerance)
         version = f" {reference.version}" * (reference.name != "float64")
         _say([f"planish on {job.device} against {reference.name}{version}"])
-        made_up = f" (made up, seed {arguments.seed})" * (not arguments.inputs)
-        _say([f"inputs{made_up}: {describe_all(feeds) or 'none'}"])
+        _say([options.describe_inputs(arguments, feeds)])
+        try:
+            with busy("comparing"):
+                trial = Trial.of(Question.of(job, feeds), reference, tolerance)
+        except EngineError as error:
+            advice = "\n`--against float64` needs no other engine" * (reference.name != "float64")
+            raise EngineError(f"{error}{advice}") from None
         if reference.optimiser_failure:
             _say([f"note: {reference.optimiser_failure}"])
         print(f"\n{report.comparison_table(trial.comparisons)}\n")
@@ -90,7 +93,7 @@ def main(arguments: argparse.Namespace) -> Status:
         try:
             _locate(trial, reference, tolerance, arguments)
         except PlanishError as error:
-            _say([f"The search stopped there: {error}"])
+            _say([f"The search could not go on: {error}"])
     print(f"mismatch: {len(trial.wrong)} of {counted(len(trial.ours.outputs), 'output')}")
     return Status.check_failed
 
@@ -127,6 +130,9 @@ def _locate(
     # It imports all of onnx, which a match has no need to wait for.
     from planish.tools.accuracy.divergence import INPUTS_FILE, MODEL_FILE, Search
 
+    if is_archive(arguments.model):
+        _say(["To find the first node that diverges, verify the model that this was saved from."])
+        return
     search = Search(trial, reference, tolerance)
     with busy("searching"):
         found = search.first_divergence()

@@ -104,5 +104,5 @@ OTHER_FORMATS = {"torch": ".pt2 files", "tensorflow": "TensorFlow graphs and Sav
 
 
 def usual_reference(model: str) -> str:
-    can_read = ENGINES["onnxruntime"].is_installed and not is_archive(model)
-    return "onnxruntime" if can_read else "float64"
+    can_run = ENGINES["onnxruntime"].is_installed and not is_archive(model)
+    return "onnxruntime" if can_run else "float64"

@@ -12,6 +12,7 @@ from dataclasses import replace
 from multiprocessing import Pipe
 from typing import Any, Self
 
+from planish.saved.archive import is_archive
 from planish.tools.engines.catalogue import ENGINES, OTHER_FORMATS
 from planish.tools.engines.job import EngineError, Feeds, Job, Result
 from planish.tools.versions import version_of
@@ -26,7 +27,7 @@ class EngineProcess:
         if name in OTHER_FORMATS:
             raise EngineError(
                 f"{name} cannot run this model: it runs only {OTHER_FORMATS[name]}, which planish "
-                "does not read. For an ONNX model, use onnxruntime or float64"
+                "does not read"
             )
         self.name, self._engine = name, ENGINES[name]
         if not self._engine.is_installed:
@@ -48,6 +49,8 @@ class EngineProcess:
 
     def run(self, job: Job, feeds: Feeds) -> Result:
         """Load a model and run it once. If that fails, try again with optimisations off."""
+        if self._engine.package != "planish" and is_archive(job.model):
+            raise EngineError(f"{self.name} cannot run a saved program")
         if job.optimise and self._engine.has_optimiser and self.optimiser_failure is None:
             try:
                 return self._load(job, feeds)

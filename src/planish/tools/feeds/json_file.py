@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,8 +15,8 @@ from planish.ir.dtypes import Array, Container, DType
 from planish.ir.signature import Port
 from planish.tools.values import widened
 
-_NOT_FINITE = ("nan", "inf", "-inf", "infinity", "-infinity")
-"""JSON has no such numbers, so many writers quote them."""
+_INTEGER = re.compile(r"-?\d{1,20}")
+_DECIMAL = re.compile(r"-?(\d+(\.\d+)?(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 
 
 def parse(data: bytes) -> Any:
@@ -76,6 +77,8 @@ def _tensor(item: Any, port: Port) -> Array:
     cells = np.array(item, object)
     dtype = DType.of(port.dtype or np.dtype(np.float32))
     for place, cell in enumerate(cells.ravel()):
+        if isinstance(cell, str) and dtype is not DType.string:
+            cell = cells.flat[place] = _unquoted(cell)
         if isinstance(cell, list):
             raise InputError(f"input {port.name!r} has rows of unequal length")
         if not _suits(cell, dtype):
@@ -91,9 +94,16 @@ def _tensor(item: Any, port: Port) -> Array:
     return array
 
 
+def _unquoted(text: str) -> str | int | float:
+    """Many writers quote what JavaScript's numbers cannot hold: int64, NaN and the infinities."""
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _DECIMAL.fullmatch(text) else text
+
+
 def _suits(cell: Any, dtype: DType) -> bool:
     if isinstance(cell, str):
-        return dtype is DType.string or (dtype.is_float and cell.lower() in _NOT_FINITE)
+        return dtype is DType.string
     if dtype is DType.string or not isinstance(cell, int | float):
         return False
     if dtype.is_float:

@@ -29,8 +29,8 @@ class Outline:
 
     @staticmethod
     def of(path: str) -> Outline:
-        model = saved.restore(Archive(path)["model"]) if is_archive(path) else load(path)
-        unsupported = None
+        is_saved, unsupported = is_archive(path), None
+        model = saved.restore(Archive(path)["model"]) if is_saved else load(path)
         try:
             read(path, None, None)
         except ModelError as error:
@@ -40,7 +40,7 @@ class Outline:
         opsets = (f"{domain or 'opset'} {version}" for domain, version in model.opsets.items())
         return Outline(
             path,
-            f"ONNX ({', '.join(opsets)})",
+            "a saved program of " * is_saved + f"ONNX ({', '.join(opsets)})",
             [port for port in graph.inputs if port.name not in graph.weights],
             graph.outputs,
             sum(array.nbytes for each in graphs for array in each.weights.values()),

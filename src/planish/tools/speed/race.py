@@ -84,7 +84,7 @@ def _measured(record: Record, runner: _Runner) -> Record:
 def _accuracies(question: Question, runners: dict[str, _Runner]) -> Iterator[tuple[str, Accuracy]]:
     """The reference runs unoptimised. If no reference can run, nothing is known."""
     plain = replace(question, job=replace(question.job, optimise=False))
-    for reference in dict.fromkeys([usual_reference(question.job.model), "float64"]):
+    for reference in dict.fromkeys([usual_reference(plain.job.model), "float64"]):
         with contextlib.suppress(EngineError), EngineProcess(reference) as process:
             expected = plain.put_to(process).outputs
             for name, runner in runners.items():
