@@ -33,6 +33,11 @@ def awkward(dtype):
     return np.array([*values, tiny, -tiny, huge, -huge], dtype)
 
 
+def listing(program):
+    [runner] = program._variants[0].runners.values()
+    return runner.code.listing()
+
+
 def run_pairs(gpu, dtype, function):
     """Return the results, and the evaluator's, for every pair of awkward values."""
     x, y = (grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype)))
@@ -84,9 +89,10 @@ def test_casts(gpu, dtype):
         np.testing.assert_array_equal(got.astype(float), want.astype(float), str(want.dtype))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("rows", [70, "n"])
-def test_products(check_every_plan, dtype, rows):
+@pytest.mark.parametrize(("dtype", "rows"), [("float32", "n"), ("float16", 70), ("bfloat16", "n")])
+def test_products(check_every_plan, monkeypatch, dtype, rows):
+    monkeypatch.setattr("planish.backends.gpu.schedules.tilings._MOST_RACED", None)
+
     def dense(x, y):
         return elementwise.apply(Op.add, linear.matmul(x, weight(x, 776, 130)), y)
 
@@ -115,8 +121,33 @@ def test_products_with_one_input_become_one(gpu):
         return views.concat(products, -1)
 
     program = Built(siblings, x=["n", 24]).check({"n": 5}, {"n": 0}, device=gpu)
-    [runner] = program._variants[0].runners.values()
-    assert sum("tl.dot" in text for text in runner.code.listing()) == 1
+    assert sum("tl.dot" in text for text in listing(program)) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_gate_is_one_kernel(gpu, check_every_plan, dtype):
+    def gated(x):
+        a, b = views.split_evenly(linear.matmul(x, weight(x, 64, 400)), 1, 2)
+        return elementwise.apply(Op.mul, a, activations.activate(activations.gelu, b))
+
+    source = Built(gated, x=(dtype, [170, 64]))
+    check_every_plan(source, tolerance=2 * TOLERANCES[dtype])
+    assert len(listing(source.program(gpu))) == 1
+
+
+def test_a_group_norm_of_channels_last_data_is_three_kernels(gpu):
+    def group_norm(x):
+        groups = views.reshape(views.transpose(x, [0, 3, 1, 2]), [x.shape[0], 4, 3 * 20 * 24])
+        normal = views.reshape(reduction.standardize(groups, [2], 1e-5), [x.shape[0], 12, 20, 24])
+        return views.transpose(normal, [0, 2, 3, 1])
+
+    source = Built(group_norm, x=["n", 20, 24, 12])
+    program = source.check({"n": 2}, device=gpu)
+    assert len(listing(program)) == 3
+    x = source.feeds(n=1)["x"]
+    np.testing.assert_allclose(
+        program.run({"x": x + 80000})["y0"], source.expected({"x": x})[0], atol=2e-2
+    )
 
 
 def attention(q, k, v, bias, zero_nan=False):

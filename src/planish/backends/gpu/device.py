@@ -12,7 +12,9 @@ from planish.backends import splitting
 from planish.backends.device import Code
 from planish.backends.gpu import tensors
 from planish.backends.gpu.choices import Choices
+from planish.backends.gpu.gates import fuse_gates
 from planish.backends.gpu.hardware import Hardware
+from planish.backends.gpu.moments import pair_moments
 from planish.backends.gpu.packing import pack_weights
 from planish.backends.gpu.runner import GpuCode
 from planish.backends.gpu.siblings import merge_sibling_products
@@ -30,7 +32,12 @@ def split_reductions(graph: Graph) -> Graph:
 
 class GpuDevice:
     before_fusion: Sequence[Callable[[Graph], Graph]] = (merge_sibling_products,)
-    after_fusion: Sequence[Callable[[Graph], Graph]] = (pack_weights, split_reductions)
+    after_fusion: Sequence[Callable[[Graph], Graph]] = (
+        pack_weights,
+        fuse_gates,
+        split_reductions,
+        pair_moments,
+    )
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware

@@ -22,6 +22,7 @@ from planish.backends.gpu.writer import (
     common_shape,
     in_memory,
     power_of_two,
+    powers_in,
 )
 from planish.backends.kernel import offset_of
 from planish.ir import dims, expr, narrow, scalar
@@ -72,12 +73,28 @@ class Emitter:
 
     def spanning(self, index: Index, axis: int, count: int, chunk: Tile | None = None) -> Emitter:
         """Bind an index to `count` lanes: the first that many, or else chunk number `chunk`."""
-        at = self.writer.lanes(count, axis)
-        if chunk is not None:
-            at = self.writer.let("{} * {} + {}", chunk, count, at)
+        [whole] = self.pieces(index, axis, count, chunk)
+        return whole
+
+    def pieces(
+        self, index: Index, axis: int, count: int, chunk: Tile | None = None
+    ) -> list[Emitter]:
+        """Like `spanning`, with an emitter for each power of two in `count`, as 128 and 32."""
         is_whole = index.extent == count if chunk is None else dims.mod(index.extent, count) == 0
-        live = None if is_whole else self.writer.let("{} < {}", at, self.dim(index.extent))
-        return self.given(index, at, live)
+        start, result = 0, []
+        for width in powers_in(count):
+            at = self.writer.lanes(width, axis)
+            at = self.writer.let("{} + {}", at, start) if start else at
+            at = at if chunk is None else self.writer.let("{} * {} + {}", chunk, count, at)
+            start += width
+            fits = is_whole or (chunk is None and dims.at_most(start, index.extent))
+            live = None if fits else self.writer.let("{} < {}", at, self.dim(index.extent))
+            result.append(self.given(index, at, live))
+        return result
+
+    def count(self, index: Index) -> int:
+        """Return how many lanes an index is bound to."""
+        return max(self.tiles[index].shape)
 
     @contextmanager
     def sweeping(self, index: Index, count: int, block: Block) -> Iterator[Emitter]:
@@ -281,7 +298,7 @@ class Emitter:
         # Triton's interpreter multiplies the bits of a bfloat16.
         return DType.float32 if self.writer.job.target.interpreted else DType.bfloat16
 
-    def factor(self, x: Expr, precision: DType, depth: Index, shape: tuple[int, int]) -> Tile:
+    def factor(self, x: Expr, precision: DType, row: Index, column: Index, depth: Index) -> Tile:
         """Return an operand of a product, with zeros in the lanes past the end of `depth`.
 
         A bare load is left unconverted, for then it can go straight to shared memory.
@@ -293,7 +310,7 @@ class Emitter:
         else:
             tile = self.or_else(self.of(x), depth, expr.const(0, x.dtype))
             tile = self.writer.let("{}.to({})", tile, type_name(dtype))
-        return self.writer.broadcast(tile, shape)
+        return self.writer.broadcast(tile, (self.count(row), self.count(column)))
 
     def multiply(self, left: Tile, right: Tile, total: Tile | None) -> Tile:
         shape = left.shape[0], right.shape[1]

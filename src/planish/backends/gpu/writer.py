@@ -131,6 +131,10 @@ def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
+def powers_in(count: int) -> list[int]:
+    return [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
+
+
 def common_shape(*operands: object) -> tuple[int, ...]:
     shapes = [x.shape for x in operands if isinstance(x, Tile) and x.shape]
     return tuple(map(max, zip(*shapes, strict=True)))
@@ -146,7 +150,7 @@ class Writer:
         self._scratch = scratch
         self._sizes: dict[Dim, Tile] = {}
         self._names = (f"v{number}" for number in itertools.count())
-        self._matrices: list[Matrix] = []
+        self._matrices: dict[Matrix, str] = {}
         self._has_waited = False
 
     def block_of(self, *operands: object) -> Block:
@@ -201,8 +205,7 @@ class Writer:
     def matrix(self, matrix: Matrix) -> str:
         """Return the name of a tensor descriptor, which is about to be read."""
         self.wait_for_memory()
-        self._matrices.append(matrix)
-        return f"matrix{len(self._matrices) - 1}"
+        return self._matrices.setdefault(matrix, f"matrix{len(self._matrices)}")
 
     def as_index(self, x: Tile) -> Tile:
         return self.let("tl.cast({}, {})", x, self.index_type)
@@ -227,7 +230,7 @@ class Writer:
             *(f"buffer{slot}" for slot in range(len(buffers))),
             *("scratch", "ahead", "fault"),
             *(f"size{slot}" for slot in range(len(self._sizes))),
-            *(f"matrix{slot}" for slot in range(len(self._matrices))),
+            *self._matrices.values(),
         ]
         text = "\n    ".join([f"def kernel({', '.join(parameters)}):", *self.body.lines]) + "\n"
         pointers = (*buffers, self._scratch, DType.uint8, DType.int32)

@@ -47,7 +47,7 @@ def plans(job: Job, anchor: Attend) -> list[Plan]:
     width = dims.estimate(dims.maximum(attention.depth.extent, attention.column.extent))
     tilings: tuple[Tiling, ...]
     if anchor.precision.bits > 16:
-        tilings = (Tiling(32, 32, 4, 2) if width <= 128 else Tiling(16, 16, 4, 1),)
+        tilings = (Tiling(64, 32, 4, 2) if width <= 64 else Tiling(16, 32, 4, 1),)
     elif width > 192:
         tilings = (Tiling(32, 32, warps=8, stages=2),)
     elif job.kernel.symbols:
@@ -58,19 +58,12 @@ def plans(job: Job, anchor: Attend) -> list[Plan]:
     return [Plan((attention.routine(tiling),)) for tiling in tilings]
 
 
-def _pieces(index: Index) -> list[tuple[int, int]]:
-    """Cover a head with one or two powers of two, as 80 = 64 + 16; return starts and widths."""
+def _pieces(emitter: Emitter, index: Index, axis: int) -> list[Emitter]:
+    """Cover a head with one or two powers of two, as 80 = 64 + 16."""
     extent = dims.estimate(index.extent)
     whole = max(16, power_of_two(extent))
     rest = max(16, power_of_two(extent - whole // 2))
-    return [(0, whole)] if rest >= whole // 2 else [(0, whole // 2), (whole // 2, rest)]
-
-
-def _piece(emitter: Emitter, index: Index, axis: int, start: int, width: int) -> Emitter:
-    at = emitter.writer.let("{} + {}", emitter.writer.lanes(width, axis), start)
-    is_whole = dims.at_most(start + width, index.extent)
-    live = None if is_whole else emitter.writer.let("{} < {}", at, index.extent)
-    return emitter.given(index, at, live)
+    return emitter.pieces(index, axis, min(whole, whole // 2 + rest))
 
 
 def _without_scale(x: Expr) -> tuple[Expr, float]:
@@ -111,10 +104,10 @@ class _Attention:
         column = (tiling.queries, 1)
         peak = writer.variable(body, writer.broadcast(lowest, column).name, column)
         total = writer.filled(body, column, 0, _FLOAT)
-        sums = {
-            piece: writer.filled(body, (tiling.queries, piece[1]), 0, _FLOAT)
-            for piece in _pieces(self.column)
-        }
+        outputs = _pieces(emitter, self.column, 1)
+        sums = [
+            writer.filled(body, (tiling.queries, x.count(self.column)), 0, _FLOAT) for x in outputs
+        ]
         with writer.loop(body, 0, emitter.dim(dims.ceildiv(self.key.extent, tiling.keys))) as step:
             scores = self._scores(emitter, tiling, step)
             # A NaN score needs no care here: it reaches the total through its own weight.
@@ -124,17 +117,15 @@ class _Attention:
             weigh = f"tl.exp2(({{}} - {{}}) * {self.scale * math.log2(math.e)!r})"
             weights, decay = let(weigh, scores, shift), let(weigh, peak, shift)
             step.block.do("{0} = {0} * {1} + {2}", total, decay, emitter.across(Op.add, weights))
-            values = emitter.spanning(self.key, 0, tiling.keys, step)
             precision = self.attend.precision
             weights = let("{}.to(tl.{})", weights, emitter.factor_type(precision))
-            for (start, width), partial_sum in sums.items():
-                piece = _piece(values, self.column, 1, start, width)
-                value = piece.factor(self.attend.value, precision, self.key, (tiling.keys, width))
-                added = emitter.multiply(weights, value, let("{} * {}", partial_sum, decay))
-                step.block.do("{} = {}", partial_sum, added)
+            for piece, weighted in zip(outputs, sums, strict=True):
+                values = piece.spanning(self.key, 0, tiling.keys, step)
+                value = values.factor(self.attend.value, precision, self.key, self.column, self.key)
+                added = emitter.multiply(weights, value, let("{} * {}", weighted, decay))
+                step.block.do("{} = {}", weighted, added)
             step.block.do("{} = {}", peak, new_peak)
-        for (start, width), weighted in sums.items():
-            piece = _piece(emitter, self.column, 1, start, width)
+        for piece, weighted in zip(outputs, sums, strict=True):
             piece = piece.given(self.attend, self._normalised(emitter, weighted, total))
             piece.store(self.target, piece.of(self.body))
         return writer.finish(dims.product(counts), tiling.warps, tiling.stages)
@@ -143,13 +134,11 @@ class _Attention:
         keys, precision = emitter.spanning(self.key, 1, tiling.keys, step), self.product.precision
         keys.preload(self.score)
         product = None
-        for start, width in _pieces(self.depth):
-            query = _piece(emitter, self.depth, 1, start, width).factor(
-                self.factors[0], precision, self.depth, (tiling.queries, width)
-            )
-            key = _piece(keys, self.depth, 0, start, width).factor(
-                self.factors[1], precision, self.depth, (width, tiling.keys)
-            )
+        for left, right in zip(
+            _pieces(emitter, self.depth, 1), _pieces(keys, self.depth, 0), strict=True
+        ):
+            query = left.factor(self.factors[0], precision, self.row, self.depth, self.depth)
+            key = right.factor(self.factors[1], precision, self.depth, self.key, self.depth)
             product = emitter.multiply(query, key, product)
         assert product is not None
         scores = keys.given(self.product, product).of(self.score)

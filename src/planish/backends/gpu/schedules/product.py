@@ -20,12 +20,14 @@ from planish.backends.gpu.writer import (
     Tile,
     Writer,
     power_of_two,
+    powers_in,
 )
 from planish.backends.kernel import Kernel, by_falling_stride, offset_of
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
-from planish.ir.reductions import Dot, anchor_of
+from planish.ir.expr import Expr
+from planish.ir.reductions import Dot, reductions_in
 from planish.ir.terms import substitute
 
 _MOST_PRELOADED = 128 * 64
@@ -62,12 +64,12 @@ class _Product:
         self.batch, terms = flattened(roles.batch, job.kernel.target, job.kernel.body)
         self.row, terms = flattened(roles.rows, *terms)
         self.column, (self.target, self.body) = flattened(roles.columns, *terms)
-        dot = anchor_of(self.body)
-        assert isinstance(dot, Dot)
-        self.dot = dot
+        self.dots = [r for r in reductions_in(self.body) if isinstance(r, Dot)]
+        """More than one only in a gate. They share their left operand."""
+        self.precision = anchor.precision
         order = by_falling_stride(anchor.over, anchor.left)
-        self.depth, self.factors = flattened(order, dot.left, dot.right)
-        self.matrices = [*map(self._as_matrix, self.factors, (self.row, self.column))]
+        factors = self.dots[0].left, *(dot.right for dot in self.dots)
+        self.depth, (self.left, *self.rights) = flattened(order, *factors)
         self.problem = Problem(
             job.target,
             self.batch.extent,
@@ -75,13 +77,16 @@ class _Product:
             self.column.extent,
             self.depth.extent,
             run=order[-1].extent,
-            itemsize=2 if dot.precision.bits <= 16 else 4,
-            has_matrices=any(self.matrices),
+            itemsize=2 if anchor.precision.bits <= 16 else 4,
+            has_matrices=any(
+                [self._as_matrix(self.left, self.row), self._as_matrix(self.rights[0], self.column)]
+            ),
+            sums=len(self.dots),
         )
 
-    def _as_matrix(self, x: expr.Expr, side: Index) -> Matrix | None:
+    def _as_matrix(self, x: Expr, side: Index) -> Matrix | None:
         """Describe an operand to the bulk copy engine, if it is plain rows of aligned memory."""
-        dtype, length = self.dot.precision, self.depth.extent
+        dtype, length = self.precision, self.depth.extent
         load = bare_load(x, dtype) if dtype.bits == 16 and self.job.target.copies_in_bulk else None
         if load is None or load.mask is not expr.TRUE or self.job.wide:
             return None
@@ -104,47 +109,61 @@ class _Product:
             item, part, x, y = emitter.program(self.batch.extent, splits, along, down)
         else:
             item, part, y, x = emitter.program(self.batch.extent, splits, down, along)
-        emitter = emitter.given(self.batch, item)
-        emitter = emitter.spanning(self.row, 0, tiling.height, y)
-        emitter = emitter.spanning(self.column, 1, tiling.width, x)
+        emitter = emitter.given(self.batch, item).spanning(self.row, 0, tiling.height, y)
+        pieces = emitter.pieces(self.column, 1, tiling.width, x)
         first, last = writer.literal(0), emitter.dim(steps)
         if is_split:
             share = "({} + {}) * {} // {}"
             first, last = (writer.let(share, part, n, last, writer.size(SPLITS)) for n in (0, 1))
-        elif tiling.height * tiling.width <= _MOST_PRELOADED:
-            emitter.preload(self.body)
+        elif tiling.height * tiling.width * len(self.dots) <= _MOST_PRELOADED:
+            for piece in pieces:
+                piece.preload(self.body)
 
-        total = writer.filled(writer.body, (tiling.height, tiling.width), 0, DType.float32)
+        shapes = [(tiling.height, width) for width in powers_in(tiling.width)]
+        totals = [
+            [writer.filled(writer.body, s, 0, DType.float32) for _ in self.dots] for s in shapes
+        ]
         with writer.loop(writer.body, first, last) as step:
-            left = self._operand(emitter, tiling, 0, y, step)
-            right = self._operand(emitter, tiling, 1, x, step)
-            step.block.do("{} = {}", total, emitter.multiply(left, right, total.inside(step.block)))
-        if is_split:
-            emitter.write(self._share(emitter, part), total, emitter.live(self.row, self.column))
-        else:
-            self._finish(emitter, total)
-        programs = self.problem.tiles(tiling) * splits
-        return writer.finish(programs, tiling.warps, tiling.stages)
+            start = writer.let("{} * {}", y, tiling.height)
+            left = self._operand(emitter, tiling, self.left, self.row, start, step)
+            start = writer.let("{} * {}", x, tiling.width)
+            for piece, sums in zip(pieces, totals, strict=True):
+                for factor, total in zip(self.rights, sums, strict=True):
+                    right = self._operand(piece, tiling, factor, self.column, start, step)
+                    added = emitter.multiply(left, right, total.inside(step.block))
+                    step.block.do("{} = {}", total, added)
+                start = writer.let("{} + {}", start, piece.count(self.column))
+        for piece, sums in zip(pieces, totals, strict=True):
+            if is_split:
+                piece.write(self._share(piece, part), sums[0], piece.live(self.row, self.column))
+            else:
+                self._finish(piece, sums)
+        return writer.finish(self.problem.tiles(tiling) * splits, tiling.warps, tiling.stages)
 
     def _operand(
-        self, emitter: Emitter, tiling: Tiling, axis: int, chunk: Tile, step: Tile
+        self, emitter: Emitter, tiling: Tiling, x: Expr, side: Index, start: Tile, step: Tile
     ) -> Tile:
-        """Return a tile of the left operand (axis 0) or of the right (axis 1)."""
-        side = (tiling.height, tiling.width)[axis]
-        shape = (tiling.depth, side) if axis else (side, tiling.depth)
-        matrix, writer = self.matrices[axis], emitter.writer
-        if matrix is not None and tiling.bulk:
-            name = writer.matrix(replace(matrix, block=(side, tiling.depth)))
-            template = f"{name}.load([{{}} * {side}, {{}} * {tiling.depth}])" + ".T" * axis
-            return writer.let(template, chunk, step, shape=shape)
+        """Return a tile of an operand, whose `side` is rows or columns from `start` on."""
+        writer, count, is_left = emitter.writer, emitter.count(side), side is self.row
+        if tiling.bulk and (matrix := self._as_matrix(x, side)) is not None:
+            name = writer.matrix(replace(matrix, block=(count, tiling.depth)))
+            block = writer.let(
+                "{}.load([{}, {} * {}])",
+                name,
+                start,
+                step,
+                tiling.depth,
+                shape=(count, tiling.depth),
+            )
+            return block if is_left else writer.let("{}.T", block, shape=block.shape[::-1])
         # With depth as a step and a lane, the divisions that find a tap are done on scalars.
         number, lane = Index(-2, self.problem.counts(tiling)[2]), Index(-3, tiling.depth)
         at = number * tiling.depth + lane
-        inner = emitter.given(number, step).spanning(lane, 1 - axis, tiling.depth)
+        inner = emitter.given(number, step).spanning(lane, int(is_left), tiling.depth)
         if dims.mod(self.depth.extent, tiling.depth) != 0:
             inner = inner.given(lane, inner.dim(lane), inner.of(expr.less(at, self.depth.extent)))
-        factor = substitute(self.factors[axis], {self.depth: at})
-        return inner.factor(factor, self.dot.precision, lane, shape)
+        row, column = (side, lane) if is_left else (lane, side)
+        return inner.factor(substitute(x, {self.depth: at}), self.precision, row, column, lane)
 
     def _share(self, emitter: Emitter, part: Tile) -> Tile:
         """Return where in scratch one part's sums are."""
@@ -179,9 +198,10 @@ class _Product:
                     "{} & {}", inside, writer.condition("{} < {}", part, writer.size(SPLITS))
                 )
                 group.block.do("{} += {}", total, emitter.read(self._share(emitter, part), live))
-        self._finish(emitter, total)
+        self._finish(emitter, [total])
         return writer.finish(dims.product(counts), warps=4)
 
-    def _finish(self, emitter: Emitter, total: Tile) -> None:
-        emitter = emitter.given(self.dot, total)
+    def _finish(self, emitter: Emitter, sums: list[Tile]) -> None:
+        for dot, total in zip(self.dots, sums, strict=True):
+            emitter = emitter.given(dot, total)
         emitter.store(self.target, emitter.of(self.body))

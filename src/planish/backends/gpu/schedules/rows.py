@@ -11,6 +11,7 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import Expr
 from planish.ir.reductions import Reduction, reductions_in
+from planish.ir.terms import substitute
 
 _LONGEST_ROW_IN_REGISTERS = 1 << 14
 _ENOUGH_OUTPUTS = 1 << 15
@@ -21,17 +22,22 @@ def plans(job: Job) -> list[Plan]:
     indices = job.kernel.indices
     reductions = [r for r in reductions_in(job.kernel.body) if _only_needs(r, indices)]
     if not reductions:
-        return [_elementwise(job)]
+        return [_elementwise(job, area) for area in (1024, 4096)[: 1 + _is_worth_racing(job)]]
     first = min(reductions, key=lambda r: len(dims.indices_in(r.variables)))
     outer = [index for index in indices if index in first.variables]
     if len(outer) == len(indices) and all(_is_better_serial(r, indices) for r in reductions):
-        return [_elementwise(job)]
+        return [_elementwise(job, 512)]
     inner = [index for index in indices if index not in outer]
     lengths = [r.extent for r in reductions if r.variables.isdisjoint(inner)]
     length = max([*lengths, dims.extent_of(inner)], key=dims.estimate)
     across = bool(outer) and not _runs_along(first, first.over) and _runs_along(first, outer[-1:])
     tiles = _row_tiles(job, dims.extent_of(outer), length, across)
     return [_by_rows(job, outer, inner, length, *tile) for tile in tiles]
+
+
+def _is_worth_racing(job: Job) -> bool:
+    outputs = dims.extent_of(job.kernel.indices)
+    return isinstance(outputs, int) and outputs >= 1 << 20
 
 
 def _only_needs(reduction: Reduction, indices: Sequence[Index]) -> bool:
@@ -66,7 +72,7 @@ def _snug(extent: Dim, most: int) -> int:
     return width
 
 
-def _elementwise(job: Job) -> Plan:
+def _elementwise(job: Job, area: int) -> Plan:
     """Columns follow the output through memory, and rows the input."""
     kernel = job.kernel
     order = by_falling_stride(kernel.indices[:-1], kernel.body)
@@ -74,10 +80,9 @@ def _elementwise(job: Job) -> Plan:
     row, terms = flattened(order if transposes else kernel.indices[:-1], kernel.target, kernel.body)
     column = kernel.indices[-1] if kernel.indices else Index(-2, 1)
     outputs = row.extent * column.extent
-    area = 512 if reductions_in(kernel.body) else 1024
     if isinstance(outputs, int):
         area = min(area, max(128, power_of_two(outputs // job.target.processors)))
-    width = _snug(column.extent, 32 if transposes else area) if row.extent != 1 else area
+    width = _snug(column.extent, 32 if transposes else min(area, 256)) if row.extent != 1 else area
     height = area // width
     if isinstance(row.extent, int):
         height = min(height, power_of_two(row.extent))
@@ -85,30 +90,49 @@ def _elementwise(job: Job) -> Plan:
     emitter = Emitter(Writer(job))
     counts = dims.ceildiv(row.extent, height), dims.ceildiv(column.extent, width)
     down, along = emitter.program(*counts)
-    emitter = emitter.spanning(row, 0, height, down).spanning(column, 1, width, along)
+    if dims.mod(row.extent, height) == 0:
+        # What is the same for all of a tile's rows, such as a batch's statistics, is found once.
+        block, lane = Index(-3, counts[0]), Index(-4, height)
+        terms = tuple(substitute(term, {row: block * height + lane}) for term in terms)
+        emitter = emitter.given(block, down).spanning(lane, 0, height)
+    else:
+        emitter = emitter.spanning(row, 0, height, down)
+    emitter = emitter.spanning(column, 1, width, along)
     target, body = terms
     emitter.store(target, emitter.of(body))
     return Plan((emitter.writer.finish(dims.product(counts), warps=2 if area == 512 else 4),))
 
 
-def _row_tiles(job: Job, rows: Dim, length: Dim, across: bool) -> list[tuple[int, int]]:
+def _row_tiles(job: Job, rows: Dim, length: Dim, across: bool) -> list[tuple[int, int, int]]:
     """With `across`, neighbouring rows are neighbours in memory, and so share a tile."""
     most_rows = power_of_two(rows) if isinstance(rows, int) else 1 << 10
     busy = power_of_two(dims.estimate(rows) // (2 * job.target.processors))
     if across:
-        height = min(most_rows, max(16, min(busy, 64)))
-        width = 4096 // height
-        return [(height, min(width, power_of_two(length)) if isinstance(length, int) else width)]
+        height = min(most_rows, max(32, min(busy, 64)))
+        width = min(4096 // height, power_of_two(dims.estimate(length, 4096)))
+        return [(height, width, 16)]
     if not isinstance(length, int):
-        return [(min(most_rows, 4), 128), (1, 2048)]
+        return [(min(most_rows, 4), 128, 8), (1, 2048, 8)]
     width = power_of_two(length) if length <= _LONGEST_ROW_IN_REGISTERS else 4096
-    return [(max(1, min(most_rows, 2048 // width, max(busy, 256 // width))), width)]
+    height = max(1, min(most_rows, 2048 // width, max(busy, 256 // width)))
+    # With a warp to itself, a row needs no barriers.
+    alone = [(1, width, width // 32)] if _is_worth_racing(job) and 256 <= width <= 2048 else []
+    return [(height, width, 8), *alone]
 
 
 def _by_rows(
-    job: Job, outer: Sequence[Index], inner: Sequence[Index], length: Dim, height: int, width: int
+    job: Job,
+    outer: Sequence[Index],
+    inner: Sequence[Index],
+    length: Dim,
+    height: int,
+    width: int,
+    each: int,
 ) -> Plan:
-    """A program takes some rows. Each reduction, and then the output, sweeps along them."""
+    """A program takes some rows. Each reduction, and then the output, sweeps along them.
+
+    A thread holds `each` elements of a tile.
+    """
     row, terms = flattened(outer, job.kernel.target, job.kernel.body)
     column, (target, body) = flattened(inner, *terms)
     emitter = Emitter(Writer(job), most_lanes=width)
@@ -123,5 +147,5 @@ def _by_rows(
         waves = -(-dims.evaluate(programs, sizes) * height * width // (job.target.processors << 13))
         return waves * (1 + -(-dims.evaluate(length, sizes) // width))
 
-    warps = max(1, min(height * width // 256, 512 // job.target.warp_size))
+    warps = max(1, min(height * width // (32 * each), 512 // job.target.warp_size))
     return Plan((emitter.writer.finish(programs, warps),), cost)

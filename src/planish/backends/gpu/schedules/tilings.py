@@ -15,6 +15,7 @@ from planish.ir.dims import Dim
 class Tiling:
     height: int
     width: int
+    """Any multiple of 16, so that tiles can come to a whole number for each processor."""
     depth: int
     warps: int
     stages: int
@@ -33,6 +34,8 @@ class Problem:
     """How much of the depth lies together in memory: for a convolution, the channels."""
     itemsize: int
     has_matrices: bool
+    sums: int
+    """How many products share the left operand. Each gets its part of a tile's width."""
 
     @property
     def outputs(self) -> Dim:
@@ -56,6 +59,10 @@ _HALF = (
     Tiling(128, 128, 64, warps=4, stages=3, bulk=True),
     Tiling(128, 64, 64, warps=4, stages=4, bulk=True),
     Tiling(128, 256, 64, warps=8, stages=3),
+    Tiling(128, 192, 64, warps=8, stages=4, bulk=True),
+    Tiling(128, 160, 64, warps=8, stages=5, bulk=True),
+    Tiling(128, 96, 64, warps=8, stages=4, bulk=True),
+    Tiling(64, 48, 128, warps=4, stages=4),
     Tiling(64, 16, 128, warps=4, stages=5),
 )
 _SINGLE = (
@@ -98,21 +105,22 @@ def _fitted(problem: Problem, tiling: Tiling) -> Tiling:
     def at_most(side: int, extent: Dim) -> int:
         return min(side, max(16, power_of_two(extent))) if isinstance(extent, int) else side
 
-    height, width = at_most(tiling.height, problem.rows), at_most(tiling.width, problem.columns)
+    height = at_most(tiling.height, problem.rows)
+    width = at_most(max(tiling.width // problem.sums // 16 * 16, 16), problem.columns)
     depth = at_most(tiling.depth, problem.depth)
     if isinstance(problem.run, int) and problem.run % 32 == 0:
         depth = math.gcd(depth, problem.run)
-    stage_bytes = (height + width) * depth * problem.itemsize
+    stage_bytes = (height + width * problem.sums) * depth * problem.itemsize
     stages = max(1, min(tiling.stages, problem.target.shared_bytes // stage_bytes))
     if isinstance(problem.depth, int):
         stages = min(stages, 1 + -(-problem.depth // depth))
-    warps = tiling.warps if height * width >= 128 * 128 else 4
+    warps = tiling.warps if height >= 128 else 4
     return Tiling(height, width, depth, warps, stages, tiling.bulk and problem.has_matrices)
 
 
 def _can_split(problem: Problem, tiling: Tiling, splits: int) -> bool:
     tiles = problem.tiles(tiling)
-    if not isinstance(problem.depth, int) or problem.depth < 384 * splits:
+    if not isinstance(problem.depth, int) or problem.depth < 384 * splits or problem.sums > 1:
         return False
     if isinstance(tiles, int):
         return tiles * splits <= 3 * problem.target.processors
@@ -124,10 +132,11 @@ def cost(problem: Problem, tiling: Tiling, splits: int, sizes: Sizes) -> float:
     programs = dims.evaluate(problem.tiles(tiling), sizes) * splits
     if splits > 1 and programs > 3 * problem.target.processors:
         return math.inf
-    area = tiling.height * tiling.width
+    width = tiling.width * problem.sums
+    area = tiling.height * width
     steps = -(-dims.evaluate(problem.counts(tiling)[2], sizes) // splits)
     multiplying = area / (3500 if problem.itemsize == 2 else 150)
-    loading = (tiling.height + tiling.width) * problem.itemsize / 100
+    loading = (tiling.height + width) * problem.itemsize / 100
     program = steps * tiling.depth * max(multiplying, loading) + area / 8
     joining = 1000 + dims.evaluate(problem.outputs, sizes) * splits / 900 if splits > 1 else 0
     return -(-programs // problem.target.processors) * program + joining
