@@ -1,5 +1,7 @@
 """Programs made straight from builders, with no model file."""
 
+import ctypes
+import mmap
 from functools import partial
 
 import numpy as np
@@ -60,9 +62,21 @@ class Built:
         for call in calls or [{}]:
             is_sizes = all(isinstance(x, int) for x in call.values())
             feeds = self.feeds(**call) if is_sizes else call
-            for got, want in zip(program.run(feeds).values(), self.expected(feeds), strict=True):
+            results = program.run({name: before_a_guard_page(x) for name, x in feeds.items()})
+            for got, want in zip(results.values(), self.expected(feeds), strict=True):
                 assert_close(got, want, tolerance)
         return program
+
+
+def before_a_guard_page(array):
+    """Return a copy that ends where memory does, so that a stray vector access is a crash."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    guard = ctypes.c_void_p(pages.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = pages[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def assert_close(got, want, tolerance):

@@ -16,6 +16,8 @@ _CYCLES_PER_TASK = 4000
 _TASKS_PER_THREAD = 16
 _UNITS_PER_THREAD = 4
 _LEFT_BLOCK_BYTES = 512 << 10
+_SHARED_BYTES = 4 << 20
+_TILES_PER_THREAD = 8
 _CACHE_LINE = 64
 
 Size = Callable[[Dim], int]
@@ -76,8 +78,11 @@ class ProductWork:
         tallest = min(MOST_BLOCK_ROWS, max(_LEFT_BLOCK_BYTES // row_bytes, 22 * rows))
         row_tiles = _ceil(height, rows)
         blocks = _ceil(row_tiles, tallest // rows)
-        # A thread keeps to its own part of the larger operand, and shares the smaller.
-        by_rows = height * row_bytes >= depth * panels * self.panel_bytes
+        # A thread keeps to its own part of the larger operand, and shares the smaller. Keeping to
+        # its rows also saves fetching them from another core, which is worth a small right operand.
+        right_bytes = depth * panels * self.panel_bytes
+        is_tall = row_tiles >= _TILES_PER_THREAD * threads and right_bytes <= _SHARED_BYTES
+        by_rows = is_tall or height * row_bytes >= right_bytes
         if threads > 1:
             blocks = max(blocks, _ceil(threads * _UNITS_PER_THREAD, panels * batch))
             blocks = min(row_tiles, blocks + -blocks % threads if by_rows else blocks)
