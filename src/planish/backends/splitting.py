@@ -57,16 +57,29 @@ def split_reductions(graph: Graph, enough_results: int) -> Graph:
 
 
 def _without_divisions(whole: Reduce) -> Reduce:
-    """Make two indices of one that is divided to index a reshaped tensor."""
-    for term in walk(whole.body):
-        if isinstance(term, dims.FloorDiv | dims.Mod) and isinstance(term.left, Index):
-            index, (count, left_over) = term.left, dims.divide(term.left.extent, term.right)
-            if index in whole.over and left_over == 0:
+    over, [body] = split_divided(whole.over, [whole.body])
+    return Reduce(whole.op, over, body)
+
+
+def split_divided(
+    indices: Sequence[Index], terms: Sequence[Any], shortest: int = 1
+) -> tuple[tuple[Index, ...], Sequence[Any]]:
+    """Make two loops of one whose index is divided, as that of a reshaped or tiled tensor is.
+
+    The innermost loop stays at least `shortest`.
+    """
+    for term in walk(*terms):
+        if isinstance(term, dims.FloorDiv | dims.Mod) and term.left in indices:
+            index = indices[indices.index(term.left)]
+            count, left_over = dims.divide(index.extent, term.right)
+            if left_over == 0 and (
+                index is not indices[-1] or dims.estimate(term.right) >= shortest
+            ):
                 high, low = dims.fresh_indices([count, term.right])
-                over = [i for old in whole.over for i in ((high, low) if old is index else (old,))]
-                body = substitute(whole.body, {index: high * term.right + low})
-                return _without_divisions(Reduce(whole.op, dims.indices_in(over), body))
-    return whole
+                new = [i for old in indices for i in ((high, low) if old is index else (old,))]
+                terms = [substitute(each, {index: high * term.right + low}) for each in terms]
+                return split_divided(dims.indices_in(new), terms, shortest)
+    return tuple(indices), terms
 
 
 def _in_two_steps(stager: Stager, whole: Reduce, axes: Sequence[Index], enough: int) -> Expr:

@@ -76,14 +76,13 @@ def _channel_affine(x: Tensor, scale: Tensor | None, bias: Tensor | None, dtype:
 def batch_norm(
     x: Tensor, scale: Tensor, bias: Tensor, center: Tensor, variance: Tensor, epsilon: float
 ) -> Tensor:
-    """Normalise by given statistics, as one multiply and one add that can fold into weights."""
+    """Normalise by given statistics. The mean goes first, or a large one would cancel the bias."""
     wide = float_dtype(x).compute
     scale, bias, center, variance = (
         cast(per_channel(each, x), wide) for each in (scale, bias, center, variance)
     )
     factor = pointwise(lambda a, b: a * b, scale, inverse_deviation(variance, epsilon))
-    shift = pointwise(lambda b, m, f: b - m * f, bias, center, factor)
-    return pointwise(lambda a, f, s: a * f + s, x, factor, shift, dtype=x.dtype)
+    return pointwise(lambda a, m, f, b: (a - m) * f + b, x, center, factor, bias, dtype=x.dtype)
 
 
 def training_batch_norm(

@@ -30,6 +30,17 @@ def test_four_large_neighbours():
     np.testing.assert_allclose(result, [-1.3416355, -0.4472118, 0.4472118, 1.3416355], atol=1e-4)
 
 
+def test_batch_norm_with_a_large_mean():
+    def norm(x):
+        given = (x.graph.weight(np.float32([value])) for value in (1, 0, 80001.5, 1.25))
+        return normalization.batch_norm(x, *given, 1e-5)
+
+    result = run(norm, np.float32([[[80000, 80001, 80002, 80003]]]), [1, 1, 4])
+    np.testing.assert_allclose(
+        result.flat, [-1.3416355, -0.4472118, 0.4472118, 1.3416355], atol=1e-4
+    )
+
+
 @pytest.mark.parametrize("shape", [(3, 63), (5, 768), (2, 300_007)])
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_layer_norm(shape, symbolic):

@@ -24,6 +24,7 @@ from planish.ir.scalar import Op
 from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of
 
 _FIRST_LOOP_NUMBER = 1000
+_WIDEST_SHUFFLED_STRIDE = 4
 
 
 class Given(Expr):
@@ -311,11 +312,34 @@ class Scope:
 
     def load(self, place: Load) -> Reg:
         """Load now. Unlike `scope[place]` this is neither hoisted nor shared, as scratch needs."""
+        stride = dims.stride_along(place.index[0], self.lane)
+        if (
+            isinstance(stride, int)
+            and stride not in (0, 1)
+            and abs(stride) <= _WIDEST_SHUFFLED_STRIDE
+        ):
+            return arithmetic.widen(
+                self.block, self._load_strided(place, stride), place.value.dtype
+            )
         b, (pointer, type_) = self.block, self._access(place)
         mask = None if place.mask is TRUE else self[place.mask]
         if mask is not None and mask.type.lanes == pointer.type.lanes == 1:
             pointer, mask = b.select(mask, pointer, self.frame.zeros), None
         return arithmetic.widen(b, b.load(type_, pointer, mask), place.value.dtype)
+
+    def _load_strided(self, place: Load, stride: int) -> Reg:
+        """Masked loads of the whole span and a shuffle are much quicker than a gather."""
+        b, wanted = self.block, self.vector(place.mask)
+        lowest = min(0, stride * (self.lanes - 1))
+        spots = [lane * stride - lowest for lane in range(self.lanes)]
+        span = range(self.lanes * (1 << (abs(stride) - 1).bit_length()))
+        off = constant(0, wanted.type)
+        mask = b.shuffle(wanted, off, [spots.index(n) if n in spots else self.lanes for n in span])
+        start = self.address(place.value, place.index[0] - stride * self.lane + lowest)
+        whole = b.load(
+            Type(arithmetic.stored_element_of(place.value.dtype), len(span)), start, mask
+        )
+        return b.shuffle(whole, whole, spots)
 
     def load_from(self, pointer: Reg, place: Load) -> Reg:
         """Load from a buffer that starts wherever `pointer` says."""

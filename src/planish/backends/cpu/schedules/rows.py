@@ -6,6 +6,7 @@ The indices that a reduction depends on go outermost, so that it runs once for e
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from planish.backends.cpu.frame import Generated, fixed_places, kernel_frame
 from planish.backends.cpu.llvm import Module
@@ -13,6 +14,7 @@ from planish.backends.cpu.scope import Scope, is_contiguous
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel
+from planish.backends.splitting import split_divided
 from planish.ir import dims
 from planish.ir.analysis import cost_of
 from planish.ir.dims import Dim, Index
@@ -27,8 +29,12 @@ _SHORTEST_VECTOR = 4
 def generate(kernel: Kernel, target: Target) -> Generated:
     module = Module()
     widest = max(
-        4, *(buffer.dtype.itemsize for buffer in kernel.buffers if buffer.dtype.is_float), 4
+        [4, *(buffer.dtype.itemsize for buffer in kernel.buffers if buffer.dtype.is_float)]
     )
+    if not kernel.body.loops:
+        terms = (kernel.target, kernel.body)
+        indices, (place, body) = split_divided(kernel.indices, terms, target.lanes() // 2)
+        kernel = replace(kernel, indices=indices, target=place, body=body)
     with kernel_frame(module, kernel, target.vector_bytes // widest) as (frame, root):
         nest = _Nest(kernel, root.lanes)
         with frame.units(root, nest.units) as (scope, unit):
@@ -100,16 +106,9 @@ class _Nest:
             return
         index = loops[0]
         start, stop = ranges[0] if ranges else (0, None)
-        if (
-            len(loops) == 1
-            and not ranges
-            and isinstance(index.extent, int)
-            and index.extent < _SHORTEST_VECTOR
-        ):
-            for step in range(index.extent):
-                scope.store(
-                    substitute(target, {index: step}), scope[substitute(body, {index: step})]
-                )
+        if len(loops) == 1 and not ranges and index.extent in range(_SHORTEST_VECTOR):
+            for only in ({index: step} for step in range(dims.estimate(index.extent))):
+                scope.store(substitute(target, only), scope[substitute(body, only)])
         elif index is self.vector:
             for inner, at, active in scope.vectors(index.extent, start, stop):
                 placed = (inner.at(term, {index: at}, active) for term in (target, body))

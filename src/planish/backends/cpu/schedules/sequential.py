@@ -11,7 +11,7 @@ from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel, combined, encoded
 from planish.ir import dims, expr, scalar
 from planish.ir.dims import Dim, Index
-from planish.ir.expr import Expr, Load
+from planish.ir.expr import TRUE, Expr, Load
 from planish.ir.terms import rewrite, substitute
 
 _CYCLES_PER_ELEMENT = {"scan": 4, "sort": 200, "scatter": 4}
@@ -19,36 +19,57 @@ _CYCLES_PER_ELEMENT = {"scan": 4, "sort": 200, "scatter": 4}
 
 def generate(kernel: Kernel, target: Target) -> Generated:
     # Updates may meet, so a scatter is one unit; the others have one for each row.
-    rows = () if kernel.kind == "scatter" else kernel.indices[:-1]
+    rows, lanes = () if kernel.kind == "scatter" else kernel.indices[:-1], target.lanes()
+    across = rows[-1] if kernel.kind == "scan" and rows and _is_dense(kernel, rows[-1]) else None
+    counters = [Index(-1, dims.ceildiv(i.extent, lanes)) if i is across else i for i in rows]
     module = Module()
     with (
-        kernel_frame(module, kernel, target.lanes()) as (frame, root),
-        frame.units(root, dims.extent_of(rows)) as (scope, unit),
+        kernel_frame(module, kernel, lanes) as (frame, root),
+        frame.units(root, dims.extent_of(counters)) as (scope, unit),
     ):
-        at = fixed_places(scope, unit, rows)
+        at = fixed_places(scope, unit, counters)
         place, body = substitute(kernel.target, at), substitute(kernel.body, at)
         if kernel.kind == "scatter":
             _scatter(scope, kernel, kernel.indices, {})
-        elif kernel.kind == "scan":
+        elif kernel.kind == "sort":
+            _HeapSort(scope, kernel, place, body).run()
+        elif across is None:
             _scan(scope, kernel, place, body)
         else:
-            _HeapSort(scope, kernel, place, body).run()
+            vector = at[counters[-1]]
+            for inner, row, active in scope.vectors(across.extent, vector, vector + 1):
+                _scan(inner, kernel, *(inner.at(x, {across: row}, active) for x in (place, body)))
     elements = dims.extent_of(kernel.indices)
-    units = dims.extent_of(rows) * dims.minimum(elements, 1)
+    units = dims.extent_of(counters) * dims.minimum(elements, 1)
     return Generated(str(module), PlainWork(units, elements * _CYCLES_PER_ELEMENT[kernel.kind]))
 
 
-def _scatter(scope: Scope, kernel: Kernel, loops: tuple[Index, ...], at: dict[Index, Dim]) -> None:
+def _is_dense(kernel: Kernel, index: Index) -> bool:
+    """Tell whether neighbouring values of `index` have neighbouring, and distinct, targets."""
+    return dims.stride_along(kernel.target.index[0], index) == 1
+
+
+def _scatter(
+    scope: Scope,
+    kernel: Kernel,
+    loops: tuple[Index, ...],
+    at: dict[Index, Dim],
+    active: Expr = TRUE,
+) -> None:
+    if len(loops) == 1 and _is_dense(kernel, loops[0]):
+        for inner, position, in_use in scope.vectors(loops[0].extent):
+            _scatter(inner, kernel, (), at | {loops[0]: position}, in_use)
+        return
     if loops:
         with scope.loop(loops[0].extent) as (inner, position):
             _scatter(inner, kernel, loops[1:], at | {loops[0]: position})
         return
     old = Given("old", kernel.target.dtype)
     new = rewrite(combined(kernel, kernel.body), lambda t, _: old if t is kernel.target else None)
-    place = substitute(kernel.target, at)
+    place = scope.at(kernel.target, at, active)
     if isinstance(place, Load):
         scope.bind(old, scope.load(place))
-        scope.store(place, scope[substitute(new, at)])
+        scope.store(place, scope[scope.at(new, at, active)])
 
 
 def _scan(scope: Scope, kernel: Kernel, place: Load, body: Expr) -> None:
@@ -56,7 +77,8 @@ def _scan(scope: Scope, kernel: Kernel, place: Load, body: Expr) -> None:
     along, so_far = kernel.indices[-1], Given("so_far", body.dtype)
     start = scalar.identity(kernel.op, body.dtype)
     start = -0.0 if start == 0 and body.dtype.is_float else start
-    total = scope.block.variable(constant(start, Type(arithmetic.element_of(body.dtype))))
+    lanes = scope.lanes if scope.lane in place.variables else 1
+    total = scope.block.variable(constant(start, Type(arithmetic.element_of(body.dtype), lanes)))
     with scope.loop(along.extent) as (inner, at):
         inner.bind(so_far, total.get(inner.block))
         running = expr.apply(kernel.op, so_far, substitute(body, {along: at}))
