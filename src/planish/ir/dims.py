@@ -419,6 +419,8 @@ def is_nonnegative(dim: Dim) -> bool:
     if isinstance(dim, int):
         return dim >= 0
     atom = max(atoms_of(dim), key=lambda atom: atom.depth)
+    if atom.depth > 1 and _is_plain_size(dim) and _has_counterexample(dim):
+        return False
     slope, rest = divide(dim, atom)
     rising = is_nonnegative(slope)
     if not rising and not is_nonnegative(-slope):
@@ -434,6 +436,27 @@ def is_nonnegative(dim: Dim) -> bool:
         return is_nonnegative(slope * (a - b + 1 if rising else a) + rest * b + b - 1)
     bound = atom.bounds[0 if rising else 1]
     return bound is not None and is_nonnegative(slope * bound + rest)
+
+
+@_remember
+def _is_plain_size(dim: Dim) -> bool:
+    """Tell whether it is made of symbols alone, with no divisor that could be zero."""
+    if isinstance(dim, int | Symbol):
+        return True
+    if isinstance(dim, Ranged) or (
+        isinstance(dim, FloorDiv | Mod) and not isinstance(dim.right, int)
+    ):
+        return False
+    return all(map(_is_plain_size, dim.children))
+
+
+def _has_counterexample(dim: Symbolic) -> bool:
+    """A search for a proof that cannot be found takes time exponential in the count of atoms."""
+    symbols = sorted(dim.variables, key=str)
+    return any(
+        evaluate(dim, dict(zip(symbols, itertools.cycle(sizes)))) < 0
+        for sizes in ((0,), (1,), (97,), (3, 250, 41), (250, 0, 7, 1))
+    )
 
 
 # Shapes and positions
