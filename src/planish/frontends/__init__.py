@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from planish.errors import InputError
+from planish.frontends.formats import framework_of
 from planish.frontends.saved import SavedSource
 from planish.ir.signature import Source
 from planish.saved.archive import Archive, is_archive
@@ -14,10 +18,16 @@ def read(
     model: object, shapes: Mapping[str, Sequence[int]] | None, outputs: Sequence[str] | None
 ) -> Source:
     """Read a model with the front end for its format, which is imported only now."""
+    if isinstance(outputs, str) or (outputs is not None and not outputs):
+        raise InputError(f"outputs must be a list of names, not {outputs!r}")
     if is_archive(model):
         if shapes or outputs is not None:
             raise InputError("the shapes and outputs of a saved program cannot be changed")
         return SavedSource(Archive(model))
+    if isinstance(model, str | os.PathLike) and (framework := framework_of(model)):
+        reader = importlib.import_module(f"planish.frontends.{framework}.source")
+        source: Source = reader.read(Path(os.fsdecode(model)).absolute(), shapes or {}, outputs)
+        return source
     from planish.frontends.onnx.source import OnnxSource
 
     return OnnxSource(model, shapes or {}, outputs)

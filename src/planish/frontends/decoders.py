@@ -15,14 +15,14 @@ from planish.ir.forms import Boxed
 from planish.ops.builder import Builder, Tensor
 
 _ADMITTED = {
-    "bool": {"int"},
+    "bool": {"int", "bool"},
     "int": {"int"},
     "float": {"int", "float"},
     "str": {"str"},
     "Array": {"ndarray"},
     "Subgraph": {"Subgraph"},
     "Port": {"Port"},
-    "None": set(),
+    "None": {"NoneType"},
 }
 """For each annotation that is checked, the types of the attributes that it admits."""
 

@@ -9,6 +9,7 @@ from planish.errors import ModelError
 
 MOST_ELEMENTS = 1 << 40
 MOST_AXES = 32
+MOST_PARTS = 1 << 14
 
 MOST_NESTING = 30
 """How deep graphs and functions may be nested. Protobuf parses little more."""
@@ -37,3 +38,8 @@ def check_supported(unsupported: Mapping[str, Iterable[str]], node_count: int) -
         raise ModelError("\n".join(["the model has unsupported operators:", *lines]))
     if node_count > MOST_NODES:
         raise ModelError(f"the model has {node_count:,} nodes, past the limit of {MOST_NODES:,}")
+
+
+def check_part_count(count: int) -> None:
+    if not 0 <= count <= MOST_PARTS:
+        raise ModelError(f"a node cannot have {count:,} outputs; the limit is {MOST_PARTS:,}")

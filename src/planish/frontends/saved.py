@@ -13,7 +13,11 @@ from planish.ir.signature import Source
 from planish.saved.archive import Archive
 from planish.saved.schema import restore_ports, too_new
 
-_READERS = {"onnx": "planish.frontends.onnx.source"}
+_READERS = {
+    "onnx": "planish.frontends.onnx.source",
+    "tensorflow": "planish.frontends.tensorflow.source",
+    "mxnet": "planish.frontends.mxnet.source",
+}
 """By the front end's name in a file, the module whose `restore` makes a source of its model."""
 
 

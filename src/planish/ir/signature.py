@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -25,6 +25,8 @@ class Port:
     dtype: np.dtype[Any] | None
     shape: tuple[int | str | None, ...] | None
     containers: tuple[Container, ...] = ()
+    alias: str | None = field(default=None, repr=False, compare=False)
+    """Another name by which an input may be given."""
 
     def admits(self, shape: Sequence[int]) -> bool:
         """Tell whether a tensor of this shape has the right rank and fixed sizes."""
@@ -33,6 +35,11 @@ class Port:
         pairs = zip(self.shape, shape, strict=False)
         fixed = all(size == actual for size, actual in pairs if isinstance(size, int))
         return fixed and len(shape) == len(self.shape)
+
+
+def own_name(name: str, ports: Sequence[Port]) -> str:
+    """Return the name of the port that has this alias; any other name stays as it is."""
+    return next((port.name for port in ports if port.alias == name), name)
 
 
 class Source(Protocol):

@@ -34,9 +34,9 @@ def resolve(
     return tuple(resolved), ok
 
 
-def checked_load(x: Tensor, index: Sequence[Dim | Expr]) -> Expr:
+def checked_load(x: Tensor, index: Sequence[Dim | Expr], *, from_end: bool = True) -> Expr:
     """Load an element; the run fails if a part of the index that is data is out of range."""
-    resolved, ok = resolve(index, x.shape)
+    resolved, ok = resolve(index, x.shape, from_end=from_end)
     return expr.check(ok, expr.only_if(ok, x[resolved]), Fault.index_out_of_range)
 
 
@@ -73,6 +73,25 @@ def _evenly_spaced(indices: Tensor, size: Dim) -> Callable[[Shape], Dim] | None:
     for i, at in ((known[0], first), (known[-1], positions[-1])):
         graph.require(expr.in_range([at], [size]), "index {} is out of range for size {}", i, size)
     return lambda index: first + step * dims.flatten(index, indices.shape)
+
+
+def gather_batched(x: Tensor, indices: Tensor, axis: int, batch_rank: int) -> Tensor:
+    """Like `gather`, but the first axes are shared, and a negative index is an error."""
+    axis = axis_of(axis, x.rank)
+    if not 0 <= batch_rank <= min(axis, indices.rank):
+        raise ModelError(f"cannot gather along axis {axis} with {batch_rank} batch axes")
+    known = None if batch_rank else x.graph.known_sizes(indices)
+    if known and all(x.graph.presume_at_most(0, i) for i in known):
+        return gather(x, indices, axis)
+    same_shape(x.graph, x.shape[:batch_rank], indices.shape[:batch_rank], "the batch sizes")
+    end = axis + indices.rank - batch_rank
+
+    def element(*index: Dim) -> Expr:
+        chosen = indices[*index[:batch_rank], *index[axis:end]]
+        return checked_load(x, [*index[:axis], chosen, *index[end:]], from_end=False)
+
+    shape = (*x.shape[:axis], *indices.shape[batch_rank:], *x.shape[axis + 1 :])
+    return x.graph.map(shape, x.dtype, element)
 
 
 def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:

@@ -13,14 +13,15 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Value
 from planish.ir.forms import Boxed, Form, shapes_in
 from planish.ir.graph import Graph
-from planish.ir.signature import Port
+from planish.ir.signature import Port, own_name
 from planish.ops.builder import Builder, Tensor
 
 
 def pin_shapes(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> tuple[Port, ...]:
     """Return the ports with the shapes that the user asked for."""
     pinned = {port.name: port for port in ports}
-    for name, shape in shapes.items():
+    for given, shape in shapes.items():
+        name = own_name(given, ports)
         if name not in pinned:
             raise InputError(f"shapes names {name!r}, but the inputs are {list(pinned)}")
         sizes = tuple(int(size) for size in shape)

@@ -19,6 +19,8 @@ class Border(enum.Enum):
     constant = enum.auto()
     edge = enum.auto()
     reflect = enum.auto()
+    symmetric = enum.auto()
+    """Like `reflect`, but the edge is repeated."""
     wrap = enum.auto()
 
     def source(self, i: Dim, size: Dim, *, near: bool = False) -> Dim:
@@ -27,6 +29,9 @@ class Border(enum.Enum):
             return dims.minimum(dims.maximum(i, 0), size - 1)
         if self is Border.wrap:
             return dims.mod(i, size)
+        if self is Border.symmetric:
+            phase = dims.mod(i, 2 * size)
+            return dims.minimum(phase, 2 * size - 1 - phase)
         period = dims.maximum(2 * size - 2, 0)
         phase = dims.maximum(i, -i) if near else dims.mod(i, period)
         return dims.minimum(phase, period - phase)

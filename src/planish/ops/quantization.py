@@ -15,6 +15,7 @@ from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, float_dtype
 from planish.ops.elementwise import broadcast_to, cast, pointwise
+from planish.ops.functions import round_half_away
 from planish.ops.reduction import reduce
 from planish.ops.rounding import saturated
 from planish.ops.views import reshape, with_item
@@ -133,3 +134,19 @@ def _arithmetic_type(scale: DType) -> DType:
     if scale.is_integer:
         return DType.float64
     return scale if scale.bits >= 16 else DType.float32
+
+
+def fake_quantize(x: Tensor, low: Tensor, high: Tensor, first: int, last: int) -> Tensor:
+    """Round to the grid of the codes `first` to `last`, moved from [low, high] to have 0 on it."""
+
+    def element(a: Expr, least: Expr, most: Expr) -> Expr:
+        step = (most - least) / (last - first)
+        zero = round_half_away(expr.minimum(expr.maximum(first - least / step, first), last))
+        start, end = (first - zero) * step, (last - zero) * step
+        steps = (expr.minimum(expr.maximum(a, start), end) - start) * (
+            (last - first) / (most - least)
+        )
+        rounded = (expr.apply(Op.floor, steps + 0.5) + (first - zero)) * step
+        return expr.select(expr.equal(least, 0) & expr.equal(most, 0), 0, rounded)
+
+    return pointwise(element, x, low, high, dtype=float_dtype(x, low, high))

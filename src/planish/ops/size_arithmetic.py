@@ -43,6 +43,12 @@ def simplified(x: Expr, presume: Presume) -> Expr:
         if not isinstance(term, Expr) or isinstance(term, Position):
             return term
         term = with_children(term, map(visit, term.children))
+        term = _widened(term)
+        if isinstance(term, Cast) and term.to is DType.int32:
+            term = expr.cast(settled(term.operand), DType.int32)
+        return settled(term)
+
+    def settled(term: Expr) -> Expr:
         if isinstance(term, Apply) and len(term.operands) == 2:
             a, b = map(expr.as_dim, term.operands)
             if a is not None and b is not None:
@@ -53,6 +59,20 @@ def simplified(x: Expr, presume: Presume) -> Expr:
         return term
 
     return rewrite(x, rule)
+
+
+def _widened(x: Expr) -> Expr:
+    """Do in int64 what a model does to sizes in int32, for only those are dims."""
+    if isinstance(x, Cast) and x.to is DType.int32 and x.operand.dtype.is_float:
+        return expr.cast(expr.cast(x.operand, DType.int64), x.to)
+    if isinstance(x, Cast) and x.operand.dtype is DType.int32:
+        size = as_size(x.operand)
+        return x if size is None else expr.cast(expr.position(size), x.to)
+    if isinstance(x, Apply) and x.operands[0].dtype is DType.int32 and x.op is not Op.shl:
+        sizes = [expr.position(size) for each in x.operands if (size := as_size(each)) is not None]
+        if len(sizes) == len(x.operands):
+            return expr.cast(expr.apply(x.op, *sizes), x.dtype)
+    return x
 
 
 def _binary(term: Apply, a: Dim, b: Dim, presume: Presume) -> Expr:

@@ -113,6 +113,13 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     return x.graph.map(shape, x.dtype, lambda *index: x[[index[axis] for axis in inverse]])
 
 
+def move_axis(x: Tensor, source: int, target: int) -> Tensor:
+    source, target = axis_of(source, x.rank), axis_of(target, x.rank)
+    order = [axis for axis in range(x.rank) if axis != source]
+    order.insert(target, source)
+    return x if source == target else transpose(x, order)
+
+
 def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
     rank = x.rank + len(axes)
     added = axes_of(axes, rank)
@@ -196,6 +203,26 @@ def _slice_window(
     return start, dims.ceildiv(greatest(length, 0), abs(step)), step
 
 
+def python_slice(x: Tensor, axis: int, start: Dim | None, end: Dim | None, step: int) -> Tensor:
+    """Unlike `sliced`, gives nothing for a backward slice that starts before the first element."""
+    if step < 0:
+        x, step = flip(x, axis), -step
+        start, end = (None if bound is None else -1 - bound for bound in (start, end))
+    first, last = 0 if start is None else start, x.shape[axis] if end is None else end
+    return sliced(x, {axis: (first, last, step)})
+
+
+def item_at(x: Tensor, axis: int, position: Dim) -> Tensor:
+    """Drop an axis, keeping one position of it; a negative one counts from the end."""
+    graph, axis = x.graph, axis_of(axis, x.rank)
+    size, at = x.shape[axis], position
+    if not graph.presume_at_most(0, position):
+        at -= size * dims.maximum(dims.minimum(position, 0), -1)
+    message = "index {} is out of range for size {}"
+    graph.require(expr.in_range([at], [size]), message, position, size)
+    return squeeze(strided(x, {axis: (at, 1, 1)}), [axis])
+
+
 def flip(x: Tensor, axis: int) -> Tensor:
     axis = axis_of(axis, x.rank)
     return strided(x, {axis: (x.shape[axis] - 1, x.shape[axis], -1)})
@@ -207,6 +234,11 @@ def split_evenly(x: Tensor, axis: int, count: int) -> list[Tensor]:
     part = dims.ceildiv(size, count)
     ends = [0, *(dims.minimum(part * k, size) for k in range(1, count)), size]
     return split(x, axis, [end - start for start, end in pairwise(ends)])
+
+
+def split_exactly(x: Tensor, axis: int, count: int) -> list[Tensor]:
+    """It is an error if `count` does not divide the axis."""
+    return split(x, axis, [_blocks(x, x.shape[axis_of(axis, x.rank)], count)] * count)
 
 
 def split(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
@@ -249,6 +281,10 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         return result
 
     return graph.map(shape, dtype, element)
+
+
+def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return concat([unsqueeze(x, [axis]) for x in parts], axis)
 
 
 def depth_to_space(x: Tensor, block: int, *, depth_first: bool) -> Tensor:

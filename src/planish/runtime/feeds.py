@@ -12,7 +12,7 @@ import numpy as np
 from planish.backends.device import Device
 from planish.errors import InputError
 from planish.ir.dtypes import Array, Container
-from planish.ir.signature import Port, Source
+from planish.ir.signature import Port, Source, own_name
 
 
 def accept(feeds: Mapping[str, Any], source: Source, device: Device) -> dict[str, Any]:
@@ -21,6 +21,7 @@ def accept(feeds: Mapping[str, Any], source: Source, device: Device) -> dict[str
     if not isinstance(feeds, Mapping):
         raise InputError(f"inputs must be a dict from name to array, not {type(feeds).__name__}")
     if len(feeds) != len(ports) or not all(port.name in feeds for port in ports):
+        feeds = _by_own_names(feeds, ports + source.overridable)
         ports += tuple(port for port in source.overridable if port.name in feeds)
         feeds = {port.name: None for port in ports if _is_optional(port)} | dict(feeds)
         if feeds.keys() != {port.name for port in ports}:
@@ -29,6 +30,13 @@ def accept(feeds: Mapping[str, Any], source: Source, device: Device) -> dict[str
         port.name: (_contents if port.containers else _tensor)(feeds[port.name], port, device)
         for port in ports
     }
+
+
+def _by_own_names(feeds: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]:
+    renamed = {own_name(name, ports): fed for name, fed in feeds.items()}
+    if len(renamed) < len(feeds):
+        raise InputError(f"two of the names {list(feeds)} stand for one input")
+    return renamed
 
 
 def _is_optional(port: Port) -> bool:

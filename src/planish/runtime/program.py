@@ -16,7 +16,7 @@ from planish.ir.forms import Boxed, is_on_host
 from planish.ir.graph import Graph, Requirement
 from planish.ir.interpreter import sizes_of
 from planish.ir.requirements import check_requirements
-from planish.ir.signature import Port, Source
+from planish.ir.signature import Port, Source, own_name
 from planish.runtime.collector import collector_paused
 from planish.runtime.feeds import accept, check_shapes
 from planish.runtime.saving import save
@@ -105,7 +105,7 @@ class Program:
     ) -> dict[str, Any]:
         tensors = accept(feeds, self._source, self._device)
         for name in donate:
-            if name not in tensors:
+            if own_name(name, self.inputs) not in tensors:
                 raise InputError(f"donate names {name!r}, but the inputs are {list(tensors)}")
         shapes = None
         if len(tensors) == self._plain_input_count:

@@ -43,6 +43,7 @@ def store_port(port: Port) -> Document:
         "dtype": None if port.dtype is None else port.dtype.name,
         "shape": port.shape,
         "containers": [_CONTAINER_NAMES[container] for container in port.containers],
+        "alias": port.alias,
     }
 
 
@@ -52,6 +53,7 @@ def restore_port(port: Document) -> Port:
         None if port["dtype"] is None else dtype_named(port["dtype"]),
         None if port["shape"] is None else tuple(port["shape"]),
         tuple(_CONTAINERS[name] for name in port["containers"]),
+        port.get("alias"),
     )
 
 

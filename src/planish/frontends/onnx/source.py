@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from planish.errors import InputError, ModelError
+from planish.errors import ModelError
 from planish.frontends.onnx import operators, saved  # noqa: F401 - registers the decoders
 from planish.frontends.onnx.importer import Scope, present
 from planish.frontends.onnx.model import Model, load
@@ -21,8 +21,6 @@ class OnnxSource:
     def __init__(
         self, model: Any, shapes: Mapping[str, Sequence[int]], outputs: Sequence[str] | None
     ) -> None:
-        if isinstance(outputs, str) or (outputs is not None and not outputs):
-            raise InputError(f"outputs must be a list of names, not {outputs!r}")
         try:
             self._model = model if isinstance(model, Model) else load(model, outputs)
         except MemoryError as error:

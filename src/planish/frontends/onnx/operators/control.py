@@ -15,7 +15,7 @@ from planish.ir.dtypes import DType
 from planish.ir.forms import Boxed
 from planish.ops import containers, control, creation, views
 from planish.ops.builder import Tensor
-from planish.ops.checks import axis_of, only_size
+from planish.ops.checks import only_size
 
 
 @operator("If")
@@ -93,10 +93,12 @@ def scan(
 ) -> list[Tensor]:
     initial, scanned = _states_and_scanned(inputs, num_scan_inputs)
     ways = _ways(scanned, scan_input_axes, scan_input_directions)
-    scanned = [_directed(_moved(x, axis, 0), backwards) for x, axis, backwards in ways]
+    scanned = [_directed(views.move_axis(x, axis, 0), backwards) for x, axis, backwards in ways]
     carried, stacked = control.scan(initial, scanned, body)
     ways = _ways(stacked, scan_output_axes, scan_output_directions)
-    return carried + [_moved(_directed(x, backwards), 0, axis) for x, axis, backwards in ways]
+    return carried + [
+        views.move_axis(_directed(x, backwards), 0, axis) for x, axis, backwards in ways
+    ]
 
 
 @operator("Scan", since=8)
@@ -136,13 +138,6 @@ def _ways(
         raise ModelError(f"axes {axes} and directions {directions} for {len(tensors)} tensors")
     zeros = [0] * len(tensors)
     return list(zip(tensors, axes or zeros, directions or zeros, strict=True))
-
-
-def _moved(x: Tensor, source: int, target: int) -> Tensor:
-    source, target = axis_of(source, x.rank), axis_of(target, x.rank)
-    order = [axis for axis in range(x.rank) if axis != source]
-    order.insert(target, source)
-    return x if source == target else views.transpose(x, order)
 
 
 def _directed(x: Tensor, backwards: int) -> Tensor:

@@ -12,7 +12,7 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Operand
 from planish.ops import padding
 from planish.ops.builder import Tensor
-from planish.ops.checks import axes_of, choice, only_element, same_shape
+from planish.ops.checks import axes_of, one_of, only_element, same_shape
 from planish.ops.padding import Border
 
 
@@ -20,7 +20,8 @@ def _pad(x: Tensor, axes: Sequence[int], pads: Sequence[Dim], mode: str, fill: O
     if len(pads) != 2 * len(axes):
         raise ModelError(f"{len(pads)} pads for {len(axes)} axes")
     ends = {axis: (pads[k], pads[len(axes) + k]) for k, axis in enumerate(axes_of(axes, x.rank))}
-    return padding.pad(x, ends, choice("mode", mode, Border.__members__), fill)
+    one_of("mode", mode, "constant", "edge", "reflect", "wrap")
+    return padding.pad(x, ends, Border[mode], fill)
 
 
 @operator("Pad", since=2)

@@ -1,0 +1,67 @@
+"""A model as plain data: only the nodes that its outputs need, in an order that can run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from planish.frontends.scheduling import in_order
+from planish.ir.signature import Port
+
+
+class Use(NamedTuple):
+    """One output of a node, or a parameter."""
+
+    label: str
+    output: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    label: str
+    operator: str
+    inputs: Sequence[Use] = ()
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    """Numbers, strings, None, lists of those, and arrays."""
+    calls: Sequence[str] = ()
+    """The functions that its attributes name."""
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    parameters: Sequence[str]
+    nodes: Sequence[Node]
+    results: Sequence[Use]
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """`main` has a parameter for each input, and then for each that is overridable.
+
+    An overridable one is also a node, which gives its value when it is not fed.
+    """
+
+    inputs: Sequence[Port]
+    overridable: Sequence[Port]
+    outputs: Sequence[str]
+    main: Function
+    functions: Mapping[str, Function]
+
+
+def needed_nodes(
+    results: Sequence[Use], given: Container[str], define: Callable[[str], Node]
+) -> list[Node]:
+    """Return what the results need, in order. `define` is asked for no other node."""
+    nodes: dict[str, Node] = {}
+    pending = [use.label for use in results]
+    while pending:
+        label = pending.pop()
+        if label not in nodes and label not in given:
+            nodes[label] = define(label)
+            pending += [use.label for use in nodes[label].inputs]
+    needs = {
+        node: [nodes[use.label] for use in node.inputs if use.label in nodes]
+        for node in nodes.values()
+    }
+    return in_order([nodes[use.label] for use in results if use.label in nodes], needs)

@@ -1,0 +1,26 @@
+"""Tells which framework wrote a file."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+_GRAPH_DEF_STARTS = (b"\x0a", b"\x12", b"\x22")
+"""Its nodes, its functions or its versions. An ONNX model starts with a number instead."""
+
+
+def framework_of(model: str | os.PathLike[str]) -> str | None:
+    """Return "tensorflow" or "mxnet" for a path to a model of theirs."""
+    path = Path(os.fsdecode(model))
+    if path.name.endswith("-symbol.json") or path.suffix == ".params":
+        return "mxnet"
+    if path.name == "saved_model.pb" or path.suffix == ".pbtxt":
+        return "tensorflow"
+    with contextlib.suppress(OSError, ValueError):
+        if (path / "saved_model.pb").exists():
+            return "tensorflow"
+        if path.suffix == ".pb" and path.is_file():
+            with path.open("rb") as file:
+                return "tensorflow" if file.read(1) in _GRAPH_DEF_STARTS else None
+    return None

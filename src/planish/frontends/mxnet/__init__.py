@@ -1,0 +1,1 @@
+"""Reads symbols and their parameters, without MXNet."""

@@ -1,0 +1,1 @@
+"""Reads frozen graphs and SavedModels, without TensorFlow."""

@@ -1,0 +1,186 @@
+"""A GraphDef's nodes and functions, each decoded only if something needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from planish.errors import ModelError
+from planish.frontends.dataflow.model import Function, Node, Use, needed_nodes
+from planish.frontends.protobuf import text
+from planish.frontends.tensorflow.messages import DamagedError, Message
+from planish.frontends.tensorflow.registry import REGISTRY
+from planish.frontends.tensorflow.tensors import read_floats, read_shape, read_tensor, type_name
+
+_HINTS = frozenset(
+    [
+        *("config", "config_proto", "executor_type", "parallel_iterations", "output_shapes"),
+        *("use_cudnn_on_gpu", "grad_a", "grad_b", "grad_x", "grad_y", "validate_indices"),
+        *("dtype", "element_dtype", "shape_type", "index_type", "message", "N"),
+    ]
+)
+"""Attributes that change no result, or that say what the inputs show anyway."""
+
+_LIST, _STRING, _INT, _FLOAT, _BOOL, _TYPE, _SHAPE, _TENSOR, _FUNCTION = *range(1, 9), 10
+_FUNCTION_LIST = 9
+
+_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd")
+_WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign")
+
+
+@dataclass(frozen=True, eq=False)
+class NodeDef:
+    name: str
+    operator: str
+    inputs: Sequence[str]
+    after: Sequence[str]
+    """Its control edges."""
+    message: Message
+
+    @property
+    def sources(self) -> list[str]:
+        """The names of the nodes that it reads or follows."""
+        return [*(name.partition(":")[0] for name in self.inputs), *self.after]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        data = self.message.entries(5).get(name)
+        return default if data is None else _attribute(name, Message(data))
+
+
+def _node_def(message: Message) -> NodeDef:
+    edges = message.strings(3)
+    inputs = [name for name in edges if not name.startswith("^")]
+    after = [name[1:] for name in edges if name.startswith("^")]
+    return NodeDef(message.string(1), message.string(2), inputs, after, message)
+
+
+def _attribute(name: str, value: Message) -> Any:
+    if _LIST in value:
+        return _values(value.message(_LIST), _FUNCTION_LIST)
+    for single in _values(value, _FUNCTION):
+        return single
+    raise ModelError(f"attribute {name!r} has no value of a kind that is supported")
+
+
+def _values(value: Message, functions: int) -> list[Any]:
+    """A list and a single value number their fields alike, but for that of functions."""
+    return [
+        *value.strings(_STRING),
+        *value.ints(_INT),
+        *read_floats(value, _FLOAT).tolist(),
+        *map(bool, value.ints(_BOOL)),
+        *map(type_name, value.ints(_TYPE)),
+        *map(read_shape, value.messages(_SHAPE)),
+        *map(read_tensor, value.messages(_TENSOR)),
+        *(function.string(1) for function in value.messages(functions)),
+    ]
+
+
+class Body:
+    """The nodes of the graph, or of one function."""
+
+    def __init__(
+        self,
+        nodes: Sequence[Message],
+        library: Library,
+        parameters: Sequence[str] = (),
+        results: Sequence[str] = (),
+    ) -> None:
+        self.library, self.parameters, self.results = library, parameters, results
+        self.nodes: dict[str, NodeDef] = {}
+        for node in map(_node_def, nodes):
+            if not node.name or not node.operator:
+                raise DamagedError("a node has no name or no operator")
+            if self.nodes.setdefault(node.name, node) is not node:
+                raise ModelError(f"two nodes are named {node.name!r}")
+
+    def find(self, name: str) -> NodeDef:
+        if name not in self.nodes:
+            raise ModelError(f"{name!r} is used, but nothing defines it")
+        return self.nodes[name]
+
+    def use(self, reference: str) -> Use:
+        """Read "node", "node:number" or, in a function, "node:output:number"."""
+        name, *place = reference.split(":")
+        number = place.pop() if place and place[-1].isascii() and place[-1].isdigit() else "0"
+        outputs = REGISTRY.output_names.get(self.find(name).operator, ()) if place else ()
+        if len(place) > 1 or len(number) > 9 or (outputs and place[0] not in outputs):
+            raise ModelError(f"{reference!r} is not the name of a tensor")
+        return Use(name, int(number) + (outputs.index(place[0]) if outputs else 0))
+
+    def node(self, name: str) -> Node:
+        node = self.find(name)
+        inputs = [*map(self.use, node.inputs)]
+        if node.operator in self.library.definitions:
+            return Node(name, "PartitionedCall", inputs, {"f": node.operator}, [node.operator])
+        if node.operator not in REGISTRY.decoders:
+            return Node(name, node.operator, inputs)
+        try:
+            self._refuse_read_after_write(node)
+            return Node(name, node.operator, inputs, *_attributes_and_calls(node))
+        except ModelError as error:
+            raise type(error)(f"node {name!r} ({node.operator}): {error}") from None
+
+    def _refuse_read_after_write(self, node: NodeDef) -> None:
+        """Writes are pruned, which would change what such a node reads."""
+        for earlier in map(self.find, node.after if node.operator in _READS else ()):
+            if earlier.operator.startswith(_WRITES) and earlier.inputs[:1] == node.inputs[:1]:
+                raise ModelError(f"it reads what {earlier.name!r} writes; variables cannot change")
+
+
+def _attributes_and_calls(node: NodeDef) -> tuple[dict[str, Any], list[str]]:
+    attributes, calls = {}, []
+    for name, data in node.message.entries(5).items():
+        is_type = name[:1].isupper()
+        is_hint = is_type or name.startswith("_") or name in _HINTS
+        if REGISTRY.takes(node.operator, name) or not is_hint:
+            value = Message(data)
+            attributes[name] = _attribute(name, value)
+            functions = value.messages(_FUNCTION) + value.message(_LIST).messages(_FUNCTION_LIST)
+            calls += [function.string(1) for function in functions]
+    return attributes, calls
+
+
+class Library:
+    def __init__(self, message: Message) -> None:
+        self.definitions = {each.message(1).string(1): each for each in message.messages(1)}
+
+    def body(self, name: str) -> Body:
+        if name not in self.definitions:
+            raise ModelError(f"function {name!r} is called, but nothing defines it")
+        definition = self.definitions[name]
+        signature, returned = definition.message(1), definition.entries(4)
+        parameters, outputs = ([each.string(1) for each in signature.messages(n)] for n in (2, 3))
+        if not returned.keys() >= set(outputs):
+            raise DamagedError(f"function {name!r} does not return all its outputs")
+        results = [text(bytes(returned[output])) for output in outputs]
+        return Body(definition.messages(3), self, parameters, results)
+
+    def called_by(self, nodes: Sequence[Node]) -> Mapping[str, Function]:
+        """Return the functions that these nodes call, and those that the functions call."""
+        functions: dict[str, Function] = {}
+        pending = [name for node in nodes for name in node.calls]
+        while pending:
+            if (name := pending.pop()) not in functions:
+                body = self.body(name)
+                results = [*map(body.use, body.results)]
+                inner = needed_nodes(results, body.parameters, body.node)
+                functions[name] = Function(body.parameters, inner, results)
+                pending += [name for node in inner for name in node.calls]
+        return functions
+
+
+def read_graph(graph: Message) -> Body:
+    if 1 not in graph:
+        raise DamagedError("it has no nodes")
+    return Body(graph.messages(1), Library(graph.message(2)))
+
+
+def reachable(roots: Sequence[str], neighbours: Callable[[str], Sequence[str]]) -> set[str]:
+    found, pending = set(roots), list(roots)
+    while pending:
+        new = set(neighbours(pending.pop())) - found
+        found |= new
+        pending += new
+    return found

@@ -1,0 +1,13 @@
+"""Importing this registers every decoder."""
+
+from planish.frontends.tensorflow.operators import (  # noqa: F401
+    arithmetic,
+    control,
+    creation,
+    images,
+    indexing,
+    layers,
+    lists,
+    reduction,
+    views,
+)

@@ -1,0 +1,74 @@
+"""Constants, shapes, and tensors that are made from sizes."""
+
+from __future__ import annotations
+
+from planish.frontends.dataflow.importer import Scope
+from planish.frontends.tensorflow.registry import family, operator
+from planish.frontends.tensorflow.tensors import dtype_named
+from planish.ir import expr
+from planish.ir.dtypes import Array, DType
+from planish.ops import creation, elementwise, padding
+from planish.ops.builder import Tensor
+from planish.ops.checks import only_element, only_size, require_rank
+
+
+@operator("Const")
+def const(*, value: Array, scope: Scope) -> Tensor:
+    if value.size > 1 and not any(value.strides):
+        return elementwise.broadcast_to(scope.graph.constant(value.flat[0]), value.shape)
+    return scope.graph.constant(value, name=scope.graph.origin)
+
+
+@operator("Shape", "VariableShape")
+def shape(x: Tensor, *, out_type: str = "int32") -> Tensor:
+    return creation.vector(x.graph, x.shape, dtype_named(out_type))
+
+
+@operator("ShapeN")
+def shapes(*tensors: Tensor, out_type: str = "int32") -> list[Tensor]:
+    return [shape(x, out_type=out_type) for x in tensors]
+
+
+@operator("Size")
+def size(x: Tensor, *, out_type: str = "int32") -> Tensor:
+    return creation.full(x.graph, (), dtype_named(out_type), x.size)
+
+
+@operator("Rank")
+def rank(x: Tensor) -> Tensor:
+    return x.graph.constant(x.rank, DType.int32)
+
+
+@operator("BroadcastArgs")
+def broadcast_args(a: Tensor, b: Tensor) -> Tensor:
+    sizes = elementwise.broadcast_shapes(a.graph, a.graph.sizes(a), a.graph.sizes(b))
+    return creation.vector(a.graph, sizes, a.dtype)
+
+
+@operator("Fill")
+def fill(sizes: Tensor, value: Tensor) -> Tensor:
+    return creation.full(value.graph, value.graph.sizes(sizes), value.dtype, only_element(value))
+
+
+@family({"ZerosLike": 0, "OnesLike": 1})
+def full_like(value: int, x: Tensor) -> Tensor:
+    return creation.full(x.graph, x.shape, x.dtype, value)
+
+
+operator("Range")(creation.arange)
+
+
+@operator("OneHot")
+def one_hot(indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = -1) -> Tensor:
+    return creation.one_hot(indices, only_size(depth), axis, off, on)
+
+
+@operator("MatrixBandPart")
+def matrix_band_part(x: Tensor, below: Tensor, above: Tensor) -> Tensor:
+    """A negative count of diagonals keeps them all."""
+    require_rank(x, 2)
+    for count, upper in ((below, True), (above, False)):
+        kept = expr.cast(only_element(count), DType.int64)
+        kept = expr.select(kept < 0, x.shape[-2 if upper else -1], kept)
+        x = padding.triangle(x, -kept if upper else kept, upper=upper)
+    return x

@@ -1,0 +1,110 @@
+"""Files that TensorFlow wrote, and what it computed from them: see make_data.py."""
+
+import contextlib
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.recorded import assert_repeats, damaged, read_calls
+
+import planish
+from planish import PlanishError
+from planish.frontends import read
+from planish.ir.assumptions import NeedsExampleError
+from planish.ir.graph import ReadSizes
+
+DATA = Path(__file__).with_name("data")
+CALLS = read_calls(DATA / "expected.npz")
+IMAGE = np.zeros((1, 4, 4, 4), np.float32)
+
+
+@pytest.mark.parametrize("case", CALLS)
+def test_results_match_tensorflow(case):
+    name, _, part = case.partition("/")
+    outputs = list(CALLS[case][0][1]) if part else None
+    assert_repeats(planish.compile(DATA / name, outputs=outputs), CALLS[case])
+
+
+@pytest.mark.parametrize("name", ["frozen.pb", "keras_3_text"])
+def test_a_saved_program_needs_no_model(name, tmp_path):
+    planish.compile(DATA / name).save(tmp_path / "saved.planish")
+    assert_repeats(planish.load(tmp_path / "saved.planish"), CALLS[name])
+    assert_repeats(planish.compile(tmp_path / "saved.planish"), CALLS[name][:1])
+
+
+def test_names_may_end_in_zero():
+    feeds, expected = CALLS["frozen.pb"][0]
+    program = planish.compile(DATA / "frozen.pb", shapes={"ids:0": (2, 3)}, outputs=["best:0"])
+    assert [(port.name, port.shape) for port in program.inputs] == [("ids", (2, 3))]
+    assert_repeats(program, [({"ids:0": feeds["ids"]}, {"best:0": expected["best"]})])
+    with pytest.raises(PlanishError, match="stand for one input"):
+        program.run({**feeds, "ids:0": feeds["ids"]})
+
+
+def test_a_saved_model_gives_keys_and_tensors():
+    feeds, expected = CALLS["version_1"][0]
+    program = planish.compile(DATA / "version_1/saved_model.pb", outputs=["logits:0", "classes"])
+    wanted = {"logits:0": expected["scores"], "classes": expected["classes"]}
+    assert_repeats(program, [(feeds, wanted)])
+
+
+def test_arithmetic_on_int32_sizes_is_done_while_compiling():
+    outputs = list(CALLS["operators.pb/sizes"][0][1])[4:8]
+    graph, _ = read(DATA / "operators.pb", None, outputs).build(None)
+    assert not any(isinstance(node, ReadSizes) for node in graph.nodes)
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "message"),
+    [
+        ("refused.pb", "gammas", "Lgamma: node 'gammas'"),
+        ("refused.pb", "gammas", "Digamma: node 'Digamma' of function"),
+        ("refused.pb", "across_channels", r"'across_channels' \(MaxPool\): ksize \[1, 1, 1, 2\]"),
+        ("refused.pb", "complex", "complex64 is not supported"),
+        ("refused.pb", "absent", "no tensor named 'absent'"),
+        ("refused.pb", "gathered:1", "output 1 of 'gathered'"),
+        ("not_frozen.pb", None, "not frozen"),
+        ("counter", None, "variables cannot change"),
+    ],
+)
+def test_errors_name_their_cause(name, output, message):
+    with pytest.raises(PlanishError, match=message):
+        planish.compile(DATA / name, outputs=output and [output])
+
+
+def test_a_negative_index_does_not_wrap():
+    program = planish.compile(DATA / "refused.pb", outputs=["gathered"])
+    with pytest.raises(PlanishError, match="out of range"):
+        program.run({"x": IMAGE, "at": np.int32(-1)})
+
+
+@pytest.mark.parametrize(
+    "file",
+    ["saved_model.pb", "variables/variables.index", "variables/variables.data-00000-of-00001"],
+)
+def test_a_truncated_or_missing_file_is_named(file, tmp_path):
+    folder = shutil.copytree(DATA / "version_1", tmp_path / "model")
+    (folder / file).write_bytes((folder / file).read_bytes()[:50])
+    with pytest.raises(PlanishError, match=r"model.*truncated"):
+        planish.compile(folder)
+    (folder / file).unlink()
+    with pytest.raises(PlanishError, match=r"cannot read|not a regular file"):
+        planish.compile(folder)
+
+
+@pytest.mark.parametrize(
+    "file", ["keras_frozen.pb", "version_1/saved_model.pb", "version_1/variables/variables.index"]
+)
+def test_damage_raises_only_planish_errors(file, tmp_path):
+    folder = shutil.copytree(DATA, tmp_path / "data")
+    original, refused = (DATA / file).read_bytes(), 0
+    for seed in range(80):
+        (folder / file).write_bytes(damaged(original, random.Random(seed)))
+        try:
+            with contextlib.suppress(NeedsExampleError):
+                read(folder / file.partition("/")[0], None, None).build(None)
+        except PlanishError:
+            refused += 1
+    assert refused > 20
