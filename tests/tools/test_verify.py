@@ -1,7 +1,9 @@
 import os
+import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -125,7 +127,7 @@ def test_a_reference_that_cannot_run_is_not_a_mismatch(cli, save, break_onnxrunt
 def test_an_engine_of_another_format_says_so(cli, save, reference):
     outcome = cli("verify", save(RELU), "--against", reference)
     assert outcome.status == 3
-    assert f"{reference} cannot run this model" in outcome.err
+    assert re.search(f"{reference} (cannot run|could not run|is not installed)", outcome.err)
 
 
 def test_a_saved_program_is_checked_against_float64(cli, network):
@@ -155,3 +157,13 @@ def test_it_works_on_one_core_and_is_quiet_in_a_pipe(network):
         preexec_fn=lambda: os.sched_setaffinity(0, {core}),
     )
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["tensorflow/data/keras_3_image"], ["mxnet/data/lstm-symbol.json", "--shape", "data=2,5,4"]],
+)
+def test_other_frameworks_have_a_reference(cli, arguments):
+    model = Path(__file__).parents[1] / "frontends" / arguments[0]
+    outcome = cli("verify", model, *arguments[1:])
+    assert (outcome.status, "match:" in outcome.out) == (0, True)

@@ -6,6 +6,8 @@ import contextlib
 import os
 from pathlib import Path
 
+SAVED_MODEL = "saved_model.pb"
+
 _GRAPH_DEF_STARTS = (b"\x0a", b"\x12", b"\x22")
 """Its nodes, its functions or its versions. An ONNX model starts with a number instead."""
 
@@ -15,10 +17,10 @@ def framework_of(model: str | os.PathLike[str]) -> str | None:
     path = Path(os.fsdecode(model))
     if path.name.endswith("-symbol.json") or path.suffix == ".params":
         return "mxnet"
-    if path.name == "saved_model.pb" or path.suffix == ".pbtxt":
+    if path.name == SAVED_MODEL or path.suffix == ".pbtxt":
         return "tensorflow"
     with contextlib.suppress(OSError, ValueError):
-        if (path / "saved_model.pb").exists():
+        if (path / SAVED_MODEL).exists():
             return "tensorflow"
         if path.suffix == ".pb" and path.is_file():
             with path.open("rb") as file:

@@ -1,10 +1,12 @@
 """Which release of a package is installed."""
 
+import contextlib
+
 
 def version_of(package: str) -> str:
     from importlib import metadata  # Slow to import, and most commands never ask.
 
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "unknown"
+    for distribution in (package, f"{package}-cpu"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.version(distribution)
+    return "unknown"

@@ -11,6 +11,7 @@ from pathlib import Path
 from planish.errors import InputError, ModelError
 from planish.frontends.dataflow.model import Function, Model, Node, Use, needed_nodes
 from planish.frontends.files import Files
+from planish.frontends.formats import SAVED_MODEL
 from planish.frontends.limits import check_part_count, check_size
 from planish.frontends.tensorflow.checkpoints import Checkpoint, restored_keys
 from planish.frontends.tensorflow.graphs import Body, NodeDef, reachable, read_graph
@@ -19,8 +20,6 @@ from planish.frontends.tensorflow.registry import REGISTRY
 from planish.frontends.tensorflow.tensors import dtype_named, read_shape, type_name
 from planish.ir.dtypes import Array
 from planish.ir.signature import Port
-
-SAVED_MODEL = "saved_model.pb"
 
 _VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 _EFFECTS = (

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from planish.errors import InputError, PlanishError
 from planish.frontends import read
+from planish.frontends.formats import framework_of
 from planish.saved.archive import is_archive
 from planish.tools import options
 from planish.tools.accuracy import report
@@ -43,7 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--against",
         choices=["onnxruntime", "torch", "tensorflow", "float64"],
         help="the reference; float64 is planish's own evaluator in double precision "
-        "(default: onnxruntime if it is installed, else float64)",
+        "(default: the format's own engine if it is installed, else float64)",
     )
     parser.add_argument(
         "--rtol",
@@ -132,6 +133,9 @@ def _locate(
 
     if is_archive(arguments.model):
         _say(["To find the first node that diverges, verify the model that this was saved from."])
+        return
+    if framework_of(arguments.model):
+        _say(["The first node that diverges is looked for only in ONNX models."])
         return
     search = Search(trial, reference, tolerance)
     with busy("searching"):

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from planish.backends.cpu.cores import usable_cores
+from planish.frontends.formats import framework_of
 from planish.saved.archive import is_archive
 from planish.tools.engines.job import EngineError, Feeds, Job, Result, Session
+from planish.tools.engines.tensorflow import open_tensorflow
 from planish.tools.programs import open_program
 
 
@@ -97,12 +99,15 @@ ENGINES = {
     "float64": Engine("planish", _float64),
     "onnxruntime": Engine("onnxruntime", _onnxruntime, has_optimiser=True),
     "openvino": Engine("openvino", _openvino),
+    "tensorflow": Engine("tensorflow", open_tensorflow),
 }
 
-OTHER_FORMATS = {"torch": ".pt2 files", "tensorflow": "TensorFlow graphs and SavedModels"}
+OTHER_FORMATS = {"torch": ".pt2 files"}
 """Engines that run only formats which planish cannot read."""
 
 
 def usual_reference(model: str) -> str:
+    if framework := framework_of(model):
+        return framework if framework in ENGINES and ENGINES[framework].is_installed else "float64"
     can_run = ENGINES["onnxruntime"].is_installed and not is_archive(model)
     return "onnxruntime" if can_run else "float64"
