@@ -19,6 +19,8 @@ if TYPE_CHECKING:
         SessionOptions,
         get_available_providers,
     )
+    from planish.integrations.torch.frozen import refresh
+    from planish.integrations.torch.pipelines import accelerate
     from planish.loader import load
     from planish.runtime.program import Program
 
@@ -29,10 +31,12 @@ __all__ = [
     "PlanishError",
     "Program",
     "SessionOptions",
+    "accelerate",
     "backend",
     "compile",
     "get_available_providers",
     "load",
+    "refresh",
     "register_operator",
 ]
 
@@ -44,6 +48,8 @@ _HOMES = {
     "SessionOptions": "planish.integrations.onnxruntime",
     "get_available_providers": "planish.integrations.onnxruntime",
     "register_operator": "planish.frontends.onnx.custom",
+    "accelerate": "planish.integrations.torch.pipelines",
+    "refresh": "planish.integrations.torch.frozen",
     "Program": "planish.runtime.program",
     "compile": "planish.compiler",
     "load": "planish.loader",

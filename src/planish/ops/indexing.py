@@ -11,6 +11,7 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Fault
 from planish.ops.builder import Tensor
 from planish.ops.checks import axes_of, axis_of, require_rank, same_shape
+from planish.ops.elementwise import broadcast_index, broadcast_shapes
 from planish.ops.views import with_item
 
 Locate = Callable[..., Sequence["Dim | Expr"]]
@@ -45,28 +46,32 @@ def load_or_zero(x: Tensor, index: Sequence[Dim | Expr], *, from_end: bool = Tru
     return expr.branch(ok, x[resolved], 0)
 
 
-def gather(x: Tensor, indices: Tensor, axis: int, *, or_zero: bool = False) -> Tensor:
+def gather(
+    x: Tensor, indices: Tensor, axis: int, *, or_zero: bool = False, from_end: bool = True
+) -> Tensor:
     """Replace one axis of `x` by the axes of `indices`. With `or_zero`, a bad index is no error."""
     axis = axis_of(axis, x.rank)
     end = axis + indices.rank
-    position = None if or_zero else _evenly_spaced(indices, x.shape[axis])
+    position = None if or_zero else _evenly_spaced(indices, x.shape[axis], from_end)
 
     def element(*index: Dim) -> Expr:
         if position is None:
             load = load_or_zero if or_zero else checked_load
-            return load(x, [*index[:axis], indices[index[axis:end]], *index[end:]])
+            return load(
+                x, [*index[:axis], indices[index[axis:end]], *index[end:]], from_end=from_end
+            )
         return x[*index[:axis], position(index[axis:end]), *index[end:]]
 
     return x.graph.map((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype, element)
 
 
-def _evenly_spaced(indices: Tensor, size: Dim) -> Callable[[Shape], Dim] | None:
+def _evenly_spaced(indices: Tensor, size: Dim, from_end: bool) -> Callable[[Shape], Dim] | None:
     """Return the indices as a formula if they are known and have one, so that they make a view."""
     graph = indices.graph
     known = graph.known_sizes(indices)
     if not known or not all(isinstance(i, int) or graph.presume_at_most(0, i) for i in known):
         return None
-    positions = [i + size if isinstance(i, int) and i < 0 else i for i in known]
+    positions = [i + size if from_end and isinstance(i, int) and i < 0 else i for i in known]
     first, step = positions[0], positions[:2][-1] - positions[0]
     if any(at != first + step * k for k, at in enumerate(positions)):
         return None
@@ -129,6 +134,25 @@ def by_tuples(x: Tensor, indices: Tensor, batch_rank: int = 0) -> tuple[Shape, L
         return [*index[:batch_rank], *chosen, *index[outer:]]
 
     return (*indices.shape[:outer], *x.shape[batch_rank + length :]), locate
+
+
+def by_arrays(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Shape, Locate]:
+    """Return the shape of NumPy's `x[indices]`, None being `:`, and where each element of it is."""
+    given = {axis: each for axis, each in enumerate(indices) if each is not None}
+    require_rank(x, len(indices))
+    common = broadcast_shapes(x.graph, *(each.shape for each in given.values()))
+    kept = [axis for axis in range(x.rank) if axis not in given]
+    start = min(given) if max(given) - min(given) < len(given) else 0
+    end = start + len(common)
+
+    def locate(*index: Dim) -> list[Dim | Expr]:
+        place: dict[int, Dim | Expr] = dict(zip(kept, (*index[:start], *index[end:]), strict=True))
+        for axis, each in given.items():
+            place[axis] = each[broadcast_index(x.graph, each.shape, index[start:end], common)]
+        return [place[axis] for axis in range(x.rank)]
+
+    sizes = [x.shape[axis] for axis in kept]
+    return (*sizes[:start], *common, *sizes[start:]), locate
 
 
 def reverse_sequences(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int) -> Tensor:

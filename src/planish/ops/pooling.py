@@ -61,6 +61,31 @@ def average_pool(x: Tensor, windows: Sequence[Window], *, count_padding: bool) -
     return pointwise(lambda a, b: a / b, total, divisors, dtype=x.dtype)
 
 
+def adaptive_average_pool(x: Tensor, sizes: Sequence[Dim]) -> Tensor:
+    """Average over so many windows along each axis, which share it as evenly as they can."""
+    require_rank(x, len(sizes) + 2, len(sizes) + 2)
+    lengths = x.shape[2:]
+    quotients = list(map(dims.divide, lengths, sizes))
+    longest = [
+        whole if rest == 0 else dims.ceildiv(length, size) + 1
+        for (whole, rest), length, size in zip(quotients, lengths, sizes, strict=True)
+    ]
+
+    def element(item: Dim, channel: Dim, *position: Dim) -> Expr:
+        axes = list(zip(position, lengths, sizes, strict=True))
+        starts = [dims.floordiv(i * length, size) for i, length, size in axes]
+        ends = [dims.ceildiv((i + 1) * length, size) for i, length, size in axes]
+        counts = [end - start for start, end in zip(starts, ends, strict=True)]
+
+        def term(*tap: Dim) -> Expr:
+            source = (start + i for start, i in zip(starts, tap, strict=True))
+            return expr.branch(expr.in_range(tap, counts), x[item, channel, *source], 0)
+
+        return reductions.reduce(Op.add, longest, term) / dims.product(counts)
+
+    return x.graph.map((*x.shape[:2], *as_shape(x.graph, sizes)), float_dtype(x), element)
+
+
 def max_pool_indices(
     x: Tensor, largest: Tensor, windows: Sequence[Window], *, column_major: bool = False
 ) -> Tensor:

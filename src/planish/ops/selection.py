@@ -10,10 +10,10 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
-from planish.ops.checks import axis_of, require_rank
-from planish.ops.creation import full, pick
-from planish.ops.elementwise import cast, same_value
-from planish.ops.indexing import gather
+from planish.ops.checks import axis_of, common_dtype, require_rank
+from planish.ops.creation import full, pick, vector
+from planish.ops.elementwise import broadcast_shapes, broadcast_to, cast, same_value
+from planish.ops.indexing import checked_load, gather
 from planish.ops.ordering import argsort
 from planish.ops.scans import cumulative
 from planish.ops.scatter import scatter
@@ -51,6 +51,37 @@ def compress(x: Tensor, condition: Tensor, axis: int) -> Tensor:
     """Keep the slices along `axis` for which a vector, which may be shorter, is true."""
     require_rank(condition, 1, 1)
     return gather(x, true_positions(condition), axis)
+
+
+def spread_into(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """Replace the elements of `x` where `mask` holds by those of `source`, in row-major order."""
+    shape = broadcast_shapes(x.graph, x.shape, mask.shape)
+    x, mask, source = broadcast_to(x, shape), broadcast_to(mask, shape), reshape(source, [-1])
+    running = cumulative(Op.add, cast(reshape(mask, [mask.size]), DType.int64), 0)
+
+    def element(*index: Dim) -> Expr:
+        taken = checked_load(source, [running[dims.flatten(index, shape)] - 1])
+        return expr.branch(mask[index], taken, x[index])
+
+    return x.graph.map(shape, common_dtype(x, source), element)
+
+
+def repeated_positions(counts: Tensor) -> Tensor:
+    """Return each position of a vector as often as its element says."""
+    require_rank(counts, 1, 1)
+    graph, counts = counts.graph, cast(counts, DType.int64)
+    ends = cumulative(Op.add, counts, 0)
+    least = reductions.reduce(Op.min, counts.shape, lambda i: counts[i])
+    total, fewest = graph.sizes(vector(graph, [ends.padded([ends.size - 1]), least]))
+    graph.require(expr.at_most(0, fewest), "cannot repeat an element {} times", fewest)
+    passed = scatter(
+        full(graph, [total], DType.int64, 0),
+        full(graph, counts.shape, DType.int64, 1),
+        lambda i: [ends[i]],
+        Op.add,
+        only=lambda i: ends[i] < total,
+    )
+    return cumulative(Op.add, passed, 0)
 
 
 class Unique(NamedTuple):

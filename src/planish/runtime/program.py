@@ -12,6 +12,7 @@ from planish.backends.device import Device
 from planish.errors import ExecutionError, InputError
 from planish.ir.assumptions import NeedsExampleError
 from planish.ir.dims import Symbol
+from planish.ir.dtypes import Array
 from planish.ir.forms import Boxed, is_on_host
 from planish.ir.graph import Graph, Requirement
 from planish.ir.interpreter import sizes_of
@@ -99,6 +100,11 @@ class Program:
     def _compile_for(self, feeds: Mapping[str, Any]) -> None:
         """Compile what a run on these inputs would, without running."""
         self._match(accept(feeds, self._source, self._device))
+
+    def _with_weights(self, source: Source, arrays: Mapping[str, Array]) -> Program:
+        """Return a program, with no new code, for a source that differs only in these weights."""
+        variants = [variant.with_weights(arrays) for variant in self._variants]
+        return Program(source, self._device, self._optimise, variants)
 
     def _run_checked(
         self, feeds: Mapping[str, Any], donate: Collection[str], key: object

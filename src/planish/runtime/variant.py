@@ -56,7 +56,6 @@ class Variant:
         progress.report("generating kernels")
         code = dict(zip(segments, device.compile(segments), strict=True))
         progress.report("preparing weights")
-        used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
         known = {
             id(x): x
             for other in others
@@ -64,8 +63,16 @@ class Variant:
             if value.dtype is not DType.string
         }
         preparing = {piece: code[piece] for piece in pieces}
-        weights = prepare(graph.constants, used, preparing, device, known.values())
+        weights = prepare(graph.constants, _used(graph), preparing, device, known.values())
         return Variant(graph, assumptions, device, code, weights)
+
+    def with_weights(self, arrays: Mapping[str, Array]) -> Variant:
+        """Return the same code with other values for some weights, given by name."""
+        constants = {value: arrays.get(value.name, x) for value, x in self.graph.constants.items()}
+        graph = replace(self.graph, constants=constants)
+        preparing = {segment: code for segment, code in self.code.items() if segment.prepares}
+        weights = prepare(constants, _used(graph), preparing, self.device, ())
+        return Variant(graph, self.assumptions, self.device, self.code, weights)
 
     def run(
         self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], undecided: Sequence[Requirement]
@@ -109,6 +116,10 @@ def segments_of(graph: Graph) -> Iterator[Segment]:
         node.with_graphs(lambda inner: nested.append(inner) or inner)  # type: ignore[func-returns-value]
         for inner in nested:
             yield from segments_of(inner)
+
+
+def _used(graph: Graph) -> set[Value]:
+    return {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
 
 
 def _prepares(node: Node) -> bool:

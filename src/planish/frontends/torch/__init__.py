@@ -1,0 +1,1 @@
+"""Reads PyTorch's graphs of functional ATen operators."""

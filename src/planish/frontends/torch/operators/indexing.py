@@ -1,0 +1,195 @@
+"""Reading and writing at indices that are data. Only `x[i]` lets an index count from the end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from planish.errors import ModelError
+from planish.frontends.torch.registry import Argument, Call, reads, with_axis
+from planish.ir import dims, expr, reductions, scalar
+from planish.ir.dims import Dim
+from planish.ir.dtypes import DType
+from planish.ir.expr import Expr
+from planish.ir.scalar import Op
+from planish.ops import indexing, selection, views
+from planish.ops.builder import Tensor
+from planish.ops.checks import choice, same_shape
+from planish.ops.creation import full
+from planish.ops.elementwise import apply, broadcast_to, cast, pointwise, where
+from planish.ops.indexing import Locate, checked_load
+from planish.ops.scatter import scatter
+
+_COMBINERS = {"sum": Op.add, "mean": Op.add, "prod": Op.mul, "amax": Op.max, "amin": Op.min}
+
+
+@reads("embedding")
+def embedding(_: Call, table: Tensor, indices: Tensor, *_for_training: object) -> Tensor:
+    return indexing.gather(table, indices, 0, from_end=False)
+
+
+@reads("index_select.default")
+def index_select(_: Call, x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    return indexing.gather(with_axis(x), with_axis(indices), axis, from_end=False)
+
+
+@reads("gather.default")
+def gather(call: Call, x: Tensor, axis: int, indices: Tensor, sparse_grad: bool = False) -> Tensor:
+    x = with_axis(x)
+    shape, locate = indexing.along_axis(x, with_axis(indices), axis)
+    return call.graph.map(shape, x.dtype, lambda *i: checked_load(x, locate(*i), from_end=False))
+
+
+def _is_mask(x: Tensor | None) -> bool:
+    return x is not None and x.dtype in (DType.bool, DType.uint8)
+
+
+def _without_masks(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """A mask stands for the indices of its true elements, one for each of its axes."""
+    result: list[Tensor | None] = []
+    for each in indices:
+        if each is None or not _is_mask(each):
+            result.append(each)
+            continue
+        covered = x.shape[len(result) : len(result) + each.rank]
+        same_shape(x.graph, each.shape, covered, "the shapes of a mask and of what it selects from")
+        rows = views.split(selection.nonzero(each), 0, [1] * each.rank)
+        result += [views.squeeze(row, [0]) for row in rows]
+    return result
+
+
+@reads("index.Tensor", "_unsafe_index.Tensor")
+def index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    shape, locate = indexing.by_arrays(x, _without_masks(x, indices))
+    return call.graph.map(shape, x.dtype, lambda *i: checked_load(x, locate(*i)))
+
+
+@reads("index_put", "_unsafe_index_put")
+def index_put(
+    _: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    values, mask = cast(values, x.dtype), indices[0]
+    if mask is not None and _is_mask(mask) and len(indices) == 1 and values.size == 1:
+        mask = views.unsqueeze(cast(mask, DType.bool), range(mask.rank, x.rank))
+        new = views.reshape(values, [])
+        add = Op.or_ if x.dtype is DType.bool else Op.add
+        return where(mask, apply(add, x, new) if accumulate else new, x)
+    shape, locate = indexing.by_arrays(x, _without_masks(x, indices))
+    values = views.squeeze(values, range(max(values.rank - len(shape), 0)))
+    return scatter(x, broadcast_to(values, shape), locate, Op.add if accumulate else None)
+
+
+def _updates(
+    call: Call, x: Tensor, axis: int, indices: Tensor, source: Argument
+) -> tuple[Tensor, Locate]:
+    """A source may be larger than the indices."""
+    shape, locate = indexing.along_axis(x, with_axis(indices), axis)
+    source = call.tensor(source, x.dtype)
+    if not source.rank:
+        return broadcast_to(source, shape), locate
+    fits = expr.all_of([*map(expr.at_most, shape, source.shape)])
+    call.graph.require(fits, "indices of shape {} exceed a source of {}", shape, source.shape)
+    return views.strided(source, {axis: (0, size, 1) for axis, size in enumerate(shape)}), locate
+
+
+@reads("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
+def scatter_along(
+    call: Call, x: Tensor, axis: int, indices: Tensor, source: Argument, reduce: str | None = None
+) -> Tensor:
+    if indices.size == 0:
+        return x
+    op = choice("reduce", reduce, {None: None, "add": Op.add, "multiply": Op.mul})
+    x = with_axis(x)
+    return scatter(x, *_updates(call, x, axis, indices, source), op, from_end=False)
+
+
+@reads("scatter_add.default")
+def scatter_add(call: Call, x: Tensor, axis: int, indices: Tensor, source: Tensor) -> Tensor:
+    return scatter_along(call, x, axis, indices, source, "add")
+
+
+@reads("scatter_reduce.two")
+def scatter_reduce(
+    call: Call,
+    x: Tensor,
+    axis: int,
+    indices: Tensor,
+    source: Tensor,
+    reduce: str,
+    include_self: bool = True,
+) -> Tensor:
+    if indices.size == 0:
+        return x
+    x = with_axis(x)
+    return _combined(x, *_updates(call, x, axis, indices, source), reduce, include_self)
+
+
+def _combined(x: Tensor, updates: Tensor, locate: Locate, how: str, include_self: bool) -> Tensor:
+    graph, op = x.graph, choice("reduce", how, _COMBINERS)
+    ones = full(graph, updates.shape, DType.int64, 1)
+    counts = scatter(full(graph, x.shape, DType.int64, 0), ones, locate, Op.add, from_end=False)
+    if not include_self:
+        neutral = scalar.identity(op, x.dtype)
+        x = pointwise(lambda a, n: expr.select(n > 0, neutral, a), x, counts, dtype=x.dtype)
+    result = scatter(x, updates, locate, op, from_end=False)
+    if how != "mean":
+        return result
+
+    def mean(total: Expr, count: Expr) -> Expr:
+        count = expr.cast(expr.maximum(count + int(include_self), 1), total.dtype)
+        rounds_up = expr.FALSE if x.dtype.is_float else expr.apply(Op.rem, total, count) < 0
+        return total / count - expr.cast(rounds_up, total.dtype)
+
+    return pointwise(mean, result, counts, dtype=x.dtype)
+
+
+@reads("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    call: Call,
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    _scale_gradients: bool = False,
+    mode: int = 0,
+    _sparse: bool = False,
+    weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_index: int = -1,
+) -> list[Tensor]:
+    if indices.rank != 1:
+        raise ModelError("the indices must be a vector")
+    graph, count = call.graph, offsets.size - include_last_offset
+    rows = embedding(call, table, indices)
+    if weights is not None:
+        rows = apply(Op.mul, rows, views.unsqueeze(weights, [1]))
+
+    def bag(at: Dim) -> Expr:
+        """Padding goes to one more bag, which is dropped."""
+        started = reductions.reduce(
+            Op.add, offsets.shape, lambda k: expr.cast(offsets[k] <= at, DType.int64)
+        )
+        return expr.select(expr.equal(indices[at], padding_index), count, started - 1)
+
+    bags = graph.map(indices.shape, DType.int64, bag)
+    zeros = full(graph, [count + 1, table.shape[1]], table.dtype, 0)
+    how = choice("mode", mode, {0: "sum", 1: "mean", 2: "amax"})
+    filled = _combined(zeros, rows, lambda at, column: [bags[at], column], how, include_self=False)
+    return [views.strided(filled, {0: (0, count, 1)})]
+
+
+@reads("masked_scatter")
+def masked_scatter(_: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    return selection.spread_into(x, mask, source)
+
+
+@reads("nonzero")
+def nonzero(_: Call, x: Tensor) -> Tensor:
+    return views.transpose(selection.nonzero(x), [1, 0])
+
+
+@reads("repeat_interleave.Tensor")
+def repeated_positions(call: Call, counts: Tensor, output_size: Dim | None = None) -> Tensor:
+    positions = selection.repeated_positions(counts)
+    if output_size is None:
+        return positions
+    same_shape(call.graph, positions.shape, [output_size], "output_size and the sum of repeats")
+    return views.strided(positions, {0: (0, dims.maximum(output_size, 0), 1)})

@@ -1,0 +1,113 @@
+"""A run of nodes in a graph that PyTorch traced, as a source of graphs.
+
+Tensors come in and go out with their axes in the order in which memory holds them, so that a
+transposed or channels-last one is not copied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from planish.frontends.torch.reader import read_nodes
+from planish.frontends.torch.tensors import declared_size, dtype_of, inverse, memory_order
+from planish.ir.assumptions import Assumptions
+from planish.ir.dtypes import Array
+from planish.ir.graph import Graph
+from planish.ir.signature import Port
+from planish.ops.builder import Builder, Tensor
+from planish.ops.inputs import declare_inputs
+from planish.ops.views import transpose
+
+
+class TensorInput:
+    def __init__(self, node: Any) -> None:
+        traced = node.meta["val"]
+        self._order = memory_order(traced)
+        self._is_permuted = self._order != sorted(self._order)
+        shape = tuple(declared_size(traced.shape[axis]) for axis in self._order)
+        self.port = Port(node.name, dtype_of(traced.dtype).numpy, shape)
+
+    def feed(self, tensor: Any) -> Any:
+        return tensor.permute(self._order) if self._is_permuted else tensor
+
+    def read(self, fed: Tensor) -> Any:
+        return transpose(fed, inverse(self._order)) if self._is_permuted else fed
+
+
+class IntegerInput:
+    """An integer travels as the shape of an empty array, so that it is a size like any other."""
+
+    def __init__(self, node: Any) -> None:
+        traced = node.meta["val"]
+        size = declared_size(traced)
+        self._known = size if isinstance(size, int) else None
+        is_signed = self._known is None and not traced.node.expr.is_nonnegative
+        shape = (None, None) if is_signed else (size if self._known is None else None, 0)
+        self.port = Port(node.name, np.dtype(np.uint8), (*shape, 0))
+
+    def feed(self, number: int) -> Array:
+        below_zero = max(-number, 0) if self._known is None else 0
+        return np.empty((max(number, 0), below_zero, 0), np.uint8)
+
+    def read(self, fed: Tensor) -> Any:
+        return fed.shape[0] - fed.shape[1] if self._known is None else self._known
+
+
+class ScalarInput:
+    def __init__(self, node: Any) -> None:
+        is_bool = isinstance(node.meta["val"], bool | torch.SymBool)
+        self.port = Port(node.name, np.dtype(bool if is_bool else float), ())
+
+    def feed(self, number: float) -> Array:
+        return np.asarray(number, self.port.dtype)
+
+    def read(self, fed: Tensor) -> Any:
+        return fed[()]
+
+
+Input = TensorInput | IntegerInput | ScalarInput
+
+
+def input_for(node: Any) -> Input:
+    traced = node.meta["val"]
+    if isinstance(traced, torch.Tensor):
+        return TensorInput(node)
+    return IntegerInput(node) if type(traced) in (int, torch.SymInt) else ScalarInput(node)
+
+
+@dataclass(frozen=True)
+class RegionSource:
+    nodes: Sequence[Any]
+    reads: Mapping[Any, Input]
+    """The nodes outside the region that it uses."""
+    results: Sequence[Any]
+    weights: Mapping[str, Array]
+    """By name, what is fed once for all calls."""
+    overridable: tuple[Port, ...] = ()
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return tuple(x.port for x in self.reads.values() if x.port.name not in self.weights)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return tuple(TensorInput(node).port for node in self.results)
+
+    def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Assumptions]:
+        graph = Builder(example)
+        fed = declare_inputs(graph, self.inputs, example)
+        fed |= {name: graph.weight(array, name) for name, array in self.weights.items()}
+        values = {node: each.read(fed[node.name]) for node, each in self.reads.items()}
+        read_nodes(graph, self.nodes, values)
+        results = [_as_stored(values[node], node) for node in self.results]
+        return graph.finish(results), graph.assumptions
+
+
+def _as_stored(x: Tensor, node: Any) -> Tensor:
+    order = memory_order(node.meta["val"])
+    return x if order == sorted(order) else transpose(x, order)

@@ -1,0 +1,83 @@
+"""Which function reads which operator, and what such a function is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+from planish.frontends.torch.tensors import dtype_of
+from planish.ir import expr
+from planish.ir.dtypes import DType
+from planish.ir.expr import Expr, Operand
+from planish.ops.builder import Builder, Tensor
+from planish.ops.creation import full
+from planish.ops.elementwise import cast
+from planish.ops.views import reshape
+
+Argument: TypeAlias = "Tensor | Operand"
+"""A SymInt is a dim; a SymFloat or a SymBool is an expression."""
+
+Decoder = TypeVar("Decoder", bound=Callable[..., Any])
+
+_DECODERS: dict[object, Callable[..., Any]] = {}
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node that is being read. Its decoder gets this, and then the node's own arguments.
+
+    The reader casts each result to the type that PyTorch traced, and makes one of a single element
+    a scalar where PyTorch does. A result that the decoder leaves out must go unused.
+    """
+
+    graph: Builder
+    node: Any
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the first result."""
+        result = self.node.meta["val"]
+        return dtype_of((result[0] if isinstance(result, list | tuple) else result).dtype)
+
+    def traced(self, position: int) -> Any:
+        """Return an argument as PyTorch traced it: a tensor without data, or a number."""
+        argument = self.node.args[position]
+        return argument.meta["val"] if isinstance(argument, torch.fx.Node) else argument
+
+    def tensor(self, x: Argument, dtype: DType) -> Tensor:
+        if isinstance(x, Tensor):
+            return cast(x, dtype)
+        return full(self.graph, (), dtype, scalar(x, dtype))
+
+
+def scalar(x: Operand, dtype: DType) -> Expr:
+    """Return a number as an expression, rounded to `dtype`."""
+    own = DType.float64 if isinstance(x, float) else DType.int64
+    return expr.cast(expr.as_expr(x, own), dtype)
+
+
+def with_axis(x: Tensor) -> Tensor:
+    """PyTorch lets a scalar be indexed and reduced along axis 0."""
+    return x if x.rank else reshape(x, [1])
+
+
+def reads(*targets: object) -> Callable[[Decoder], Decoder]:
+    """Register a decoder for Python functions, and for ATen's "name.overload" or "name"."""
+
+    def register(decoder: Decoder) -> Decoder:
+        _DECODERS.update(dict.fromkeys(targets, decoder))
+        return decoder
+
+    return register
+
+
+def decoder_for(target: Any) -> Callable[..., Any] | None:
+    if not isinstance(target, torch._ops.OpOverload):
+        return _DECODERS.get(target)
+    if target._schema.is_mutable:
+        return None
+    name = str(target).removeprefix("aten.")
+    return _DECODERS.get(name) or _DECODERS.get(name.rpartition(".")[0])

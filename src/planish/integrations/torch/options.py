@@ -1,0 +1,39 @@
+"""What `torch.compile(..., options=...)` may say."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from planish.errors import InputError, ModelError
+
+
+@dataclass(frozen=True)
+class Options:
+    fallback: bool = True
+    """Whether PyTorch runs what planish cannot, with a warning. If not, that is an error."""
+    freeze: bool = False
+    """Whether parameters and buffers are folded and packed once, and not on every call."""
+
+    @staticmethod
+    def of(given: Mapping[str, Any] | None) -> Options:
+        names = [field.name for field in fields(Options)]
+        for name, value in (given or {}).items():
+            if name not in names:
+                raise InputError(f"planish has no option {name!r}; it has {names}")
+            if not isinstance(value, bool):
+                raise InputError(f"the option {name!r} must be True or False, not {value!r}")
+        return Options(**given or {})
+
+    def fall_back(self, reason: str, cause: BaseException | None = None) -> None:
+        """Say that PyTorch is about to run something, or refuse to let it."""
+        if not self.fallback:
+            raise ModelError(f"planish cannot compile {reason}") from cause
+        warnings.warn(f"planish leaves to PyTorch {reason}", stacklevel=1)
+
+
+def describe(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

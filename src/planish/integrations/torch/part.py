@@ -1,0 +1,128 @@
+"""A compiled run of nodes: PyTorch's tensors go in, and PyTorch's tensors come out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from planish.backends.device import Device, open_device
+from planish.compiler import compile_source
+from planish.errors import ExecutionError, InputError
+from planish.frontends.torch.region import RegionSource, input_for
+from planish.frontends.torch.tensors import (
+    as_array,
+    as_tensor,
+    declared_size,
+    inverse,
+    is_dense,
+    memory_order,
+)
+from planish.integrations.torch.frozen import Frozen
+from planish.integrations.torch.options import Options, describe
+
+
+def open_like(device: Any) -> Device:
+    return open_device(str(device), torch.get_num_threads() if device.type == "cpu" else None)
+
+
+class Part:
+    def __init__(
+        self,
+        nodes: Sequence[Any],
+        results: Sequence[Any],
+        repeated: Collection[Any],
+        device: Any,
+        frozen: Mapping[Any, Any],
+        options: Options,
+    ) -> None:
+        self.nodes, self.results, self.repeated = nodes, results, repeated
+        self._device, self._options = device, options
+        inside = set(nodes)
+        outer = {n: None for node in nodes for n in node.all_input_nodes if n not in inside}
+        self._fed = {node: input_for(node) for node in outer if node not in frozen}
+        self._held = {node: input_for(node) for node in outer if node in frozen}
+        self.reads = self._fed | self._held
+        self._restorers = [_restorer(node.meta["val"]) for node in results]
+        weights = [frozen[node] for node in self._held]
+        target = open_like(device)
+        self._stays_on_device = target.name != "cpu"
+        program = compile_source(self._source_for(weights), target)
+        self._programs = Frozen(program, weights, self._source_for)
+        self._has_failed = False
+
+    def _source_for(self, weights: Sequence[Any]) -> RegionSource:
+        pairs = zip(self._held.values(), weights, strict=True)
+        arrays = {each.port.name: as_array(each.feed(weight)) for each, weight in pairs}
+        return RegionSource(self.nodes, self.reads, self.results, arrays)
+
+    def as_function(self) -> Callable[..., Sequence[Any]]:
+        """FX needs a name for what it calls."""
+
+        def compiled_part(*arguments: Any) -> Sequence[Any]:
+            return self._call(arguments)
+
+        return compiled_part
+
+    def _call(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        if self._has_failed:
+            return self._in_pytorch(*arguments)  # type: ignore[no-any-return]
+        try:
+            return self._run(arguments)
+        except (InputError, ExecutionError) as error:
+            if not self._options.fallback:
+                raise
+            # The data is at fault, so PyTorch most likely raises the error that eager mode would.
+            results: Sequence[Any] = self._in_pytorch(*arguments)
+            self._options.fall_back(f"a call that failed ({describe(error)})")
+        except Exception as error:
+            self._options.fall_back(f"a part that failed ({describe(error)})", error)
+            self._has_failed = True
+            results = self._in_pytorch(*arguments)
+        return results
+
+    def _run(self, arguments: Sequence[Any]) -> list[Any]:
+        program = self._programs.program_for(arguments[len(self._fed) :])
+        feeds = {
+            each.port.name: self._adopted(each.feed(argument))
+            for each, argument in zip(self._fed.values(), arguments, strict=False)
+        }
+        return [
+            restore(as_tensor(x).to(self._device) if isinstance(x, np.ndarray) else x)
+            for restore, x in zip(self._restorers, program.run(feeds).values(), strict=True)
+        ]
+
+    def _adopted(self, fed: Any) -> Any:
+        return fed if self._stays_on_device or isinstance(fed, np.ndarray) else as_array(fed)
+
+    @cached_property
+    def _in_pytorch(self) -> Any:
+        graph = torch.fx.Graph()
+        new = {node: graph.placeholder(node.name) for node in self.reads}
+        for node in self.nodes:
+            new[node] = graph.node_copy(node, new.__getitem__)
+        graph.output([new[node] for node in self.results])
+        return torch.fx.GraphModule({}, graph).forward
+
+
+def _restorer(traced: Any) -> Callable[[Any], Any]:
+    """Return what turns a result, whose axes are in memory order, into what was traced."""
+    order = inverse(memory_order(traced))
+    layout = [[*map(declared_size, each)] for each in (traced.shape, traced.stride())]
+    offset = declared_size(traced.storage_offset())
+    if not all(isinstance(n, int) for n in (*layout[0], *layout[1], offset)):
+        return lambda stored: stored.permute(order).detach()
+    shape, strides = layout
+    if is_dense(traced) or not traced.numel():
+        # In place, so that the result is no view, and may be changed in place by autograd's rules.
+        return lambda stored: stored.as_strided_(shape, strides)
+    room = declared_size(traced.untyped_storage().nbytes()) // traced.itemsize  # type: ignore[operator]
+
+    def with_gaps(stored: Any) -> Any:
+        spaced = stored.new_zeros(room).as_strided_(shape, strides, offset)
+        return spaced.copy_(stored.permute(order))
+
+    return with_gaps

@@ -1,0 +1,155 @@
+"""Cuts a functional graph into the parts that planish compiles and the nodes between them.
+
+Views and arithmetic on sizes cost nothing, so PyTorch repeats those that are needed outside a part.
+That way every result has eager mode's strides, and shares memory with what it would there.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from planish.frontends.torch.decompositions import draws_random_numbers
+from planish.frontends.torch.reader import NodeError, check_node, tensors_of
+from planish.frontends.torch.tensors import declared_size
+from planish.integrations.torch.options import Options, describe
+from planish.integrations.torch.part import Part
+
+_ON_STORAGE = ("as_strided", "as_strided_scatter")
+
+
+def compile_parts(module: Any, weights: Mapping[int, Any], options: Options) -> Callable[..., Any]:
+    """Return the graph as a function. `weights` are the arguments to freeze, by their places."""
+    arguments = module.graph.find_nodes(op="placeholder")
+    frozen = {arguments[at]: x for at, x in weights.items() if _has_fixed_shape(arguments[at])}
+    cutter = _Cutter(frozen, options)
+    calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
+    runs = [(device, list(nodes)) for device, nodes in groupby(calls, cutter.device_for)]
+    if not options.fallback:
+        cutter.report()
+    parts = [part for device, nodes in runs if device for part in cutter.parts(nodes, device)]
+    cutter.report()
+    run: Callable[..., Any] = _joined(module, parts).forward
+    return run
+
+
+def _has_fixed_shape(node: Any) -> bool:
+    traced = node.meta.get("val")
+    is_tensor = isinstance(traced, torch.Tensor)
+    return is_tensor and all(isinstance(declared_size(size), int) for size in traced.shape)
+
+
+def _maker(node: Any) -> Any:
+    """Return the node that computes this one, which may be one of its several results."""
+    return _maker(node.args[0]) if node.target is operator.getitem else node
+
+
+def _is_free(node: Any) -> bool:
+    return getattr(_maker(node).target, "is_view", False) or not tensors_of(node)
+
+
+def _is_pytorchs_job(node: Any) -> bool:
+    """These are no failure: they use PyTorch's generator, its storages, or two devices."""
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    is_transfer = name in ("_to_copy", "copy") and _crosses_devices(node)
+    return is_transfer or name in _ON_STORAGE or draws_random_numbers(node.target)
+
+
+def _crosses_devices(node: Any) -> bool:
+    return len({x.device for x in tensors_of(node, *node.all_input_nodes)}) > 1
+
+
+class _Cutter:
+    def __init__(self, frozen: Mapping[Any, Any], options: Options) -> None:
+        self._frozen, self._options = frozen, options
+        self._faults: dict[str, Exception | None] = {}
+        self._devices: dict[Any, Any] = {}
+        self._latest: Any = None
+
+    def report(self) -> None:
+        if self._faults:
+            cause = next(filter(None, self._faults.values()), None)
+            self._options.fall_back("; ".join(self._faults), cause)
+
+    def device_for(self, node: Any) -> Any:
+        """Return where planish would compute a node, or None if PyTorch must."""
+        maker = _maker(node)
+        if maker is not node:
+            self._latest = self._devices.get(maker)
+        else:
+            self._latest = self._devices[node] = self._own_device(node)
+        return self._latest
+
+    def _own_device(self, node: Any) -> Any:
+        if _is_pytorchs_job(node):
+            return None
+        try:
+            check_node(node)
+            tensors = tensors_of(node)
+            if not tensors:
+                sources = tensors_of(*node.all_input_nodes)
+                return None if any(x.device != self._latest for x in sources) else self._latest
+            device = tensors[0].device
+            if device.type not in ("cpu", "cuda"):
+                raise NodeError(node, f"the device {device} is not supported")
+            if any(x.device != device and not x.is_cpu for x in tensors_of(*node.all_input_nodes)):
+                raise NodeError(node, "its tensors are on several devices")
+        except NodeError as error:
+            self._note(error)
+            return None
+        return device
+
+    def _note(self, error: NodeError) -> None:
+        is_operator = isinstance(error.node.target, torch._ops.HigherOrderOperator)
+        if is_operator or not _is_free(error.node):
+            self._faults.setdefault(str(error), error.__cause__)  # type: ignore[arg-type]
+
+    def parts(self, nodes: Sequence[Any], device: Any) -> Iterator[Part]:
+        """Compile a run of nodes, less any that turn out not to be readable."""
+        pending = [nodes]
+        while pending:
+            nodes = pending.pop()
+            results, repeated = _boundary(nodes)
+            if not results:
+                continue
+            try:
+                yield Part(nodes, results, repeated, device, self._frozen, self._options)
+            except NodeError as error:
+                self._note(error)
+                at = nodes.index(error.node)
+                pending += [[n for n in nodes[at:] if _maker(n) is not error.node], nodes[:at]]
+            except Exception as error:
+                reason = f"{len(nodes)} operators from {nodes[0].target} on ({describe(error)})"
+                self._faults[reason] = error
+
+
+def _boundary(nodes: Sequence[Any]) -> tuple[list[Any], set[Any]]:
+    """Return the nodes that a part must give back, and the free ones that PyTorch repeats."""
+    inside, results, repeated = set(nodes), [], set()
+    for node in reversed(nodes):
+        if any(user not in inside or user in repeated for user in node.users):
+            if _is_free(node):
+                repeated.add(node)
+            else:
+                results.append(node)
+    return results[::-1], repeated
+
+
+def _joined(module: Any, parts: Sequence[Part]) -> Any:
+    """Return a module that calls the parts, and runs every other node as it is."""
+    graph, new = torch.fx.Graph(), {}
+    starts = {part.nodes[0]: part for part in parts}
+    replaced = {node for part in parts for node in part.nodes if node not in part.repeated}
+    # Constants go first, for a part may need one that comes after its own first node.
+    for node in sorted(module.graph.nodes, key=lambda n: n.op not in ("placeholder", "get_attr")):
+        if part := starts.get(node):
+            call = graph.call_function(part.as_function(), tuple(new[n] for n in part.reads))
+            for place, result in enumerate(part.results):
+                new[result] = graph.call_function(operator.getitem, (call, place))
+        if node not in replaced:
+            new[node] = graph.node_copy(node, new.__getitem__)
+    return torch.fx.GraphModule(module, graph)

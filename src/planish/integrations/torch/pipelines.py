@@ -1,0 +1,49 @@
+"""One call that compiles the models of a diffusers pipeline."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+
+from planish.integrations.torch.backend import backend
+from planish.integrations.torch.frozen import modules_of
+from planish.integrations.torch.options import Options
+
+Model = TypeVar("Model")
+
+_MOST_GRAPHS = 64
+"""For each function. Past Dynamo's own limit of 8, a day's adapters and sizes would run eagerly."""
+
+
+def accelerate(model: Model, *, freeze: bool = False, fallback: bool = True) -> Model:
+    """Compile in place the models of a diffusers pipeline, or one module, and return it.
+
+    Every module keeps its class and its attributes, so adapters load and unload as before.
+
+    Args:
+        freeze: pack weights once. After changing one through `.data`, call `planish.refresh`.
+        fallback: let PyTorch run what planish cannot, with a warning, rather than raise an error.
+    """
+    options = {"freeze": freeze, "fallback": fallback}
+    Options.of(options)
+    modules = modules_of(model)
+    allow_many_graphs()
+    for module in modules:
+        if module is model or not hasattr(module, "generate"):
+            for called in _called_parts(module):
+                called.compile(backend=backend, options=options)
+    return model
+
+
+def allow_many_graphs() -> None:
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
+
+
+def _called_parts(module: Any) -> list[Any]:
+    """An autoencoder is never called whole, and a list of ControlNets may grow."""
+    if hasattr(module, "decode"):
+        halves = [getattr(module, name, None) for name in ("encoder", "decoder")]
+        return [half for half in halves if isinstance(half, torch.nn.Module)] or [module]
+    return list(getattr(module, "nets", [module]))

@@ -1,0 +1,74 @@
+"""planish.compile on what torch.export makes."""
+
+import numpy as np
+import pytest
+import torch
+from support import torch_models as models
+from torch import nn
+from torch.export import Dim, export
+
+import planish
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def test_file_with_dynamic_sizes(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Upsample(scale_factor=2)).eval()
+    sizes = [{0: Dim("batch", max=8), 3: Dim.AUTO}]
+    exported = export(model, (torch.randn(2, 3, 8, 8),), dynamic_shapes=sizes)
+    torch.export.save(exported, tmp_path / "model.pt2")
+    program = planish.compile(tmp_path / "model.pt2")
+    [port] = program.inputs
+    assert (port.name, port.dtype, port.shape[1:3]) == ("input", np.float32, (3, 8))
+    for x in (torch.randn(1, 3, 8, 5), torch.randn(5, 3, 8, 12)):
+        [actual] = program.run({"input": x.numpy()}).values()
+        np.testing.assert_allclose(actual, model(x).detach(), atol=1e-5)
+    with pytest.raises(planish.PlanishError, match="at most 8"):
+        program.run({"input": np.zeros((9, 3, 8, 8), np.float32)})
+
+
+def test_transformer():
+    model, inputs = models.bert()
+    program = planish.compile(export(model.eval(), (), inputs))
+    results = program.run({name: x.numpy() for name, x in inputs.items()})
+    for actual, expected in zip(results.values(), model(**inputs).values(), strict=True):
+        np.testing.assert_allclose(actual, expected.detach(), atol=1e-5)
+
+
+def test_inputs_belong_to_the_caller():
+    program = planish.compile(export(Function(lambda x: x.add_(1).nonzero()), (torch.ones(3),)))
+    x = np.array([0, -1, 2], np.float32)
+    assert [each.tolist() for each in program.run({"x": x}).values()] == [[[0], [2]]]
+    assert x.tolist() == [0, -1, 2]
+
+
+def test_random_numbers():
+    model = Function(lambda x: (x + torch.randn(1000), torch.randperm(9)))
+    normal, order = (
+        planish.compile(export(model, (torch.ones(1),))).run({"x": torch.ones(1)}).values()
+    )
+    assert abs(normal.mean() - 1) < 0.2
+    assert sorted(order) == list(range(9))
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"), [(nn.BatchNorm1d(3), "running_mean"), (Function(torch.lgamma), "lgamma")]
+)
+def test_refusals(model, cause):
+    with pytest.raises(planish.PlanishError, match=cause):
+        planish.compile(export(model, (torch.ones(2, 3),)))
+
+
+def test_what_is_not_an_exported_program(tmp_path):
+    (tmp_path / "junk.pt2").write_bytes(b"junk")
+    with pytest.raises(planish.PlanishError, match=r"junk\.pt2"):
+        planish.compile(tmp_path / "junk.pt2")
+    with pytest.raises(planish.PlanishError, match=r"torch\.export"):
+        planish.compile(nn.ReLU())

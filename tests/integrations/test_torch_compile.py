@@ -1,0 +1,269 @@
+"""torch.compile with planish behaves as eager mode does, or says that it left something to it."""
+
+import gc
+import tomllib
+import weakref
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+import torch
+from support.pytorch import (
+    assert_same,
+    compiled,
+    counting_compiles,
+    fresh_inference,
+    planish_warnings,
+)
+from torch import nn
+from torch.nn import functional as F
+
+import planish
+from planish.backends.cpu.device import CpuDevice
+from planish.frontends.torch.tensors import as_array, as_tensor
+from planish.integrations.torch import backend
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with fresh_inference():
+        yield
+
+
+def check(function, *arguments, error=1e-4, **settings):
+    assert_same(compiled(function, **settings)(*arguments), function(*arguments), error)
+
+
+def network():
+    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Linear(8, 3)).eval()
+
+
+def test_entry_point():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    target = project["entry-points"]["torch_dynamo_backends"]["planish"]
+    assert EntryPoint("planish", target, "torch_dynamo_backends").load() is backend.backend
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
+def test_memory_is_shared(dtype):
+    x = torch.ones(3, 4, dtype=dtype)
+    back = as_tensor(as_array(x).copy())
+    assert as_array(x).ctypes.data == x.data_ptr()
+    assert back.dtype == dtype
+    assert torch.equal(back, x)
+    assert x.untyped_storage().resizable()
+
+
+LAYOUTS = {
+    "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "permuted": lambda x: x.permute(1, 0, 3, 2),
+    "gaps": lambda x: x[:, :, 1::2, 1:],
+    "expanded": lambda x: x[:1, :, :1].expand(4, 4, 6, 6),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(layout):
+    x, weight = LAYOUTS[layout](torch.randn(4, 4, 6, 6)), torch.randn(5, 4, 3, 3)
+    check(lambda x: (x + 1, F.conv2d(x, weight).relu(), x.sin().transpose(1, 2)[1:]), x)
+
+
+def test_views_share_memory_as_in_eager():
+    def function(x):
+        y = x * 2
+        return x.t(), y, y[1], y.view(-1), x.clone()
+
+    x = torch.randn(3, 4)
+    of_input, y, row, flat, copy = compiled(function)(x)
+    assert of_input.data_ptr() == x.data_ptr() != copy.data_ptr()
+    row.zero_()
+    assert not y[1].any()
+    assert not flat[4:8].any()
+
+
+def test_mutation():
+    def function(x, y):
+        x[1:, ::2] += 1
+        y.mul_(3)
+        x.diagonal().fill_(7)
+        return x.sum(0) + y
+
+    ours = torch.randn(4, 4)
+    theirs = ours.clone()
+    assert_same(compiled(function)(ours, ours[0]), function(theirs, theirs[0]))
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_buffers_are_updated(freeze):
+    ours, theirs = nn.BatchNorm1d(3), nn.BatchNorm1d(3)
+    fast = compiled(ours, freeze=freeze)
+    for x in torch.randn(2, 5, 3):
+        assert_same(fast(x), theirs(x))
+    assert_same(ours.state_dict(), theirs.state_dict())
+
+
+def test_scalar_arguments(monkeypatch):
+    def function(x, count, scale):
+        return x[:count] * scale + count, torch.arange(x.shape[0] // 2) / x.shape[1], count * 2
+
+    fast = compiled(function, dynamic=True)
+    fast(torch.randn(9, 4), 3, 0.5)
+    with counting_compiles(monkeypatch) as compiles:
+        for arguments in [(torch.randn(12, 5), 7, 1.5), (torch.randn(8, 3), 2, -2.0)]:
+            assert_same(fast(*arguments), function(*arguments))
+    assert not compiles
+    x = torch.randn(9, 4)
+    assert_same(fast(x, -3, 0.5), function(x, -3, 0.5))
+    assert fast(x, -4, 0.5)[2] == -8
+
+
+def test_sizes_that_depend_on_data():
+    def function(x):
+        return x[x > 0].sum() * x.max().item(), x.nonzero()[:, 0] + 1
+
+    with torch._dynamo.config.patch(
+        capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True
+    ):
+        check(function, torch.randn(5, 3).relu())
+
+
+def test_autocast_and_inference_mode():
+    model = network()
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        check(model, torch.randn(4, 6), error=3e-2, freeze=True)
+
+
+def test_random_numbers_are_pytorchs():
+    def function(x):
+        return F.dropout(x + torch.randn_like(x), 0.5) * 2
+
+    x = torch.ones(20)
+    torch.manual_seed(1)
+    actual = compiled(function)(x)
+    torch.manual_seed(1)
+    assert_same(actual, function(x))
+
+
+def test_max_with_indices():
+    check(lambda x: torch.max(x, dim=1, keepdim=True), torch.randn(2, 5, 3))
+
+
+# Falling back
+
+
+@torch.library.custom_op("planish_test::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+twice.register_fake(torch.empty_like)
+
+UNKNOWN = {
+    "twice": lambda x: twice(x.sin()).cos(),
+    "fft": lambda x: torch.fft.rfft(x.sin()).abs().cos(),
+    "qr": lambda x: torch.linalg.qr(x.sin())[1].cos(),
+    "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)).cos(),
+}
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_unknown_operator_runs_in_pytorch(name, monkeypatch):
+    function, x = UNKNOWN[name], torch.randn(4, 4)
+    fast = compiled(function, fallback=True)
+    with planish_warnings() as said, counting_compiles(monkeypatch) as compiles:
+        for _ in range(2):
+            assert_same(fast(x), function(x), error=1e-3)
+    assert len(said) == 1
+    assert name in said[0]
+    assert len(compiles) == 2
+    with pytest.raises(planish.PlanishError, match=name):
+        compiled(function)(x)
+
+
+def test_bits_are_read_as_another_type():
+    check(lambda x: (x + 1).view(torch.int8) + 1, torch.arange(8.0).view(2, 4))
+
+
+def test_gradients_run_in_pytorch():
+    model, x = network(), torch.randn(4, 6)
+    with torch.enable_grad():
+        with planish_warnings() as said:
+            for _ in range(2):
+                compiled(model, fallback=True)(x).sum().backward()
+        assert len(said) == 1
+        assert "gradients" in said[0]
+        assert model[0].weight.grad.any()
+        with pytest.raises(planish.PlanishError, match="gradients"):
+            compiled(model)(x)
+    check(model, x)
+
+
+def test_failure_in_the_compiler(monkeypatch):
+    model, x = network(), torch.randn(4, 6)
+    strict = compiled(model)
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuDevice, "compile", lambda *_: 1 / 0)
+        with planish_warnings() as said:
+            check(model, x, fallback=True)
+        assert len(said) == 1
+        assert "ZeroDivisionError" in said[0]
+        with pytest.raises(planish.PlanishError, match="ZeroDivisionError"):
+            strict(x)
+    assert_same(strict(x), model(x))
+
+
+@pytest.mark.parametrize(("fallback", "error"), [(True, IndexError), (False, planish.PlanishError)])
+def test_bad_index(fallback, error):
+    table = nn.Embedding(5, 3)
+    fast = compiled(table, fallback=fallback)
+    for bad in (5, -1):
+        with pytest.raises(error):
+            fast(torch.tensor([1, bad]))
+    assert_same(fast(torch.tensor([1, 4])), table.weight[[1, 4]])
+
+
+def test_unknown_option():
+    with pytest.raises(planish.PlanishError, match="frozen"):
+        torch.compile(torch.sin, backend=backend.backend, options={"frozen": True})(torch.ones(2))
+
+
+# Weights
+
+
+def _replace(layer):
+    layer.weight = nn.Parameter(torch.randn_like(layer.weight))
+
+
+CHANGES = {
+    "in place": lambda layer: layer.weight[2, 1].add_(3),
+    "replaced": _replace,
+    "new data": lambda layer: setattr(layer.weight, "data", torch.randn_like(layer.weight)),
+    "through data": lambda layer: layer.weight.data[2, 1].add_(3),
+}
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_changed_weights_show_and_compile_nothing(freeze, monkeypatch):
+    model, x = network(), torch.randn(4, 6)
+    fast = compiled(model, freeze=freeze)
+    before = fast(x)
+    with counting_compiles(monkeypatch) as compiles:
+        for how, change in CHANGES.items():
+            change(model[0])
+            if freeze and how == "through data":
+                assert_same(fast(x), before)
+                planish.refresh(fast)
+            assert not torch.allclose(model(x), before)
+            assert_same(before := fast(x), model(x))
+    assert not compiles
+
+
+def test_frozen_modules_of_one_kind_keep_their_own_weights():
+    models, x = [network(), network()], torch.randn(4, 6)
+    for model in models * 2:
+        check(model, x, freeze=True)
+    weight = weakref.ref(models.pop()[0].weight)
+    del model
+    gc.collect()
+    assert weight() is None
