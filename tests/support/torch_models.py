@@ -94,7 +94,7 @@ def vae():
         down_block_types=("DownEncoderBlock2D",) * 2,
         up_block_types=("UpDecoderBlock2D",) * 2,
     )
-    return model, {"sample": torch.randn(1, 3, 16, 16)}
+    return model, {"sample": torch.randn(2, 3, 16, 16)}
 
 
 def controlnet():

@@ -128,7 +128,7 @@ def _functional(program: Any) -> Any:
 
 
 def _check_support(nodes: Sequence[Any]) -> None:
-    faults = {}
+    faults: dict[str, None] = {}
     for node in nodes:
         try:
             check_node(node)

@@ -11,7 +11,7 @@ import torch
 from planish.errors import ModelError
 from planish.ir.dtypes import Array, DType
 
-_TORCH_TYPES = {
+_TORCH_TYPES: dict[DType, Any] = {
     dtype: getattr(torch, dtype.name)
     for dtype in DType
     if dtype is DType.bool or (dtype.bits >= 8 and dtype is not DType.string)

@@ -119,7 +119,7 @@ def _restorer(traced: Any) -> Callable[[Any], Any]:
     if is_dense(traced) or not traced.numel():
         # In place, so that the result is no view, and may be changed in place by autograd's rules.
         return lambda stored: stored.as_strided_(shape, strides)
-    room = declared_size(traced.untyped_storage().nbytes()) // traced.itemsize  # type: ignore[operator]
+    room = declared_size(traced.untyped_storage().nbytes()) // traced.itemsize
 
     def with_gaps(stored: Any) -> Any:
         spaced = stored.new_zeros(room).as_strided_(shape, strides, offset)

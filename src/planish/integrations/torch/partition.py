@@ -141,7 +141,8 @@ def _boundary(nodes: Sequence[Any]) -> tuple[list[Any], set[Any]]:
 
 def _joined(module: Any, parts: Sequence[Part]) -> Any:
     """Return a module that calls the parts, and runs every other node as it is."""
-    graph, new = torch.fx.Graph(), {}
+    graph = torch.fx.Graph()
+    new: dict[Any, Any] = {}
     starts = {part.nodes[0]: part for part in parts}
     replaced = {node for part in parts for node in part.nodes if node not in part.repeated}
     # Constants go first, for a part may need one that comes after its own first node.

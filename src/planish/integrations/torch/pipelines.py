@@ -30,7 +30,8 @@ def accelerate(model: Model, *, freeze: bool = False, fallback: bool = True) -> 
     modules = modules_of(model)
     allow_many_graphs()
     for module in modules:
-        if module is model or not hasattr(module, "generate"):
+        # Encoders of text and images are not diffusers' own, and run only once for each image.
+        if module is model or any(kind.__name__ == "ModelMixin" for kind in type(module).__mro__):
             for called in _called_parts(module):
                 called.compile(backend=backend, options=options)
     return model

@@ -49,7 +49,9 @@ _ON_FLOATS: dict[object, Callable[..., Expr]] = {
 def _type_of(x: Operand) -> DType:
     if isinstance(x, Expr):
         return x.dtype
-    return {bool: DType.bool, float: DType.float64}.get(type(x), DType.int64)
+    if isinstance(x, bool):
+        return DType.bool
+    return DType.float64 if isinstance(x, float) else DType.int64
 
 
 def _as_traced(call: Call, x: Expr) -> Operand:

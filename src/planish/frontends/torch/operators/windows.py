@@ -20,8 +20,8 @@ from planish.ops.transposed_conv import conv_transpose
 
 def _each(rank: int, values: Any) -> list[Any]:
     """One value may stand for all the axes."""
-    values = list(values) if isinstance(values, Sequence) else [values]
-    return values * rank if len(values) == 1 else values
+    given = list(values) if isinstance(values, Sequence) else [values]
+    return given * rank if len(given) == 1 else given
 
 
 def _windows(
