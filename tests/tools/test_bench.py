@@ -39,6 +39,14 @@ def test_a_real_slowdown_is(slowdown, jitter):
     assert verdicts(1 / slowdown, jitter).count(Verdict.faster) >= 285
 
 
+def test_a_busy_hyperthread_is_no_regression():
+    blank = recorded(np.random.default_rng(0), 10, 0)
+    old = [11.0, 10.9, 10.9, 10.7, 10.8, 10.6, 11.0, 11.0, 10.8, 11.0]
+    new = [18.2, 11.6, 11.4, 18.9, 19.5, 19.3, 19.8, 19.6, 11.2, 20.0]
+    [change] = changes(*([replace(blank, round_medians_ms=ms)] for ms in (new, old)), 0.05)
+    assert change.verdict is Verdict.unclear
+
+
 def test_a_slower_machine_is_told_by_the_peer():
     random = np.random.default_rng(1)
 

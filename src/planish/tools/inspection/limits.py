@@ -32,8 +32,8 @@ from planish.tools.inspection.profile import Cost, profile
 _STREAM_SHAPE = (1 << 14, 1 << 12)
 """256 MiB of float32, to be well past the caches."""
 _MATRIX_SIDE = 4096
-_FMA_STEPS = 1 << 22
-_TRIES = 7
+_FMA_STEPS = 1 << 16
+_BURSTS, _BURSTS_PER_WINDOW = 800, 16
 
 
 @dataclass(frozen=True)
@@ -75,23 +75,26 @@ def _cost_of(result: Tensor, device: Device) -> Cost:
 
 
 def _fma_peak(device: CpuDevice) -> float:
-    """The best of several tries, as other work on the machine only ever slows it."""
+    """The best few milliseconds of all threads together: other work only ever slows them."""
     target = device.target
     source, operations_per_step = _fma_loop(target)
     address = link(objects.compile_all([source], target)[source])
     loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
+    ends: list[float] = []
 
     def spin(_: int) -> None:
         numbers = np.ones(target.registers * target.lanes(), np.float32)
-        loop(numbers.ctypes.data, _FMA_STEPS)
+        data = numbers.ctypes.data
+        for _ in range(_BURSTS):
+            loop(data, _FMA_STEPS)
+            ends.append(time.perf_counter())
 
-    times = []
     with ThreadPoolExecutor(device.threads) as pool:
-        for _ in range(_TRIES):
-            start = time.perf_counter()
-            list(pool.map(spin, range(device.threads)))
-            times.append(time.perf_counter() - start)
-    return device.threads * _FMA_STEPS * operations_per_step / min(times)
+        list(pool.map(spin, range(device.threads)))
+    times, count = np.sort(ends), _BURSTS_PER_WINDOW * device.threads
+    # All but one of the threads were in the middle of a burst when the window opened.
+    operations = (count - device.threads + 1) * _FMA_STEPS * operations_per_step
+    return operations / float((times[count:] - times[:-count]).min())
 
 
 def _fma_loop(target: Target) -> tuple[str, int]:

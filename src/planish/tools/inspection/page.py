@@ -52,7 +52,10 @@ def write_page(
                 tag("h2", "Roofline"),
                 roofline(plan, profile, limits),
                 legend,
-                tag("p", "A dot is a kernel, sized by its time. Caches can lift it over the roof."),
+                tag(
+                    "p",
+                    "A dot is a kernel, sized by its time. Caches and Winograd can beat the roof.",
+                ),
                 tag("div", "Choose a kernel to see the model's nodes in it.", id="chosen"),
                 id="roofline",
             ),

@@ -1,7 +1,7 @@
 """Decides whether a change in speed is real.
 
 A change counts if what is left of it, once the noise is taken off, is still past the threshold. And
-since other work on a machine only ever adds time, the fastest rounds must show it too.
+since other work on a machine only ever adds time, the fastest rounds must show half of it.
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ def _judged(new: Record, old: Record, drift: float, threshold: float) -> Change:
     best = math.log(min(new.round_medians_ms) / min(old.round_medians_ms))
     if new.accuracy and not new.accuracy.matches and (not old.accuracy or old.accuracy.matches):
         verdict = Verdict.wrong
-    elif min(abs(shift) - noise, best * direction) > threshold:
+    elif abs(shift) - noise > threshold and best * direction > max(threshold, abs(shift) / 2):
         verdict = Verdict.slower if shift > 0 else Verdict.faster
     else:
         verdict = Verdict.unclear if abs(shift) > threshold else Verdict.same
