@@ -1,0 +1,106 @@
+"""Time to the first result and peak memory of a saved program, and the cost of a tiny call.
+
+    python benchmarks/startup.py [FOLDER ...] [--rounds N] [--memory]
+
+Each folder holds model.onnx and inputs.npz. Every measurement has a new process, in which NumPy
+and the inputs are already loaded; the engine's imports count. The engines take turns.
+"""
+
+import argparse
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from pathlib import Path
+
+import numpy as np
+
+TINY = """<ir_version: 10, opset_import: ["": 21]>
+g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }"""
+
+
+def start(engine, model):
+    """Return a function that runs the model."""
+    if engine == "onnxruntime":
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = len(os.sched_getaffinity(0))
+        session = onnxruntime.InferenceSession(model, options)
+        return lambda feeds: session.run(None, feeds)
+    if engine == "openvino":
+        import openvino
+
+        compiled = openvino.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        return compiled.create_infer_request().infer
+    import planish
+
+    program = planish.load(model) if engine == "load" else planish.compile(model)
+    return lambda feeds: program.run(feeds)
+
+
+def measure_here(engine, model, inputs):
+    feeds = dict(np.load(inputs))
+    began = time.perf_counter()
+    run = start(engine, model)
+    run(feeds)
+    seconds = time.perf_counter() - began
+    run(feeds)
+    print(seconds, int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]))
+
+
+def compare(folder, engines, rounds):
+    import planish
+
+    with tempfile.TemporaryDirectory() as scratch:
+        saved = Path(scratch, "model.planish")
+        planish.compile(folder / "model.onnx").save(saved)
+        figures = {engine: [] for engine in engines}
+        for _ in range(rounds):
+            for engine in engines:
+                model = saved if engine == "load" else folder / "model.onnx"
+                command = [sys.executable, __file__, "--one", engine, model, folder / "inputs.npz"]
+                figures[engine].append([*map(float, subprocess.check_output(command).split())])
+        cells = [f"file {saved.stat().st_size >> 20} MiB"]
+    for engine, rows in figures.items():
+        seconds, kibibytes = map(statistics.median, zip(*rows, strict=True))
+        cells.append(f"{engine} {seconds:.3f} s, {kibibytes / 1024:.0f} MiB")
+    print(f"{folder.name}: {'; '.join(cells)}", flush=True)
+
+
+def tiny_call():
+    import onnx.parser
+
+    model = onnx.parser.parse_model(TINY).SerializeToString()
+    feeds = {"x": np.ones((1, 4), np.float32)}
+    runs = {engine: start(engine, model) for engine in ("planish", "onnxruntime")}
+    times = {engine: [] for engine in runs}
+    for _ in range(25):
+        for engine, run in runs.items():
+            times[engine].append(timeit.timeit(lambda: run(feeds), number=1000) * 1000)
+    print("a tiny call:", *(f"{name} {statistics.median(us):.1f} µs" for name, us in times.items()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folders", nargs="*", type=Path, metavar="FOLDER")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--memory", action="store_true", help="add OpenVINO and planish.compile")
+    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    if arguments.one:
+        measure_here(*arguments.one)
+        return
+    engines = ["load", "onnxruntime", *(["openvino", "compile"] if arguments.memory else [])]
+    for folder in arguments.folders:
+        compare(folder, engines, arguments.rounds)
+    tiny_call()
+
+
+if __name__ == "__main__":
+    main()
