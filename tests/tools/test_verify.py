@@ -163,7 +163,9 @@ def test_it_works_on_one_core_and_is_quiet_in_a_pipe(network):
     "arguments",
     [["tensorflow/data/keras_3_image"], ["mxnet/data/lstm-symbol.json", "--shape", "data=2,5,4"]],
 )
-def test_other_frameworks_have_a_reference(cli, arguments):
+def test_models_of_other_frameworks(cli, arguments):
     model = Path(__file__).parents[1] / "frontends" / arguments[0]
     outcome = cli("verify", model, *arguments[1:])
     assert (outcome.status, "match:" in outcome.out) == (0, True)
+    outcome = cli("inspect", model, *arguments[1:])
+    assert (outcome.status, "(?)" in outcome.out) == (0, False)
