@@ -57,3 +57,8 @@ def operator(
 def find(domain: str, name: str, opset: int) -> Decoder | None:
     versions = _decoders.get((domain, name), {})
     return versions.get(max((since for since in versions if since <= opset), default=0))
+
+
+def operators() -> list[tuple[str, str]]:
+    """Return the domain and the name of each operator that has a decoder."""
+    return list(_decoders)

@@ -81,3 +81,8 @@ def decoder_for(target: Any) -> Callable[..., Any] | None:
         return None
     name = str(target).removeprefix("aten.")
     return _DECODERS.get(name) or _DECODERS.get(name.rpartition(".")[0])
+
+
+def operators() -> list[str]:
+    """Return the names of the ATen operators that have a decoder."""
+    return [target for target in _DECODERS if isinstance(target, str)]
