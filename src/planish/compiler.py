@@ -24,8 +24,9 @@ def compile(
     """Compile a model to native code.
 
     Args:
-        model: a path to an ONNX or .pt2 file, the bytes of an ONNX file, an `onnx.ModelProto`, or
-            a `torch.export.ExportedProgram`.
+        model: a path to an ONNX or .pt2 file, a TensorFlow .pb or SavedModel, or MXNet's
+            NAME-symbol.json; the bytes of an ONNX file; an `onnx.ModelProto`; or a
+            `torch.export.ExportedProgram`.
         device: "cpu", "cuda" or "cuda:N".
         shapes: fixed shapes for some inputs, by name. Others keep their dynamic dimensions.
         outputs: the names of the tensors to return; by default, the model's outputs.

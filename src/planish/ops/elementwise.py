@@ -198,17 +198,6 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     return pointwise(lambda x, y: _checked_divisor(y, x / y), a, b)
 
 
-def floor_divide(a: Tensor, b: Tensor) -> Tensor:
-    def quotient(x: Expr, y: Expr) -> Expr:
-        if x.dtype.is_float:
-            return expr.apply(Op.floor, x / y)
-        rest = expr.apply(Op.rem, x, y)
-        rounded_up = ((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0))
-        return _checked_divisor(y, expr.select(rounded_up, x / y - 1, x / y))
-
-    return pointwise(quotient, a, b)
-
-
 def remainder(a: Tensor, b: Tensor, *, floored: bool) -> Tensor:
     """The result has the divisor's sign if `floored`, as in Python, and else the dividend's."""
 

@@ -15,9 +15,9 @@ from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, float_dtype
 from planish.ops.elementwise import broadcast_to, cast, pointwise
-from planish.ops.functions import round_half_away
 from planish.ops.reduction import reduce
 from planish.ops.rounding import saturated
+from planish.ops.special import round_half_away
 from planish.ops.views import reshape, with_item
 
 

@@ -11,6 +11,38 @@ from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.elementwise import divide, pointwise
 
+_ERFC_TAIL = 2
+_ERFC_STEPS = {DType.float32: 6, DType.float64: 28}
+_ERFC_VANISHES = 30
+
+
+def rsqrt(x: Expr) -> Expr:
+    return 1 / expr.apply(Op.sqrt, x)
+
+
+def is_infinite(x: Expr) -> Expr:
+    return expr.equal(abs(x), math.inf)
+
+
+def is_finite(x: Expr) -> Expr:
+    return abs(x) < math.inf
+
+
+def round_half_away(x: Expr) -> Expr:
+    whole = expr.apply(Op.trunc, x)
+    return expr.select(abs(x - whole) >= 0.5, expr.select(x < 0, whole - 1, whole + 1), whole)
+
+
+def erfc(x: Expr) -> Expr:
+    """`1 - erf(x)` cancels in the tail, so there it is the even part of Laplace's fraction."""
+    far = expr.minimum(x, _ERFC_VANISHES)
+    square, steps = far * far, _ERFC_STEPS[x.dtype]
+    top, bottom = square + (2 * steps + 0.5), expr.as_expr(1, x.dtype)
+    for k in range(steps, 0, -1):
+        top, bottom = (square + (2 * k - 1.5)) * top - bottom * (k * (k - 0.5)), top
+    tail = far * bottom / (top * math.sqrt(math.pi)) * expr.apply(Op.exp, -square)
+    return expr.select(x > _ERFC_TAIL, tail, 1 - expr.apply(Op.erf, x))
+
 
 def sign_bit(x: Expr) -> Expr:
     """Unlike `x < 0`, this holds for -0."""
@@ -43,8 +75,8 @@ def atan2(y: Expr, x: Expr) -> Expr:
 def hypot(x: Expr, y: Expr) -> Expr:
     ratio = _smaller_over_larger(abs(x), abs(y))
     length = expr.maximum(abs(x), abs(y)) * expr.apply(Op.sqrt, ratio * ratio + 1)
-    is_infinite = expr.equal(abs(x), math.inf) | expr.equal(abs(y), math.inf)
-    return expr.select(is_infinite, math.inf, length)
+    unbounded = is_infinite(x) | is_infinite(y)
+    return expr.select(unbounded, math.inf, length)
 
 
 def floor_divide(a: Tensor, b: Tensor) -> Tensor:

@@ -234,6 +234,7 @@ def pools(x):
         *(F.Pooling(x, **window, pool_type=kind, pooling_convention=way) for kind, way in kinds),
         F.Pooling(x, **window, pool_type="avg", pooling_convention="full", count_include_pad=False),
         F.Pooling(x, (2, 2), "max", pooling_convention="full", stride=(2, 2), pad=(1, 1)),
+        *(F.contrib.AdaptiveAvgPooling2D(x, size) for size in (2, (3, 4))),
         F.Pooling(x, (2, 2), "lp", p_value=2),
         F.Pooling(x, (2, 2), stride=(1, 1), layout="NHWC"),
         *(F.Pooling(x, (1, 1), kind, global_pool=True) for kind in ("max", "avg", "sum")),

@@ -87,6 +87,36 @@ def version_1():
             record("frozen.pb", call, given, session.run({"best": best[0], "best:1": best[1]}, fed))
 
 
+def old_branches():
+    """Switch and Merge, as TensorFlow 1 writes a branch and as freezing lowers an If."""
+    v1.disable_control_flow_v2()
+    with tf.Graph().as_default() as graph, plain_session() as session:
+        x = v1.placeholder(tf.float32, [None], "x")
+        training = v1.placeholder_with_default(False, [], "training")
+        negated = v1.placeholder(tf.bool, [], "negated")
+        y = tf.cond(training, lambda: tf.nn.dropout(x, 1e-9) * 3, lambda: x)
+        y = tf.cond(negated, lambda: tf.cond(tf.size(x) > 2, lambda: -y, lambda: y), lambda: 1.0)
+        tf.identity(y, "y")
+        (DATA / "switches.pb").write_bytes(graph.as_graph_def().SerializeToString())
+        for call, (size, *flags) in enumerate([(3, True), (2, True, True), (3, False)]):
+            feeds = {"x": noise(size)} | dict(zip(("negated", "training"), flags, strict=False))
+            results = session.run({"y": y}, {f"{name}:0": x for name, x in feeds.items()})
+            record("switches.pb/y", call, feeds, results)
+    v1.enable_control_flow_v2()
+
+    @tf.function(input_signature=[tf.TensorSpec([None]), tf.TensorSpec([], tf.bool)])
+    def choose(x, flag):
+        return tf.cond(flag, lambda: x * 2, lambda: tf.ones([2])), tf.while_loop(
+            lambda y: y[0] < 9, lambda y: [y + 1], [x]
+        )
+
+    frozen = convert_variables_to_constants_v2(choose.get_concrete_function())
+    (DATA / "lowered.pb").write_bytes(frozen.graph.as_graph_def().SerializeToString())
+    for call, flag in enumerate([True, False]):
+        feeds = {"x": noise(3), "flag": np.bool_(flag)}
+        record("lowered.pb/cond", call, feeds, {"Identity": choose(**feeds)[0]})
+
+
 def record_signature(name, *calls):
     serve = (loaded := tf.saved_model.load(DATA / name)).signatures["serving_default"]
     for call, feeds in enumerate(calls):
@@ -164,7 +194,7 @@ def refused():
 if __name__ == "__main__":
     shutil.rmtree(DATA, ignore_errors=True)
     DATA.mkdir()
-    for make in (operators, version_1, keras_models, refused):
+    for make in (operators, version_1, old_branches, keras_models, refused):
         make()
     np.savez_compressed(DATA / "expected.npz", **recorded)
     for unread in DATA.glob("*/fingerprint.pb"):

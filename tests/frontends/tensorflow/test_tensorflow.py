@@ -66,6 +66,7 @@ def test_arithmetic_on_int32_sizes_is_done_while_compiling():
         ("refused.pb", "absent", "no tensor named 'absent'"),
         ("refused.pb", "gathered:1", "output 1 of 'gathered'"),
         ("not_frozen.pb", None, "not frozen"),
+        ("lowered.pb", None, "lower_control_flow=False"),
         ("counter", None, "variables cannot change"),
     ],
 )

@@ -30,26 +30,40 @@ class Scope:
         return inner.build(function, dict(zip(function.parameters, inputs, strict=True)))
 
     def build(self, function: Function, given: Mapping[str, Tensor]) -> list[Tensor]:
-        outputs = {label: [tensor] for label, tensor in given.items()}
+        """A decoder gives None for a branch that is not taken; nothing on that branch is built."""
+        outputs: dict[str, Sequence[Tensor | None]] = {label: [x] for label, x in given.items()}
+        skipped: set[str] = set()
 
-        def tensor(use: Use) -> Tensor:
+        def tensor(use: Use) -> Tensor | None:
+            if use.label in skipped:
+                return None
             if not 0 <= use.output < len(outputs.get(use.label, ())):
                 raise ModelError(f"output {use.output} of {use.label!r} is used, but is not there")
             return outputs[use.label][use.output]
 
         for node in function.nodes:
-            if node.label not in given:
-                outputs[node.label] = self._add(node, [*map(tensor, node.inputs)])
-        return [*map(tensor, function.results)]
+            if node.label in given:
+                continue
+            inputs = [x for x in map(tensor, node.inputs) if x is not None]
+            needed = 1 if node.operator in self.registry.joins else len(node.inputs)
+            if len(inputs) >= needed and all(map(tensor, node.guards)):
+                outputs[node.label] = self._add(node, inputs)
+            else:
+                skipped.add(node.label)
+        results = [x for x in map(tensor, function.results) if x is not None]
+        if len(results) < len(function.results):
+            raise ModelError("an output is on a branch that is not taken")
+        return results
 
-    def _add(self, node: Node, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _add(self, node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
         decoder, attributes = self.registry.decoders[node.operator], dict(node.attributes)
         if self.registry.takes(node.operator, "scope"):
             attributes["scope"] = self
         with building(self.graph, self.prefix, node.label, node.operator, inputs):
             check_arguments(decoder, inputs, attributes)
-            results = decoder.decode(inputs, attributes)
+            results: Sequence[Tensor | None] = decoder.decode(inputs, attributes)
             for number, x in enumerate(results):
-                check_size(x.shape)
-                x.value.name = x.value.name or self.graph.origin + f":{number}" * bool(number)
+                if x is not None:
+                    check_size(x.shape)
+                    x.value.name = x.value.name or self.graph.origin + f":{number}" * bool(number)
         return results

@@ -26,6 +26,12 @@ class Node:
     """Numbers, strings, None, lists of those, and arrays."""
     calls: Sequence[str] = ()
     """The functions that its attributes name."""
+    guards: Sequence[Use] = ()
+    """Tensors that it does not read, but which tell whether its branch is taken."""
+
+    @property
+    def uses(self) -> list[Use]:
+        return [*self.inputs, *self.guards]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +65,9 @@ def needed_nodes(
         label = pending.pop()
         if label not in nodes and label not in given:
             nodes[label] = define(label)
-            pending += [use.label for use in nodes[label].inputs]
+            pending += [use.label for use in nodes[label].uses]
     needs = {
-        node: [nodes[use.label] for use in node.inputs if use.label in nodes]
+        node: [nodes[use.label] for use in node.uses if use.label in nodes]
         for node in nodes.values()
     }
     return in_order([nodes[use.label] for use in results if use.label in nodes], needs)

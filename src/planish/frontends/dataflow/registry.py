@@ -19,6 +19,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 @dataclass(frozen=True)
 class Registry:
     framework: str
+    joins: Sequence[str] = ()
+    """Operators that are given only the inputs whose branches are taken."""
     decoders: dict[str, Decoder] = field(default_factory=dict)
     output_names: dict[str, Sequence[str]] = field(default_factory=dict)
     """What the framework calls the outputs of an operator that has several."""

@@ -38,6 +38,7 @@ def _store_function(function: Function) -> Document:
                 "inputs": [(use.label, use.output) for use in node.inputs],
                 "attributes": schema.store_attributes(node.attributes),
                 "calls": node.calls,
+                "guards": [(use.label, use.output) for use in node.guards],
             }
             for node in function.nodes
         ],
@@ -52,6 +53,7 @@ def _restore_function(function: Document) -> Function:
             inputs=[Use(label, output) for label, output in node["inputs"]],
             attributes=schema.restore_attributes(node["attributes"]),
             calls=node["calls"],
+            guards=[Use(label, output) for label, output in node["guards"]],
         )
         for node in function["nodes"]
     ]

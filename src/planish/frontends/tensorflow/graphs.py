@@ -94,6 +94,7 @@ class Body:
                 raise DamagedError("a node has no name or no operator")
             if self.nodes.setdefault(node.name, node) is not node:
                 raise ModelError(f"two nodes are named {node.name!r}")
+        self._switches = {name for name, node in self.nodes.items() if node.operator == "Switch"}
 
     def find(self, name: str) -> NodeDef:
         if name not in self.nodes:
@@ -111,16 +112,35 @@ class Body:
 
     def node(self, name: str) -> Node:
         node = self.find(name)
-        inputs = [*map(self.use, node.inputs)]
+        inputs, guards = [*map(self.use, node.inputs)], self._guards(node)
+        if node.operator == "NextIteration":
+            raise ModelError(
+                f"node {name!r} (NextIteration): a loop that is not a While is not supported; "
+                "freeze the graph with lower_control_flow=False"
+            )
         if node.operator in self.library.definitions:
-            return Node(name, "PartitionedCall", inputs, {"f": node.operator}, [node.operator])
+            return Node(
+                name, "PartitionedCall", inputs, {"f": node.operator}, [node.operator], guards
+            )
         if node.operator not in REGISTRY.decoders:
             return Node(name, node.operator, inputs)
         try:
             self._refuse_read_after_write(node)
-            return Node(name, node.operator, inputs, *_attributes_and_calls(node))
+            return Node(name, node.operator, inputs, *_attributes_and_calls(node), guards)
         except ModelError as error:
             raise type(error)(f"node {name!r} ({node.operator}): {error}") from None
+
+    def _guards(self, node: NodeDef) -> list[Use]:
+        """Of control edges, keep those that put a node on one side of a Switch."""
+
+        def is_pivot(other: NodeDef) -> bool:
+            return other.operator == "Identity" and not self._switches.isdisjoint(other.sources[:1])
+
+        def passed_on(name: str) -> Sequence[str]:
+            return self.nodes[name].after if self.find(name).operator == "NoOp" else ()
+
+        earlier = reachable(node.after, passed_on) if self._switches else ()
+        return [Use(name) for name in sorted(earlier) if is_pivot(self.nodes[name])]
 
     def _refuse_read_after_write(self, node: NodeDef) -> None:
         """Writes are pruned, which would change what such a node reads."""

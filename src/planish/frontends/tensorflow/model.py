@@ -113,7 +113,7 @@ class _Reader:
         signed = {self._fed_node(key): key for key in self.signature.inputs}
         placeholders = self._named("Placeholder")
         nodes = needed_nodes(results, {*signed, *placeholders}, self._node)
-        used = {use.label for uses in (results, *(node.inputs for node in nodes)) for use in uses}
+        used = {use.label for uses in (results, *(node.uses for node in nodes)) for use in uses}
         inputs = {
             label: _port(key, type_name(info.integer(2)), read_shape(info.message(3)))
             for label, key in signed.items()
@@ -202,8 +202,8 @@ def _final_tensors(body: Body) -> list[str]:
 
 
 def _output_count(node: NodeDef) -> int:
-    if node.operator.startswith("FusedBatchNorm"):
-        return 1  # The rest serve training.
+    if node.operator.startswith(("FusedBatchNorm", "Merge")):
+        return 1  # The rest are by-products.
     listed = "T" if node.operator in ("IdentityN", "While", "StatelessWhile") else "Tout"
     if isinstance(types := node.attribute(listed), list):
         return len(types)

@@ -2,5 +2,5 @@
 
 from planish.frontends.dataflow.registry import Registry
 
-REGISTRY = Registry("tensorflow")
+REGISTRY = Registry("tensorflow", joins=["Merge"])
 operator, family = REGISTRY.operator, REGISTRY.family

@@ -13,7 +13,7 @@ from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
-from planish.ops import activations, elementwise, functions, views
+from planish.ops import activations, elementwise, special, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, one_of
 from planish.ops.elementwise import apply, pointwise
@@ -48,13 +48,13 @@ _ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     {
         **_ACTIVATIONS,
         "square": lambda x: x * x,
-        "rsqrt": functions.rsqrt,
+        "rsqrt": special.rsqrt,
         "reciprocal": lambda x: 1 / x,
-        "log2": lambda x: expr.apply(Op.log, x) / math.log(2),
-        "log10": lambda x: expr.apply(Op.log, x) / math.log(10),
+        "log2": partial(special.logarithm, base=2),
+        "log10": partial(special.logarithm, base=10),
         "degrees": lambda x: x * (180 / math.pi),
         "radians": lambda x: x * (math.pi / 180),
-        "round": functions.round_half_away,
+        "round": special.round_half_away,
         "rint": _rint,
         "logical_not": lambda x: expr.cast(expr.equal(x, 0), x.dtype),
     }

@@ -211,6 +211,12 @@ def _with_last_window(y: Tensor, x: Tensor, windows: Sequence[Window], empty: fl
     return padding.pad(y, missing, fill=empty) if missing else y
 
 
+@operator("_contrib_AdaptiveAvgPooling2D")
+def adaptive_pool(x: Tensor, *, output_size: Ints = None) -> Tensor:
+    sizes = ints(output_size) or [1]
+    return pooling.adaptive_average_pool(x, sizes * 2 if len(sizes) == 1 else sizes)
+
+
 @operator("UpSampling")
 def upsample(
     *inputs: Tensor,

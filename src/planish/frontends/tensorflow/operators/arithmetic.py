@@ -12,7 +12,7 @@ from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
-from planish.ops import activations, elementwise, functions, quantization, views
+from planish.ops import activations, elementwise, quantization, special, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import float_dtype, one_of
 from planish.ops.elementwise import apply, pointwise
@@ -36,10 +36,10 @@ def rounding(op: Op, x: Tensor) -> Tensor:
 
 @family(
     {
-        "Rsqrt": functions.rsqrt,
+        "Rsqrt": special.rsqrt,
         "Reciprocal": lambda x: 1 / x,
         "Inv": lambda x: 1 / x,
-        "Erfc": functions.erfc,
+        "Erfc": special.erfc,
         "Sigmoid": activations.sigmoid,
         "Softplus": activations.softplus,
         "Softsign": activations.softsign,
@@ -70,7 +70,7 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.2) -> Tensor:
 operator("Sign")(elementwise.sign)
 
 
-@family({"IsNan": expr.is_nan, "IsInf": functions.is_infinite, "IsFinite": functions.is_finite})
+@family({"IsNan": expr.is_nan, "IsInf": special.is_infinite, "IsFinite": special.is_finite})
 def classify(test: Callable[[Expr], Expr], x: Tensor) -> Tensor:
     float_dtype(x)
     return pointwise(test, x, dtype=DType.bool)
@@ -112,7 +112,12 @@ def truncate_divide(a: Tensor, b: Tensor) -> Tensor:
     return rounding(Op.trunc, elementwise.divide(a, b))
 
 
-operator("FloorDiv")(elementwise.floor_divide)
+@operator("FloorDiv")
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """Unlike Python's, that of floats is the floor of the rounded quotient."""
+    return apply(Op.floor, divide(a, b)) if a.dtype.is_float else special.floor_divide(a, b)
+
+
 operator("Pow")(elementwise.power)
 
 
@@ -127,7 +132,7 @@ def _unless_zero(x: Expr, result: Expr) -> Expr:
 
 @family(
     {
-        "Atan2": functions.atan2,
+        "Atan2": special.atan2,
         "DivNoNan": lambda x, y: _unless_zero(y, x / y),
         "MulNoNan": lambda x, y: _unless_zero(y, x * y),
         "Xdivy": lambda x, y: _unless_zero(x, x / y),

@@ -61,6 +61,24 @@ def if_(
     return control.choose(flag.graph, control.condition_of(_truth(flag)), then, otherwise)
 
 
+@operator("Switch", outputs=("output_false", "output_true"))
+def switch(x: Tensor, flag: Tensor) -> list[Tensor | None]:
+    """TensorFlow 1's branch. Each way that its condition goes gets a graph of its own."""
+    condition = control.condition_of(flag)
+    taken = x.graph.decide(condition, likely=True)
+    x.graph.has_guessed_branch |= not isinstance(condition, expr.Const)
+    if taken is None:
+        taken = bool(x.graph.static(control.as_size(flag)))
+    return [None, x] if taken else [x, None]
+
+
+@operator("Merge", outputs=("output", "value_index"))
+def merge(x: Tensor, *others: Tensor) -> Tensor:
+    if others:
+        raise ModelError("more than one of its inputs has a value")
+    return x
+
+
 @operator("Case", "StatelessCase")
 def case(number: Tensor, *inputs: Tensor, branches: Sequence[str], scope: Scope) -> list[Tensor]:
     """A number that is out of range takes the last branch."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from planish.frontends.dataflow.importer import Scope
 from planish.frontends.tensorflow.registry import family, operator
 from planish.frontends.tensorflow.tensors import dtype_named
 from planish.ir import expr
 from planish.ir.dtypes import Array, DType
-from planish.ops import creation, elementwise, padding
+from planish.ops import creation, elementwise, padding, randomness
 from planish.ops.builder import Tensor
 from planish.ops.checks import only_element, only_size, require_rank
 
@@ -53,6 +55,15 @@ def fill(sizes: Tensor, value: Tensor) -> Tensor:
 @family({"ZerosLike": 0, "OnesLike": 1})
 def full_like(value: int, x: Tensor) -> Tensor:
     return creation.full(x.graph, x.shape, x.dtype, value)
+
+
+@family({"RandomUniform": randomness.uniform, "RandomStandardNormal": randomness.normal})
+def random(
+    draw: Callable[..., Tensor], shape: Tensor, *, dtype: str, seed: int = 0, seed2: int = 0
+) -> Tensor:
+    """The numbers are not those that TensorFlow would draw."""
+    graph = shape.graph
+    return draw(graph, graph.sizes(shape), dtype_named(dtype), 0, 1, (seed ^ seed2) or None)
 
 
 operator("Range")(creation.arange)

@@ -12,7 +12,7 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
-from planish.ops import blocks, functions, indexing, resize, suppression, views
+from planish.ops import blocks, indexing, resize, special, suppression, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import only_element, only_size, require_rank, same_shape
 from planish.ops.elementwise import cast
@@ -77,7 +77,7 @@ def _nearest_pixels(x: Tensor, scaling: Scaling) -> Tensor:
         at = (
             expr.as_expr(i, DType.float32) + 0.5 * (scaling.alignment is Alignment.half_pixel)
         ) * scale
-        whole = expr.cast(functions.round_half_away(at) if corners else at, DType.int64)
+        whole = expr.cast(special.round_half_away(at) if corners else at, DType.int64)
         return expr.minimum(whole, scaling.old - 1)
 
     return x.graph.map([scaling.new], DType.int64, pixel)

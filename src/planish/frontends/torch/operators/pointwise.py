@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -62,7 +61,7 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{str(op): _rounding(op) for op in (Op.floor, Op.ceil, Op.trunc)},
     "round.default": _rounding(Op.rint),
     "reciprocal": lambda x: 1 / x,
-    "rsqrt": lambda x: 1 / expr.apply(Op.sqrt, x),
+    "rsqrt": special.rsqrt,
     "exp2": lambda x: expr.apply(Op.pow, 2, x),
     "log2": lambda x: special.logarithm(x, 2),
     "log10": lambda x: special.logarithm(x, 10),
@@ -188,7 +187,7 @@ _TESTS: dict[str, Callable[..., Expr]] = {
     "eq": expr.equal,
     "ne": lambda a, b: ~expr.equal(a, b),
     "isnan": expr.is_nan,
-    "isinf": lambda x: expr.equal(abs(x), math.inf) if x.dtype.is_float else expr.FALSE,
+    "isinf": lambda x: special.is_infinite(x) if x.dtype.is_float else expr.FALSE,
     "signbit": special.sign_bit,
 }
 for _name, _function in _TESTS.items():
