@@ -1,49 +1,171 @@
-"""Rewrite a variance that a model spells as E[x²] - E[x]², which cancels, as E[(x - E[x])²]."""
+"""Rewrite a variance that a model spells as E[x²] - E[x]², which cancels, as E[(x - E[x])²].
+
+However it is scaled, such a difference is a·Σx² - (a/n)·(Σx)², which is a·Σ(x - Σx/n)².
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import permutations
 
-from planish.ir.expr import Expr, as_expr
+from planish.ir import dims, expr
+from planish.ir.dims import Dim
+from planish.ir.expr import Apply, Cast, Const, Expr, Load, Value
 from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import Reduce
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute
 from planish.passes.matching import Matcher
+from planish.passes.simplify import simplify
+
+_MOST_STEPS = 6
+_MOST_NESTED_ADDITIONS = 2
+_ROUNDING_OF_RECIPROCALS = 1e-6
+
+
+@dataclass(frozen=True)
+class _Product:
+    """`scale * top / bottom`, times some sums."""
+
+    scale: float = 1.0
+    top: Dim = 1
+    bottom: Dim = 1
+    sums: tuple[Reduce, ...] = ()
+
+    def __mul__(self, other: _Product) -> _Product:
+        sizes = self.top * other.top, self.bottom * other.bottom
+        return _Product(self.scale * other.scale, *sizes, self.sums + other.sums)
+
+    def inverse(self) -> _Product:
+        return _Product(1 / self.scale, self.bottom, self.top)
+
+    def has_factor(self, wanted: float) -> bool:
+        ratio, rest = dims.divide(self.top * _lead(self.bottom), self.bottom)
+        if rest != 0 or not isinstance(ratio, int):
+            return False
+        factor = self.scale * ratio / _lead(self.bottom)
+        return math.isclose(factor, wanted, rel_tol=_ROUNDING_OF_RECIPROCALS)
+
+
+def _lead(size: Dim) -> int:
+    return dims.terms_of(size)[0][1]
 
 
 def stabilise_variance(graph: Graph) -> Graph:
     matcher = _VarianceMatcher(graph)
-    return graph.with_nodes(map(matcher.stabilised, graph.nodes))
+    nodes = [new for node in graph.nodes for new in matcher.stabilised(node)]
+    # The model mostly has the same mean already.
+    return graph if len(nodes) == len(graph.nodes) else simplify(graph.with_nodes(nodes))
 
 
 class _VarianceMatcher(Matcher):
-    def stabilised(self, node: Node) -> Node:
-        if not isinstance(node, Map) or not node.body.dtype.is_float or len(node.loads) != 2:
-            return node
-        difference = self.operands(node.body, Op.sub)
-        mean = None if difference is None else self._root(difference[1])
-        if difference is None or mean is None:
-            return node
-        squares, values = self._summed(difference[0]), self._summed(mean)
-        if squares is None or values is None:
-            return node
-        if [i.extent for i in squares.over] != [i.extent for i in values.over]:
-            return node
-        x = substitute(values.body, dict(zip(values.over, squares.over, strict=True)))
-        if self._root(squares.body) is not x:
-            return node
-        total = Reduce(Op.add, squares.over, (x - mean) * (x - mean))
-        return replace(node, body=total / total.extent)
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self._totals: set[Value] = set()
+        """The sums so far, and what is made of them and scalars alone."""
 
-    def _root(self, square: Expr) -> Expr | None:
-        factors = self.operands(square, Op.mul)
-        return factors[0] if factors is not None and factors[0] is factors[1] else None
+    def stabilised(self, node: Node) -> list[Node]:
+        if not isinstance(node, Map) or not node.body.dtype.is_float:
+            return [node]
+        tensors = [value for value in node.inputs if value in self._totals or value.size != 1]
+        if node.body.loops or (tensors and self._totals.issuperset(tensors)):
+            self._totals.add(node.output)
+        if node.body.loops or sum(load.value in self._totals for load in node.loads) < 2:
+            return [node]
+        addends = list(self._addends(node.body, 1, _MOST_NESTED_ADDITIONS))
+        products = [self._product(x, _MOST_STEPS) for _, x in addends]
+        for i, j in permutations(range(len(addends)), 2):
+            first, second = products[i], products[j]
+            if first is None or second is None:
+                continue
+            first, second = first * _Product(addends[i][0]), second * _Product(addends[j][0])
+            if self._cancel(first, second):
+                others = [x for k, x in enumerate(addends) if k not in (i, j)]
+                return self._centred(node, first, second.sums[0], others)
+        return [node]
 
-    def _summed(self, mean: Expr) -> Reduce | None:
-        """Return the sum if `mean` is one divided by its count."""
-        quotient = self.operands(mean, Op.div)
-        total = None if quotient is None else self.definition(quotient[0])
-        if quotient is None or not isinstance(total, Reduce) or total.op is not Op.add:
+    def _centred(
+        self, node: Map, squares: _Product, values: Reduce, others: list[tuple[int, Expr]]
+    ) -> list[Node]:
+        dtype = max(squares.sums[0].dtype, values.dtype, key=lambda each: each.bits)
+        x = expr.cast(values.body, dtype)
+        center = Value(dtype, node.output.shape)
+        mean = Reduce(Op.add, values.over, x) / values.extent
+        over = dims.indices_in(dims.fresh_indices(index.extent for index in values.over))
+        deviation = substitute(x, dict(zip(values.over, over, strict=True)))
+        deviation -= expr.load(center, node.axes)
+        total = Reduce(Op.add, over, deviation * deviation)
+        body = expr.cast(total * squares.scale * squares.top / squares.bottom, node.body.dtype)
+        for sign, addend in others:
+            body += expr.cast(addend, body.dtype) * sign
+        return [Map(center, mean, origins=node.origins), replace(node, body=body)]
+
+    def _cancel(self, squares: _Product, squared: _Product) -> bool:
+        """Tell whether these are a·Σx² and -(a/n)·(Σx)²."""
+        if (len(squares.sums), len(squared.sums)) != (1, 2):
+            return False
+        [total] = squares.sums
+        if not (squared * squares.inverse() * _Product(top=total.extent)).has_factor(-1):
+            return False
+        factors = self.operands(total.body, Op.mul)
+        if factors is None:
+            return False
+        magnitude = self.operands(factors[0], Op.abs) if factors[0] is factors[1] else None
+        elements = list(magnitude or factors)
+        for each in squared.sums:
+            if [i.extent for i in each.over] != [i.extent for i in total.over]:
+                return False
+            elements.append(substitute(each.body, dict(zip(each.over, total.over, strict=True))))
+        return len({self._before_widening(x) for x in elements}) == 1
+
+    def _before_widening(self, x: Expr) -> Expr:
+        inner = self.behind(x)
+        widens = isinstance(inner, Cast) and inner.to is inner.dtype and inner.dtype.is_float
+        if widens and inner.children[0].dtype.bits < inner.dtype.bits:
+            return self._before_widening(inner.children[0])
+        return x
+
+    def _addends(self, x: Expr, sign: int, depth: int) -> Iterator[tuple[int, Expr]]:
+        inner = self.definition(x) if self._is_total(x) else x
+        if depth and isinstance(inner, Apply) and inner.op in (Op.add, Op.sub):
+            a, b = inner.operands
+            yield from self._addends(a, sign, depth - 1)
+            yield from self._addends(b, sign if inner.op is Op.add else -sign, depth - 1)
+        else:
+            yield sign, x
+
+    def _is_total(self, x: Expr) -> bool:
+        return not isinstance(x, Load) or x.value in self._totals
+
+    def _product(self, x: Expr, steps: int) -> _Product | None:
+        x = self.definition(x)
+        if isinstance(x, Const):
+            return _Product(x.value) if x.value and math.isfinite(x.value) else None
+        if isinstance(x, Cast):
+            size = expr.as_dim(self.behind(x.operand))
+            return _Product(top=size) if size is not None and x.dtype.is_float else None
+        if isinstance(x, Reduce) and x.op is Op.add and steps:
+            return self._sum(x, steps)
+        if not isinstance(x, Apply) or x.op not in (Op.neg, Op.mul, Op.div) or not steps:
             return None
-        return total if self.definition(quotient[1]) is as_expr(total.extent, total.dtype) else None
+        is_square = x.op is Op.mul and x.operands[0] is x.operands[1]
+        if is_square and (root := self.operands(x.operands[0], Op.sqrt)):
+            inner = self._product(root[0], steps - 1)
+            return inner if inner and inner.scale > 0 and len(inner.sums) == 1 else None
+        a = self._product(x.operands[0], steps - 1)
+        if a is None or x.op is Op.neg:
+            return a and a * _Product(-1)
+        b = self._product(x.operands[1], steps - 1)
+        if b is None or x.op is Op.mul:
+            return b and a * b
+        return None if b.sums else a * b.inverse()
+
+    def _sum(self, outer: Reduce, steps: int) -> _Product:
+        """A mean over several axes may be taken one at a time."""
+        inner = self._product(outer.body, steps - 1) if self._is_total(outer.body) else None
+        if inner is None or len(inner.sums) != 1:
+            return _Product(sums=(outer,))
+        [each] = inner.sums
+        return replace(inner, sums=(Reduce(Op.add, outer.over + each.over, each.body),))
