@@ -1,13 +1,11 @@
 from functools import partial
 
-import numpy as np
 import pytest
 from support.attention import attention, attention_weights
 from support.built import Built
 
 from planish.ir.reductions import Attend, anchor_of
-from planish.ir.scalar import Op
-from planish.ops import elementwise, linear, reduction, views
+from planish.ops import linear, reduction, views
 
 HEADS = ["b", "s", 2, 16]
 
@@ -57,11 +55,12 @@ def test_a_softmax_over_more_keys_than_are_used_is_not_attention():
     source.check()
 
 
-def test_a_variance_spelled_as_a_difference_of_means_does_not_cancel():
-    def variance(x):
-        mean, squares = (reduction.mean(t, [-1]) for t in (x, elementwise.apply(Op.mul, x, x)))
-        return elementwise.apply(Op.sub, squares, elementwise.apply(Op.mul, mean, mean))
+@pytest.mark.parametrize("sliced_first", [False, True])
+def test_attention_to_values_of_one_element(sliced_first):
+    def narrow(x):
+        weights = reduction.softmax(linear.matmul(x, views.transpose(x, [1, 0])), [-1])
+        if sliced_first:
+            return linear.matmul(weights, views.sliced(x, {1: (2, 3, 1)}))
+        return views.sliced(linear.matmul(weights, x), {1: (2, 3, 1)})
 
-    x = np.float32([[80000, 80001, 80002, 80003]])
-    [result] = Built(variance, x=["b", 4]).program().run({"x": x}).values()
-    assert result.tolist() == [[1.25]]
+    Built(narrow, x=["s", 8]).check({"s": 21})

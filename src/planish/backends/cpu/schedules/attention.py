@@ -170,7 +170,8 @@ class Attention:
         rows = dims.minimum(self.lanes, self.count - group * self.lanes)
         with scope.loop(self.lanes, 0, rows) as (each, n):
             row = each.fixed(self.first + group * self.lanes + n, self.queries)
-            for vector, column, active in each.vectors(self.width):
+            parts = each.vectors(self.width) if self.columns else [(each, 0, expr.TRUE)]
+            for vector, column, active in parts:
                 inner = vector.given(
                     self.result, vector.load(element(self.staged, n * room + column))
                 )
