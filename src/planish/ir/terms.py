@@ -39,6 +39,8 @@ class Term(metaclass=_Interned):
     reads_memory = False
     loops = False
     """Whether there is a reduction in it."""
+    height = 0
+    """How many levels there are below it."""
 
     def _adopt(self, *children: Any) -> None:
         self.children = children
@@ -48,6 +50,8 @@ class Term(metaclass=_Interned):
                     self.variables = self.variables | child.variables
                 self.reads_memory |= child.reads_memory
                 self.loops |= child.loops
+                if child.height >= self.height:
+                    self.height = child.height + 1
 
     def rebuild(self, children: list[Any]) -> Any:
         """Return the simplest form of this term over other children."""

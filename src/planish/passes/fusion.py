@@ -12,16 +12,22 @@ from functools import cache
 from itertools import combinations
 from typing import Any
 
-from planish.ir import dims
+from planish.ir import dims, narrow
 from planish.ir.analysis import cost_of, pinned_values, weight_values
 from planish.ir.dims import Index
-from planish.ir.expr import TRUE, Check, Expr, Load, Value, loads_in
+from planish.ir.expr import TRUE, Cast, Check, Expr, Load, Value, loads_in
 from planish.ir.graph import Compute, Graph, Map, Node, Scatter
 from planish.ir.reductions import Attend, Dot, Reduction, anchor_of, reductions_in
 from planish.ir.terms import Term, Visit, rewrite, variables_of, walk
 
 _MOST_NODES = 48
-"""In one kernel. It bounds the depth of expressions, and so the time to compile them."""
+"""In one kernel. It bounds the time to compile it."""
+_MOST_LEVELS = 100
+"""Of one kernel's expression, which is walked recursively."""
+_LEVELS_OF_EMULATED_CAST = 30
+_MOST_LEVELS_OF_LOAD = 40
+_MOST_NESTED_DIVISIONS = 8
+"""A load's index and mask may double in length with each gather and each division."""
 _RECOMPUTE_BUDGET = 24
 """What may be computed again for each element, in the units of `cost_of`."""
 _ALMOST_FREE = 2
@@ -59,6 +65,8 @@ class _Use:
     """The load runs once for each value of these."""
     spent: int = field(default=0, compare=False)
     """The cost of what is already recomputed on the way here."""
+    level: int = field(default=0, compare=False)
+    """How far down in the kernel's expression it may be."""
 
     @property
     def is_once(self) -> bool:
@@ -83,7 +91,7 @@ class _Fuser:
         self.after_anchor: set[Value] = set()
         self.statistics: set[Value] = set()
         self.indexing: set[Value] = set()
-        """What some index or mask is made of."""
+        """What some index, mask or check is made of."""
         self._look_back()
 
     def _look_back(self) -> None:
@@ -129,7 +137,7 @@ class _Fuser:
 
     def _should_inline(self, node: Map, uses: list[_Use]) -> bool:
         body, value = node.body, node.output
-        if value in self.pinned or any(len(use.kernel.members) >= _MOST_NODES for use in uses):
+        if value in self.pinned or _is_too_deep(node, uses):
             return False
         if any(use.place is _Place.multiplied for use in uses):
             return isinstance(body, Load) and len(node.loads) == 1
@@ -185,10 +193,11 @@ class _Fuser:
 
     def _start_kernel(self, node: Compute) -> _Kernel:
         kernel = _Kernel(node, [node], anchored=False)
-        self._record(kernel, node.body, _Place.top, frozenset(dims.indices_in(node.axes)), 0)
+        axes, level = frozenset(dims.indices_in(node.axes)), _levels(node)
+        self._record(kernel, node.body, _Place.top, axes, 0, level)
         if isinstance(node, Scatter):
             for term in node.terms[1:]:
-                self._record(kernel, term, _Place.top, frozenset(node.over), 0)
+                self._record(kernel, term, _Place.top, frozenset(node.over), 0, level)
         return kernel
 
     def _inline(self, node: Map, uses: list[_Use]) -> None:
@@ -196,6 +205,7 @@ class _Fuser:
         if node.output in self.indexing:
             self.indexing.update(node.inputs)
         recomputed = cost_of(node.body) if len(uses) > 1 else 0
+        levels = _levels(node)
         for use in uses:
             if use.kernel.members[-1] is not node:
                 use.kernel.members.append(node)
@@ -203,10 +213,17 @@ class _Fuser:
             loops = use.loops
             if node.output in self.statistics:
                 loops = frozenset(dims.indices_in(use.load.variables))
-            self._record(use.kernel, element, use.place, loops, use.spent + recomputed)
+            spent, level = use.spent + recomputed, use.level + levels
+            self._record(use.kernel, element, use.place, loops, spent, level)
 
     def _record(
-        self, kernel: _Kernel, root: Any, place: _Place, loops: frozenset[Index], spent: int
+        self,
+        kernel: _Kernel,
+        root: Any,
+        place: _Place,
+        loops: frozenset[Index],
+        spent: int,
+        level: int,
     ) -> None:
         """Note each load in `root` as a use."""
         reductions: dict[Reduction, None] = {}
@@ -218,8 +235,10 @@ class _Fuser:
 
         for term in walk(root, enter=enter):
             if isinstance(term, Load):
-                self.uses[term.value][_Use(kernel, term, place, loops, spent)] = None
+                self.uses[term.value][_Use(kernel, term, place, loops, spent, level)] = None
                 self.indexing.update(inner.value for inner in loads_in(*term.children))
+            elif isinstance(term, Check):
+                self.indexing.update(inner.value for inner in loads_in(term.ok))
         for reduction in reductions:
             needs = frozenset(dims.indices_in(reduction.variables))
             if isinstance(reduction, Attend):
@@ -231,7 +250,7 @@ class _Fuser:
                 kernel.row_indices.append(needs)
             kernel.anchored |= isinstance(reduction, Attend | Dot)
             for child, inner in zip(reduction.children, places, strict=True):
-                self._record(kernel, child, inner, needs | set(reduction.over), spent)
+                self._record(kernel, child, inner, needs | set(reduction.over), spent, level)
 
     def _finish(self, kernel: _Kernel) -> Compute:
         def rule(term: Term, visit: Visit) -> Any:
@@ -244,6 +263,39 @@ class _Fuser:
         origins = {name: None for node in reversed(kernel.members) for name in node.origins}
         node = kernel.root.with_terms(lambda term: rewrite(term, rule))
         return replace(node, origins=tuple(origins))
+
+
+def _is_too_deep(node: Map, uses: list[_Use]) -> bool:
+    levels, divisions = _levels(node), max(map(_divisions, node.loads), default=0)
+    return any(
+        len(use.kernel.members) >= _MOST_NODES
+        or use.level + levels > _MOST_LEVELS
+        or use.load.height > _MOST_LEVELS_OF_LOAD
+        or (divisions > 0 and _divisions(use.load) > max(0, _MOST_NESTED_DIVISIONS - divisions))
+        for use in uses
+    )
+
+
+def _levels(node: Compute) -> int:
+    """Return how many levels a node puts above what it loads."""
+    terms = walk(*node.terms, enter=lambda term: isinstance(term, Expr))
+    emulated = sum(isinstance(x, Cast) and narrow.storage(x.to) is not x.to for x in terms)
+    lowest = min((load.height for load in node.loads), default=0)
+    return node.body.height - lowest + emulated * _LEVELS_OF_EMULATED_CAST
+
+
+def _divisions(load: Load) -> int:
+    """Return how deeply divisions, minima and maxima of indices nest in a load's index."""
+    return max(map(_nesting, load.index), default=0)
+
+
+def _nesting(dim: dims.Dim) -> int:
+    nested = (
+        atom
+        for atom in dims.atoms_of(dim)
+        if isinstance(atom, dims.Binary) and (atom.reads_memory or dims.indices_in(atom.variables))
+    )
+    return max((1 + max(map(_nesting, atom.children)) for atom in nested), default=0)
 
 
 def _full_inputs(node: Map) -> set[Value]:
