@@ -115,3 +115,19 @@ def test_a_nan_reaches_only_its_own_window_of_a_transposed_conv():
     feeds = {"x": [[[1.0, np.nan, 1.0]]]}
     [y] = run("y = ConvTranspose<strides=[2]>(x, w)", feeds, w=[[[1.0, 1.0, 1.0]]])
     assert np.flatnonzero(np.isnan(y)).tolist() == [2, 3, 4]
+
+
+@pytest.mark.parametrize(("length", "taps"), [(9, 4), (2, 4), (0, 3), (5, 1)])
+def test_a_causal_conv_carries_its_state_with_every_size_symbolic(length, taps):
+    x, w, b, past = noise(2, 3, length), noise(3, 1, taps), noise(3), noise(2, 3, 2 * taps - 2)
+    whole = np.concatenate([past, x], 2)
+    z = sum(w[:, :, j] * whole[..., 2 * j : 2 * j + length] for j in range(taps)) + b[:, None]
+    node = 'y, state = CausalConvWithState<dilation=2, activation="silu">(x, w, b, past)'
+    got = run(node, {"x": x, "w": w, "b": b, "past": past}, opset=29)
+    assert_same(got, [z / (1 + np.exp(-z)), whole[..., length:]])
+
+
+def test_a_product_that_divides_is_checked_only_where_it_has_elements():
+    nodes = "p = MatMul(x, w) divisor = Cast<to=7>(p) y = Mod(c, divisor)"
+    ones = np.ones((50, 7), np.float32)
+    assert_same(run(nodes, {"x": ones}, w=ones.T, c=100), [np.full((50, 50), 2)])

@@ -13,7 +13,14 @@ from planish.ir.expr import Expr, Operand
 from planish.ir.reductions import dot
 from planish.ir.scalar import Op
 from planish.ops.builder import Builder, Tensor
-from planish.ops.checks import common_dtype, require_rank, same_shape, same_size
+from planish.ops.checks import (
+    as_shape,
+    common_dtype,
+    float_dtype,
+    require_rank,
+    same_shape,
+    same_size,
+)
 from planish.ops.elementwise import (
     apply,
     broadcast_index,
@@ -21,7 +28,7 @@ from planish.ops.elementwise import (
     broadcast_to,
     pointwise,
 )
-from planish.ops.views import reshape, squeeze, unsqueeze
+from planish.ops.views import concat, reshape, squeeze, strided, unsqueeze
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -159,3 +166,30 @@ def conv(
 
     grouped = graph.map((x.shape[0], groups, group_size, *counts), dtype, element)
     return reshape(grouped, (x.shape[0], filters, *counts))
+
+
+def causal_conv(
+    x: Tensor, weight: Tensor, past: Tensor | None, dilation: int
+) -> tuple[Tensor, Tensor]:
+    """Convolve each channel of [batch, channels, time] with its own [channels, 1, taps] filter.
+
+    `past` is the samples before `x`, or else zeros. The second result is the next call's `past`.
+    """
+    graph, dtype = x.graph, float_dtype(x, weight)
+    require_rank(x, 3, 3)
+    require_rank(weight, 3, 3)
+    (batch, channels, length), window = x.shape, Window(weight.shape[2], 1, dilation)
+    same_shape(graph, weight.shape[:2], (channels, 1), "the channels of input and weights")
+    [history] = as_shape(graph, [window.span - 1])
+    if past is None:
+        past = graph.map((batch, channels, history), dtype, lambda *_: 0)
+    same_shape(graph, past.shape, (batch, channels, history), "the shapes of past and history")
+    whole = concat([past, x], 2)
+
+    def element(item: Dim, channel: Dim, time: Dim) -> Expr:
+        def factors(tap: Dim) -> tuple[Expr, Expr]:
+            return whole[item, channel, window.source(time, tap)], weight[channel, 0, tap]
+
+        return dot([window.size], factors, dtype)
+
+    return graph.map(x.shape, dtype, element), strided(whole, {2: (length, history, 1)})

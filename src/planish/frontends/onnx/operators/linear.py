@@ -10,8 +10,9 @@ from planish.frontends.onnx.registry import operator
 from planish.frontends.onnx.windows import per_axis, windows_of
 from planish.ir import dims
 from planish.ops import linear, views
+from planish.ops.activations import activate, swish
 from planish.ops.builder import Tensor
-from planish.ops.checks import require_rank
+from planish.ops.checks import one_of, require_rank
 from planish.ops.determinant import determinant
 from planish.ops.einsum import einsum
 from planish.ops.transposed_conv import conv_transpose
@@ -42,6 +43,22 @@ def conv(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, **window: Any
 ) -> Tensor:
     return linear.add_bias(linear.conv(x, weight, windows_of(x, weight, **window), group), bias)
+
+
+@operator("CausalConvWithState", since=27)
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> list[Tensor]:
+    one_of("activation", activation, "none", "silu", "swish")
+    result, present = linear.causal_conv(x, weight, past, dilation)
+    result = linear.add_bias(result, bias)
+    return [result if activation == "none" else activate(swish, result), present]
 
 
 @operator("ConvTranspose")
