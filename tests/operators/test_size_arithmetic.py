@@ -1,7 +1,7 @@
 """Exporters compute shapes with tensors. None of that may be left to run time."""
 
 import pytest
-from support.onnx_models import assert_like_peer, make_model, noise, shaped
+from support.onnx_models import agree, assert_like_peer, make_model, noise, shaped
 from support.onnx_text import read
 
 import planish
@@ -76,3 +76,9 @@ def test_a_hash_of_positions_wraps():
     """
     model = make_model(nodes, {"x": noise(1)}, start=0, step=1, three=3, large=2**61 - 1)
     assert_like_peer(model, shaped((9,)))
+
+
+def test_a_cubic_hash_of_positions_wraps():
+    nodes = """n = Size(x) i = Range(zero, n, one) a = Mul(i, k) b = Mul(a, i) hash = Mul(b, i)
+        bucket = Mod(hash, prime) negative = Less(hash, zero)"""
+    agree(nodes, *shaped((3000,), (3,)), zero=0, one=1, k=2**38 - 1, prime=1009)

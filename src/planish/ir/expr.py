@@ -23,6 +23,8 @@ from planish.ir.terms import Term, Visit, rewrite, variables_of, walk
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Expr | Number | Symbolic"
 
+_LONG_AXIS = 1 << 20
+
 
 @dataclass(eq=False)
 class Value:
@@ -348,7 +350,12 @@ def _simplify_dims(op: Op, a: Dim, b: Dim) -> Expr | None:
 
 def _is_like_a_size(dim: Dim) -> bool:
     """Dims do not wrap, and squaring doubles their length: a hash or a power must not be one."""
-    return all(len(atoms) <= 8 and abs(scale) < 1 << 40 for atoms, scale in dims.terms_of(dim))
+
+    def fits(atoms: dims.Monomial, scale: int) -> bool:
+        reach = dims.estimate(dims.extent_of(dims.indices_in(atoms)), _LONG_AXIS)
+        return len(atoms) <= 8 and abs(scale) < 1 << 40 and abs(scale) * reach < 1 << 62
+
+    return all(fits(*term) for term in dims.terms_of(dim))
 
 
 def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
