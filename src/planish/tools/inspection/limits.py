@@ -32,8 +32,8 @@ from planish.tools.inspection.profile import Cost, profile
 _STREAM_SHAPE = (1 << 14, 1 << 12)
 """256 MiB of float32, to be well past the caches."""
 _MATRIX_SIDE = 4096
-_FMA_STEPS = 1 << 16
-_BURSTS, _BURSTS_PER_WINDOW = 800, 16
+_FMA_STEPS = 1 << 17
+_BURSTS = 300
 
 
 @dataclass(frozen=True)
@@ -75,26 +75,22 @@ def _cost_of(result: Tensor, device: Device) -> Cost:
 
 
 def _fma_peak(device: CpuDevice) -> float:
-    """The best few milliseconds of all threads together: other work only ever slows them."""
+    """All threads run at once, in bursts so short that other work on the machine spoils few."""
     target = device.target
     source, operations_per_step = _fma_loop(target)
     address = link(objects.compile_all([source], target)[source])
     loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
-    ends: list[float] = []
 
-    def spin(_: int) -> None:
+    def rate(_: int) -> float:
         numbers = np.ones(target.registers * target.lanes(), np.float32)
-        data = numbers.ctypes.data
+        marks, data = [time.perf_counter()], numbers.ctypes.data
         for _ in range(_BURSTS):
             loop(data, _FMA_STEPS)
-            ends.append(time.perf_counter())
+            marks.append(time.perf_counter())
+        return _FMA_STEPS * operations_per_step / float(np.median(np.diff(marks)))
 
     with ThreadPoolExecutor(device.threads) as pool:
-        list(pool.map(spin, range(device.threads)))
-    times, count = np.sort(ends), _BURSTS_PER_WINDOW * device.threads
-    # All but one of the threads were in the middle of a burst when the window opened.
-    operations = (count - device.threads + 1) * _FMA_STEPS * operations_per_step
-    return operations / float((times[count:] - times[:-count]).min())
+        return sum(pool.map(rate, range(device.threads)))
 
 
 def _fma_loop(target: Target) -> tuple[str, int]:
