@@ -30,7 +30,6 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: .github/scripts/install test,lint
       - run: .ci/run
 
   report:
