@@ -33,3 +33,10 @@ def test_gathers():
 def test_reflections():
     got = repeated('@a = Pad<mode="reflect">($, pads) @ = Slice(@a, first, last)', 30)
     assert_same(got, [X[[0, 1] * 3]], 0)
+
+
+def test_gathers_at_places_that_are_worked_out():
+    nodes = """n = Size(x) all = Range(zero, n, two) halves = Div(all, two) a = Gather(x, halves)
+        m = Size(a) some = Range(zero, m, two) from_end = Sub(some, m) y = Gather(a, from_end)"""
+    x = noise(21)
+    assert_same(run(nodes, {"x": x}, zero=0, two=2), [x[:11:2]], 0)

@@ -428,11 +428,15 @@ def in_range(index: Sequence[Operand], shape: Sequence[Dim]) -> Expr:
     return all_of([bound for i, size in pairs for bound in (at_most(0, i), less(i, size))])
 
 
-def only_if(condition: Expr, x: Expr) -> Expr:
-    """Switch off the loads and checks of `x` where `condition` is false; it is junk there."""
+def only_if(condition: Expr, x: Expr, safe: Sequence[Dim] = ()) -> Expr:
+    """Switch off the loads and checks of `x` where `condition` is false; it is junk there.
+
+    Those in `condition` and in `safe` run anyway. Masking them would double their length.
+    """
+    spared = set(walk(condition, *safe, enter=lambda term: term.reads_memory))
 
     def mask(term: Term, visit: Visit) -> Any:
-        if not term.reads_memory:
+        if not term.reads_memory or term in spared:
             return term
         if isinstance(term, Load):
             return load(term.value, [visit(i) for i in term.index], condition & visit(term.mask))

@@ -92,7 +92,7 @@ class Map(Compute):
         element = substitute(self.body, {axis: i for axis, i in pairs if isinstance(axis, Index)})
         if load.mask is TRUE:
             return element
-        return select(load.mask, only_if(load.mask, element), const(0, element.dtype))
+        return select(load.mask, only_if(load.mask, element, load.index), const(0, element.dtype))
 
 
 @dataclass(frozen=True, eq=False)
