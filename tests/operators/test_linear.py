@@ -131,3 +131,8 @@ def test_a_product_that_divides_is_checked_only_where_it_has_elements():
     nodes = "p = MatMul(x, w) divisor = Cast<to=7>(p) y = Mod(c, divisor)"
     ones = np.ones((50, 7), np.float32)
     assert_same(run(nodes, {"x": ones}, w=ones.T, c=100), [np.full((50, 50), 2)])
+
+
+def test_a_very_long_product_does_not_drift():
+    feeds = {"x": np.full((2, 300_000), 0.1, np.float32), "w": np.ones((300_000, 3), np.float32)}
+    assert_same(run("y = MatMul(x, w)", feeds), [np.full((2, 3), 30_000, np.float32)], 5e-5)

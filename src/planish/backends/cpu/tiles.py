@@ -111,9 +111,6 @@ def _multiply(b: Block, tile: Tile, rows: int, table: Reg, *arguments: Reg) -> N
     total = Accumulators(b, [[constant(0, vector)] * tile.vectors] * rows)
     cells = [cell for row in total.cells for cell in row]
     places = [b.offset(sums, number * tile.lanes, scalar.element) for number in range(len(cells))]
-    with b.when(b.compare("ne", resumes, 0)) as later:
-        for cell, place in zip(cells, places, strict=True):
-            cell.set(later, later.load(vector, place))
     weights, prefetched = b.variable(panel), b.variable(ahead)
 
     def step(b: Block, lefts: Sequence[Reg]) -> None:
@@ -139,5 +136,9 @@ def _multiply(b: Block, tile: Tile, rows: int, table: Reg, *arguments: Reg) -> N
             run(tap, sources, done, whole, _UNROLL)
             done = whole
         run(tap, sources, done, depth, 1)
+    # Earlier blocks are added last, or a long sum would round at every step to their size.
+    with b.when(b.compare("ne", resumes, 0)) as later:
+        for cell, place in zip(cells, places, strict=True):
+            cell.set(later, later.add(cell.get(later), later.load(vector, place)))
     for cell, place in zip(cells, places, strict=True):
         b.store(cell.get(b), place)
