@@ -149,6 +149,14 @@ def test_max_with_indices():
     check(lambda x: torch.max(x, dim=1, keepdim=True), torch.randn(2, 5, 3))
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_pytorchs_own_transformer(norm_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=norm_first).eval()
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])
+    causal = torch.ones(5, 5, dtype=torch.bool).triu(1) if norm_first else None
+    check(lambda x: (layer(x, causal, padding), layer.self_attn(x, x, x, padding)), x)
+
+
 # Falling back
 
 

@@ -4,13 +4,16 @@ import random
 import warnings
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from planish import PlanishError
 from planish.integrations.torch.backend import backend
 
-OPERATORS = {op.full_name: op for op in op_db}
+# Dynamo cannot trace the wrapper that seeds random operators; `outcome` seeds them itself.
+database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+
+OPERATORS = {op.full_name: op for op in database.op_db}
 TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 

@@ -28,15 +28,10 @@ def read(
         reader = importlib.import_module(f"planish.frontends.{framework}.source")
         source: Source = reader.read(Path(os.fsdecode(model)).absolute(), shapes or {}, outputs)
         return source
-    is_path = isinstance(model, str | os.PathLike)
-    if str(model).endswith(".pt2") if is_path else _is_pytorchs(model):
-        from planish.frontends.torch.exported import ExportedSource
+    if any(kind.__module__.startswith("torch.") for kind in type(model).__mro__):
+        from planish.frontends.torch.source import ExportedSource
 
         return ExportedSource(model, shapes or {}, outputs)
     from planish.frontends.onnx.source import OnnxSource
 
     return OnnxSource(model, shapes or {}, outputs)
-
-
-def _is_pytorchs(model: object) -> bool:
-    return any(kind.__module__.startswith("torch.") for kind in type(model).__mro__)

@@ -13,8 +13,10 @@ _GRAPH_DEF_STARTS = (b"\x0a", b"\x12", b"\x22")
 
 
 def framework_of(model: str | os.PathLike[str]) -> str | None:
-    """Return "tensorflow" or "mxnet" for a path to a model of theirs."""
+    """Return "tensorflow", "mxnet" or "torch" for a path to a model of theirs."""
     path = Path(os.fsdecode(model))
+    if path.suffix == ".pt2":
+        return "torch"
     if path.name.endswith("-symbol.json") or path.suffix == ".params":
         return "mxnet"
     if path.name == SAVED_MODEL or path.suffix == ".pbtxt":

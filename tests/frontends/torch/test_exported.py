@@ -8,6 +8,7 @@ from torch import nn
 from torch.export import Dim, export
 
 import planish
+from planish.tools.cli import main
 
 
 class Function(nn.Module):
@@ -72,3 +73,13 @@ def test_what_is_not_an_exported_program(tmp_path):
         planish.compile(tmp_path / "junk.pt2")
     with pytest.raises(planish.PlanishError, match=r"torch\.export"):
         planish.compile(nn.ReLU())
+
+
+def test_verify_against_eager_mode(tmp_path):
+    torch.export.save(export(nn.Linear(3, 2), (torch.ones(4, 3),)), tmp_path / "model.pt2")
+    assert main(["verify", str(tmp_path / "model.pt2"), "--against", "torch"]) == 0
+
+
+def test_saving_is_refused(tmp_path):
+    with pytest.raises(planish.PlanishError, match="cannot be saved"):
+        planish.compile(export(nn.ReLU(), (torch.ones(2),))).save(tmp_path / "model.planish")

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from planish.errors import InputError
 from planish.frontends.torch.decompositions import decompositions
+from planish.integrations.torch.frozen import can_freeze
 from planish.integrations.torch.options import Options, describe
 from planish.integrations.torch.partition import compile_parts
 
@@ -86,7 +87,7 @@ class _Compiled:
 
     def __init__(self, options: Options, graph: Any, _example_inputs: Sequence[Any]) -> None:
         self._graph, self._options = graph, options
-        self._frozen = _weight_places() if options.freeze else []
+        self._frozen = _weight_places(graph) if options.freeze else []
         self._run: Callable[..., Any] | None = None
         self._lock = threading.Lock()
 
@@ -97,14 +98,17 @@ class _Compiled:
         with self._lock:
             if self._run is None:
                 weights = {place: arguments[place] for place in self._frozen}
+                weights = {place: x for place, x in weights.items() if can_freeze(x)}
                 self._run = compile_parts(self._graph, weights, self._options)
             return self._run
 
 
-def _weight_places() -> list[int]:
+def _weight_places(graph: Any) -> list[int]:
     """Return which arguments of the graph being traced are weights that it does not change."""
     metadata = torch._guards.TracingContext.get().fw_metadata
     changes = [each.mutates_data or each.mutates_metadata for each in metadata.input_info]
-    if len(changes) != len(metadata.subclass_inp_meta) or metadata.tokens:
+    if len(changes) != len(
+        graph.graph.find_nodes(op="placeholder")
+    ):  # Subclasses were taken apart.
         return []
     return [place for place in metadata.static_input_indices if not changes[place]]

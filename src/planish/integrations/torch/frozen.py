@@ -58,6 +58,11 @@ class Frozen:
                 self._packed.pop(key, None)
 
 
+def can_freeze(weight: Any) -> bool:
+    """A buffer made in inference mode may be a cache, and nothing tells when it is overwritten."""
+    return isinstance(weight, torch.nn.Parameter) or not weight.is_inference()
+
+
 def _stamp(weights: Sequence[Any]) -> list[object]:
     """Return what PyTorch knows of changes. It does not see those that go through `.data`."""
     return [(x.data_ptr(), x.is_inference() or x._version) for x in weights]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from planish.backends.cpu.cores import usable_cores
 from planish.backends.device import Device, open_device
 from planish.compiler import compile_source
 from planish.errors import ExecutionError, InputError
@@ -26,7 +27,7 @@ from planish.integrations.torch.options import Options, describe
 
 
 def open_like(device: Any) -> Device:
-    return open_device(str(device), torch.get_num_threads() if device.type == "cpu" else None)
+    return open_device(str(device), min(torch.get_num_threads(), usable_cores()))
 
 
 class Part:

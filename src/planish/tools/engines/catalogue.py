@@ -13,6 +13,7 @@ from planish.frontends.formats import framework_of
 from planish.saved.archive import is_archive
 from planish.tools.engines.job import EngineError, Feeds, Job, Result, Session
 from planish.tools.engines.tensorflow import open_tensorflow
+from planish.tools.engines.torch import open_torch
 from planish.tools.programs import open_program
 
 
@@ -100,10 +101,8 @@ ENGINES = {
     "onnxruntime": Engine("onnxruntime", _onnxruntime, has_optimiser=True),
     "openvino": Engine("openvino", _openvino),
     "tensorflow": Engine("tensorflow", open_tensorflow),
+    "torch": Engine("torch", open_torch),
 }
-
-OTHER_FORMATS = {"torch": ".pt2 files"}
-"""Engines that run only formats which planish cannot read."""
 
 
 def usual_reference(model: str) -> str:

@@ -13,7 +13,7 @@ from multiprocessing import Pipe
 from typing import Any, Self
 
 from planish.saved.archive import is_archive
-from planish.tools.engines.catalogue import ENGINES, OTHER_FORMATS
+from planish.tools.engines.catalogue import ENGINES
 from planish.tools.engines.job import EngineError, Feeds, Job, Result
 from planish.tools.versions import version_of
 
@@ -24,11 +24,6 @@ class EngineProcess:
     """Whatever goes wrong with a reference is an EngineError. Use it in a `with`."""
 
     def __init__(self, name: str, environment: Mapping[str, str] | None = None) -> None:
-        if name in OTHER_FORMATS:
-            raise EngineError(
-                f"{name} cannot run this model: it runs only {OTHER_FORMATS[name]}, which planish "
-                "does not read"
-            )
         self.name, self._engine = name, ENGINES[name]
         if not self._engine.is_installed:
             raise EngineError(f"{name} is not installed; try: pip install {self._engine.package}")

@@ -7,6 +7,7 @@ from planish.frontends.torch.operators import (
     pointwise,
     reduction,
     scalars,
+    transformers,
     views,
     windows,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "pointwise",
     "reduction",
     "scalars",
+    "transformers",
     "views",
     "windows",
 ]

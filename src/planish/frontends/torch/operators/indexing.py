@@ -1,4 +1,4 @@
-"""Reading and writing at indices that are data. Only `x[i]` lets an index count from the end."""
+"""Reading and writing at indices that are data. Only `x[i]` and `take` count from the end."""
 
 from __future__ import annotations
 
@@ -30,6 +30,11 @@ def embedding(_: Call, table: Tensor, indices: Tensor, *_for_training: object) -
 @reads("index_select.default")
 def index_select(_: Call, x: Tensor, axis: int, indices: Tensor) -> Tensor:
     return indexing.gather(with_axis(x), with_axis(indices), axis, from_end=False)
+
+
+@reads("take")
+def take(_: Call, x: Tensor, indices: Tensor) -> Tensor:
+    return indexing.gather(views.reshape(x, [x.size]), indices, 0)
 
 
 @reads("gather.default")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from planish.errors import ModelError
 from planish.frontends.torch.registry import Call, reads
 from planish.ir import dims
@@ -34,6 +36,14 @@ def add_product(
     return linear.gemm(a, b, c, alpha, beta)
 
 
+@reads("addbmm.default")
+def add_products(
+    call: Call, c: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    rows = views.flatten(views.transpose(a, [1, 0, 2]), 1)
+    return add_product(call, c, rows, views.flatten(b, 2), beta, alpha)
+
+
 @reads("native_layer_norm")
 def layer_norm(
     _: Call,
@@ -44,6 +54,14 @@ def layer_norm(
     epsilon: float,
 ) -> Sequence[Tensor]:
     return normalization.layer_norm(x, range(-len(shape), 0), scale, bias, epsilon)
+
+
+@reads("_fused_rms_norm")
+def rms_norm(
+    _: Call, x: Tensor, shape: Sequence[Dim], scale: Tensor | None, epsilon: float | None
+) -> list[Tensor]:
+    epsilon = float(np.finfo(x.dtype.compute.numpy).eps) if epsilon is None else epsilon
+    return [normalization.rms_norm(x, range(-len(shape), 0), scale, epsilon)]
 
 
 @reads("native_group_norm")
@@ -78,7 +96,10 @@ def batch_norm(
 ) -> list[Tensor]:
     scale = scale or full(call.graph, center.shape, x.dtype, 1)
     bias = bias or full(call.graph, center.shape, x.dtype, 0)
-    return [normalization.batch_norm(x, scale, bias, center, variance, epsilon)]
+    result = normalization.batch_norm(x, scale, bias, center, variance, epsilon)
+    if not call.traced(0).is_cpu:
+        return [result]
+    return [result, *[full(call.graph, [0], x.dtype, 0)] * 2]
 
 
 @reads("_native_batch_norm_legit.no_stats")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from planish.errors import ModelError
 from planish.frontends.torch.registry import Call, reads
 from planish.ir.dims import Dim
 from planish.ir.scalar import Op
@@ -107,6 +108,25 @@ for _rank in (2, 3):
     reads(f"max_pool{_rank}d_with_indices")(partial(_batched, _max_pool, _rank))
     reads(f"avg_pool{_rank}d")(partial(_batched, _average_pool, _rank))
     reads(f"_adaptive_avg_pool{_rank}d")(partial(_batched, _adaptive_pool, _rank))
+
+
+def _antialiased(
+    kernel: resize.Filter,
+    call: Call,
+    x: Tensor,
+    sizes: Sequence[Dim],
+    align_corners: bool,
+    *scales: float | None,
+) -> Tensor:
+    if align_corners or any(scales) or not x.dtype.is_float:
+        raise ModelError("align_corners, scale_factor and integers are not supported")
+    pairs = enumerate(sizes, 2)
+    scalings = {axis: resize.to_size(call.graph, x.shape[axis], size) for axis, size in pairs}
+    return resize.interpolate(x, scalings, kernel, antialias=True, exclude_outside=True)
+
+
+reads("_upsample_bilinear2d_aa.default")(partial(_antialiased, resize.LINEAR))
+reads("_upsample_bicubic2d_aa.default")(partial(_antialiased, resize.cubic(-0.5)))
 
 
 @reads("grid_sampler_2d", "grid_sampler_3d")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
 
 from planish.errors import InputError, ModelError
 from planish.frontends.torch.decompositions import decompositions
@@ -17,7 +17,7 @@ from planish.frontends.torch.registry import Call
 from planish.frontends.torch.tensors import as_array, check_tensor, declared_size, dtype_of
 from planish.ir import expr
 from planish.ir.assumptions import Assumptions
-from planish.ir.dtypes import DType
+from planish.ir.dtypes import Array, DType
 from planish.ir.graph import Graph
 from planish.ir.signature import Port
 from planish.ops.builder import Builder, Tensor
@@ -33,25 +33,17 @@ class ExportedSource:
     def __init__(
         self, model: Any, shapes: Mapping[str, Sequence[int]], outputs: Sequence[str] | None
     ) -> None:
-        original = _loaded(model) if isinstance(model, str | os.PathLike) else model
-        program = _functional(original)
+        program = _functional(model)
         self._nodes = [node for node in program.graph.nodes if node.op == "call_function"]
         _check_support(self._nodes)
         self._ranges = {str(size): limits for size, limits in program.range_constraints.items()}
-        named = {node.name: node for node in program.graph.nodes}
-        specs = {named[spec.arg.name]: spec for spec in program.graph_signature.input_specs}
-        held = {**program.state_dict, **program.constants}
+        held, given = held_values(program), program.graph.find_nodes(op="placeholder")
         self._weights = {
-            node: as_array(held[spec.target].detach().clone())
-            for node, spec in specs.items()
-            if spec.kind is not InputKind.USER_INPUT and node.users
+            node: _copy(held[node.name]) for node in given if node.name in held and node.users
         }
-        self._fed = [
-            node
-            for node, spec in specs.items()
-            if spec.kind is InputKind.USER_INPUT and _is_variable(node)
-        ]
-        self._results = _results(original, program, outputs)
+        self._fed = [node for node in given if node.name not in held and _is_variable(node)]
+        returned = _returned(program)
+        self._results = {name: returned[at] for name, at in output_places(model, outputs).items()}
         self.inputs = pin_shapes([_port(node.name, node) for node in self._fed], shapes)
         self.overridable: tuple[Port, ...] = ()
         self.outputs = tuple(_port(name, node) for name, node in self._results.items())
@@ -100,12 +92,18 @@ class ExportedSource:
                     graph.require(expr.at_most(dim, high), f"{message} at most {high}", dim)
 
 
-def _loaded(path: Any) -> Any:
+def read(
+    path: Path, shapes: Mapping[str, Sequence[int]], outputs: Sequence[str] | None
+) -> ExportedSource:
+    return ExportedSource(load(path), shapes, outputs)
+
+
+def load(path: str | Path) -> Any:
     try:
         with open(path, "rb") as file:
             return torch.export.load(file)
     except Exception as error:
-        raise ModelError(f"cannot read {os.fspath(path)} as an exported program: {error}") from None
+        raise ModelError(f"cannot read {path} as an exported program: {error}") from None
 
 
 def _functional(program: Any) -> Any:
@@ -127,6 +125,12 @@ def _functional(program: Any) -> Any:
     return program
 
 
+def _copy(weight: Any) -> Array:
+    if weight.is_meta:
+        raise ModelError("the model's weights are on the meta device, so they have no values")
+    return as_array(weight.detach().clone())
+
+
 def _check_support(nodes: Sequence[Any]) -> None:
     faults: dict[str, None] = {}
     for node in nodes:
@@ -138,6 +142,13 @@ def _check_support(nodes: Sequence[Any]) -> None:
         raise ModelError("; ".join(faults))
 
 
+def held_values(program: Any) -> dict[str, Any]:
+    """Return the parameters, buffers and constants, by the names of their placeholders."""
+    held = {**program.state_dict, **program.constants}
+    specs = program.graph_signature.input_specs
+    return {spec.arg.name: held[spec.target] for spec in specs if spec.target is not None}
+
+
 def _returned(program: Any) -> list[Any]:
     pairs = zip(
         program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True
@@ -145,17 +156,17 @@ def _returned(program: Any) -> list[Any]:
     return [node for spec, node in pairs if spec.kind is OutputKind.USER_OUTPUT]
 
 
-def _results(original: Any, program: Any, outputs: Sequence[str] | None) -> dict[str, Any]:
-    """Name each output as the program that the user exported does. Constants are left out."""
-    results: dict[str, Any] = {}
-    for place, (old, node) in enumerate(zip(_returned(original), _returned(program), strict=True)):
+def output_places(program: Any, wanted: Sequence[str] | None) -> dict[str, int]:
+    """Return by name where each output is among the model's results. Constants are left out."""
+    places: dict[str, int] = {}
+    for place, node in enumerate(_returned(program)):
         if isinstance(node, torch.fx.Node) and _is_variable(node):
-            results[f"{old.name}_{place}" if old.name in results else old.name] = node
-    if outputs is None and not results:
+            places[f"{node.name}_{place}" if node.name in places else node.name] = place
+    if not places:
         raise ModelError("the model has no outputs")
-    if outputs is not None and not (outputs and all(name in results for name in outputs)):
-        raise InputError(f"outputs must be a list of some of {list(results)}, not {outputs!r}")
-    return {name: results[name] for name in outputs or results}
+    if wanted is not None and not places.keys() >= set(wanted):
+        raise InputError(f"outputs must be some of {list(places)}, not {wanted!r}")
+    return {name: places[name] for name in wanted or places}
 
 
 def _is_variable(node: Any) -> bool:
