@@ -101,7 +101,7 @@ def _widened(call: Call, *given: Argument) -> list[Tensor]:
     return [elementwise.cast(x, x.dtype.compute) for x in _operands(call, *given)]
 
 
-@reads("div")
+@reads("div", "true_divide")
 def divide(call: Call, a: Argument, b: Argument, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "floor":
         return special.floor_divide(*_widened(call, a, b))
