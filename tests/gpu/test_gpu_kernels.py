@@ -176,6 +176,13 @@ def test_attention_with_masked_rows(check_every_plan, dtype, head, zero_nan):
     check_every_plan(source, feeds, {"k": 0}, tolerance=4 * TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize(("head", "width"), [(40, 40), (64, 16), (16, 128)])
+def test_attention_in_one_step(check_every_plan, head, width):
+    shapes = {"q": [2, 70, head], "k": [2, 77, head], "v": [2, 77, width], "bias": [70, 77]}
+    source = Built(attention, **{name: ("float16", shape) for name, shape in shapes.items()})
+    check_every_plan(source, tolerance=4 * TOLERANCES["float16"])
+
+
 def test_gelu_is_within_one_float16_step_everywhere(gpu):
     x = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     source = Built(lambda x: activations.activate(activations.gelu, x), x=("float16", [1 << 16]))

@@ -58,6 +58,13 @@ def test_products_use_matrix_instructions(target, function, dtype, shape):
     assert MATRIX_INSTRUCTIONS[target] in assembly(function, target, dtype, shape)
 
 
+def test_descriptors_that_ptxas_miscompiles_are_noticed():
+    wide = "or.b64 \t%rd10, %rd54, -9223371899415822336;\n"
+    narrow = "add.s64 \t%rd30, %rd{}, -4611685949707911136;\n"
+    assert build.misleads_ptxas(wide + narrow.format(54))
+    assert not build.misleads_ptxas(wide + narrow.format(55))
+
+
 def test_float32_is_not_tf32():
     text = assembly(dense, H100)
     assert "fma.rn.f32" in text

@@ -9,6 +9,7 @@ import contextlib
 import linecache
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -35,6 +36,7 @@ from planish.ir.dtypes import DType
 _SOURCES_PER_WORKER = 3
 """A worker takes about as long to start as this many take to compile."""
 _MOST_WORKERS = 32
+_DESCRIPTOR = re.compile(r"(?:add\.s64|or\.b64)\s+%rd\d+, (%rd\d+), (-?\d{19});")
 _redirecting = threading.Lock()
 
 
@@ -67,10 +69,22 @@ def compiled(source: Source, target: Target) -> Any:
     }
     gpu = GPUTarget(target.backend, target.arch, target.warp_size)
     for stages in range(source.stages, 0, -1):
-        kernel = triton.compile(code, gpu, options | {"num_stages": stages})
+        options["num_stages"] = stages
+        kernel = triton.compile(code, gpu, options)
         if kernel.metadata.shared <= target.shared_bytes:
             break
+    if misleads_ptxas(kernel.asm.get("ptx", "")):
+        return triton.compile(code, gpu, options | {"ptx_options": "--opt-level 0"})
     return kernel
+
+
+def misleads_ptxas(ptx: str) -> bool:
+    """Tell whether one shared address is in wgmma descriptors of two different swizzles.
+
+    The optimiser of ptxas 12.8 then makes the later descriptor from a register that it never set.
+    """
+    swizzles = {(base, int(bits) >> 62) for base, bits in _DESCRIPTOR.findall(ptx)}
+    return len(swizzles) > len({base for base, _ in swizzles})
 
 
 def _abbreviated(dtype: DType) -> str:

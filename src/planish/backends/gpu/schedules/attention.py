@@ -58,14 +58,6 @@ def plans(job: Job, anchor: Attend) -> list[Plan]:
     return [Plan((attention.routine(tiling),)) for tiling in tilings]
 
 
-def _pieces(emitter: Emitter, index: Index, axis: int) -> list[Emitter]:
-    """Cover a head with one or two powers of two, as 80 = 64 + 16."""
-    extent = dims.estimate(index.extent)
-    whole = max(16, power_of_two(extent))
-    rest = max(16, power_of_two(extent - whole // 2))
-    return emitter.pieces(index, axis, min(whole, whole // 2 + rest))
-
-
 def _without_scale(x: Expr) -> tuple[Expr, float]:
     """Split off the positive constants that multiply or divide `x`."""
     if isinstance(x, Apply) and x.op in (Op.mul, Op.div):
@@ -104,7 +96,7 @@ class _Attention:
         column = (tiling.queries, 1)
         peak = writer.variable(body, writer.broadcast(lowest, column).name, column)
         total = writer.filled(body, column, 0, _FLOAT)
-        outputs = _pieces(emitter, self.column, 1)
+        outputs = self._pieces(emitter, tiling, self.column, 1)
         sums = [
             writer.filled(body, (tiling.queries, x.count(self.column)), 0, _FLOAT) for x in outputs
         ]
@@ -130,12 +122,23 @@ class _Attention:
             piece.store(self.target, piece.of(self.body))
         return writer.finish(dims.product(counts), tiling.warps, tiling.stages)
 
+    def _pieces(self, emitter: Emitter, tiling: Tiling, index: Index, axis: int) -> list[Emitter]:
+        """Cover a head with one or two powers of two, as 80 = 64 + 16."""
+        extent = dims.estimate(index.extent)
+        whole = max(16, power_of_two(extent))
+        rest = max(16, power_of_two(extent - whole // 2))
+        # With no loop, unlike pieces would take turns in one buffer: see `misleads_ptxas`.
+        is_one_step = dims.at_most(self.key.extent, tiling.keys)
+        return emitter.pieces(index, axis, whole if is_one_step else min(whole, whole // 2 + rest))
+
     def _scores(self, emitter: Emitter, tiling: Tiling, step: Tile) -> Tile:
         keys, precision = emitter.spanning(self.key, 1, tiling.keys, step), self.product.precision
         keys.preload(self.score)
         product = None
         for left, right in zip(
-            _pieces(emitter, self.depth, 1), _pieces(keys, self.depth, 0), strict=True
+            self._pieces(emitter, tiling, self.depth, 1),
+            self._pieces(keys, tiling, self.depth, 0),
+            strict=True,
         ):
             query = left.factor(self.factors[0], precision, self.row, self.depth, self.depth)
             key = right.factor(self.factors[1], precision, self.depth, self.key, self.depth)
