@@ -10,7 +10,7 @@ from support.built import Built, assert_close
 from planish.backends.device import open_device
 from planish.errors import DeviceError, ExecutionError
 from planish.ir.scalar import Op
-from planish.ops import elementwise, indexing, linear, reduction
+from planish.ops import elementwise, indexing, linear, reduction, views
 
 torch = pytest.importorskip("torch")
 
@@ -70,6 +70,14 @@ def test_new_sizes_compile_nothing_and_graphs_are_bounded(gpu, monkeypatch):
         feeds = LAYERS.feeds(n, n=n)
         assert_close(program.run(feeds)["y0"], LAYERS.expected(feeds)[0], 1e-5)
     assert len(runner_of(program).shapes) == 3
+
+
+def test_kernels_that_read_different_slices_are_compiled_once(gpu):
+    def parts(x):
+        return [reduction.softmax(part, [1]) for part in views.split_evenly(x, 1, 3)]
+
+    program = Built(parts, x=[5, 24]).check(device=gpu)
+    assert len({launch.kernel for launch in runner_of(program).code.launches}) == 1
 
 
 def test_a_bad_index_is_an_error_and_the_next_call_works(gpu):

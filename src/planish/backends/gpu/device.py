@@ -18,6 +18,7 @@ from planish.backends.gpu.moments import pair_moments
 from planish.backends.gpu.packing import pack_weights
 from planish.backends.gpu.runner import GpuCode
 from planish.backends.gpu.siblings import merge_sibling_products
+from planish.backends.gpu.slices import sliced
 from planish.backends.kernel import launches
 from planish.errors import InputError
 from planish.ir.dtypes import Array, DType
@@ -44,7 +45,9 @@ class GpuDevice:
         self.name = f"cuda:{hardware.place.index or 0}"
 
     def compile(self, segments: Sequence[Segment]) -> Sequence[Code]:
-        lowered = [[x for node in segment.nodes for x in launches(node)] for segment in segments]
+        lowered = [
+            [sliced(x) for node in segment.nodes for x in launches(node)] for segment in segments
+        ]
         choices = Choices((x.kernel for group in lowered for x in group), self.hardware)
         return [
             GpuCode(segment, group, choices, self.hardware)

@@ -16,6 +16,7 @@ from planish.backends.device import Runner
 from planish.backends.gpu import tensors
 from planish.backends.gpu.choices import Call, Choices
 from planish.backends.gpu.hardware import Hardware, Work
+from planish.backends.gpu.slices import SlicedLaunch
 from planish.backends.gpu.writer import AHEAD, LENGTH, Sizes
 from planish.backends.kernel import Launch
 from planish.errors import ExecutionError
@@ -37,7 +38,7 @@ _MOST_BYTES_AHEAD = 12 << 20
 @dataclass(frozen=True)
 class GpuCode:
     segment: Segment
-    launches: Sequence[Launch]
+    launches: Sequence[SlicedLaunch]
     choices: Choices
     hardware: Hardware
 
@@ -177,7 +178,9 @@ class _Runner:
     def _ready(self, number: int, live: Mapping[Value, Any], scratch: Any, call: Call) -> Work:
         if scratch is None:
             scratch = tensors.empty(DType.uint8, [call.scratch_bytes], self.place)
-        buffers = [live[value] for value in self.code.launches[number].values]
+        launch = self.code.launches[number]
+        pairs = zip(launch.values, launch.starts, strict=True)
+        buffers = [live[v].view(-1)[start:] if start else live[v] for v, start in pairs]
         return partial(call, [*buffers, scratch, self.ahead[number], self.faults[number:]])
 
     def _replay(self, shape: _Shape, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
