@@ -51,8 +51,6 @@ def test_survives_a_kill_in_the_middle_of_a_write(layers, folder, python):
     assert python(script) == "True b'old'"
     assert [path.stat().st_size for path in folder.glob("*.partial")] == [500]
     assert python(RUN) == "2.0"
-    Cache("cpu").trim(0)
-    assert not os.listdir(folder)
 
 
 def test_home_that_cannot_be_written(layers, python):
@@ -60,10 +58,27 @@ def test_home_that_cannot_be_written(layers, python):
     assert python(RUN, PLANISH_CACHE="", XDG_CACHE_HOME="", HOME=str(layers)) == "2.0"
 
 
+def test_user_with_no_home(layers, python, tmp_path):
+    script = "import pwd; pwd.getpwuid = {}.__getitem__; del os.environ['HOME']\n"
+    assert python(script + RUN, PLANISH_CACHE="", XDG_CACHE_HOME="", HOME="") == "2.0"
+    assert os.listdir(tmp_path) == ["model.onnx"]
+
+
+def test_deletes_leftovers_and_tritons_entries_but_nothing_else(folder, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_BYTES", 0)
+    kept = ["cpu/notes.txt", "triton/python/setup.py"]
+    for name in [*kept, "cpu/.1f.partial", f"triton/{'A' * 52}/kernel.cubin"]:
+        (folder.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder.parent / name).write_text("content")
+    Cache("gpu").put("0" * 40, b"blob")
+    left = (path for path in folder.parent.rglob("*") if path.is_file())
+    assert sorted(str(path.relative_to(folder.parent)) for path in left) == kept
+
+
 def test_is_bounded_and_keeps_the_newest(folder, monkeypatch):
     monkeypatch.setattr(cache, "_MOST_BYTES", 400 << 10)
     store, keys = Cache("cpu"), [key_of(str(number)) for number in range(1500)]
-    for number, key in enumerate([*keys, "00last"]):
+    for number, key in enumerate([*keys, "0" * 40]):
         store.put(key, bytes(4000))
         os.utime(folder / key, (number, number))
     assert 20 <= len(os.listdir(folder)) <= 102

@@ -1,5 +1,7 @@
 """A call like an earlier one takes a shortcut, which must change nothing."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from support.onnx_text import assert_same, parse
@@ -43,7 +45,8 @@ def test_any_layout_and_order(warm, change):
 def test_bad_calls_are_still_refused(warm):
     program, feeds = warm
     a = feeds["a"]
-    wrong = [a.view(np.int32), a.astype(">f4"), a.ravel(), a.tolist(), None]
+    lookalike = SimpleNamespace(dtype=a.dtype, shape=[3, 3], strides=a.strides)
+    wrong = [a.view(np.int32), a.astype(">f4"), a.ravel(), a.tolist(), None, lookalike]
     for bad in [*(feeds | {"a": x} for x in wrong), {"a": a}, feeds | {"c": a}, [a], None]:
         with pytest.raises(InputError):
             program.run(bad)

@@ -13,11 +13,14 @@ from planish.runtime.variant import Variant
 
 Shortcut = Callable[[Mapping[str, Any]], dict[str, Any]]
 
+_strides = vars(np.ndarray)["strides"].__get__
+"""Raises TypeError for all but an array."""
+
 
 def likeness(feeds: Mapping[str, Any]) -> object:
     """Return all that the checks of a call look at, or None unless its inputs are arrays."""
     try:
-        return tuple([(name, type(x), x.dtype, x.shape, x.strides) for name, x in feeds.items()])
+        return tuple([(name, _strides(x), x.dtype, x.shape) for name, x in feeds.items()])
     except (AttributeError, TypeError):
         return None
 
