@@ -137,6 +137,7 @@ class InferenceSession:
         self._program = compile(self._model, device, threads=threads)
         source = self._program._source
         self._ports = {port.name: port for port in (*source.inputs, *source.overridable)}
+        self._output_names = [port.name for port in source.outputs]
         self._metadata = ModelMetadata(**source.about if isinstance(source, OnnxSource) else {})
 
     def run(
@@ -153,7 +154,7 @@ class InferenceSession:
             }
         results = self._program.run(input_feed)
         try:
-            return [results[name] for name in output_names or results]
+            return [results[name] for name in output_names or self._output_names]
         except KeyError as error:
             raise InputError(f"unknown output {error}; the model has {list(results)}") from None
 

@@ -133,6 +133,18 @@ def test_a_constant_that_is_too_large(size, error, message):
         planish.compile(parse(text))
 
 
+def test_names_are_only_names():
+    odd = ['a"\n}; {0} %1 @b', "{", "é\\"]
+    named = model("y = Reshape(x, s) s = Constant<value_ints = [2]>()")
+    named.graph.input[0].name = named.graph.node[0].input[0] = odd[0]
+    named.graph.input[0].type.tensor_type.shape.dim[0].dim_param = named.graph.node[0].name = odd[1]
+    named.graph.output[0].name = named.graph.node[0].output[0] = odd[2]
+    program = planish.compile(named)
+    assert program.run({odd[0]: X})[odd[2]].tolist() == [1, 2]
+    with pytest.raises(InputError, match=r"node '\{': cannot reshape \[1\] to \[2\]"):
+        program.run({odd[0]: X[:1]})
+
+
 def test_a_newer_opset_is_refused():
     with pytest.raises(ModelError, match=r"Add \(opset 99 is newer"):
         read(model("y = Add(x, x)", opset=99))
