@@ -36,6 +36,13 @@ SUITES = {
     "zoo": [f"{name}:1:{dtype}:dynamic" for name in ZOO for dtype in ("float32", "float16")],
     "race": [f"{case}:float16" for case in RACE],
 }
+MODES = {
+    "reduce-overhead": {"mode": "reduce-overhead"},
+    "max-autotune": {"mode": "max-autotune"},
+    "planish-torch": {"backend": "planish"},
+    "planish-torch-frozen": {"backend": "planish", "options": {"freeze": True}},
+}
+"""Arguments of torch.compile."""
 FLOAT32_TOLERANCE = 1e-4
 
 
@@ -83,7 +90,7 @@ def prepare(case, modes, folder):
     export(model, path, bool(dynamic))
     makers = {"planish": partial(planish_engine, path, list(model.inputs))}
     makers["eager"] = lambda: model.module
-    makers |= {mode: partial(torch.compile, model.module, mode=mode) for mode in modes}
+    makers |= {mode: partial(torch.compile, model.module, **MODES[mode]) for mode in modes}
     return makers, inputs, want
 
 
@@ -131,9 +138,7 @@ def attempt(case, modes, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", default=["zoo"])
-    parser.add_argument(
-        "--against", nargs="*", default=[], choices=["reduce-overhead", "max-autotune"]
-    )
+    parser.add_argument("--against", nargs="*", default=[], choices=MODES)
     parser.add_argument("--jobs", type=int, default=1, help="cases to prepare at once")
     parser.add_argument("--json", type=Path, default=Path("gpu.json"))
     arguments = parser.parse_args()

@@ -54,6 +54,14 @@ def test_inputs_are_read_on_each_call_and_results_stay(gpu):
         assert_right(result, feeds)
 
 
+def test_calls_inside_and_outside_inference_mode(gpu):
+    program, feeds = LAYERS.program(gpu), LAYERS.feeds(n=5)
+    inputs = [on(gpu, feeds) for _ in range(3)]
+    for tensors, mode in zip(inputs, [True, True, False], strict=True):
+        with torch.inference_mode(mode):
+            assert_right(program.run(tensors), feeds)
+
+
 def test_strided_and_unaligned_tensors(gpu):
     feeds = LAYERS.feeds(n=5)
     x, w = on(gpu, feeds).values()

@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from planish.backends.gpu import build
 from planish.backends.gpu.target import H100, Target
 from planish.backends.gpu.writer import Matrix, Source
+from planish.errors import DeviceError
 
 Binary = Callable[[int, Sequence[Any], Sequence[int | Matrix]], None]
 """Launches so many programs, with these tensors, sizes and matrices, on the current stream."""
@@ -54,7 +55,7 @@ class Hardware:
 
     def words_on_host(self, count: int) -> Any:
         """Return zeros that kernels can write, and that the host can read once they are done."""
-        return torch.zeros(count, dtype=torch.int32)
+        return torch.zeros(count, dtype=torch.int32, device="cpu")
 
     def timeline(self) -> Timeline:
         return Timeline()
@@ -94,6 +95,9 @@ class Card(Hardware):
         return build.compile_all(sources, self.target, self._loaded)
 
     def _loaded(self, kernel: Any) -> Binary:
+        if kernel.metadata.shared > self.target.shared_bytes:
+            needed = f"{kernel.metadata.shared} bytes of shared memory"
+            raise DeviceError(f"a kernel needs {needed}, which is more than a {self.model} has")
         with torch.cuda.device(self.place):
             kernel[1, 1, 1]  # Loads the module, which cannot be done during a capture.
 
@@ -128,7 +132,7 @@ class Card(Hardware):
         return milliseconds / 1000 / _LAUNCHES_PER_TIMING
 
     def words_on_host(self, count: int) -> Any:
-        return torch.zeros(count, dtype=torch.int32, pin_memory=True)
+        return torch.zeros(count, dtype=torch.int32, device="cpu", pin_memory=True)
 
     def timeline(self) -> Timeline:
         return _StreamTimeline(self.place.index)

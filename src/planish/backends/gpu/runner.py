@@ -127,7 +127,7 @@ class _Runner:
         with self.lock, tensors.reporting_memory():
             self.timeline.follow(self._memory())
             self._step_through([], [given[value] for value in self.fed], sizes, timed)
-            self.faults.zero_()  # A scatter that is repeated may add up to a bad index.
+            self.faults_on_host[:] = 0  # A scatter that is repeated may add up to a bad index.
         return list(seconds.values())
 
     def _memory(self) -> Iterator[Any]:
@@ -187,10 +187,12 @@ class _Runner:
         for slot, address in enumerate(shape.addresses):
             if address is not None and address != _address(inputs[slot]):
                 shape.addresses[slot] = shape.replay = None
-        replay = shape.replay or self._record(shape, inputs, sizes)
+        if shape.replay is None:
+            with torch.inference_mode(False):  # Or a later call, outside it, could not write.
+                shape.replay = self._record(shape, inputs, sizes)
         for slot, tensor in shape.copied.items():
             tensors.fill(tensor, inputs[slot])
-        for work in replay:
+        for work in shape.replay:
             work()
         return [result.clone() for result in shape.results]
 
@@ -211,9 +213,8 @@ class _Runner:
         shape.copied = {slot: live[self.fed[slot]] for slot in copied}
         shape.results = [live[value] for value in self.segment.results]
         head, tail = steps[: self.fallible], steps[self.fallible :]
-        shape.replay = [self.hardware.record(head), self.checkpoint.mark] if head else []
-        shape.replay += [self.hardware.record(tail)] if tail else []
-        return shape.replay
+        replay = [self.hardware.record(head), self.checkpoint.mark] if head else []
+        return replay + ([self.hardware.record(tail)] if tail else [])
 
     def _reserve(self, count: int) -> None:
         if count > len(self.arena):

@@ -22,7 +22,7 @@ def plans(job: Job) -> list[Plan]:
     indices = job.kernel.indices
     reductions = [r for r in reductions_in(job.kernel.body) if _only_needs(r, indices)]
     if not reductions:
-        return [_elementwise(job, area) for area in (1024, 4096)[: 1 + _is_worth_racing(job)]]
+        return [_elementwise(job, 1024)]
     first = min(reductions, key=lambda r: len(dims.indices_in(r.variables)))
     outer = [index for index in indices if index in first.variables]
     if len(outer) == len(indices) and all(_is_better_serial(r, indices) for r in reductions):
@@ -110,14 +110,16 @@ def _row_tiles(job: Job, rows: Dim, length: Dim, across: bool) -> list[tuple[int
     if across:
         height = min(most_rows, max(32, min(busy, 64)))
         width = min(4096 // height, power_of_two(dims.estimate(length, 4096)))
-        return [(height, width, 16)]
+        is_big = isinstance(work := rows * length, int) and work >= 1 << 19
+        return [(height, width, each) for each in (16, 64, 128)[: 3 if is_big else 1]]
     if not isinstance(length, int):
         return [(min(most_rows, 4), 128, 8), (1, 2048, 8)]
     width = power_of_two(length) if length <= _LONGEST_ROW_IN_REGISTERS else 4096
     height = max(1, min(most_rows, 2048 // width, max(busy, 256 // width)))
     # With a warp to itself, a row needs no barriers.
-    alone = [(1, width, width // 32)] if _is_worth_racing(job) and 256 <= width <= 2048 else []
-    return [(height, width, 8), *alone]
+    alone = [(1, width, width // 32)] if _is_worth_racing(job) and 1024 <= width <= 2048 else []
+    deeper = [(max(height, 2048 // width), width, 32)] if _is_worth_racing(job) else []
+    return [(height, width, 8), *alone, *deeper]
 
 
 def _by_rows(

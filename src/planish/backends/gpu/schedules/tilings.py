@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from planish.backends.gpu.target import Target
-from planish.backends.gpu.writer import Sizes, power_of_two
+from planish.backends.gpu.writer import Sizes, power_of_two, powers_in
 from planish.ir import dims
 from planish.ir.dims import Dim
 
@@ -61,8 +61,7 @@ _HALF = (
     Tiling(128, 256, 64, warps=8, stages=3),
     Tiling(128, 192, 64, warps=8, stages=4, bulk=True),
     Tiling(128, 160, 64, warps=8, stages=5, bulk=True),
-    Tiling(128, 96, 64, warps=8, stages=4, bulk=True),
-    Tiling(64, 48, 128, warps=4, stages=4),
+    Tiling(128, 96, 64, warps=8, stages=4),
     Tiling(64, 16, 128, warps=4, stages=5),
 )
 _SINGLE = (
@@ -128,15 +127,22 @@ def _can_split(problem: Problem, tiling: Tiling, splits: int) -> bool:
 
 
 def cost(problem: Problem, tiling: Tiling, splits: int, sizes: Sizes) -> float:
-    """Return about how many nanoseconds the busiest processor of an H100 takes."""
+    """Return about how many nanoseconds the busiest processor of an H100 takes.
+
+    The constants are a fit to the times of 16-bit products in BERT, ViT, ResNet and a UNet.
+    """
     programs = dims.evaluate(problem.tiles(tiling), sizes) * splits
     if splits > 1 and programs > 3 * problem.target.processors:
         return math.inf
-    width = tiling.width * problem.sums
-    area = tiling.height * width
-    steps = -(-dims.evaluate(problem.counts(tiling)[2], sizes) // splits)
-    multiplying = area / (3500 if problem.itemsize == 2 else 150)
-    loading = (tiling.height + width) * problem.itemsize / 100
-    program = steps * tiling.depth * max(multiplying, loading) + area / 8
-    joining = 1000 + dims.evaluate(problem.outputs, sizes) * splits / 900 if splits > 1 else 0
-    return -(-programs // problem.target.processors) * program + joining
+    rounds = -(-programs // problem.target.processors)
+    height, width = tiling.height, tiling.width * problem.sums
+    depth = -(-dims.evaluate(problem.counts(tiling)[2], sizes) // splits) * tiling.depth
+    multiplying = height * width / (6000 if problem.itemsize == 2 else 150)
+    loading = (height + width) * problem.itemsize / 85
+    rereading = (len(powers_in(tiling.width)) * problem.sums - 1) * height / 140
+    program = depth * (max(multiplying, loading) + rereading) + height * width / 7 + 170
+    shared_bytes = (height + width) * tiling.depth * problem.itemsize * tiling.stages
+    if rounds > 1 and 2 * shared_bytes <= problem.target.shared_bytes:
+        program *= 0.87  # One program's epilogue overlaps with another's loop.
+    joining = 1060 + dims.evaluate(problem.outputs, sizes) * splits / 590 if splits > 1 else 0
+    return rounds * program + joining
