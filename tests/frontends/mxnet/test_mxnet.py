@@ -16,6 +16,8 @@ from planish.frontends import read
 from planish.frontends.files import Files
 from planish.frontends.mxnet.parameters import read_parameters
 from planish.ir.assumptions import NeedsExampleError
+from planish.ir.printer import format_graph
+from planish.passes.pipeline import optimise
 
 DATA = Path(__file__).with_name("data")
 CALLS = read_calls(DATA / "expected.npz")
@@ -42,6 +44,11 @@ def test_results_match_mxnet(case):
     name, _, part = case.partition("/")
     outputs = list(CALLS[case][0][1]) if part else None
     assert_repeats(planish.compile(DATA / f"{name}-symbol.json", outputs=outputs), CALLS[case])
+
+
+def test_attention_is_recognised():
+    graph, _ = read(DATA / "transformer-symbol.json", None, None).build(CALLS["transformer"][0][0])
+    assert "attend(" in format_graph(optimise(graph))
 
 
 def test_outputs_are_named_as_mxnet_lists_them():

@@ -14,24 +14,39 @@ from planish import PlanishError
 from planish.frontends import read
 from planish.ir.assumptions import NeedsExampleError
 from planish.ir.graph import ReadSizes
+from planish.ir.printer import format_graph
+from planish.passes.pipeline import optimise
 
 DATA = Path(__file__).with_name("data")
 CALLS = read_calls(DATA / "expected.npz")
 IMAGE = np.zeros((1, 4, 4, 4), np.float32)
 
 
+def compiled(case):
+    name, _, part = case.partition("/")
+    return planish.compile(DATA / name, outputs=list(CALLS[case][0][1]) if part else None)
+
+
 @pytest.mark.parametrize("case", CALLS)
 def test_results_match_tensorflow(case):
-    name, _, part = case.partition("/")
-    outputs = list(CALLS[case][0][1]) if part else None
-    assert_repeats(planish.compile(DATA / name, outputs=outputs), CALLS[case])
+    assert_repeats(compiled(case), CALLS[case])
 
 
-@pytest.mark.parametrize("name", ["frozen.pb", "keras_3_text"])
-def test_a_saved_program_needs_no_model(name, tmp_path):
-    planish.compile(DATA / name).save(tmp_path / "saved.planish")
-    assert_repeats(planish.load(tmp_path / "saved.planish"), CALLS[name])
-    assert_repeats(planish.compile(tmp_path / "saved.planish"), CALLS[name][:1])
+@pytest.mark.parametrize("case", ["operators.pb/constants", "operators.pb/loops", "switches.pb/y"])
+def test_a_saved_program_needs_no_model(case, tmp_path):
+    compiled(case).save(tmp_path / "saved.planish")
+    for open_saved in (planish.load, planish.compile):
+        program = open_saved(tmp_path / "saved.planish")
+        calls = [
+            ({f"{k}:0": x for k, x in feeds.items()}, results) for feeds, results in CALLS[case]
+        ]
+        assert_repeats(program, calls)
+
+
+@pytest.mark.parametrize("name", ["keras_2_text", "keras_3_text"])
+def test_attention_is_recognised(name):
+    graph, _ = read(DATA / name, None, None).build(None)
+    assert "attend(" in format_graph(optimise(graph))
 
 
 def test_names_may_end_in_zero():

@@ -9,7 +9,7 @@ from planish.errors import ModelError
 from planish.frontends.dataflow.model import Function, Node, Use
 from planish.frontends.dataflow.registry import Registry
 from planish.frontends.decoders import building, check_arguments
-from planish.frontends.limits import check_size
+from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_size
 from planish.ops.builder import Builder, Tensor
 
 
@@ -20,13 +20,16 @@ class Scope:
     functions: Mapping[str, Function]
     prefix: str = ""
     """The labels of the nodes that called the functions around this scope."""
+    depth: int = 0
 
     def call(self, name: str, inputs: Sequence[Tensor]) -> list[Tensor]:
         function = self.functions[name]
         if len(inputs) != len(function.parameters):
             count = len(function.parameters)
             raise ModelError(f"function {name!r} takes {count} inputs, not {len(inputs)}")
-        inner = replace(self, prefix=f"{self.graph.origin}/")
+        if self.depth >= MOST_NESTING:
+            raise ModelError(TOO_DEEP)
+        inner = replace(self, prefix=f"{self.graph.origin}/", depth=self.depth + 1)
         return inner.build(function, dict(zip(function.parameters, inputs, strict=True)))
 
     def build(self, function: Function, given: Mapping[str, Tensor]) -> list[Tensor]:

@@ -50,7 +50,10 @@ def read_symbol(data: memoryview) -> tuple[dict[str, Node], list[Use]]:
 
 
 def _use(entry: Any, labels: dict[int, str]) -> Use:
-    return Use(labels[entry[0]], range(entry[1] + 1)[-1])
+    node, output = entry[:2]
+    if not isinstance(output, int) or output < 0:
+        raise ValueError(f"{output!r} is not the number of an output")
+    return Use(labels[node], output)
 
 
 def _node(entry: Any, labels: dict[int, str]) -> Node:
