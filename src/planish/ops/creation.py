@@ -17,6 +17,15 @@ def full(graph: Builder, shape: Sequence[Dim], dtype: DType, element: Operand) -
     return graph.map(as_shape(graph, shape), dtype, lambda *_: element)
 
 
+def finite_limits(dtype: DType) -> tuple[float, float]:
+    if not dtype.is_float:
+        return dtype.limits
+    import ml_dtypes  # Slow to import, and most models never need it.
+
+    info = ml_dtypes.finfo(dtype.numpy)
+    return float(info.min), float(info.max)
+
+
 def vector(graph: Builder, elements: Sequence[Operand], dtype: DType = DType.int64) -> Tensor:
     return graph.map([len(elements)], dtype, lambda at: pick(elements, at, dtype))
 

@@ -61,8 +61,8 @@ def activations(x):
 
 
 BINARY = (
-    "mul div mod power maximum minimum equal not_equal greater greater_equal lesser lesser_equal "
-    "logical_and logical_or logical_xor"
+    "mul div mod hypot power maximum minimum equal not_equal greater greater_equal lesser "
+    "lesser_equal logical_and logical_or logical_xor"
 )
 
 
@@ -81,6 +81,8 @@ def elementwise(a, b):
     return [
         *each("elemwise_add elemwise_sub elemwise_mul elemwise_div _maximum _greater add_n", a, b),
         F.where(a > 0, a, b),
+        F.amp_cast(a, "float16"),
+        F.SoftmaxOutput(F.stack(a, b, axis=1), F.stack(b, a, axis=1)),
         F.where(F.sum(a, axis=1) > 0, a, b),
     ]
 
@@ -170,7 +172,7 @@ def indexing(a, ids):
 
 def reductions(x):
     return [
-        *each("sum mean prod max min", x, axis=(1, -1)),
+        *each("sum mean prod max min max_axis", x, axis=(1, -1)),
         *each("sum norm", x),
         F.mean(x, axis=1, exclude=True, keepdims=True),
         F.norm(x, 1, axis=2),
@@ -186,7 +188,7 @@ def reductions(x):
 def softmaxes(x, a, ids):
     lengths = F.cast(F.clip(F.slice_axis(ids, 1, 0, 1), 0, 6), "int32").reshape(-1)
     return [
-        *each("softmax log_softmax", x, axis=1, temperature=2),
+        *each("softmax log_softmax softmin", x, axis=1, temperature=2),
         F.softmax(a, lengths, use_length=True),
         *(F.SoftmaxActivation(x, mode) for mode in ("instance", "channel")),
     ]

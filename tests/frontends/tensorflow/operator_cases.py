@@ -239,6 +239,28 @@ def scatters(a, i):
         ),
         tf.scatter_nd([[1], [1]], a[:2], [3, 6]),
         *each("UnsortedSegmentSum UnsortedSegmentProd", a, i % 4 - 1, 4),
+        *each("UnsortedSegmentMax UnsortedSegmentMin", a, i % 4 - 1, 4),
+        tf.tensor_scatter_nd_sub(table, places, a[:2]),
+        tf.math.segment_sum(a[0], [0, 0, 2, 2, 2, 3]),
+        tf.math.invert_permutation(tf.argsort(a[0])),
+    ]
+
+
+def diagonals(a):
+    return [
+        tf.eye(tf.shape(a)[0]),
+        tf.eye(tf.shape(a)[0], 4),
+        tf.linalg.diag(a, k=-1, padding_value=2),
+        tf.linalg.diag(a, k=1, num_rows=8),
+        tf.linalg.diag_part(a, k=2),
+        raw.MatrixDiag(diagonal=a),
+    ]
+
+
+def losses(a, b):
+    return [
+        raw.SoftmaxCrossEntropyWithLogits(features=a, labels=tf.nn.softmax(b))[0],
+        raw.SparseSoftmaxCrossEntropyWithLogits(features=a, labels=tf.argmax(b, 1))[0],
     ]
 
 
@@ -416,5 +438,5 @@ CASES = [
     *(constants, fake_quant, sizes, fed_sizes, rearranging, strided_slices, padding, gathers),
     *(scatters, sized_by_data, reductions, products, convolutions, transposed_convolutions, pools),
     *(normalisations, nchw, resize_nearest, resize_bilinear, resize_bicubic, images, branches),
-    *(loops, tensor_lists, asserted),
+    *(loops, tensor_lists, asserted, diagonals, losses),
 ]

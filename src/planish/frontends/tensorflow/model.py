@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -202,7 +203,7 @@ def _final_tensors(body: Body) -> list[str]:
 
 
 def _output_count(node: NodeDef) -> int:
-    if node.operator.startswith(("FusedBatchNorm", "Merge")):
+    if re.search("FusedBatchNorm|Merge|CrossEntropy", node.operator):
         return 1  # The rest are by-products.
     listed = "T" if node.operator in ("IdentityN", "While", "StatelessWhile") else "Tout"
     if isinstance(types := node.attribute(listed), list):

@@ -130,6 +130,7 @@ _BINARY: dict[str, Binary] = {
     "mul": partial(apply, Op.mul),
     "div": elementwise.divide,
     "mod": partial(pointwise, _modulo),
+    "hypot": partial(pointwise, special.hypot),
     "power": elementwise.power,
     "maximum": partial(apply, Op.max),
     "minimum": partial(apply, Op.min),
@@ -187,6 +188,11 @@ def where(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
 @operator("Cast", "cast")
 def cast(x: Tensor, *, dtype: str) -> Tensor:
     return elementwise.cast(x, dtype_named(dtype))
+
+
+@operator("amp_cast")
+def cast_floats(x: Tensor, *, dtype: str) -> Tensor:
+    return cast(x, dtype=dtype) if x.dtype.is_float else x
 
 
 @operator("_contrib_div_sqrt_dim")

@@ -6,15 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import ml_dtypes
-
 from planish.errors import ModelError
 from planish.frontends.mxnet.registry import Ints, ints, never_scalar, operator
 from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
-from planish.ops import elementwise, linear, padding, pooling, reduction, resize, views
+from planish.ops import creation, elementwise, linear, padding, pooling, reduction, resize, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, one_of, require_rank, same_shape, same_size
 from planish.ops.linear import Window
@@ -189,12 +187,11 @@ def pool(
     elif pool_type == "lp":
         y, empty = pooling.lp_pool(x, windows, p_value or 0), 0
     else:
-        y, empty = pooling.pool(op, x, windows), _lowest(x.dtype) if op is Op.max else 0
+        y, empty = (
+            pooling.pool(op, x, windows),
+            creation.finite_limits(x.dtype)[0] if op is Op.max else 0,
+        )
     return views.move_axis(_with_last_window(y, x, windows, empty), 1, channels)
-
-
-def _lowest(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy).min) if dtype.is_float else dtype.limits[0]
 
 
 def _with_last_window(y: Tensor, x: Tensor, windows: Sequence[Window], empty: float) -> Tensor:

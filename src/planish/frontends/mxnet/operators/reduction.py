@@ -21,6 +21,7 @@ _OPS = {"sum": Op.add, "prod": Op.mul, "max": Op.max, "min": Op.min}
 
 
 @family({name: partial(reduction.reduce, op) for name, op in _OPS.items()})
+@family({f"{name}_axis": partial(reduction.reduce, _OPS[name]) for name in ("sum", "max", "min")})
 @family({"mean": reduction.mean})
 def reduce(
     build: Callable[..., Tensor],
@@ -122,6 +123,15 @@ def softmax(
         return y.graph.map(y.shape, y.dtype, element)
 
     return masked(reduction.softmax(masked(x, -math.inf), [axis], log=log), 0)
+
+
+@operator("softmin")
+def softmin(
+    x: Tensor, *, axis: int = -1, temperature: float | None = None, dtype: str | None = None
+) -> Tensor:
+    return softmax(
+        False, pointwise(lambda a: -a, x), axis=axis, temperature=temperature, dtype=dtype
+    )
 
 
 @operator("SoftmaxOutput", "Softmax")

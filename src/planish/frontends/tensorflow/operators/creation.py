@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from planish.errors import ModelError
 from planish.frontends.dataflow.importer import Scope
 from planish.frontends.tensorflow.registry import family, operator
 from planish.frontends.tensorflow.tensors import dtype_named
 from planish.ir import expr
 from planish.ir.dtypes import Array, DType
-from planish.ops import creation, elementwise, padding, randomness
+from planish.ops import creation, elementwise, padding, parts, randomness
 from planish.ops.builder import Tensor
 from planish.ops.checks import only_element, only_size, require_rank
 
@@ -83,3 +84,34 @@ def matrix_band_part(x: Tensor, below: Tensor, above: Tensor) -> Tensor:
         kept = expr.select(kept < 0, x.shape[-2 if upper else -1], kept)
         x = padding.triangle(x, -kept if upper else kept, upper=upper)
     return x
+
+
+@operator("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
+def matrix_diag(diagonal: Tensor, *options: Tensor, align: str = "RIGHT_LEFT") -> Tensor:
+    """The options are which diagonal it is, the counts of rows and of columns, and the fill."""
+    graph, length = diagonal.graph, diagonal.shape[-1]
+    offset = _one_offset(options)
+    asked = [only_size(count) for count in options[1:3]] or [-1, -1]
+    least = length - min(offset, 0), length + max(offset, 0)
+    sizes = [size if count == -1 else count for count, size in zip(asked, least, strict=True)]
+    sizes = [length + abs(offset)] * 2 if asked == [-1, -1] else sizes
+    fill = only_element(options[3]) if options else 0
+    rest = creation.full(graph, [*diagonal.shape[:-1], *sizes], diagonal.dtype, fill)
+    return parts.with_diagonal(rest, diagonal, offset, -2, -1)
+
+
+@operator("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
+def set_diag(x: Tensor, diagonal: Tensor, *options: Tensor, align: str = "RIGHT_LEFT") -> Tensor:
+    return parts.with_diagonal(x, diagonal, _one_offset(options), -2, -1)
+
+
+@operator("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
+def diag_part(x: Tensor, *options: Tensor, align: str = "RIGHT_LEFT") -> Tensor:
+    return parts.diagonal(x, _one_offset(options), -2, -1)
+
+
+def _one_offset(options: Sequence[Tensor]) -> int:
+    offsets = options[0].graph.ints(options[0]) if options else [0]
+    if len(set(offsets)) != 1:
+        raise ModelError(f"a band of diagonals, k = {offsets}, is not supported")
+    return offsets[0]

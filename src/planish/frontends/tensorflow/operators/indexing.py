@@ -11,7 +11,7 @@ from planish.ir.scalar import Op
 from planish.ops import creation, indexing, selection, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import one_of, only_size, require_rank, same_shape
-from planish.ops.elementwise import cast
+from planish.ops.elementwise import apply, cast
 from planish.ops.scatter import scatter
 
 
@@ -51,6 +51,15 @@ def scatter_into(
     return scatter(x, updates, locate, op, from_end=False)
 
 
+@operator("TensorScatterSub")
+def scatter_subtract(
+    x: Tensor, indices: Tensor, updates: Tensor, *, bad_indices_policy: str = ""
+) -> Tensor:
+    return scatter_into(
+        Op.add, x, indices, apply(Op.neg, updates), bad_indices_policy=bad_indices_policy
+    )
+
+
 @operator("ScatterNd")
 def scatter_nd(
     indices: Tensor, updates: Tensor, shape: Tensor, *, bad_indices_policy: str = ""
@@ -60,16 +69,34 @@ def scatter_nd(
 
 
 @family({"UnsortedSegmentSum": Op.add, "UnsortedSegmentProd": Op.mul})
+@family({"UnsortedSegmentMax": Op.max, "UnsortedSegmentMin": Op.min})
 def unsorted_segments(op: Op, x: Tensor, segments: Tensor, count: Tensor) -> Tensor:
     """What belongs to a negative segment is dropped."""
     graph, rank = x.graph, segments.rank
     same_shape(graph, segments.shape, x.shape[:rank], "the shapes of segments and of their data")
-    start = creation.full(graph, [only_size(count), *x.shape[rank:]], x.dtype, int(op is Op.mul))
+    least, most = creation.finite_limits(x.dtype)
+    empty = {Op.add: 0, Op.mul: 1, Op.max: least, Op.min: most}[op]
+    start = creation.full(graph, [only_size(count), *x.shape[rank:]], x.dtype, empty)
 
     def locate(*index: Dim) -> list[Dim | Expr]:
         return [segments[index[:rank]], *index[rank:]]
 
     return scatter(start, x, locate, op, only=lambda *i: segments[i[:rank]] >= 0, from_end=False)
+
+
+@operator("SegmentSum")
+def segment_sum(x: Tensor, segments: Tensor) -> Tensor:
+    """The segments are sorted, so the last tells how many there are."""
+    require_rank(segments, 1, 1)
+    count = creation.full(x.graph, (), segments.dtype, segments.padded([segments.size - 1], -1) + 1)
+    return unsorted_segments(Op.add, x, segments, count)
+
+
+@operator("InvertPermutation")
+def invert_permutation(order: Tensor) -> Tensor:
+    require_rank(order, 1, 1)
+    places = order.graph.map(order.shape, order.dtype, lambda i: i)
+    return scatter(places, places, lambda i: [order[i]], from_end=False)
 
 
 @operator("Where")

@@ -9,10 +9,10 @@ from planish.frontends.tensorflow.operators.views import only_int
 from planish.frontends.tensorflow.registry import family, operator
 from planish.frontends.tensorflow.tensors import dtype_named
 from planish.ir.scalar import Op
-from planish.ops import ordering, reduction, scans
+from planish.ops import indexing, ordering, reduction, scans
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, only_size
-from planish.ops.elementwise import cast
+from planish.ops.elementwise import apply, cast, pointwise
 
 _OPS = {"Sum": Op.add, "Prod": Op.mul, "Max": Op.max, "Min": Op.min, "Any": Op.max, "All": Op.min}
 
@@ -35,6 +35,17 @@ def l2_loss(x: Tensor) -> Tensor:
 @family({"Softmax": False, "LogSoftmax": True})
 def softmax(log: bool, x: Tensor) -> Tensor:
     return reduction.softmax(x, [-1], log=log)
+
+
+@operator("SoftmaxCrossEntropyWithLogits", outputs=("loss", "backprop"))
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    terms = pointwise(lambda a, b: -a * b, softmax(True, logits), labels)
+    return reduction.reduce(Op.add, terms, [-1], keep=False)
+
+
+@operator("SparseSoftmaxCrossEntropyWithLogits", outputs=("loss", "backprop"))
+def sparse_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return apply(Op.neg, indexing.gather_batched(softmax(True, logits), labels, 1, 1))
 
 
 @family({"ArgMax": Op.max, "ArgMin": Op.min})
