@@ -48,6 +48,7 @@ def test_resampling_with_dynamic_sizes():
             F.interpolate(x, scale_factor=1.5),
             F.interpolate(x, scale_factor=2, mode="bilinear"),
             F.interpolate(x, size=(3, 4), mode="bicubic", antialias=True),
+            F.interpolate(x, scale_factor=0.6, mode="bilinear", antialias=True),
             F.adaptive_avg_pool2d(x, 3),
         )
 

@@ -41,13 +41,14 @@ class Part:
         options: Options,
     ) -> None:
         self.nodes, self.results, self.repeated = nodes, results, repeated
-        self._device, self._options = device, options
+        self._options = options
         inside = set(nodes)
         outer = {n: None for node in nodes for n in node.all_input_nodes if n not in inside}
         self._fed = {node: input_for(node) for node in outer if node not in frozen}
         self._held = {node: input_for(node) for node in outer if node in frozen}
         self.reads = self._fed | self._held
-        self._restorers = [_restorer(node.meta["val"]) for node in results]
+        traced = [node.meta["val"] for node in results]
+        self._restorers = [(each.device, _restorer(each)) for each in traced]
         weights = [frozen[node] for node in self._held]
         target = open_like(device)
         self._stays_on_device = target.name != "cpu"
@@ -70,14 +71,14 @@ class Part:
 
     def _call(self, arguments: Sequence[Any]) -> Sequence[Any]:
         if self._has_failed:
-            return self._in_pytorch(*arguments)  # type: ignore[no-any-return]
+            return self._in_pytorch(*arguments)
         try:
             return self._run(arguments)
         except (InputError, ExecutionError) as error:
             if not self._options.fallback:
                 raise
             # The data is at fault, so PyTorch most likely raises the error that eager mode would.
-            results: Sequence[Any] = self._in_pytorch(*arguments)
+            results = self._in_pytorch(*arguments)
             self._options.fall_back(f"a call that failed ({describe(error)})")
         except Exception as error:
             self._options.fall_back(f"a part that failed ({describe(error)})", error)
@@ -91,22 +92,24 @@ class Part:
             each.port.name: self._adopted(each.feed(argument))
             for each, argument in zip(self._fed.values(), arguments, strict=False)
         }
+        pairs = zip(self._restorers, program.run(feeds).values(), strict=True)
         return [
-            restore(as_tensor(x).to(self._device) if isinstance(x, np.ndarray) else x)
-            for restore, x in zip(self._restorers, program.run(feeds).values(), strict=True)
+            restore((as_tensor(x) if isinstance(x, np.ndarray) else x).to(device))
+            for (device, restore), x in pairs
         ]
 
     def _adopted(self, fed: Any) -> Any:
         return fed if self._stays_on_device or isinstance(fed, np.ndarray) else as_array(fed)
 
     @cached_property
-    def _in_pytorch(self) -> Any:
+    def _in_pytorch(self) -> Callable[..., Sequence[Any]]:
         graph = torch.fx.Graph()
         new = {node: graph.placeholder(node.name) for node in self.reads}
         for node in self.nodes:
             new[node] = graph.node_copy(node, new.__getitem__)
         graph.output([new[node] for node in self.results])
-        return torch.fx.GraphModule({}, graph).forward
+        run: Callable[..., Sequence[Any]] = torch.fx.GraphModule({}, graph).forward
+        return run
 
 
 def _restorer(traced: Any) -> Callable[[Any], Any]:

@@ -19,7 +19,7 @@ from planish.frontends.torch.tensors import declared_size
 from planish.integrations.torch.options import Options, describe
 from planish.integrations.torch.part import Part
 
-_ON_STORAGE = ("as_strided", "as_strided_scatter")
+_ON_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter", "empty_strided")
 
 
 def compile_parts(module: Any, weights: Mapping[int, Any], options: Options) -> Callable[..., Any]:
@@ -66,7 +66,7 @@ def _crosses_devices(node: Any) -> bool:
 class _Cutter:
     def __init__(self, frozen: Mapping[Any, Any], options: Options) -> None:
         self._frozen, self._options = frozen, options
-        self._faults: dict[str, Exception | None] = {}
+        self._faults: dict[str, BaseException | None] = {}
         self._devices: dict[Any, Any] = {}
         self._latest: Any = None
 
@@ -89,24 +89,24 @@ class _Cutter:
             return None
         try:
             check_node(node)
-            tensors = tensors_of(node)
-            if not tensors:
-                sources = tensors_of(*node.all_input_nodes)
-                return None if any(x.device != self._latest for x in sources) else self._latest
-            device = tensors[0].device
-            if device.type not in ("cpu", "cuda"):
-                raise NodeError(node, f"the device {device} is not supported")
-            if any(x.device != device and not x.is_cpu for x in tensors_of(*node.all_input_nodes)):
-                raise NodeError(node, "its tensors are on several devices")
         except NodeError as error:
             self._note(error)
             return None
-        return device
+        results = tensors_of(node)[:1]
+        devices = {x.device for x in (*results, *tensors_of(*node.all_input_nodes)) if not x.is_cpu}
+        if len(devices) > 1 or any(device.type != "cuda" for device in devices):
+            self._note(NodeError(node, f"tensors on {sorted(map(str, devices))} are not supported"))
+            return None
+        if devices:
+            return devices.pop()
+        # Numbers, which Dynamo may keep as CPU tensors, should not cut a GPU's part in two.
+        is_number = not any(x.ndim for x in results)
+        return self._latest if is_number and self._latest else torch.device("cpu")
 
     def _note(self, error: NodeError) -> None:
         is_operator = isinstance(error.node.target, torch._ops.HigherOrderOperator)
         if is_operator or not _is_free(error.node):
-            self._faults.setdefault(str(error), error.__cause__)  # type: ignore[arg-type]
+            self._faults.setdefault(str(error), error.__cause__)
 
     def parts(self, nodes: Sequence[Any], device: Any) -> Iterator[Part]:
         """Compile a run of nodes, less any that turn out not to be readable."""

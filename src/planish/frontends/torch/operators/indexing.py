@@ -15,7 +15,7 @@ from planish.ops import indexing, selection, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, same_shape
 from planish.ops.creation import full
-from planish.ops.elementwise import apply, broadcast_to, cast, pointwise, where
+from planish.ops.elementwise import apply, broadcast_to, cast, expand, pointwise, where
 from planish.ops.indexing import Locate, checked_load
 from planish.ops.scatter import scatter
 
@@ -179,6 +179,12 @@ def embedding_bag(
     how = choice("mode", mode, {0: "sum", 1: "mean", 2: "amax"})
     filled = _combined(zeros, rows, lambda at, column: [bags[at], column], how, include_self=False)
     return [views.strided(filled, {0: (0, count, 1)})]
+
+
+@reads("masked_select")
+def masked_select(_: Call, x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = expand(x, mask.shape), expand(mask, x.shape)
+    return selection.compress(views.reshape(x, [x.size]), views.reshape(mask, [mask.size]), 0)
 
 
 @reads("masked_scatter")

@@ -118,10 +118,12 @@ def batch_norm_by_own_statistics(
     return [result, *(views.squeeze(each, axes) for each in statistics)]
 
 
-_ATTENTION_KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention")
-
-
-@reads(*(f"_scaled_dot_product_{kernel}" for kernel in (*_ATTENTION_KERNELS, "cudnn_attention")))
+@reads(
+    "_scaled_dot_product_flash_attention_for_cpu.default",
+    "_scaled_dot_product_flash_attention.default",
+    "_scaled_dot_product_efficient_attention.default",
+    "_scaled_dot_product_cudnn_attention.default",
+)
 def attend(
     call: Call, query: Tensor, key: Tensor, value: Tensor, *rest: object, **keywords: object
 ) -> list[Tensor]:

@@ -147,7 +147,7 @@ def unfold(_: Call, x: Tensor, axis: int, size: int, step: int) -> Tensor:
     return frames if x.rank else views.reshape(frames, [size])
 
 
-@reads("as_strided")
+@reads("as_strided", "as_strided_copy")
 def as_strided(
     call: Call, x: Tensor, shape: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None = None
 ) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -118,10 +119,14 @@ def _antialiased(
     align_corners: bool,
     *scales: float | None,
 ) -> Tensor:
-    if align_corners or any(scales) or not x.dtype.is_float:
-        raise ModelError("align_corners, scale_factor and integers are not supported")
+    if align_corners or not x.dtype.is_float:
+        raise ModelError("align_corners and integers are not supported")
     pairs = enumerate(sizes, 2)
     scalings = {axis: resize.to_size(call.graph, x.shape[axis], size) for axis, size in pairs}
+    for axis, scale in enumerate(scales, 2):
+        if scale:
+            up, down = Fraction(scale).limit_denominator(resize.FIXED_POINT_ONE).as_integer_ratio()
+            scalings[axis] = replace(scalings[axis], up=up, down=down)
     return resize.interpolate(x, scalings, kernel, antialias=True, exclude_outside=True)
 
 
