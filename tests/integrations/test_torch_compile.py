@@ -120,7 +120,7 @@ def test_scalar_arguments(monkeypatch):
 
 def test_sizes_that_depend_on_data():
     def function(x):
-        return x[x > 0].sum() * x.max().item(), x.nonzero()[:, 0] + 1
+        return x[x > 0].sum() * x.max().item(), x.nonzero()[:, 0] + 1, x.masked_select(x[0] < 1)
 
     with torch._dynamo.config.patch(
         capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True
