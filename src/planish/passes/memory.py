@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from planish.ir import dims
 from planish.ir.dims import Dim
@@ -10,13 +11,23 @@ from planish.ir.expr import Value
 from planish.ir.graph import Graph, Segment
 
 ALIGNMENT = 256
+_TYPICAL_SIZE = 256
+_MOST_WASTE = 16
+"""A value does not take a slot that is more than so many times its size."""
 
 
 @dataclass(eq=False)
 class _Slot:
-    """A part of the arena that values take turns in."""
+    """A part of the arena that values take turns in. It is as large as the largest."""
 
-    size: Dim
+    sizes: list[Dim] = field(default_factory=list)
+    typical: int = 0
+
+    def admit(self, size: Dim) -> _Slot:
+        if not any(_is_plainly_within(size, other) for other in self.sizes):
+            self.sizes = [*(x for x in self.sizes if not _is_plainly_within(x, size)), size]
+        self.typical = max(self.typical, dims.estimate(size, _TYPICAL_SIZE))
+        return self
 
 
 def plan_memory(graph: Graph) -> Graph:
@@ -38,21 +49,29 @@ def _planned(segment: Segment) -> Segment:
     end: Dim = 0
     for slot in dict.fromkeys(slot_of.values()):
         starts[slot] = end
-        end += dims.ceildiv(slot.size, ALIGNMENT) * ALIGNMENT
+        end += _largest([dims.ceildiv(size, ALIGNMENT) for size in slot.sizes]) * ALIGNMENT
     offsets = {value: starts[slot] for value, slot in slot_of.items()}
     return replace(segment, offsets=offsets, arena_bytes=end)
 
 
 def _take(free: list[_Slot], size: Dim) -> _Slot:
-    """Of the slots that are big enough take the last one freed, which is likeliest in cache."""
-    wanted = dims.estimate(size)
-    for slot in reversed(free):
-        if wanted * 16 >= dims.estimate(slot.size) >= wanted and dims.at_most(size, slot.size):
-            free.remove(slot)
-            return slot
-    for slot in reversed(free):
-        if wanted >= dims.estimate(slot.size) and dims.at_most(slot.size, size):
-            free.remove(slot)
-            slot.size = size
-            return slot
-    return _Slot(size)
+    """Of the slots that look big enough take the last one freed, which is likeliest in cache."""
+    wanted = dims.estimate(size, _TYPICAL_SIZE)
+    roomy = [slot for slot in free if wanted <= slot.typical <= wanted * _MOST_WASTE]
+    smaller = [slot for slot in free if slot.typical < wanted]
+    slot = roomy[-1] if roomy else max(smaller, key=lambda each: each.typical, default=None)
+    if slot is None:
+        return _Slot().admit(size)
+    free.remove(slot)
+    return slot.admit(size)
+
+
+def _is_plainly_within(a: Dim, b: Dim) -> bool:
+    """Proofs about quotients and maxima are slow, and here they would only tidy the result."""
+    is_plain = all(isinstance(atom, dims.Symbol) for atom in dims.atoms_of(b - a))
+    return is_plain and dims.at_most(a, b)
+
+
+def _largest(sizes: Sequence[Dim]) -> Dim:
+    half = len(sizes) // 2
+    return dims.Max(_largest(sizes[:half]), _largest(sizes[half:])) if half else sizes[0]
