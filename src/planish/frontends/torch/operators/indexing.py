@@ -39,6 +39,8 @@ def take(_: Call, x: Tensor, indices: Tensor) -> Tensor:
 
 @reads("gather.default")
 def gather(call: Call, x: Tensor, axis: int, indices: Tensor, sparse_grad: bool = False) -> Tensor:
+    if indices.size == 0:
+        return indices
     x = with_axis(x)
     shape, locate = indexing.along_axis(x, with_axis(indices), axis)
     return call.graph.map(shape, x.dtype, lambda *i: checked_load(x, locate(*i), from_end=False))
