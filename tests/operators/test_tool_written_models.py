@@ -15,7 +15,8 @@ from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_model
-from support.peer import assert_matches_peer, noise, peer_session
+from support.onnx_models import peer
+from support.peer import assert_matches_peer, noise
 from torch import nn
 
 import planish
@@ -205,7 +206,7 @@ def generative_model(folder, family, precision, monkeypatch):
 def test_generation_with_a_cache(tmp_path, family, precision, monkeypatch):
     path = generative_model(tmp_path, family, precision, monkeypatch)
     assert "GroupQueryAttention" in {node.op_type for node in onnx.load(path).graph.node}
-    program, session = planish.compile(path), peer_session(path)
+    program, session = planish.compile(path), peer(path)
     ids, seen = np.int64([[3, 9, 27, 4, 8]]), 0
     cache = [np.zeros((1, 2, 0, 16), np.float32)] * 2
     for _ in range(3):

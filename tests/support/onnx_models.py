@@ -57,7 +57,10 @@ def peer(model):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    # Without this, its products of uint8 and int8 saturate on AVX2.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    is_message = isinstance(model, onnx.ModelProto)
+    return onnxruntime.InferenceSession(model.SerializeToString() if is_message else model, options)
 
 
 def assert_same(got, wanted, tolerance=1e-5):

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 import onnx.parser
-import onnxruntime
 import pytest
+from support.onnx_models import peer
 
 import planish
 from planish.frontends.onnx.source import OnnxSource
@@ -45,10 +45,7 @@ def assert_same(got, want, tolerance=1e-5):
 
 def check_against_onnxruntime(model, *calls, variants=1, tolerance=1e-5):
     """Make each call on one program, which may be compiled `variants` times."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = peer(model)
     program = planish.compile(model)
     for feeds in calls:
         assert_same(list(program.run(feeds).values()), session.run(None, feeds), tolerance)

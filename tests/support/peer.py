@@ -1,8 +1,8 @@
 """Models of one node, run by planish and, for comparison, by ONNX Runtime."""
 
 import numpy as np
-import onnxruntime
 from onnx import helper, numpy_helper
+from support.onnx_models import peer
 
 import planish
 
@@ -54,18 +54,8 @@ class OneNode:
         assert_matches_peer(self.model.SerializeToString(), self.feeds, **tolerance)
 
 
-def peer_session(model):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 3
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # Without this, its products of uint8 and int8 saturate on AVX2.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    return onnxruntime.InferenceSession(model, options)
-
-
 def assert_matches_peer(model, *calls, rtol=1e-4, atol=1e-5):
-    program, session = planish.compile(model), peer_session(model)
+    program, session = planish.compile(model), peer(model)
     for feeds in calls:
         for got, want in zip(program.run(feeds).values(), session.run(None, feeds), strict=True):
             assert (got.dtype, got.shape) == (want.dtype, want.shape)
