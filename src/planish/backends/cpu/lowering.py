@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from planish.backends import splitting
-from planish.backends.cpu import objects, operands, pool, schedules, storage
+from planish.backends.cpu import generic, objects, operands, pool, schedules, storage
 from planish.backends.cpu.frame import Generated
 from planish.backends.cpu.plan import Plan, Step
 from planish.backends.cpu.target import Target
+from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel, Launch, launches
+from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Segment
+from planish.ir.terms import substitute
 
 _ENOUGH_REDUCTIONS = 8
 
 
 def after_fusion(target: Target) -> Sequence[Callable[[Graph], Graph]]:
+    objects.warm_up()
+
     def pack_operands(graph: Graph) -> Graph:
         return operands.pack_operands(graph, target)
 
@@ -31,34 +38,45 @@ def _pool_sources(target: Target) -> tuple[str, str]:
     return pool.runner_source(target), pool.worker_source(target)
 
 
+class _Planned(NamedTuple):
+    place: int
+    launch: Launch
+    constants: Mapping[Symbol, int]
+
+
 def plans(segments: Sequence[Segment], target: Target) -> list[tuple[Plan, list[str]]]:
     """Return each segment's plan, and the source of each of its steps."""
     runner, worker = _pool_sources(target)
     generated: dict[Kernel, Generated] = {}
-    planned: list[list[tuple[int, Launch]]] = [[] for _ in segments]
+    planned: list[list[_Planned]] = [[] for _ in segments]
+    generalised = cache(generic.generalised)
 
     def sources() -> Iterator[str]:
         yield from (runner, worker)
         for segment, found in zip(segments, planned, strict=True):
             for place, node in enumerate(segment.nodes):
                 for launch in launches(node):
-                    found.append((place, launch))
-                    if launch.kernel not in generated:
-                        new = generated[launch.kernel] = schedules.generate(launch.kernel, target)
+                    kernel = launch.kernel
+                    kernel, constants = generalised(kernel) if segment.prepares else (kernel, {})
+                    found.append(_Planned(place, replace(launch, kernel=kernel), constants))
+                    if kernel not in generated:
+                        new = generated[kernel] = schedules.generate(kernel, target)
                         yield from filter(None, (new.helper, new.source))
 
     code = objects.compile_all(sources(), target)
 
-    def step(place: int, launch: Launch) -> Step:
+    def step(place: int, launch: Launch, constants: Mapping[Symbol, int]) -> Step:
         made = generated[launch.kernel]
-        routines = code[made.source], code.get(made.helper or "")
-        arguments = launch.values, launch.kernel.symbols
-        return Step(*routines, made.work, *arguments, place, launch.node.origins)
+        routines, work = (code[made.source], code.get(made.helper or "")), made.work
+        if constants and isinstance(work, PlainWork):
+            work = PlainWork(substitute(work.units, constants), substitute(work.cycles, constants))
+        sizes = tuple(constants.get(symbol, symbol) for symbol in launch.kernel.symbols)
+        return Step(*routines, work, launch.values, sizes, place, launch.node.origins)
 
     return [
         (
             Plan(target, [step(*each) for each in found], code[runner], code[worker]),
-            [generated[launch.kernel].source for _, launch in found],
+            [generated[each.launch.kernel].source for each in found],
         )
         for found in planned
     ]

@@ -12,13 +12,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import llvmlite
 
 from planish import progress
-from planish.backends.cache import Cache, key_of
+from planish.backends.cache import Cache, cache_folder, key_of
 from planish.backends.cpu import half, worker
 from planish.backends.cpu.cores import usable_cores
 from planish.backends.cpu.target import Target
 from planish.forks import no_fork
 
 _MOST_WORKERS = 16
+_SWITCH_SECONDS = 1e-4
 _RECIPE = f"llvmlite {llvmlite.__version__}, recipe 1"
 """Part of each cache key. Change it when the worker compiles differently."""
 
@@ -91,6 +92,12 @@ def _object_code(key: str, source: str, target: Target) -> bytes:
     return code
 
 
+def warm_up() -> None:
+    """With no cache yet there is sure to be work, so let a worker load LLVM meanwhile."""
+    if not _workers.idle and not (cache_folder() / "cpu").exists():
+        _workers.idle.append(_Worker())
+
+
 def _completed(source: str, target: Target) -> str:
     lacks_half = target.triple.startswith("x86_64") and not target.has("f16c")
     return source + half.CONVERSIONS if lacks_half and "half" in source else source
@@ -101,6 +108,9 @@ def compile_all(sources: Iterable[str], target: Target) -> dict[str, bytes]:
     keys: dict[str, str] = {}
     pending: dict[str, Future[bytes]] = {}
     executor = ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS))
+    # Or each step of a thread that feeds a worker waits 5 ms for the one that makes sources.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(min(interval, _SWITCH_SECONDS))
     try:
         for source in sources:
             whole = _completed(source, target)
@@ -111,5 +121,7 @@ def compile_all(sources: Iterable[str], target: Target) -> dict[str, bytes]:
             progress.report(f"compiling kernel {number} of {len(pending)}")
             _compiled[key] = future.result()
     finally:
+        if interval > _SWITCH_SECONDS:
+            sys.setswitchinterval(interval)
         executor.shutdown(wait=False, cancel_futures=True)
     return {source: _compiled[key] for source, key in keys.items()}

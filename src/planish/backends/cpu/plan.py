@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import Work
-from planish.ir.dims import Symbol
+from planish.ir.dims import Dim
 from planish.ir.expr import Value
 
 
@@ -18,7 +18,7 @@ class Step(NamedTuple):
     helper: bytes | None
     work: Work
     values: tuple[Value, ...]
-    symbols: tuple[Symbol, ...]
+    sizes: tuple[Dim, ...]
     node: int
     """Its node's place in the segment."""
     origins: tuple[str, ...]

@@ -62,7 +62,7 @@ def lay_out(
         arguments = [size(word) for value in step.values for word in places[value]]
         if max(units, *arguments) >= 1 << 62:
             raise MemoryError("a tensor is too large to address")
-        arguments += [*map(size, step.symbols), *settings]
+        arguments += [*map(size, step.sizes), *settings]
         head = {
             Entry.length: Entry.arguments + len(arguments),
             Entry.function: locate(step.function),
