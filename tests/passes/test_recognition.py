@@ -5,7 +5,8 @@ from support.attention import attention, attention_weights
 from support.built import Built
 
 from planish.ir.reductions import Attend, anchor_of
-from planish.ops import linear, reduction, views
+from planish.ir.scalar import Op
+from planish.ops import elementwise, linear, reduction, views
 
 HEADS = ["b", "s", 2, 16]
 
@@ -64,3 +65,20 @@ def test_attention_to_values_of_one_element(sliced_first):
         return views.sliced(linear.matmul(weights, x), {1: (2, 3, 1)})
 
     Built(narrow, x=["s", 8]).check({"s": 21})
+
+
+def test_attention_of_which_a_symbolic_count_of_columns_is_kept():
+    def some(x, like):
+        weights = reduction.softmax(linear.matmul(x, views.transpose(x, [1, 0])), [-1])
+        return views.sliced(linear.matmul(weights, x), {1: (0, like.shape[0], 1)})
+
+    Built(some, x=[21, 64], like=["n"]).check({"n": 50}, {"n": 3})
+
+
+def test_attention_whose_scores_turn_out_the_same_for_the_whole_batch():
+    def shared(x, v):
+        q = elementwise.apply(Op.neg, elementwise.broadcast_to(x, v.shape))
+        scores = linear.matmul(q, views.transpose(q, [0, 2, 1]))
+        return linear.matmul(reduction.softmax(scores, [-1]), v)
+
+    Built(shared, x=[9, 8], v=["b", 9, 8]).check({"b": 3}, {"b": 40})

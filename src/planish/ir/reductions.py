@@ -15,6 +15,8 @@ from planish.ir.expr import Expr, apply, const, is_nan, select
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute, walk
 
+_WIDEST_HEAD = 512
+
 
 class Roles(NamedTuple):
     """A kernel's indices, as those of a batch of matrix products."""
@@ -112,9 +114,14 @@ class Attend(Reduction):
         return next(r for r in reductions_in(self.score) if isinstance(r, Dot))
 
     def roles(self, indices: Iterable[Index]) -> Roles:
-        """Rows are queries, and columns the elements of a value."""
+        """Rows are queries, and columns the elements of a value.
+
+        An index that only the values depend on, but that does not fit a head, counts as batch.
+        """
         keyed = self.product.right.variables | self.value.variables
-        return Roles.of(indices, self.score.variables, keyed)
+        batch, rows, columns = Roles.of(indices, self.score.variables, keyed)
+        cut = next(n for n in range(len(columns) + 1) if fits_a_head(columns[n:]))
+        return Roles(batch + columns[:cut], rows, columns[cut:])
 
     def spelled_out(self) -> Expr:
         [key] = self.over
@@ -128,6 +135,11 @@ class Attend(Reduction):
         if self.zero_nan:
             weight = select(is_nan(weight), 0, weight)
         return Dot(self.over, weight, self.value, self.precision)
+
+
+def fits_a_head(indices: Iterable[Index]) -> bool:
+    """Tell whether attention can keep a query, a key or a value over these indices at hand."""
+    return isinstance(width := dims.extent_of(indices), int) and width <= _WIDEST_HEAD
 
 
 def reduce(op: Op, extents: Sequence[Dim], element: Callable[..., Expr]) -> Expr:

@@ -12,12 +12,11 @@ from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr, Select
 from planish.ir.graph import Graph, Map, Node
-from planish.ir.reductions import Attend, Dot, Reduce, reductions_in
+from planish.ir.reductions import Attend, Dot, Reduce, fits_a_head, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import rewrite, substitute
 from planish.passes.matching import Matcher
 
-WIDEST_HEAD = 512
 _MOST_STEPS_FROM_PRODUCT = 10
 
 
@@ -42,9 +41,9 @@ class _AttentionMatcher(Matcher):
         ):
             return node
         attend = Attend((key,), score, node.body.right, node.body.precision, cleaned is not None)
-        roles = attend.roles(dims.indices_in(node.axes))
-        widths = (dims.extent_of(roles.columns), attend.product.extent)
-        if not roles.rows or not all(isinstance(w, int) and w <= WIDEST_HEAD for w in widths):
+        axes = dims.indices_in(node.axes)
+        columns = (attend.value.variables - score.variables).intersection(axes)
+        if not (attend.roles(axes).rows and all(map(fits_a_head, (columns, attend.product.over)))):
             return node
         for weight in (cleaned, node.body.left):
             if isinstance(weight, expr.Load):

@@ -17,7 +17,7 @@ from planish.ir.analysis import cost_of, pinned_values, weight_values
 from planish.ir.dims import Index
 from planish.ir.expr import TRUE, Cast, Check, Expr, Load, Value, loads_in
 from planish.ir.graph import Compute, Graph, Map, Node, Scatter
-from planish.ir.reductions import Attend, Dot, Reduction, anchor_of, reductions_in
+from planish.ir.reductions import Attend, Dot, Reduction, anchor_of, fits_a_head, reductions_in
 from planish.ir.terms import Term, Visit, rewrite, variables_of, walk
 
 _MOST_NODES = 48
@@ -313,10 +313,15 @@ def _is_gathered(index: dims.Dim) -> bool:
 
 
 def _keeps_roles(node: Map, anchor: Dot | Attend, load: Load) -> bool:
-    """Tell whether the anchor's batch, rows and columns stay apart when indexed as in `load`."""
+    """Tell whether the anchor's batch, rows and columns stay apart when indexed as in `load`.
+
+    Attention's columns must also stay a fixed few.
+    """
     at = dict(zip(node.axes, load.index, strict=True))
     groups = [
         set(dims.indices_in(variables_of(*(at[axis] for axis in role))))
         for role in anchor.roles(dims.indices_in(node.axes))
     ]
+    if isinstance(anchor, Attend) and not fits_a_head(groups[-1]):
+        return False
     return all(a.isdisjoint(b) for a, b in combinations(groups, 2))
