@@ -142,3 +142,10 @@ def test_one_hot_counts_from_the_end_only_since_opset_11():
     node = "y = OneHot<axis=0>(i, depth, values)"
     assert_same(run(node, feeds, 9, **constants), [[[2, 2, 2], [5, 2, 2], [2, 2, 2]]])
     assert_same(run(node, feeds, 11, **constants), [[[2, 2, 2], [5, 2, 2], [2, 5, 2]]])
+
+
+def test_a_split_of_a_symbolic_size_into_hundreds_of_parts():
+    names = ", ".join(f"y{n}" for n in range(500))
+    model = make_model(f"{names} = Split<num_outputs=500>(x)", {"x": [0]})
+    program = planish.compile(model, outputs=["y7", "y499"])
+    assert_same(program.run({"x": np.arange(1000)}).values(), [[14, 15], [998, 999]])

@@ -24,6 +24,7 @@ Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Expr | Number | Symbolic"
 
 _LONG_AXIS = 1 << 20
+_LONGEST_CHAIN = 16
 
 
 @dataclass(eq=False)
@@ -417,6 +418,9 @@ def is_nan(x: Expr) -> Expr:
 
 
 def all_of(conditions: Sequence[Expr]) -> Expr:
+    if len(conditions) > _LONGEST_CHAIN:
+        half = len(conditions) // 2
+        return all_of(conditions[:half]) & all_of(conditions[half:])
     result: Expr = TRUE
     for condition in conditions:
         result = result & condition
