@@ -136,3 +136,9 @@ def test_a_product_that_divides_is_checked_only_where_it_has_elements():
 def test_a_very_long_product_does_not_drift():
     feeds = {"x": np.full((2, 300_000), 0.1, np.float32), "w": np.ones((300_000, 3), np.float32)}
     assert_same(run("y = MatMul(x, w)", feeds), [np.full((2, 3), 30_000, np.float32)], 5e-5)
+
+
+def test_an_empty_slice_of_a_product():
+    nodes = "p = Conv(x, w) y = Slice(p, zero, zero, last)"
+    got = run(nodes, {"x": noise(2, 8, 5)}, fixed=["x"], w=noise(34, 8, 3), zero=[0], last=[2])
+    assert_same(got, [np.zeros((2, 34, 0), np.float32)])

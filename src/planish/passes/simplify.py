@@ -24,6 +24,8 @@ def simplify(graph: Graph) -> Graph:
             node = replace_loads(node, fold)
         if isinstance(node, Map):
             output = node.output
+            if 0 in output.shape:  # Its strides are 0, which hides its axes from a schedule.
+                node = Map(output, expr.const(0, output.dtype), origins=node.origins)
             if _is_free(node):
                 folded[output] = node
             elif (
