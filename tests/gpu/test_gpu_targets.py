@@ -2,6 +2,7 @@
 
 import re
 
+import ml_dtypes
 import pytest
 from support.built import Built, weight
 
@@ -49,7 +50,7 @@ def attention(x):
     ("function", "dtype", "shape"),
     [
         (dense, "float16", ["n", 512]),
-        (dense, "bfloat16", ["n", 512]),
+        (dense, ml_dtypes.bfloat16, ["n", 512]),
         (convolution, "float16", ["n", 64, 100]),
         (attention, "float16", ["n", 64]),
     ],
