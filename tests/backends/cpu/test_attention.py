@@ -47,6 +47,15 @@ def test_a_nan_under_a_mask_still_shows(name, poison):
     source.check(feeds)
 
 
+def test_weights_that_count_as_zero_still_meet_an_infinite_value():
+    source = masked_attention(zero_nan=True)
+    feeds = source.feeds(b=1, m=5, n=9)
+    feeds["mask"][0, 0, 2] = -np.inf
+    feeds["v"][0, 4, 1, 3] = np.inf
+    assert np.isnan(source.expected(feeds)[0][0, 1, 2, 3])
+    source.check(feeds)
+
+
 def test_large_scores_do_not_overflow():
     source = masked_attention()
     feeds = source.feeds(b=1, m=40, n=300)

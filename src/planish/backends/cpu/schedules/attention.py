@@ -157,10 +157,11 @@ class Attention:
     def _finish(self, scope: Scope, group: Dim) -> None:
         b, room = scope.block, self.width_room
         total = scope.load(self._lanes_of(scope, self.totals, 1, group, 0))
-        # With no keys at all the result is an empty sum, as it is where NaN weights count as 0.
+        # Nothing is normalised if there are no keys, or if all weights count as 0.
         is_empty = scope[expr.equal(self.key.extent, 0)]
-        is_zero = b.compare("ueq", total, 0) if self.attend.zero_nan else is_empty
-        inverse = b.binary("fdiv", 1.0, total)
+        is_sum = b.compare("oeq", total, 0) if self.attend.zero_nan else is_empty
+        is_zero = b.compare("uno" if self.attend.zero_nan else "false", total, 0)
+        inverse = b.select(is_sum, 1.0, b.binary("fdiv", 1.0, total))
         with scope.loop(self.width) as (inner, d):
             place = self._lanes_of(inner, self.out, room, group, d)
             inner.store(
