@@ -7,7 +7,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -85,18 +84,16 @@ class _Runner:
         self.checkpoint = self.hardware.timeline()
 
     def _weights_ahead(self) -> list[Any]:
-        """Return the bytes that each launch brings into the cache: a product's, for the next."""
-        nothing, launches = tensors.empty(DType.uint8, [0], self.place), self.code.launches
-        ahead = [nothing] * len(launches)
-        dense = [
-            n for n, launch in enumerate(launches) if anchor_of(launch.kernel.body) is not None
-        ]
-        for number, following in pairwise(dense):
-            used = [self.weights[v] for v in launches[following].values if v in self.weights]
+        """Return for each launch the bytes that it should bring into the cache for the next."""
+        nothing = tensors.empty(DType.uint8, [0], self.place)
+        result = []
+        for launch in self.code.launches[1:]:
+            is_dense = anchor_of(launch.kernel.body) is not None
+            used = [self.weights[v] for v in launch.values if v in self.weights and is_dense]
             biggest = max(used, key=lambda tensor: tensor.nbytes, default=nothing)
-            if count := min(biggest.nbytes // 16 * 16, _MOST_BYTES_AHEAD):
-                ahead[number] = biggest.view(-1).view(torch.uint8)[:count]
-        return ahead
+            count = min(biggest.nbytes // 16 * 16, _MOST_BYTES_AHEAD)
+            result.append(biggest.view(-1).view(torch.uint8)[:count] if count else nothing)
+        return [*result, nothing]
 
     def __call__(self, given: Mapping[Value, Any], sizes: Sizes) -> Sequence[Any]:
         inputs = [given[value] for value in self.fed]
