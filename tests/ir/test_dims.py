@@ -47,7 +47,7 @@ def test_simplification_and_proofs_agree_with_plain_arithmetic(seed):
             assert not proved or compute(at) >= 0
 
 
-@pytest.mark.parametrize("shape", itertools.permutations([A, A + B, 12]))
+@pytest.mark.parametrize("shape", list(itertools.permutations([A, A + B, 12])))
 def test_a_reshape_and_its_inverse_cancel(shape):
     index = dims.axes(shape)
     assert dims.unflatten(dims.flatten(index, shape), shape) == index

@@ -11,6 +11,8 @@ from typing import Any
 from planish.backends.kernel import Kernel
 from planish.ir import dims
 from planish.ir.dims import Dim, Index, Symbol
+from planish.ir.expr import Apply, Position
+from planish.ir.scalar import COMPARISONS
 from planish.ir.terms import Term, Visit, rewrite, walk
 
 _LARGEST_KEPT = 4
@@ -20,8 +22,7 @@ _WIDEST_PANEL = 64
 
 def generalised(kernel: Kernel) -> tuple[Kernel, dict[Symbol, int]]:
     """Return a kernel with symbols for its extents and strides, and the value of each."""
-    has_divisions = any(isinstance(x, dims.Binary) for x in walk(kernel.target, kernel.body))
-    if kernel.kind != "map" or kernel.body.loops or has_divisions:
+    if kernel.kind != "map" or not all(map(_is_plain, walk(kernel.target, kernel.body))):
         return kernel, {}
     values: dict[Symbol, int] = {}
 
@@ -48,3 +49,10 @@ def generalised(kernel: Kernel) -> tuple[Kernel, dict[Symbol, int]]:
     target, body = rewrite(kernel.target, rule), rewrite(kernel.body, rule)
     loops, symbols = tuple(indices.values()), (*kernel.symbols, *values)
     return replace(kernel, indices=loops, target=target, body=body, symbols=symbols), values
+
+
+def _is_plain(term: Term) -> bool:
+    """Divisions need their constants, and so does the proof that arithmetic on positions fits."""
+    if isinstance(term, Apply) and term.op not in COMPARISONS:
+        return not any(isinstance(operand, Position) for operand in term.operands)
+    return not (term.loops or isinstance(term, dims.Binary))
