@@ -149,3 +149,10 @@ def test_a_split_of_a_symbolic_size_into_hundreds_of_parts():
     model = make_model(f"{names} = Split<num_outputs=500>(x)", {"x": [0]})
     program = planish.compile(model, outputs=["y7", "y499"])
     assert_same(program.run({"x": np.arange(1000)}).values(), [[14, 15], [998, 999]])
+
+
+def test_a_sum_of_too_many_symbolic_sizes_is_a_clear_error():
+    feeds = {f"x{number}": noise(1) for number in range(600)}
+    model = make_model(f"y = Concat<axis=0>({', '.join(feeds)})", feeds)
+    with pytest.raises(planish.PlanishError, match="nested too deeply"):
+        planish.compile(model)

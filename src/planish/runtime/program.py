@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from planish.backends.device import Device
-from planish.errors import ExecutionError, InputError
+from planish.errors import ExecutionError, InputError, ModelError
 from planish.ir.assumptions import NeedsExampleError
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array
@@ -62,7 +63,7 @@ class Program:
         if variants:
             return
         try:
-            with collector_paused():
+            with _compiling():
                 graph, assumptions = source.build(None)
                 self._variants = (Variant.compile(optimise(graph), assumptions, device),)
         except NeedsExampleError:
@@ -132,7 +133,7 @@ class Program:
         check_shapes(tensors, self.inputs + self._source.overridable)
         variant = self._suitable(tensors)
         if variant is None:
-            with self._compiling.setdefault(os.getpid(), threading.Lock()), collector_paused():
+            with self._compiling.setdefault(os.getpid(), threading.Lock()), _compiling():
                 variant = self._suitable(tensors) or self._specialise(tensors)
         sizes = sizes_of(variant.graph.inputs, list(tensors.values()))
         return _Match(variant, sizes, check_requirements(variant.graph.requirements, sizes))
@@ -150,6 +151,18 @@ class Program:
             self._shortcuts.clear()
         self._variants = (*self._variants, variant)[-_MOST_VARIANTS:]
         return variant
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    try:
+        with collector_paused():
+            yield
+    except RecursionError:
+        raise ModelError(
+            "an expression is nested too deeply to compile, as a size that adds up hundreds of "
+            "different symbolic sizes is; pin some with shapes="
+        ) from None
 
 
 def _remember(memory: dict[object, T], key: object, item: T) -> None:
