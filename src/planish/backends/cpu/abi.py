@@ -7,6 +7,7 @@ every call of one shape; `bases` holds what differs from call to call.
 import enum
 
 KERNEL_NAME = "kernel"
+CACHE_LINE = 64
 SCRATCH_BYTES = 4 << 20
 """For each thread."""
 ZERO_BYTES = 16 << 10

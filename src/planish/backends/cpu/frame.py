@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from planish.backends.cpu import abi
-from planish.backends.cpu.abi import Base, Entry
+from planish.backends.cpu.abi import CACHE_LINE, Base, Entry
 from planish.backends.cpu.llvm import I64, PTR, Module, Reg
 from planish.backends.cpu.reducing import reduce
 from planish.backends.cpu.scope import Frame, Scope
@@ -18,8 +18,6 @@ from planish.ir.dims import Dim, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import Value
 from planish.ir.reductions import Reduction
-
-_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class KernelFrame(Frame):
         """Return a buffer that belongs to the thread."""
         buffer = Value(dtype, (count,))
         self.pointers[buffer] = root.block.offset(self._scratch, self._scratch_used)
-        self._scratch_used += -(-count * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+        self._scratch_used += -(-count * dtype.itemsize // CACHE_LINE) * CACHE_LINE
         assert self._scratch_used <= abi.SCRATCH_BYTES
         return buffer
 

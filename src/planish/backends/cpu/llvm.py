@@ -178,8 +178,8 @@ class Block:
 
     # Calls
 
-    def call(self, function: str | Reg, result: Type, *arguments: Reg, declare: bool = True) -> Reg:
-        if isinstance(function, str) and declare:
+    def call(self, function: str | Reg, result: Type, *arguments: Reg) -> Reg:
+        if isinstance(function, str):
             types = ", ".join(str(x.type) for x in arguments)
             self.module.declarations[f"declare {result} @{function}({types})"] = None
         name = f"@{function}" if isinstance(function, str) else function.name

@@ -15,10 +15,9 @@ from typing import Any
 import numpy as np
 
 from planish.backends.cpu import abi
-from planish.backends.cpu.abi import Base
+from planish.backends.cpu.abi import CACHE_LINE, Base
 from planish.ir.dtypes import Array
 
-_CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _LEAST_ALIGNED = 1 << 14
 _MOST_SPARES = 8
@@ -39,8 +38,8 @@ def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
         raise MemoryError(f"a tensor of shape {list(shape)} cannot be made")
     if size < _LEAST_ALIGNED:
         return np.empty(shape, dtype)
-    raw = np.empty(size + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, raw, -address_of(raw) % _CACHE_LINE)
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, raw, -address_of(raw) % CACHE_LINE)
 
 
 def pages(size: int) -> Array:
@@ -60,7 +59,7 @@ def pages(size: int) -> Array:
 def end_to_end(forms: Sequence[tuple[Sequence[int], np.dtype[Any]]]) -> list[Array]:
     """Return neighbouring arrays, so that prefetching runs on from one weight into the next."""
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
-    starts = np.cumsum([0, *(size + -size % _CACHE_LINE for size in sizes)])
+    starts = np.cumsum([0, *(size + -size % CACHE_LINE for size in sizes)])
     block = pages(int(starts[-1]))
     return [np.ndarray(*form, block, start) for form, start in zip(forms, starts, strict=False)]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from planish.backends.cpu.abi import CACHE_LINE
 from planish.ir.dims import Dim
 
 MOST_BLOCK_ROWS = 512
@@ -18,7 +19,6 @@ _UNITS_PER_THREAD = 4
 _LEFT_BLOCK_BYTES = 512 << 10
 _SHARED_BYTES = 4 << 20
 _TILES_PER_THREAD = 8
-_CACHE_LINE = 64
 
 Size = Callable[[Dim], int]
 
@@ -89,7 +89,7 @@ class ProductWork:
         block_tiles = _ceil(row_tiles, blocks)
         units = batch * panels * _ceil(row_tiles, block_tiles)
         # The tiles of a block share the prefetching of the next block between them.
-        step = min(_CACHE_LINE, _ceil(self.panel_bytes, block_tiles))
+        step = min(CACHE_LINE, _ceil(self.panel_bytes, block_tiles))
         cycles = batch * height * panels * self.tile_vectors * (depth + 8) / 2
         return Partition.of(units, cycles, threads, block_tiles * rows, by_rows, step)
 
@@ -121,7 +121,7 @@ class WinogradWork:
         block_patches = _ceil(_ceil(patches, blocks), 2) * 2
         group_panels = _ceil(panels, groups)
         units = _ceil(patches, block_patches) * _ceil(panels, group_panels)
-        step = min(_CACHE_LINE, _ceil(self.panel_bytes, _ceil(block_patches, self.tile_rows)))
+        step = min(CACHE_LINE, _ceil(self.panel_bytes, _ceil(block_patches, self.tile_rows)))
         cycles = patches * panels * size(self.patch_cycles)
         return Partition.of(units, cycles, threads, block_patches, group_panels, step)
 

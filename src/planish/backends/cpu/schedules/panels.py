@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from planish.backends.cpu import tiles
-from planish.backends.cpu.abi import Entry
+from planish.backends.cpu.abi import CACHE_LINE, Entry
 from planish.backends.cpu.frame import Generated, KernelFrame, kernel_frame
 from planish.backends.cpu.llvm import PTR, VOID, Module, Reg
 from planish.backends.cpu.scope import Given, Scope, element
@@ -16,8 +16,6 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Load, Value, loads_in
 from planish.ir.reductions import Dot
 from planish.ir.terms import rewrite, substitute
-
-_CACHE_LINE = 64
 
 Places = dict[Index, Dim]
 
@@ -98,7 +96,7 @@ class PanelSchedule:
             if place.mask is TRUE and not loads_in(*place.children):
                 places = at | dims.spread(panel * self.tile.width, self.columns)
                 start = row.address(place.value, substitute(place, places).index[0])
-                for offset in range(0, self.tile.width * place.value.dtype.itemsize, _CACHE_LINE):
+                for offset in range(0, self.tile.width * place.value.dtype.itemsize, CACHE_LINE):
                     row.block.prefetch(row.block.offset(start, offset))
 
     def finish_row(self, row: Scope, at: Places, panel: Dim, sums: Value, start: Dim) -> None:
