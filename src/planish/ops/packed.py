@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from planish.errors import ModelError
 from planish.ir import dims, expr
 from planish.ir.dims import Dim
@@ -24,7 +26,7 @@ NORMAL_FLOAT4 = (
 
 
 def unpack(x: Tensor, bits: int, count: Dim | None = None, *, high_first: bool = False) -> Tensor:
-    """Return the first `count` codes along the last axis, one to a byte."""
+    """Return the first `count` codes along the last axis, in the narrowest unsigned type."""
     one_of("a code width of", bits, 1, 2, 4, 8)
     require_rank(x, 1)
     if x.dtype is not DType.uint8:
@@ -39,4 +41,12 @@ def unpack(x: Tensor, bits: int, count: Dim | None = None, *, high_first: bool =
         byte = x[*index[:-1], dims.floordiv(index[-1], per_byte)]
         return (byte >> (per_byte - 1 - place if high_first else place) * bits) & ((1 << bits) - 1)
 
-    return x.graph.map((*x.shape[:-1], count), DType.uint8, element)
+    return x.graph.map((*x.shape[:-1], count), DType[f"uint{max(bits, 2)}"], element)
+
+
+def look_up(levels: Sequence[float], codes: Tensor) -> Tensor:
+    """Return the level of each code. There is one for every code that their type has."""
+    table = codes.graph.constant(levels, DType.float32)
+    return codes.graph.map(
+        codes.shape, table.dtype, lambda *i: table[expr.computed(codes[i], len(levels))]
+    )

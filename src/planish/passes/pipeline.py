@@ -11,6 +11,7 @@ from planish.passes.attention import recognise_attention
 from planish.passes.fusion import fuse
 from planish.passes.layout import choose_layouts
 from planish.passes.memory import plan_memory
+from planish.passes.quantized_weights import keep_weights_quantized
 from planish.passes.segments import cut_segments, hoist_weights
 from planish.passes.simplify import simplify
 from planish.passes.variance import stabilise_variance
@@ -26,6 +27,7 @@ def stages(
         simplify,
         stabilise_variance,
         recognise_attention,
+        keep_weights_quantized,
         *before_fusion,
         fuse,
         choose_layouts,

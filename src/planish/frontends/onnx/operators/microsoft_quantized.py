@@ -16,7 +16,9 @@ from planish.frontends.onnx.operators.microsoft_fused import (
 from planish.frontends.onnx.operators.pooling import average_pool, global_average_pool
 from planish.frontends.onnx.operators.quantization import matmul_integer, quantized_conv
 from planish.frontends.onnx.operators.recurrent import lstm
+from planish.ir import expr
 from planish.ir.dtypes import DType
+from planish.ir.expr import Expr, Fault
 from planish.ir.scalar import Op
 from planish.ops import activations, elementwise, linear, packed, reduction, views
 from planish.ops.builder import Tensor
@@ -196,6 +198,22 @@ def dynamic_matmul(
 # Weights of a few bits
 
 
+def _by_group(parameter: Tensor, groups: Tensor) -> Tensor:
+    """Like `gather`, but the groups are checked by themselves, so that the result is a view."""
+    graph, (columns, count) = parameter.graph, parameter.shape
+
+    def checked(group: Expr) -> Expr:
+        ok = expr.in_range([group], [count])
+        return expr.check(ok, expr.select(ok, group, 0), Fault.index_out_of_range)
+
+    safe = pointwise(checked, groups)
+    return graph.map(
+        (columns, groups.size),
+        parameter.dtype,
+        lambda column, k: parameter[column, expr.computed(safe[k], count)],
+    )
+
+
 @microsoft("MatMulNBits")
 def matmul_bits(
     a: Tensor,
@@ -226,7 +244,7 @@ def matmul_bits(
         zeros = reshape(zeros, (N, blocks))
     if groups is not None:
         groups, block_size = views.strided(reshape(groups, [-1]), {0: (0, K, 1)}), 1
-        scales, zeros = (gather(x, groups, 1) if x.rank else x for x in (scales, zeros))
+        scales, zeros = (_by_group(x, groups) if x.rank else x for x in (scales, zeros))
     weight = dequantize(codes, scales, zeros, axis=1, block_size=block_size)
     return add_given(linear.matmul(a, transpose(weight, [1, 0])), bias)
 
@@ -246,7 +264,7 @@ def matmul_bnb4(
 ) -> Tensor:
     levels = choice("quant_type", quant_type, {0: packed.FLOAT4, 1: packed.NORMAL_FLOAT4})
     codes = packed.unpack(reshape(b, [-1]), 4, N * K, high_first=True)
-    values = gather(a.graph.constant(levels, DType.float32), codes, 0)
+    values = packed.look_up(levels, codes)
     weight = reshape(dequantize(values, peaks, axis=0, block_size=block_size), (N, K))
     return linear.matmul(a, transpose(weight, [1, 0]) if transB else weight)
 

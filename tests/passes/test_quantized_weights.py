@@ -1,0 +1,55 @@
+"""Quantised weights stay codes up to their users, whatever the device."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.built import assert_close
+from support.onnx_models import make_model, noise
+from support.onnx_text import evaluated, read
+from support.quantized_weights import PRODUCTS, codes, model
+
+import planish
+from planish.ir.evaluator import evaluate
+from planish.ir.quantized import Quantized
+from planish.ir.reductions import reductions_in
+from planish.passes.pipeline import stages
+
+
+def fused(made):
+    return next(graph for name, graph in stages(read(made).build(None)[0]) if name == "fuse")
+
+
+def product_in(graph):
+    [dot] = reductions_in(*(node.body for node in graph.nodes))
+    return dot
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_reads_codes(name):
+    made, bits, block = PRODUCTS[name]
+    graph = fused(made)
+    dot = product_in(graph)
+    weight = Quantized.of(dot.right)
+    assert (weight.codes.value.dtype.bits, weight.block(*dot.over)) == (bits, block)
+    x = noise(3, dot.extent)
+    assert_close(*evaluate(graph, [x]), *evaluated(read(made), x=x), 1e-6)
+
+
+def test_a_rounding_that_the_model_wrote_is_kept():
+    nodes = """w = DequantizeLinear(q, s)  half = Cast <to=10> (w)  single = Cast <to=1> (half)
+        y = MatMul(x, single)"""
+    graph = fused(model(nodes, 40, q=codes(np.int8, 40, 20), s=0.37))
+    assert Quantized.of(product_in(graph).right) is None
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.float4_e2m1fn, np.int8])
+def test_a_table_stays_packed(dtype):
+    table, ids = codes(dtype, 500, 65), np.array([[3, -1], [499, 0]])
+    nodes = "w = DequantizeLinear <axis=1, block_size=64> (q, s)  y = Gather(w, ids)"
+    made = make_model(nodes, {"ids": ids}, 23, q=table, s=noise(500, 2))
+    program = planish.compile(made)
+    assert_close(program.run({"ids": ids})["y"], *evaluated(read(made), ids=ids), 0)
+    held = sum(x.nbytes for x in program._variants[0].weights.values())
+    assert held == 500 * (8 + (65 if dtype is np.int8 else 33))
+    with pytest.raises(planish.PlanishError, match="index out of range"):
+        program.run({"ids": ids + 1})
