@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from planish.backends.device import Device, open_device
-from planish.errors import InputError
 from planish.frontends import read
+from planish.frontends.saved import SavedSource
+from planish.ir.precision import Precision
 from planish.ir.signature import Source
 from planish.passes.pipeline import optimise
 from planish.runtime.program import Program
@@ -30,15 +31,22 @@ def compile(
         device: "cpu", "cuda" or "cuda:N".
         shapes: fixed shapes for some inputs, by name. Others keep their dynamic dimensions.
         outputs: the names of the tensors to return; by default, the model's outputs.
-        precision: None, to compute in the model's own types.
+        precision: None, to compute in the model's own types; or "float16" or "bfloat16", for
+            the operands of its float32 products, convolutions and attention.
         threads: how many CPU threads a run uses; by default, what affinity and cgroup allow.
     """
-    if precision is not None:
-        raise InputError(f"precision {precision!r} is not supported; use None")
     target = open_device(device, threads)
-    return compile_source(read(model, shapes, outputs), target)
+    return compile_source(read(model, shapes, outputs), target, precision)
 
 
-def compile_source(source: Source, device: Device) -> Program:
+def compile_source(source: Source, device: Device, precision: str | None = None) -> Program:
     passes = partial(optimise, before_fusion=device.before_fusion, after_fusion=device.after_fusion)
-    return Program(source, device, passes)
+    chosen = precision_for(source, precision, device.multiplies_narrow)
+    return Program(source, device, passes, precision=chosen)
+
+
+def precision_for(source: Source, name: str | None, activations: bool) -> Precision | None:
+    """Unless another is named, a saved program keeps its own."""
+    saved = source.precision(activations) if isinstance(source, SavedSource) else None
+    asked = None if name is None else Precision.named(name, activations)
+    return saved if asked is None or (saved and saved.dtype is asked.dtype) else asked

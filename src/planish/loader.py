@@ -9,6 +9,7 @@ from planish.backends.device import Device, open_device
 from planish.errors import DeviceError
 from planish.frontends.saved import SavedSource
 from planish.ir.graph import Graph
+from planish.ir.precision import Precision
 from planish.runtime.program import Program
 from planish.runtime.saving import restore_variants
 from planish.saved.archive import Archive
@@ -32,11 +33,12 @@ def load(
     except DeviceError as error:
         advice = f"; {file.name!r} also runs with the device 'cpu'" * (device is None)
         raise DeviceError(f"{error}{advice}") from None
-    variants = restore_variants(file, target)
-    return Program(SavedSource(file), target, partial(_optimise, target), variants)
+    source, variants = SavedSource(file), restore_variants(file, target)
+    precision = source.precision(target.multiplies_narrow)
+    return Program(source, target, partial(_optimise, target), variants, precision)
 
 
-def _optimise(device: Device, graph: Graph) -> Graph:
+def _optimise(device: Device, graph: Graph, precision: Precision | None) -> Graph:
     from planish.passes.pipeline import optimise
 
-    return optimise(graph, device.before_fusion, device.after_fusion)
+    return optimise(graph, device.before_fusion, device.after_fusion, precision)

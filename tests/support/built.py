@@ -2,18 +2,17 @@
 
 import ctypes
 import mmap
-from functools import partial
 
 import numpy as np
 
 from planish.backends.device import open_device
+from planish.compiler import compile_source
 from planish.ir.evaluator import evaluate
 from planish.ir.graph import Segment
 from planish.ir.signature import Port
 from planish.ops.builder import Builder
 from planish.ops.inputs import declare_inputs
 from planish.passes.pipeline import optimise
-from planish.runtime.program import Program
 
 
 class Built:
@@ -34,10 +33,9 @@ class Built:
         self.outputs = tuple(Port(f"y{n}", None, None) for n in range(len(results)))
         return builder.finish(results), builder.assumptions
 
-    def program(self, device="cpu"):
+    def program(self, device="cpu", precision=None):
         device = open_device(device) if isinstance(device, str) else device
-        own = {"before_fusion": device.before_fusion, "after_fusion": device.after_fusion}
-        return Program(self, device, partial(optimise, **own))
+        return compile_source(self, device, precision)
 
     def kernels(self):
         """Return the nodes that run on each call, after the passes that all devices share."""

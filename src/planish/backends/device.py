@@ -54,6 +54,8 @@ class Code(Protocol):
 
 class Device(Protocol):
     name: str
+    multiplies_narrow: bool
+    """Whether 16-bit activations make a product faster. If so, its runners report overflows."""
 
     @property
     def before_fusion(self) -> Sequence[Callable[[Graph], Graph]]: ...

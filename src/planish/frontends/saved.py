@@ -9,9 +9,10 @@ from typing import Any
 
 from planish.ir.assumptions import Assumptions
 from planish.ir.graph import Graph
+from planish.ir.precision import Precision
 from planish.ir.signature import Source
 from planish.saved.archive import Archive
-from planish.saved.schema import restore_ports, too_new
+from planish.saved.schema import restore_ports, restore_precision, too_new
 
 _READERS = {
     "onnx": "planish.frontends.onnx.source",
@@ -26,6 +27,9 @@ class SavedSource:
         self._file, head = file, file["program"]
         self.inputs, self.outputs = restore_ports(head["inputs"]), restore_ports(head["outputs"])
         self.overridable = restore_ports(head["overridable"])
+
+    def precision(self, activations: bool) -> Precision | None:
+        return restore_precision(self._file["program"].get("precision"), activations)
 
     @cached_property
     def _source(self) -> Source:

@@ -195,6 +195,8 @@ class Fault(enum.IntEnum):
 
     index_out_of_range = 1
     integer_division_by_zero = 2
+    overflow = 3
+    """Of a narrowing that the compiler added. The call is redone."""
 
     def describe(self, origins: Sequence[str]) -> str:
         place = f" in {', '.join(map(repr, origins))}" if origins else ""

@@ -15,7 +15,7 @@ from typing import Any
 from planish.ir import dims, narrow
 from planish.ir.analysis import cost_of, pinned_values, weight_values
 from planish.ir.dims import Index
-from planish.ir.expr import TRUE, Cast, Check, Expr, Load, Value, loads_in
+from planish.ir.expr import TRUE, Cast, Check, Expr, Fault, Load, Value, loads_in
 from planish.ir.graph import Compute, Graph, Map, Node, Scatter
 from planish.ir.reductions import Attend, Dot, Reduction, anchor_of, fits_a_head, reductions_in
 from planish.ir.terms import Term, Visit, rewrite, variables_of, walk
@@ -237,7 +237,7 @@ class _Fuser:
             if isinstance(term, Load):
                 self.uses[term.value][_Use(kernel, term, place, loops, spent, level)] = None
                 self.indexing.update(inner.value for inner in loads_in(*term.children))
-            elif isinstance(term, Check):
+            elif isinstance(term, Check) and term.fault is not Fault.overflow:
                 self.indexing.update(inner.value for inner in loads_in(term.ok))
         for reduction in reductions:
             needs = frozenset(dims.indices_in(reduction.variables))

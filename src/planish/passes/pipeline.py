@@ -7,10 +7,12 @@ from dataclasses import replace
 
 from planish import progress
 from planish.ir.graph import Graph
+from planish.ir.precision import Precision
 from planish.passes.attention import recognise_attention
 from planish.passes.fusion import fuse
 from planish.passes.layout import choose_layouts
 from planish.passes.memory import plan_memory
+from planish.passes.precision import narrow_products
 from planish.passes.quantized_weights import keep_weights_quantized
 from planish.passes.segments import cut_segments, hoist_weights
 from planish.passes.simplify import simplify
@@ -20,7 +22,10 @@ Pass = Callable[[Graph], Graph]
 
 
 def stages(
-    graph: Graph, before_fusion: Sequence[Pass] = (), after_fusion: Sequence[Pass] = ()
+    graph: Graph,
+    before_fusion: Sequence[Pass] = (),
+    after_fusion: Sequence[Pass] = (),
+    precision: Precision | None = None,
 ) -> Iterator[tuple[str, Graph]]:
     """Yield each pass's name and result. A device adds passes of its own at two points."""
     for step in (
@@ -29,10 +34,14 @@ def stages(
         recognise_attention,
         keep_weights_quantized,
         *before_fusion,
-        fuse,
-        choose_layouts,
-        *after_fusion,
     ):
+        progress.report(f"optimising: {step.__name__}")
+        graph = _everywhere(step, graph)
+        yield step.__name__, graph
+    if precision is not None:
+        graph = narrow_products(graph, precision)
+        yield narrow_products.__name__, graph
+    for step in (fuse, choose_layouts, *after_fusion):
         progress.report(f"optimising: {step.__name__}")
         graph = _everywhere(step, graph)
         yield step.__name__, graph
@@ -44,9 +53,12 @@ def stages(
 
 
 def optimise(
-    graph: Graph, before_fusion: Sequence[Pass] = (), after_fusion: Sequence[Pass] = ()
+    graph: Graph,
+    before_fusion: Sequence[Pass] = (),
+    after_fusion: Sequence[Pass] = (),
+    precision: Precision | None = None,
 ) -> Graph:
-    for _, graph in stages(graph, before_fusion, after_fusion):  # noqa: B007, B020
+    for _, graph in stages(graph, before_fusion, after_fusion, precision):  # noqa: B007, B020
         pass
     return graph
 

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from planish.backends.device import Device
 from planish.errors import ExecutionError, InputError, ModelError
-from planish.ir.assumptions import NeedsExampleError
+from planish.ir.assumptions import Assumptions, NeedsExampleError
 from planish.ir.dims import Symbol
-from planish.ir.dtypes import Array
+from planish.ir.dtypes import Array, DType
 from planish.ir.forms import Boxed, is_on_host
 from planish.ir.graph import Graph, Requirement
 from planish.ir.interpreter import sizes_of
+from planish.ir.precision import NarrowingOverflowError, Precision
 from planish.ir.requirements import check_requirements
 from planish.ir.signature import Port, Source, own_name
 from planish.runtime.collector import collector_paused
 from planish.runtime.feeds import accept, check_shapes
+from planish.runtime.overflow import for_survey, survey
 from planish.runtime.saving import save
 from planish.runtime.shortcut import Shortcut, likeness, shortcut
 from planish.runtime.variant import Variant
@@ -29,6 +31,10 @@ T = TypeVar("T")
 
 _MOST_VARIANTS = 8
 _MOST_REMEMBERED_SHAPES = 256
+
+
+class Passes(Protocol):
+    def __call__(self, graph: Graph, *, precision: Precision | None) -> Graph: ...
 
 
 @dataclass(frozen=True)
@@ -47,12 +53,14 @@ class Program:
         self,
         source: Source,
         device: Device,
-        optimise: Callable[[Graph], Graph],
+        optimise: Passes,
         variants: Sequence[Variant] = (),
+        precision: Precision | None = None,
     ) -> None:
         self._source = source
         self._device = device
         self._optimise = optimise
+        self._precision = precision
         self._variants = tuple(variants)
         self._matches: dict[object, _Match] = {}
         self._shortcuts: dict[object, Shortcut] = {}
@@ -64,8 +72,7 @@ class Program:
             return
         try:
             with _compiling():
-                graph, assumptions = source.build(None)
-                self._variants = (Variant.compile(optimise(graph), assumptions, device),)
+                self._variants = (self._compile(*source.build(None), precision),)
         except NeedsExampleError:
             pass
         except MemoryError as error:
@@ -89,14 +96,19 @@ class Program:
         """
         key = likeness(feeds)
         try:
-            known = self._shortcuts.get(key)
-            return self._run_checked(feeds, donate, key) if donate or not known else known(feeds)
+            while True:
+                known = None if donate else self._shortcuts.get(key)
+                try:
+                    return known(feeds) if known else self._run_checked(feeds, donate, key)
+                except NarrowingOverflowError as overflow:
+                    overflowed = overflow.names
+                self._keep_wide(overflowed, feeds)
         except MemoryError as error:
             raise ExecutionError(f"out of memory: {error}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write, atomically, one file for `planish.load`: the model and the code made so far."""
-        save(path, self._source, self._device, self._variants)
+        save(path, self._source, self._device, self._variants, self._precision)
 
     def _compile_for(self, feeds: Mapping[str, Any]) -> None:
         """Compile what a run on these inputs would, without running."""
@@ -105,7 +117,7 @@ class Program:
     def _with_weights(self, source: Source, arrays: Mapping[str, Array]) -> Program:
         """Return a program, with no new code, for a source that differs only in these weights."""
         variants = [variant.with_weights(arrays) for variant in self._variants]
-        return Program(source, self._device, self._optimise, variants)
+        return Program(source, self._device, self._optimise, variants, self._precision)
 
     def _run_checked(
         self, feeds: Mapping[str, Any], donate: Collection[str], key: object
@@ -133,7 +145,7 @@ class Program:
         check_shapes(tensors, self.inputs + self._source.overridable)
         variant = self._suitable(tensors)
         if variant is None:
-            with self._compiling.setdefault(os.getpid(), threading.Lock()), _compiling():
+            with self._compiler_lock(), _compiling():
                 variant = self._suitable(tensors) or self._specialise(tensors)
         sizes = sizes_of(variant.graph.inputs, list(tensors.values()))
         return _Match(variant, sizes, check_requirements(variant.graph.requirements, sizes))
@@ -145,12 +157,41 @@ class Program:
         graph, assumptions = self._source.build(tensors)
         # Inputs that are simply wrong should get their error without waiting for a compile.
         check_requirements(graph.requirements, sizes_of(graph.inputs, list(tensors.values())))
-        variant = Variant.compile(self._optimise(graph), assumptions, self._device, self._variants)
+        variant = self._compile(graph, assumptions, self._precision)
         if len(self._variants) >= _MOST_VARIANTS:
             self._matches.clear()
             self._shortcuts.clear()
         self._variants = (*self._variants, variant)[-_MOST_VARIANTS:]
         return variant
+
+    def _keep_wide(self, overflowed: set[str], feeds: Mapping[str, Any]) -> None:
+        """Replace every variant by one for these inputs that does not narrow those values."""
+        with self._compiler_lock(), _compiling():
+            precision = self._precision
+            assert precision is not None
+            assert overflowed
+            if not overflowed <= precision.wide:  # Or another thread has seen to it.
+                tensors = accept(feeds, self._source, self._device)
+                graph, assumptions = self._source.build(tensors)
+                # The first overflow may well be the only one, and a survey takes a whole compile.
+                if precision.wide and precision.dtype is DType.float16:
+                    trial = for_survey(precision.keeping_wide(overflowed))
+                    inputs = list(tensors.values())
+                    overflowed |= survey(self._compile(graph, assumptions, trial), inputs)
+                precision = precision.keeping_wide(overflowed)
+                self._variants = (self._compile(graph, assumptions, precision),)
+                self._precision = precision
+            self._matches.clear()
+            self._shortcuts.clear()
+
+    def _compile(
+        self, graph: Graph, assumptions: Assumptions, precision: Precision | None
+    ) -> Variant:
+        optimised = self._optimise(graph, precision=precision)
+        return Variant.compile(optimised, assumptions, self._device, self._variants)
+
+    def _compiler_lock(self) -> threading.Lock:
+        return self._compiling.setdefault(os.getpid(), threading.Lock())
 
 
 @contextmanager

@@ -11,14 +11,19 @@ from typing import Any
 from planish.backends.device import Device, SavingDevice
 from planish.errors import InputError
 from planish.ir.graph import Graph, Sealed
+from planish.ir.precision import Precision
 from planish.ir.signature import Describable, Source
 from planish.runtime.variant import Variant, segments_of
 from planish.saved import archive, objects
-from planish.saved.schema import store_ports
+from planish.saved.schema import store_ports, store_precision
 
 
 def save(
-    path: str | os.PathLike[str], source: Source, device: Device, variants: Sequence[Variant]
+    path: str | os.PathLike[str],
+    source: Source,
+    device: Device,
+    variants: Sequence[Variant],
+    precision: Precision | None,
 ) -> None:
     if not isinstance(source, Describable):
         raise InputError("a program from this kind of model cannot be saved")
@@ -29,6 +34,7 @@ def save(
         "inputs": store_ports(source.inputs),
         "overridable": store_ports(source.overridable),
         "outputs": store_ports(source.outputs),
+        "precision": store_precision(precision),
     }
     sections: dict[str, Any] = {"program": head}
     if isinstance(device, SavingDevice) and variants:

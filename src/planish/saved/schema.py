@@ -13,6 +13,7 @@ import numpy as np
 
 from planish.errors import ModelError
 from planish.ir.dtypes import Container, DType
+from planish.ir.precision import PRECISIONS, Precision
 from planish.ir.signature import Port
 
 Document = dict[str, Any]
@@ -63,6 +64,20 @@ def store_ports(ports: Sequence[Port]) -> list[Document]:
 
 def restore_ports(ports: Sequence[Document]) -> tuple[Port, ...]:
     return tuple(map(restore_port, ports))
+
+
+def store_precision(precision: Precision | None) -> Document | None:
+    if precision is None:
+        return None
+    return {"dtype": precision.dtype.numpy_name, "wide": sorted(precision.wide)}
+
+
+def restore_precision(stored: Document | None, activations: bool) -> Precision | None:
+    if stored is None:
+        return None
+    if stored["dtype"] not in PRECISIONS:
+        raise too_new(f"the precision {stored['dtype']!r}")
+    return Precision.named(stored["dtype"], activations).keeping_wide(stored["wide"])
 
 
 def store_attributes(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from planish.errors import InputError
+from planish.ir.precision import PRECISIONS
 from planish.ir.signature import Source
 from planish.tools.feeds.files import read_inputs
 from planish.tools.feeds.generation import make_inputs
@@ -110,6 +111,14 @@ def inputs_from(arguments: argparse.Namespace, source: Source, batch: int = 1) -
 def describe_inputs(arguments: argparse.Namespace, feeds: Mapping[str, Any]) -> str:
     made_up = f" (made up, seed {arguments.seed})" * (not arguments.inputs)
     return f"inputs{made_up}: {describe_all(feeds) or 'none'}"
+
+
+def add_precision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--precision",
+        choices=list(PRECISIONS),
+        help="narrow the operands of float32 products (default: as the model says)",
+    )
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

@@ -10,9 +10,13 @@ from planish.saved.archive import is_archive
 
 
 def open_program(
-    model: str, device: str, threads: int | None, outputs: Sequence[str] | None = None
+    model: str,
+    device: str,
+    threads: int | None,
+    precision: str | None,
+    outputs: Sequence[str] | None = None,
 ) -> Program:
     """A saved program runs its own code."""
-    if is_archive(model) and outputs is None:
+    if is_archive(model) and outputs is None and precision is None:
         return planish.load(model, device, threads)
-    return planish.compile(model, device, outputs=outputs, threads=threads)
+    return planish.compile(model, device, outputs=outputs, precision=precision, threads=threads)

@@ -19,6 +19,7 @@ from planish.ir.graph import Graph, Segment
 
 
 class CpuDevice:
+    multiplies_narrow = False
     name = "cpu"
     before_fusion: Sequence[Callable[[Graph], Graph]] = ()
 

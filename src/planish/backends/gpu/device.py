@@ -32,6 +32,7 @@ def split_reductions(graph: Graph) -> Graph:
 
 
 class GpuDevice:
+    multiplies_narrow = True
     before_fusion: Sequence[Callable[[Graph], Graph]] = (merge_sibling_products,)
     after_fusion: Sequence[Callable[[Graph], Graph]] = (
         pack_weights,

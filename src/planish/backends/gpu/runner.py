@@ -24,6 +24,7 @@ from planish.ir import dims
 from planish.ir.dtypes import DType
 from planish.ir.expr import Check, Fault, Value
 from planish.ir.graph import Segment
+from planish.ir.precision import NarrowingOverflowError
 from planish.ir.reductions import anchor_of
 from planish.ir.terms import walk
 
@@ -110,13 +111,14 @@ class _Runner:
                 raise tensors.out_of_memory(error) from None
             finally:
                 self.timeline.mark()
+            results = [
+                x if value.dtype in tensors.TORCH_TYPES else tensors.on_host(x, value.dtype)
+                for value, x in zip(self.segment.results, results, strict=True)
+            ]
             if self.fallible:
                 self.checkpoint.wait()
-                self._raise_any_fault()
-        return [
-            result if value.dtype in tensors.TORCH_TYPES else tensors.on_host(result, value.dtype)
-            for value, result in zip(self.segment.results, results, strict=True)
-        ]
+                self._raise_any_fault(results)
+        return results
 
     def time_nodes(self, given: Mapping[Value, Any], sizes: Sizes) -> list[float]:
         seconds: dict[object, float] = dict.fromkeys(self.segment.nodes, 0.0)
@@ -223,12 +225,16 @@ class _Runner:
             self.arena = self.arena.new_empty(0)  # Free the old one first.
             self.arena = self.arena.new_empty(count)
 
-    def _raise_any_fault(self) -> None:
-        words = self.faults_on_host
-        for number in words.nonzero()[0][:1]:
-            fault = Fault(words[number])
+    def _raise_any_fault(self, results: Sequence[Any]) -> None:
+        """The first one decides, for it may have caused the rest."""
+        words, launches = self.faults_on_host, self.code.launches
+        faults = [(Fault(words[n]), launches[n].node.origins) for n in words.nonzero()[0]]
+        for fault, origins in faults[:1]:
             words[:] = 0
-            raise ExecutionError(fault.describe(self.code.launches[number].node.origins))
+            if fault is not Fault.overflow:
+                raise ExecutionError(fault.describe(origins))
+            flagged = [name for kind, names in faults if kind is fault for name in names]
+            raise NarrowingOverflowError(flagged, results)
 
 
 def _can_fail(launch: Launch) -> bool:

@@ -12,7 +12,8 @@ import numpy as np
 
 from planish.ir.dtypes import Array, DType
 from planish.ir.expr import Value
-from planish.ir.graph import Graph, Node
+from planish.ir.graph import Graph, Map, Node
+from planish.ir.reductions import anchor_of
 from planish.tools.graphs import nested_in
 
 _RELATIVE = {
@@ -48,10 +49,15 @@ def _magnitude(array: Array) -> float:
     return float(np.abs(finite).max(initial=0))
 
 
-def tolerances_for(graph: Graph, asked: Tolerance, *, inner: bool = False) -> list[Tolerance]:
-    """Return one for each output. Integers are exact, but for the codes `inner` to a model."""
+def tolerances_for(
+    graph: Graph, asked: Tolerance, narrow: DType | None = None, *, inner: bool = False
+) -> list[Tolerance]:
+    """Return one for each output. Integers are exact, but for the codes `inner` to a model.
+
+    `narrow` is the type that the operands of float32 products may be rounded to.
+    """
     coarsest = dict.fromkeys(graph.inputs, "exact")
-    _spread(graph, coarsest)
+    _spread(graph, coarsest, narrow)
 
     def arithmetic(value: Value) -> str:
         found = _coarser(coarsest.get(value, "exact"), _own(value.dtype))
@@ -61,15 +67,18 @@ def tolerances_for(graph: Graph, asked: Tolerance, *, inner: bool = False) -> li
     return [replace(asked, arithmetic=arithmetic(value)) for value in graph.outputs]
 
 
-def _spread(graph: Graph, coarsest: dict[Value, str]) -> None:
+def _spread(graph: Graph, coarsest: dict[Value, str], narrow: DType | None) -> None:
     """Add each value that depends on an input. Work on weights alone is as good as exact."""
     for node in graph.nodes:
         sources = list(node.inputs)
         for inner in nested_in(node):
             coarsest |= dict.fromkeys(inner.inputs, "exact")
-            _spread(inner, coarsest)
+            _spread(inner, coarsest, narrow)
             sources += inner.outputs
         if before := [coarsest[value] for value in sources if value in coarsest]:
+            anchor = anchor_of(node.body) if isinstance(node, Map) else None
+            if narrow and anchor is not None and anchor.precision is DType.float32:
+                before.append(_own(narrow))
             for value in node.outputs:
                 coarsest[value] = _coarser(*before, _rounding(node, value))
 

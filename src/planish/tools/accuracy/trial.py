@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from planish.compiler import precision_for
 from planish.frontends import read
 from planish.ir.graph import Graph
 from planish.ir.signature import Source
@@ -34,7 +35,9 @@ class Question:
 
     def tolerances(self, asked: Tolerance) -> dict[str, Tolerance]:
         names = [port.name for port in self.source.outputs]
-        each = tolerances_for(self.graph, asked, inner=self.job.outputs is not None)
+        precision = precision_for(self.source, self.job.precision, activations=True)
+        narrow = None if precision is None else precision.dtype
+        each = tolerances_for(self.graph, asked, narrow, inner=self.job.outputs is not None)
         return dict(zip(names, each, strict=True))
 
     def put_to(self, reference: EngineProcess) -> Result:

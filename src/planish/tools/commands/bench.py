@@ -82,6 +82,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         help="the least slowdown, beyond the noise, that is a regression (default: 5)",
     )
+    options.add_precision(parser)
     options.add_device(parser)
 
 
@@ -121,7 +122,8 @@ def _cases(arguments: argparse.Namespace) -> Iterator[tuple[Question, Record]]:
     threads = arguments.threads or usable_cores()
     paths = list(dict.fromkeys(arguments.models))
     for path, name in zip(paths, _names(paths), strict=True):
-        job, source = Job(path, device=arguments.device, threads=threads), read(path, None, None)
+        job = Job(path, device=arguments.device, threads=threads, precision=arguments.precision)
+        source = read(path, None, None)
         for asked in arguments.batch or [1]:
             feeds = options.inputs_from(arguments, source, asked)
             batch = next((len(x) for _, x in tensors_in(feeds) if x.ndim > 1), 1)

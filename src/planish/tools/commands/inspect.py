@@ -13,6 +13,7 @@ from typing import Any
 
 from planish import progress
 from planish.backends.device import Device, open_device
+from planish.compiler import precision_for
 from planish.errors import InputError, ModelError
 from planish.frontends import read
 from planish.ir.assumptions import Assumptions, NeedsExampleError
@@ -76,6 +77,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write one page with the fused graph, a roofline plot and a table",
     )
+    options.add_precision(parser)
     options.add_device(parser)
 
 
@@ -96,7 +98,9 @@ def main(arguments: argparse.Namespace) -> Status:
         source = read(arguments.model, None, None)
         feeds = _example(arguments, source)
         built, _ = source.build(feeds)
-        graphs = {"import": built} | dict(stages(built, device.before_fusion, device.after_fusion))
+        precision = precision_for(source, arguments.precision, device.multiplies_narrow)
+        passes = stages(built, device.before_fusion, device.after_fusion, precision)
+        graphs = {"import": built} | dict(passes)
         graphs["last"] = graph = [*graphs.values()][-1]
     if arguments.ir is not None:
         if arguments.ir not in graphs:

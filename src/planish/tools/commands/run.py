@@ -31,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=options.writable, metavar="FILE", help="save the outputs as .npz"
     )
+    options.add_precision(parser)
     options.add_device(parser)
 
 
@@ -40,7 +41,9 @@ def main(arguments: argparse.Namespace) -> Status:
     if feeds and not arguments.inputs:
         print(options.describe_inputs(arguments, feeds), flush=True)
     with busy("compiling"):
-        program = open_program(arguments.model, arguments.device, arguments.threads)
+        program = open_program(
+            arguments.model, arguments.device, arguments.threads, arguments.precision
+        )
         results = program.run(feeds)
     if arguments.output:
         save_npz(arguments.output, results)

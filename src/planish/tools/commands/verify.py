@@ -64,11 +64,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="on a mismatch, write a small model.onnx and inputs.npz that show it",
     )
+    options.add_precision(parser)
     options.add_device(parser)
 
 
 def main(arguments: argparse.Namespace) -> Status:
-    job = Job(arguments.model, device=arguments.device, threads=arguments.threads)
+    job = Job(
+        arguments.model,
+        device=arguments.device,
+        threads=arguments.threads,
+        precision=arguments.precision,
+    )
     tolerance = Tolerance(arguments.rtol, arguments.atol)
     with busy("reading"):
         feeds = options.inputs_from(arguments, read(job.model, None, None), _BATCH)
@@ -165,7 +171,7 @@ def _locate(
     search.write(part, folder)
     command = ["planish", "verify", folder / MODEL_FILE, "--inputs", folder / INPUTS_FILE]
     command += ["--against", reference.name]
-    for flag in ("device", "threads", "rtol", "atol"):
+    for flag in ("device", "threads", "precision", "rtol", "atol"):
         if (value := vars(arguments)[flag]) not in (None, "cpu"):
             command += [f"--{flag}", value]
     _say([f"To see it in {counted(len(part.nodes), 'node')}: {shlex.join(map(str, command))}"])

@@ -22,6 +22,8 @@ class Job:
     device: str = "cpu"
     threads: int | None = None
     optimise: bool = True
+    precision: str | None = None
+    """Only planish heeds it."""
 
 
 class Result(NamedTuple):

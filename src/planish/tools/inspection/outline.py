@@ -17,6 +17,7 @@ from planish.frontends.formats import framework_of
 from planish.frontends.onnx import saved
 from planish.frontends.onnx.model import Graph, Node, load
 from planish.ir.assumptions import NeedsExampleError
+from planish.ir.precision import NARROWING
 from planish.ir.signature import Describable, Port
 from planish.saved.archive import Archive, is_archive
 
@@ -63,6 +64,8 @@ class Outline:
 
     def operator_of(self, origin: str) -> str:
         """A node inside a function is named after the call, then a slash, then itself."""
+        if origin.startswith(NARROWING):
+            return "Narrow"
         while origin and origin not in self.operators:
             origin = origin.rpartition("/")[0]
         return self.operators.get(origin, "?")

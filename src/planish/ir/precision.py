@@ -1,0 +1,45 @@
+"""The 16-bit type that products are asked to take, and the values that have overflowed it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from planish.errors import ExecutionError, InputError
+from planish.ir.dtypes import DType
+
+NARROWING = "narrowing of "
+"""Before a node's name, it makes the origin of the map that narrows that node's result."""
+
+PRECISIONS = {"float16": DType.float16, "bfloat16": DType.bfloat16}
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: DType
+    activations: bool
+    """Whether activations are narrowed, and not weights alone. The device decides."""
+    wide: frozenset[str] = frozenset()
+    """The nodes and inputs whose values stay float32."""
+    limit: float | None = None
+    """The magnitude from which a value counts as an overflow, if less than the type's own."""
+
+    @staticmethod
+    def named(name: object, activations: bool) -> Precision:
+        if not isinstance(name, str) or name not in PRECISIONS:
+            raise InputError(f"precision must be None, 'float16' or 'bfloat16', not {name!r}")
+        return Precision(PRECISIONS[name], activations)
+
+    def keeping_wide(self, names: Iterable[str]) -> Precision:
+        return replace(self, wide=self.wide.union(names))
+
+
+class NarrowingOverflowError(ExecutionError):
+    """A segment ran to its end, but finite values became infinite, which spoilt its `results`."""
+
+    def __init__(self, origins: Iterable[str], results: Sequence[Any]) -> None:
+        """`origins` are those of the kernels that flagged it."""
+        self.names = {x.removeprefix(NARROWING) for x in origins if x.startswith(NARROWING)}
+        self.results = results
+        super().__init__(f"16 bits cannot hold the results of {sorted(self.names)}")
