@@ -15,14 +15,13 @@ from planish.backends.cpu import abi, threads
 from planish.backends.cpu.abi import Base, Entry
 from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.segment import lay_out
-from planish.backends.cpu.target import named_target
 from planish.errors import ExecutionError
 from planish.ir import dims
 
 PREFIX = "aarch64-linux-gnu-"
 _ORIGIN = 0x20_0000_0000
 _HEAD_WORDS = 7
-_QEMU = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu"]
+_QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 
 
 def require(*programs):
@@ -77,7 +76,8 @@ class Emulator:
         tables = [image.add(x) for x in (lay_out(code, places, sizes, locate), bases, pool)]
         head = [locate(plan.runner), locate(plan.worker), len(plan.steps), *tables]
         image.data[: 8 * _HEAD_WORDS] = np.int64([*head, tables[-1] + 8 * seat]).tobytes()
-        after = self._emulate(image.data, numbers)
+        cpu = "neoverse-n1" if plan.target.has("dotprod") else "cortex-a53"
+        after = self._emulate(image.data, numbers, cpu)
         if np.frombuffer(after, np.int64, 1, tables[1] - _ORIGIN + 8 * Base.fault):
             raise ExecutionError("a kernel reported a fault")
         return [
@@ -85,10 +85,10 @@ class Emulator:
             for value, shape in shapes.items()
         ]
 
-    def _emulate(self, memory, routines):
+    def _emulate(self, memory, routines, cpu):
         path = self.folder / "image"
         path.write_bytes(memory)
-        _execute(*_QEMU, self.driver, path, *map(self.library, routines))
+        _execute(*_QEMU, "-cpu", cpu, self.driver, path, *map(self.library, routines))
         return path.read_bytes()
 
 
@@ -110,8 +110,8 @@ class _Image:
 class EmulatedDevice(CpuDevice):
     """The host prepares the weights, as it does for `planish compile --target`."""
 
-    def __init__(self, emulator):
-        super().__init__(2, named_target("aarch64"))
+    def __init__(self, emulator, target):
+        super().__init__(2, target)
         self.emulator = emulator
 
     def compile(self, segments):

@@ -71,7 +71,8 @@ class Reduce(Reduction):
 
 
 class Dot(Reduction):
-    """The sum of `left * right`, floats whose values fit `precision` or may be rounded to it."""
+    """The sum of `left * right`: floats whose values fit `precision` or may be rounded to it, or
+    int32 `Steps` of 8-bit codes."""
 
     def __init__(self, over: tuple[Index, ...], left: Expr, right: Expr, precision: DType) -> None:
         self.left, self.right, self.precision = left, right, precision
@@ -85,10 +86,6 @@ class Dot(Reduction):
 
     def spelled_out(self) -> Expr:
         return Reduce(Op.add, self.over, self.left * self.right)
-
-
-class ExactDot(Dot):
-    """A `Dot` of whole numbers too small to round. No method that would round may compute it."""
 
 
 class Attend(Reduction):
@@ -153,11 +150,7 @@ def reduce(op: Op, extents: Sequence[Dim], element: Callable[..., Expr]) -> Expr
 
 
 def dot(
-    extents: Sequence[Dim],
-    factors: Callable[..., tuple[Expr, Expr]],
-    precision: DType,
-    *,
-    exact: bool = False,
+    extents: Sequence[Dim], factors: Callable[..., tuple[Expr, Expr]], precision: DType
 ) -> Expr:
     """Sum the products of `factors(*index)`. Weights, if any, go on the right."""
     index = dims.fresh_indices(extents)
@@ -169,7 +162,7 @@ def dot(
         return left * right
     if not left.dtype.is_float:
         return Reduce(Op.add, over, left * right)
-    return (ExactDot if exact else Dot)(over, left, right, precision)
+    return Dot(over, left, right, precision)
 
 
 def reductions_in(*terms: Any) -> list[Reduction]:

@@ -28,6 +28,7 @@ MOST_KNOWN_ELEMENTS = 32
 """Tensors up to this size carry their elements as expressions, so shape arithmetic vanishes."""
 
 _MOST_TRACED_STEPS = 16
+_CODE_TYPES = (DType.int8, DType.uint8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +127,9 @@ class Builder:
         array = self._constants[tensor.value]
         if array.size <= MOST_KNOWN_ELEMENTS and tensor.dtype is not DType.string:
             self.known[tensor.value] = tuple(expr.const(x, tensor.dtype) for x in array.flat)
+        elif array.ndim == 1 and tensor.dtype in _CODE_TYPES and (array == array[0]).all():
+            # Symmetric quantisation still spells out a zero point for each channel.
+            return self.map(array.shape, tensor.dtype, lambda _: expr.const(array[0], tensor.dtype))
         return tensor
 
     def symbol(self, *, signed: bool = False) -> Symbol:

@@ -140,9 +140,7 @@ def under_windows(
     return expr.branch(inside, x[*index[:2], *source], fill)
 
 
-def conv(
-    x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int = 1, *, exact: bool = False
-) -> Tensor:
+def conv(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int = 1) -> Tensor:
     """`x` is [batch, channels, *spatial] and `weight` [filters, channels / groups, *window]."""
     graph, dtype = x.graph, common_dtype(x, weight)
     if not x.rank == weight.rank == len(windows) + 2 or groups < 1:
@@ -162,7 +160,7 @@ def conv(
             pixel = under_windows(x, windows, (item, group * depth + channel, *position), tap)
             return pixel, weight[group * group_size + member, channel, *tap]
 
-        return dot([depth, *taps], factors, dtype, exact=exact)
+        return dot([depth, *taps], factors, dtype)
 
     grouped = graph.map((x.shape[0], groups, group_size, *counts), dtype, element)
     return reshape(grouped, (x.shape[0], filters, *counts))

@@ -31,6 +31,7 @@ _MOST_NESTED_DIVISIONS = 8
 _RECOMPUTE_BUDGET = 24
 """What may be computed again for each element, in the units of `cost_of`."""
 _ALMOST_FREE = 2
+_MOST_COST_OF_DECODING = 6
 _MOST_RECOMPUTATIONS = 4
 _FEWEST_ROWS = 8
 _SMALL_TENSOR = 1 << 16
@@ -88,6 +89,8 @@ class _Fuser:
         self.inlined: dict[Value, Map] = {}
         self.element = cache(lambda load: self.inlined[load.value].inlined(load))
         self.expansion_cost: dict[Value, int] = {}
+        self.decoding_cost: dict[Value, int] = {}
+        """Of what is made from one tensor of 8-bit codes, which is less to store."""
         self.after_anchor: set[Value] = set()
         self.statistics: set[Value] = set()
         self.indexing: set[Value] = set()
@@ -105,6 +108,7 @@ class _Fuser:
             if not isinstance(node, Map):
                 continue
             full = _full_inputs(node)
+            self._note_decoding(node, full)
             if anchor_of(node.body) is not None:
                 self.after_anchor.add(node.output)
             elif reductions_in(node.body) or (full and self.statistics.issuperset(full)):
@@ -117,6 +121,16 @@ class _Fuser:
                 cost = cost_of(node.body) + sum(self.expansion_cost[value] + 1 for value in full)
                 if cost <= _RECOMPUTE_BUDGET // 2 and (node.output.shape or not node.loads):
                     self.expansion_cost[node.output] = cost
+
+    def _note_decoding(self, node: Map, full: set[Value]) -> None:
+        if len(full) != 1 or node.body.loops:
+            return
+        [source] = full
+        if source in self.decoding_cost or (source.dtype.is_integer and source.dtype.bits == 8):
+            cost = self.decoding_cost.get(source, 0) + cost_of(node.body)
+            is_plain = not _checks(node.body) and not any(loads_in(*x.index) for x in node.loads)
+            if cost <= _MOST_COST_OF_DECODING and is_plain:
+                self.decoding_cost[node.output] = cost
 
     def run(self) -> Graph:
         kept: list[Node | _Kernel] = []
@@ -146,7 +160,7 @@ class _Fuser:
             return False
         if value in self.statistics or anchor_of(body) is not None:
             return len({(use.kernel, use.load) for use in uses}) == 1 and self._fits(node, uses[0])
-        if value in self.expansion_cost:
+        if value in self.expansion_cost or value in self.decoding_cost:
             return True
         is_piece = len(uses) == 1 and uses[0].load.mask is not TRUE and len(node.loads) == 1
         if is_piece and cost_of(body) <= _ALMOST_FREE and not _checks(body):

@@ -14,6 +14,7 @@ from planish.ir.dims import Index
 from planish.ir.expr import Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
 from planish.ir.reductions import Attend, Dot, anchor_of
+from planish.ir.steps import Steps
 from planish.ir.terms import substitute, variables_of
 
 
@@ -46,10 +47,13 @@ def _wanted_innermost(graph: Graph) -> dict[Value, list[int]]:
     wanted: dict[Value, list[int]] = {}
     for node in graph.nodes:
         anchor = anchor_of(node.body) if isinstance(node, Map) else None
-        if isinstance(anchor, Dot) and isinstance(anchor.left, Load):
-            used = [set(dims.indices_in(variables_of(i))) for i in anchor.left.index]
+        if not isinstance(anchor, Dot):
+            continue
+        steps = Steps.of(anchor.left, anchor.over)
+        if isinstance(left := anchor.left if steps is None else steps.codes, Load):
+            used = [set(dims.indices_in(variables_of(i))) for i in left.index]
             depth = [axis for axis, by in enumerate(used) if by and by <= set(anchor.over)]
-            wanted.setdefault(anchor.left.value, depth)
+            wanted.setdefault(left.value, depth)
     return wanted
 
 

@@ -10,6 +10,7 @@ from planish.ir.graph import Graph
 from planish.ir.precision import Precision
 from planish.passes.attention import recognise_attention
 from planish.passes.fusion import fuse
+from planish.passes.integers import recognise_integer_products
 from planish.passes.layout import choose_layouts
 from planish.passes.memory import plan_memory
 from planish.passes.precision import narrow_products
@@ -32,6 +33,7 @@ def stages(
         simplify,
         stabilise_variance,
         recognise_attention,
+        recognise_integer_products,
         keep_weights_quantized,
         *before_fusion,
     ):

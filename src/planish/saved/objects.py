@@ -22,7 +22,7 @@ from planish.ir.terms import Term
 
 _PACKAGE = "planish."
 _MODULES = {
-    *(f"backends.cpu.{name}" for name in ("plan", "target", "work")),
+    *(f"backends.cpu.{name}" for name in ("integer_units", "plan", "target", "work")),
     *(f"ir.{name}" for name in ("assumptions", "control", "dims", "dtypes", "expr")),
     *(f"ir.{name}" for name in ("forms", "graph", "scalar")),
 }

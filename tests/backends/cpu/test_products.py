@@ -6,7 +6,7 @@ from planish.backends.cpu import objects
 from planish.backends.cpu.winograd import WinogradDot
 from planish.ir.reductions import anchor_of
 from planish.ir.scalar import Op
-from planish.ops import activations, elementwise, integer_products, linear, pooling, views
+from planish.ops import activations, elementwise, linear, pooling, views
 
 
 def windows(size, stride=1, dilation=1, pad=0):
@@ -119,13 +119,3 @@ def test_winograd_spreads_nothing_beyond_the_window(poison):
     feeds["x"][1, 5, 6, 3] = poison
     [got], [want] = source.program().run(feeds).values(), source.expected(feeds)
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-3)
-
-
-def test_an_integer_convolution_is_exact():
-    def layer(x):
-        codes = np.random.default_rng(0).integers(-128, 128, (32, 32, 3, 3), np.int8)
-        operands = integer_products.Codes(x), integer_products.Codes(x.graph.weight(codes))
-        return integer_products.conv(*operands, windows(3, pad=1))
-
-    x = np.random.default_rng(1).integers(0, 256, (1, 32, 20, 20), np.uint8)
-    assert not uses_winograd(Built(layer, x=("uint8", x.shape)).check({"x": x}))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import quantised
 from support.aarch64 import EmulatedDevice, Emulator
 from support.built import Built
 from support.kernels import MODELS, dense
@@ -14,6 +15,8 @@ from planish.ir.dtypes import DType
 from planish.ops import elementwise, indexing
 
 LEVELS = ["x86-64", "sandybridge", "x86-64-v3", "x86-64-v4"]
+INTEGER_LEVELS = ["x86-64-v2", "alderlake", "cascadelake", "neoverse-n1"]
+"""These differ from the others only in their integer units."""
 
 
 @pytest.fixture(scope="session")
@@ -23,12 +26,17 @@ def emulator(tmp_path_factory):
 
 @pytest.fixture(params=[*LEVELS, "aarch64"])
 def device(request):
-    if request.param == "aarch64":
-        return EmulatedDevice(request.getfixturevalue("emulator"))
     target = named_target(request.param)
-    if target.runs_here or request.param == "x86-64-v4":
-        return CpuDevice(2, target if target.runs_here else target.on_host())
-    pytest.skip(f"this processor cannot run {request.param}")
+    if target.triple.startswith("aarch64"):
+        return EmulatedDevice(request.getfixturevalue("emulator"), target)
+    return CpuDevice(2, target if target.runs_here else target.on_host())
+
+
+@pytest.mark.parametrize("device", [*LEVELS, "aarch64", *INTEGER_LEVELS], indirect=True)
+@pytest.mark.parametrize("name", quantised.MODELS)
+def test_integer_products_are_exact(device, name):
+    source, calls = quantised.MODELS[name]
+    source.check(*calls, device=device, tolerance=0)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -21,12 +21,17 @@ from planish.ir.graph import Graph, Segment
 class CpuDevice:
     multiplies_narrow = False
     name = "cpu"
-    before_fusion: Sequence[Callable[[Graph], Graph]] = ()
 
     def __init__(self, threads: int | None = None, target: Target | None = None) -> None:
         self.threads = threads or usable_cores()
         self.target = target or host_target()
         self._reserves = memory.Reserves()
+
+    @property
+    def before_fusion(self) -> Sequence[Callable[[Graph], Graph]]:
+        from planish.backends.cpu import lowering
+
+        return lowering.before_fusion(self.target)
 
     @property
     def after_fusion(self) -> Sequence[Callable[[Graph], Graph]]:

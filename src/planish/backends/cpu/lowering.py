@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from planish.backends import splitting
-from planish.backends.cpu import generic, objects, operands, pool, schedules, storage
+from planish.backends import integers, splitting
+from planish.backends.cpu import generic, objects, pool, products, schedules, storage
 from planish.backends.cpu.frame import Generated
 from planish.backends.cpu.plan import Plan, Step
 from planish.backends.cpu.target import Target
@@ -21,11 +21,18 @@ from planish.ir.terms import substitute
 _ENOUGH_REDUCTIONS = 8
 
 
+def before_fusion(target: Target) -> Sequence[Callable[[Graph], Graph]]:
+    def recode_left_operands(graph: Graph) -> Graph:
+        return integers.recode_left_operands(graph, target.integers.left)
+
+    return (recode_left_operands,)
+
+
 def after_fusion(target: Target) -> Sequence[Callable[[Graph], Graph]]:
     objects.warm_up()
 
     def pack_operands(graph: Graph) -> Graph:
-        return operands.pack_operands(graph, target)
+        return products.pack_operands(graph, target)
 
     def split_reductions(graph: Graph) -> Graph:
         return splitting.split_reductions(graph, _ENOUGH_REDUCTIONS)

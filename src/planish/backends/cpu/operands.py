@@ -1,4 +1,4 @@
-"""A pass that puts the operands of each product in the form that its schedule reads.
+"""Puts the operands of a product in the form that its schedule reads.
 
 The right one is packed in panels; the left is contiguous along the last index summed. What that
 takes becomes maps of its own, and those that read only weights run once.
@@ -7,105 +7,91 @@ takes becomes maps of its own, and those that read only weights run once.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
-from planish.backends.cpu import winograd
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.tiles import Tile
 from planish.backends.kernel import by_falling_stride
 from planish.backends.staging import Stager
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
-from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Apply, Expr, Load
-from planish.ir.graph import Graph, Map
-from planish.ir.reductions import Dot, ExactDot, anchor_of
 from planish.ir.scalar import Op
-from planish.ir.terms import rewrite, substitute, variables_of
+from planish.ir.terms import substitute, variables_of
 
-_FEWEST_COLUMNS = 2
 _SHORTEST_RUN = 8
 
 
-def pack_operands(graph: Graph, target: Target) -> Graph:
-    stager = Stager(graph)
-    return stager.rewritten(_Packer(stager, target).packed)
-
-
-class _Packer:
+class Operands:
     def __init__(self, stager: Stager, target: Target) -> None:
         self.stager, self.target = stager, target
 
-    def packed(self, node: Map) -> Map:
-        dot = anchor_of(node.body)
-        if not isinstance(dot, Dot):
-            return node
-        legal = self._legal(dot, dims.indices_in(node.axes))
-        return replace(node, body=rewrite(node.body, lambda t, _: legal if t is dot else None))
-
-    def _legal(self, dot: Dot, axes: Sequence[Index]) -> Expr:
-        batch, rows, columns = dot.roles(axes)
-        is_narrow = dims.estimate(dims.extent_of(columns)) < _FEWEST_COLUMNS
-        is_weight = self.stager.is_weight(dot.right)
-        # With one row, packing on each call would cost more than the product.
-        if is_narrow or not (rows or is_weight):
-            return dot.spelled_out()
-        left, over = self._readable(dot.left, dot.over, [*batch, *rows])
-        right = self._panels(dot.right, batch, columns, over)
-        packed = Dot(tuple(over), left, right, dot.precision)
-        may_round = is_weight and not isinstance(dot, ExactDot)
-        return winograd.where_it_pays(packed, axes, self.stager) if may_round else packed
-
-    def _panels(
-        self, right: Expr, batch: Sequence[Index], columns: Sequence[Index], over: Sequence[Index]
-    ) -> Expr:
-        is_half = isinstance(right, Load) and right.value.dtype is DType.float16
-        dtype = DType.float16 if is_half and self.target.converts_float16 else right.dtype
-        count = dims.extent_of(columns)
-        width = Tile.choose(self.target, count, dtype).width
+    def panels(self, right: Expr, tile: Tile, indices: Sequence[Sequence[Index]]) -> Expr:
+        """`indices` are the batch, the columns, and those summed outside and inside a column."""
+        batch, columns, outer, inner = indices
+        count, width = dims.extent_of(columns), tile.width
         panel, slot = dims.fresh_indices([dims.ceildiv(count, width), width])
         column = panel * width + slot
         element = expr.branch(
             expr.less(column, count), substitute(right, dims.spread(column, columns)), 0
         )
-        packed = self.stager.store([*batch, panel, *over, slot], element, dtype)
+        packed = self.stager.store([*batch, panel, *outer, slot, *inner], element, tile.packed)
         column = dims.flatten(columns, [index.extent for index in columns])
-        return expr.load(packed, [*batch, column // width, *over, column % width])
+        return expr.load(packed, [*batch, column // width, *outer, column % width, *inner])
 
-    def _readable(
-        self, left: Expr, over: Sequence[Index], outer: Sequence[Index]
-    ) -> tuple[Expr, list[Index]]:
+    def readable(
+        self,
+        left: Expr,
+        over: Sequence[Index],
+        outer: Sequence[Index],
+        fill: Expr | None = None,
+        group: int = 1,
+    ) -> tuple[Load, list[Index]]:
+        """Return a load for `left`, and the order in which to sum.
+
+        `fill` stands where `left` is masked. The last index is lengthened to make whole groups.
+        """
         order = by_falling_stride(over, left)
-        needed = left.variables.issuperset(over)
-        if isinstance(left, Load) and needed and not _suits(left, order):
-            left = self._padded_copy(left, over)
-            order = by_falling_stride(over, left)
-        if isinstance(left, Load) and needed and _suits(left, order, shortest=1):
-            return left, order
+        load = left if isinstance(left, Load) and left.variables.issuperset(over) else None
+        if load is not None and _suits(load, order) and dims.mod(order[-1].extent, group) == 0:
+            return load, order
+        copy = None if load is None else self._padded_copy(load, over, fill)
+        *order, last = by_falling_stride(over, left if copy is None else copy)
+        whole = Index(last.number, dims.ceildiv(last.extent, group) * group)
+        order.append(whole)
+        left = substitute(left, {last: whole})
+        if isinstance(left, Load) and copy is not None:
+            copy = self._padded_copy(left, order, fill)
+        if copy is not None and _suits(copy, order, shortest=1):
+            return copy, order
         # The last resort copies every window.
         indices = [*(index for index in outer if index in left.variables), *order]
-        return self.stager.staged(indices, left), order
+        element = expr.branch(expr.less(whole, last.extent), _filled(left, fill), 0)
+        return Load(self.stager.store(indices, element, left.dtype), tuple(indices), TRUE), order
 
-    def _padded_copy(self, load: Load, over: Sequence[Index]) -> Load:
+    def _padded_copy(self, load: Load, over: Sequence[Index], fill: Expr | None) -> Load | None:
         """Copy a window's source with its padding, channels last: a row of taps is then one run."""
         inside = expr.in_range(load.index, load.value.shape)
         spans = [_span(i) for i in load.index]
         if not set(_conjuncts(load.mask)) <= set(_conjuncts(inside)) or None in spans:
-            return load
+            return None
         starts, extents = zip(*(span for span in spans if span is not None), strict=True)
         copy = dims.fresh_indices(extents)
         source = [i + start for i, start in zip(copy, starts, strict=True)]
-        mask = expr.in_range(source, load.value.shape)
+        element = expr.load(load.value, source, expr.in_range(source, load.value.shape))
 
         def is_channel(axis: int) -> bool:
             used = set(dims.indices_in(variables_of(load.index[axis])))
             return bool(used) and used <= set(over)
 
         order = sorted(range(len(copy)), key=is_channel)
-        value = self.stager.store(
-            [copy[a] for a in order], expr.load(load.value, source, mask), load.dtype
-        )
+        value = self.stager.store([copy[a] for a in order], _filled(element, fill), load.dtype)
         return Load(value, tuple(load.index[axis] - starts[axis] for axis in order), TRUE)
+
+
+def _filled(x: Expr, fill: Expr | None) -> Expr:
+    if fill is None or not isinstance(x, Load):
+        return x
+    return expr.select(x.mask, x, expr.cast(fill, x.dtype))
 
 
 def _suits(load: Load, over: Sequence[Index], shortest: int = _SHORTEST_RUN) -> bool:

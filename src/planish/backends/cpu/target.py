@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from planish.backends.cpu.integer_units import FLOATS, IntegerUnits, best_units
 from planish.errors import InputError
 from planish.forks import no_fork
 from planish.ir.dtypes import DType
@@ -20,17 +22,19 @@ class Target:
     vector_bytes: int
     registers: int
     converts_float16: bool
+    integers: IntegerUnits = FLOATS
 
     @staticmethod
     def describe(triple: str, cpu: str, features: str) -> Target:
         """`features` is LLVM's list, such as "+avx2,+fma"."""
         has = _enabled(features)
         if not triple.startswith("x86_64"):
-            return Target(triple, cpu, features, 16, 32, converts_float16=True)
+            return Target(triple, cpu, features, 16, 32, True, best_units(has, 16))
         vector_bytes, registers = (
             (64, 32) if "avx512vl" in has else (32 if "avx" in has else 16, 16)
         )
-        return Target(triple, cpu, features, vector_bytes, registers, "f16c" in has)
+        integers = best_units(has, vector_bytes)
+        return Target(triple, cpu, features, vector_bytes, registers, "f16c" in has, integers)
 
     def __str__(self) -> str:
         return f"{self.triple} ({self.cpu})"
@@ -52,7 +56,8 @@ class Target:
     def on_host(self) -> Target:
         """Return the same tiles and layouts, in the host's instructions."""
         host = host_target()
-        return replace(self, triple=host.triple, cpu=host.cpu, features=host.features)
+        portable = replace(self, integers=self.integers._replace(intrinsic=""))
+        return replace(portable, triple=host.triple, cpu=host.cpu, features=host.features)
 
 
 @cache
@@ -68,7 +73,18 @@ def _system(triple: str) -> tuple[str, bool]:
 def host_target() -> Target:
     with no_fork:
         features = llvm.get_host_cpu_features().flatten()
-        return Target.describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if triple.startswith("aarch64") and _has_dot_product():
+        features += ",+dotprod"
+    return Target.describe(triple, cpu, features)
+
+
+def _has_dot_product() -> bool:
+    """LLVM may leave it out of an ARM host's features."""
+    try:
+        return "asimddp" in Path("/proc/cpuinfo").read_text().split()
+    except OSError:
+        return False
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -83,11 +99,14 @@ _NAMED = {
     (_X86, "x86-64", _V1): "x86-64 x86_64",
     (_X86, "x86-64-v2", _V2): "x86-64-v2 nehalem westmere",
     (_X86, "sandybridge", f"{_V2},+avx"): "sandybridge ivybridge",
-    (_X86, "x86-64-v3", _V3): "x86-64-v3 haswell broadwell skylake alderlake znver1 znver2 znver3",
-    (_X86, "x86-64-v4", _V4): "x86-64-v4 skylake-avx512 cascadelake icelake-server "
-    "sapphirerapids graniterapids znver4 znver5",
-    (_ARM, _PLAIN_ARM, _NEON): "aarch64 arm64 cortex-a53 cortex-a55 cortex-a72 cortex-a76 "
-    "neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2",
+    (_X86, "x86-64-v3", _V3): "x86-64-v3 haswell broadwell skylake znver1 znver2 znver3",
+    (_X86, "x86-64-v3", f"{_V3},+avxvnni"): "alderlake",
+    (_X86, "x86-64-v4", _V4): "x86-64-v4 skylake-avx512",
+    (_X86, "x86-64-v4", f"{_V4},+avx512vnni"): "cascadelake icelake-server sapphirerapids "
+    "graniterapids znver4 znver5",
+    (_ARM, _PLAIN_ARM, _NEON): "aarch64 arm64 cortex-a53 cortex-a72",
+    (_ARM, _PLAIN_ARM, f"{_NEON},+dotprod"): "cortex-a55 cortex-a76 neoverse-n1 neoverse-n2 "
+    "neoverse-v1 neoverse-v2",
 }
 """A processor stands for its level, so that the code runs on every other of that level."""
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from planish.backends.cpu import abi, arithmetic
-from planish.backends.cpu.llvm import I64, PTR, Block, Module, Reg, Type, Variable, constant
+from planish.backends.cpu.integer_units import IntegerUnits
+from planish.backends.cpu.llvm import I32, I64, PTR, Block, Module, Reg, Type, Variable, constant
 from planish.backends.cpu.target import Target
 from planish.ir import dims
 from planish.ir.dims import Dim
@@ -24,12 +25,18 @@ class Accumulators:
     def __init__(self, b: Block, initial: Sequence[Sequence[Reg]]) -> None:
         self.cells: list[list[Variable]] = [[b.variable(x) for x in row] for row in initial]
 
-    def step(self, b: Block, scalar: Callable[[int], Reg], vectors: Sequence[Reg]) -> None:
+    def step(
+        self,
+        b: Block,
+        scalar: Callable[[int], Reg],
+        vectors: Sequence[Reg],
+        multiply_add: Callable[[Block, Reg, Reg, Reg], Reg] = Block.fma,
+    ) -> None:
         """Add to each row its `scalar` times `vectors`."""
         for number, row in enumerate(self.cells):
-            factor = b.splat(scalar(number), vectors[0].type.lanes)
+            factor = b.splat(scalar(number), row[0].type.lanes)
             for cell, vector in zip(row, vectors, strict=True):
-                cell.set(b, b.fma(factor, vector, cell.get(b)))
+                cell.set(b, multiply_add(b, factor, vector, cell.get(b)))
 
 
 def transpose(b: Block, vectors: Sequence[Reg]) -> list[Reg]:
@@ -53,15 +60,32 @@ class Tile:
     lanes: int
     packed: DType
     """The type of the right operand in memory."""
+    units: IntegerUnits | None = None
+    """What multiplies, if the operands are codes."""
+
+    @property
+    def group(self) -> int:
+        """How many elements of a row or a column make one step of depth."""
+        return 1 if self.units is None else self.units.group
 
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
 
     @property
+    def step(self) -> int:
+        """How many elements a panel holds for one step of depth."""
+        return self.width * self.group
+
+    @property
     def step_bytes(self) -> int:
-        """What a panel holds for one step of depth."""
-        return self.width * self.packed.itemsize
+        return self.step * self.packed.itemsize
+
+    @staticmethod
+    def for_integers(target: Target, columns: Dim) -> Tile:
+        units = target.integers
+        tile = Tile.choose(target, columns, DType.float32)
+        return replace(tile, packed=units.right, units=units)
 
     @staticmethod
     def choose(target: Target, columns: Dim, packed: DType) -> Tile:
@@ -106,8 +130,11 @@ def _dispatch(
 
 def _multiply(b: Block, tile: Tile, rows: int, table: Reg, *arguments: Reg) -> None:
     taps, depth, panel, sums, resumes, ahead, ahead_step = arguments
-    vector = Type(arithmetic.element_of(tile.packed.compute), tile.lanes)
-    scalar, packed = Type(vector.element), vector.of(arithmetic.element_of(tile.packed))
+    is_float = tile.packed.is_float
+    scalar = Type(arithmetic.element_of(tile.packed.compute)) if is_float else I32
+    vector = Type(scalar.element, tile.lanes)
+    packed = Type(arithmetic.element_of(tile.packed), tile.lanes * tile.group)
+    multiply_add = Block.fma if is_float else partial(_add_products, tile)
     total = Accumulators(b, [[constant(0, vector)] * tile.vectors] * rows)
     cells = [cell for row in total.cells for cell in row]
     places = [b.offset(sums, number * tile.lanes, scalar.element) for number in range(len(cells))]
@@ -115,9 +142,9 @@ def _multiply(b: Block, tile: Tile, rows: int, table: Reg, *arguments: Reg) -> N
 
     def step(b: Block, lefts: Sequence[Reg]) -> None:
         right = weights.get(b)
-        starts = (b.offset(right, at, packed.element) for at in range(0, tile.width, tile.lanes))
+        starts = (b.offset(right, n * packed.lanes, packed.element) for n in range(tile.vectors))
         vectors = [arithmetic.widen(b, b.load(packed, start), tile.packed) for start in starts]
-        total.step(b, lambda row: b.load(scalar, lefts[row]), vectors)
+        total.step(b, lambda row: b.load(scalar, lefts[row]), vectors, multiply_add)
         weights.set(b, b.offset(right, tile.step_bytes))
         b.prefetch(prefetched.get(b))
         prefetched.set(b, b.offset(prefetched.get(b), ahead_step))
@@ -136,9 +163,29 @@ def _multiply(b: Block, tile: Tile, rows: int, table: Reg, *arguments: Reg) -> N
             run(tap, sources, done, whole, _UNROLL)
             done = whole
         run(tap, sources, done, depth, 1)
+    if is_float and tile.units is not None:
+        cells = [b.variable(b.convert("fptosi", cell.get(b), "i32")) for cell in cells]
     # Earlier blocks are added last, or a long sum would round at every step to their size.
     with b.when(b.compare("ne", resumes, 0)) as later:
         for cell, place in zip(cells, places, strict=True):
-            cell.set(later, later.add(cell.get(later), later.load(vector, place)))
+            cell.set(later, later.add(cell.get(later), later.load(cell.type, place)))
     for cell, place in zip(cells, places, strict=True):
         b.store(cell.get(b), place)
+
+
+def _add_products(tile: Tile, b: Block, left: Reg, right: Reg, total: Reg) -> Reg:
+    """Add to each lane the products of its group of codes."""
+    assert tile.units is not None
+    left_type, _, intrinsic = tile.units
+    codes = Type(arithmetic.element_of(left_type), right.type.lanes)
+    left = b.emit(codes, f"bitcast {left} to {codes}")
+    right = b.convert("sext", right, codes.element)
+    if intrinsic and tile.group == 2:
+        return b.add(total, b.call(intrinsic, total.type, left, right))
+    if intrinsic:
+        return b.call(intrinsic, total.type, total, left, right)
+    left = arithmetic.cast(b, left, left_type, DType.int32)
+    products = b.mul(left, b.convert("sext", right, "i32"))
+    for member in range(tile.group):
+        total = b.add(total, b.shuffle(products, products, range(member, codes.lanes, tile.group)))
+    return total

@@ -7,7 +7,8 @@ the left operand is contiguous along the last index summed; the other indices su
 from __future__ import annotations
 
 from planish.backends.cpu.frame import KernelFrame, fixed_places
-from planish.backends.cpu.schedules.panels import PanelSchedule, Places
+from planish.backends.cpu.integer_units import FLOATS, LONGEST_FLOAT_SUM
+from planish.backends.cpu.schedules.panels import DEEPEST_BLOCK, PanelSchedule, Places
 from planish.backends.cpu.scope import Scope
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import MOST_BLOCK_ROWS, ProductWork
@@ -19,7 +20,6 @@ from planish.ir.terms import substitute
 
 _BLOCK_BYTES = 192 << 10
 """So that a block of a panel, and the next one as it is prefetched, stay in the L2 cache."""
-_DEEPEST_BLOCK = 1024
 _MOST_TAPS = 64
 _MOST_UNROLLED_TAPS = 9
 
@@ -29,8 +29,9 @@ class Product(PanelSchedule):
 
     def __init__(self, kernel: Kernel, dot: Dot, target: Target) -> None:
         super().__init__(kernel, dot, dot.right, target)
-        self.height, self.taps = dims.extent_of(self.rows), dims.extent_of(dot.over[:-1])
-        self.block_depth = deepest = min(_DEEPEST_BLOCK, _BLOCK_BYTES // self.tile.step_bytes)
+        self.height, self.taps = dims.extent_of(self.rows), dims.extent_of(self.dot.over[:-1])
+        longest = LONGEST_FLOAT_SUM if self.tile.units == FLOATS else DEEPEST_BLOCK
+        self.block_depth = deepest = min(longest, _BLOCK_BYTES // self.tile.step_bytes)
         self.depth_blocks = dims.ceildiv(self.depth, deepest)
         if isinstance(self.depth, int) and isinstance(self.depth_blocks, int):
             self.block_depth = -(-self.depth // self.depth_blocks)
@@ -44,7 +45,7 @@ class Product(PanelSchedule):
 
     def emit(self, frame: KernelFrame, root: Scope) -> None:
         block_rows, by_rows, self.prefetch_step = frame.settings
-        self.sums = frame.scratch(root, MOST_BLOCK_ROWS * self.tile.width, self.dot.dtype)
+        self.sums = frame.scratch(root, MOST_BLOCK_ROWS * self.tile.width, self.sum_type)
         blocks = root.named(root[dims.ceildiv(self.height, block_rows)])
         each = root.named(root[blocks * self.panels])
         with frame.units(root, dims.extent_of(self.batch) * each) as (scope, unit):
@@ -67,7 +68,7 @@ class Product(PanelSchedule):
             tap = dims.floordiv(step, self.depth_blocks) * taps
             start = dims.mod(step, self.depth_blocks) * self.block_depth
             depth = dims.minimum(self.block_depth, self.depth - start) * dims.minimum(self.taps, 1)
-            weights = panel_start + (tap * self.depth + start) * tile.width
+            weights = panel_start + (tap * self.depth + start) * tile.step
             with block.loop(dims.ceildiv(count, tile.rows)) as (scope, turn):
                 top = scope.fixed(first + turn * tile.rows, self.height)
                 rows = scope.named(scope[dims.minimum(tile.rows, count - turn * tile.rows)])

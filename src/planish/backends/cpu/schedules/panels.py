@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from planish.backends.cpu import tiles
+from planish.backends.cpu import integers, tiles
 from planish.backends.cpu.abi import CACHE_LINE, Entry
 from planish.backends.cpu.frame import Generated, KernelFrame, kernel_frame
 from planish.backends.cpu.llvm import PTR, VOID, Module, Reg
@@ -10,14 +10,17 @@ from planish.backends.cpu.scope import Given, Scope, element
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import Work
 from planish.backends.kernel import Kernel
-from planish.ir import dims
+from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Load, Value, loads_in
 from planish.ir.reductions import Dot
+from planish.ir.steps import NOTHING
 from planish.ir.terms import rewrite, substitute
 
 Places = dict[Index, Dim]
+
+DEEPEST_BLOCK = 1024
 
 
 class PanelSchedule:
@@ -27,14 +30,20 @@ class PanelSchedule:
     most_taps = 1
 
     def __init__(self, kernel: Kernel, dot: Dot, packed: Expr, target: Target) -> None:
+        self.sum_type, self._sum = dot.dtype, Given("sum", dot.dtype)
+        self._epilogue = rewrite(kernel.body, lambda term, _: self._sum if term is dot else None)
+        self.batch, self.rows, self.columns = dot.roles(kernel.indices)
+        self.width, self._fill = dims.extent_of(self.columns), NOTHING
+        if dot.dtype.is_integer:
+            self.tile = tiles.Tile.for_integers(target, self.width)
+            dot, self._fill = integers.by_groups(dot, self.tile.group)
+            packed = dot.right
+        else:
+            self.tile = tiles.Tile.choose(target, self.width, loads_in(packed)[0].value.dtype)
         assert isinstance(packed, Load)
         self.kernel, self.dot, self.packed = kernel, dot, packed
-        self.batch, self.rows, self.columns = dot.roles(kernel.indices)
-        self.width, self.depth = dims.extent_of(self.columns), dot.over[-1].extent
-        self.tile = tiles.Tile.choose(target, self.width, packed.value.dtype)
+        self.depth = dot.over[-1].extent
         self.panels = dims.ceildiv(self.width, self.tile.width)
-        self._sum = Given("sum", dot.dtype)
-        self._epilogue = rewrite(kernel.body, lambda term, _: self._sum if term is dot else None)
 
     def work(self) -> Work:
         raise NotImplementedError
@@ -47,17 +56,30 @@ class PanelSchedule:
         with kernel_frame(module, self.kernel, self.tile.lanes, self.settings) as (frame, root):
             self._multiplier = root.block.word(frame.entry, Entry.helper, PTR)
             self._table = frame.scratch(root, self.most_taps * self.tile.rows, DType.int64)
+            self._padding = self._filled_run(frame, root)
             self.emit(frame, root)
         return Generated(str(module), self.work(), tiles.multiplier(self.tile))
 
+    def _filled_run(self, frame: KernelFrame, root: Scope) -> Reg:
+        """Return what the left operand's padding is read from: zeros, or a zero point."""
+        if self._fill is NOTHING:
+            return frame.zeros
+        assert self.tile.units is not None
+        dtype, count = self.tile.units.left, DEEPEST_BLOCK * self.tile.group
+        run = frame.scratch(root, count, dtype)
+        needed = dims.ceildiv(dims.minimum(count, self.depth * self.tile.group), root.lanes)
+        for scope, at, _ in root.vectors(needed * root.lanes):
+            scope.store(element(run, at), scope[expr.cast(self._fill, dtype)])
+        return root.address(run, 0)
+
     def pointer_to(self, scope: Scope, place: Expr) -> Reg:
-        """Return where a run of the left operand starts; one in the padding is made of zeros."""
+        """Return where a run of the left operand starts."""
         if not isinstance(place, Load):
-            return scope.frame.zeros
+            return self._padding
         inside = scope.address(place.value, place.index[0])
         if place.mask is TRUE:
             return inside
-        return scope.block.select(scope[place.mask], inside, scope.frame.zeros)
+        return scope.block.select(scope[place.mask], inside, self._padding)
 
     def set_row(self, scope: Scope, tap: Dim, slot: Dim, pointer: Reg) -> None:
         scope.block.store(pointer, scope.address(self._table, tap * self.tile.rows + slot))
@@ -71,7 +93,7 @@ class PanelSchedule:
         Meanwhile prefetch this tile's share of the block that follows: it is tile number `turn`.
         """
         _, taps, depth = shape
-        following = scope.address(self.packed.value, weights + taps * depth * self.tile.width)
+        following = scope.address(self.packed.value, weights + taps * depth * self.tile.step)
         scope.block.call(
             self._multiplier,
             VOID,

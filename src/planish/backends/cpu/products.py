@@ -1,0 +1,53 @@
+"""A pass that decides how each product is computed, and has its operands laid out for that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from planish.backends.cpu import integers, winograd
+from planish.backends.cpu.operands import Operands
+from planish.backends.cpu.target import Target
+from planish.backends.cpu.tiles import Tile
+from planish.backends.staging import Stager
+from planish.ir import dims
+from planish.ir.dims import Index
+from planish.ir.dtypes import DType
+from planish.ir.expr import Expr, Load
+from planish.ir.graph import Graph, Map
+from planish.ir.reductions import Dot, anchor_of
+from planish.ir.terms import rewrite
+
+_FEWEST_COLUMNS = 2
+
+
+def pack_operands(graph: Graph, target: Target) -> Graph:
+    operands = Operands(Stager(graph), target)
+
+    def change(node: Map) -> Map:
+        dot = anchor_of(node.body)
+        if not isinstance(dot, Dot):
+            return node
+        legal = _legal(dot, dims.indices_in(node.axes), operands)
+        return replace(node, body=rewrite(node.body, lambda t, _: legal if t is dot else None))
+
+    return operands.stager.rewritten(change)
+
+
+def _legal(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
+    stager, target = operands.stager, operands.target
+    batch, rows, columns = dot.roles(axes)
+    is_narrow = dims.estimate(dims.extent_of(columns)) < _FEWEST_COLUMNS
+    is_weight = stager.is_weight(dot.right)
+    # With one row, packing on each call would cost more than the product.
+    if is_narrow or not (rows or is_weight):
+        return dot.spelled_out() if dot.dtype.is_float else integers.unpacked(dot, axes, stager)
+    if dot.dtype.is_integer:
+        return integers.packed(dot, axes, operands)
+    left, over = operands.readable(dot.left, dot.over, [*batch, *rows])
+    is_half = isinstance(dot.right, Load) and dot.right.value.dtype is DType.float16
+    dtype = DType.float16 if is_half and target.converts_float16 else dot.dtype
+    tile = Tile.choose(target, dims.extent_of(columns), dtype)
+    right = operands.panels(dot.right, tile, [batch, columns, over, ()])
+    packed = Dot(tuple(over), left, right, dot.precision)
+    return winograd.where_it_pays(packed, axes, stager) if is_weight else packed

@@ -1,0 +1,96 @@
+"""Recognise products of two tensors of 8-bit codes, and make each an integer `Dot`.
+
+That covers integer operators, and float ones between dequantisations, whose scales move outside.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from planish.backends.staging import Stager
+from planish.ir import dims, expr
+from planish.ir.dims import Index
+from planish.ir.dtypes import DType
+from planish.ir.expr import TRUE, Apply, Cast, Const, Expr, Load
+from planish.ir.graph import Graph, Map
+from planish.ir.reductions import Dot, Reduce
+from planish.ir.scalar import Op
+from planish.ir.steps import NOTHING, Steps
+from planish.passes.matching import Matcher
+
+_CODE_TYPES = (DType.int8, DType.uint8)
+_LONGEST_SUM = 2**31 // 255**2
+"""An integer operator may wrap, but a float one must not."""
+_MOST_STEPS_FROM_CODES = 8
+
+
+def recognise_integer_products(graph: Graph) -> Graph:
+    if not any(value.dtype.compute in _CODE_TYPES for n in graph.nodes for value in n.inputs):
+        return graph
+    stager = Stager(graph)
+    return stager.rewritten(_IntegerMatcher(graph, stager).recognised)
+
+
+class _IntegerMatcher(Matcher):
+    def __init__(self, graph: Graph, stager: Stager) -> None:
+        super().__init__(graph)
+        self.stager = stager
+
+    def recognised(self, node: Map) -> Map:
+        match body := node.body:
+            case Dot() if body.dtype.is_float and dims.at_most(body.extent, _LONGEST_SUM):
+                factors = body.children
+            case Reduce(op=Op.add, body=Apply(op=Op.mul), dtype=DType.int32):
+                factors = body.body.children
+            case _:
+                return node
+        left, right = (self._dequantised(factor, body.over) for factor in factors)
+        if left is None or right is None:
+            return node
+        sums = Dot(body.over, left[0].as_type(), right[0].as_type(), DType.int8)
+        if not body.dtype.is_float:
+            return replace(node, body=sums)
+        scale = left[1] * right[1]
+        if scale.reads_memory and self.stager.is_weight(scale):
+            axes = [axis for axis in dims.indices_in(node.axes) if axis in scale.variables]
+            scale = self.stager.staged(axes, scale)
+        total = self.stager.staged(node.axes, sums)
+        return replace(node, body=expr.cast(total, body.dtype) * scale)
+
+    def _dequantised(self, x: Expr, over: Sequence[Index]) -> tuple[Steps, Expr] | None:
+        """Return the steps and the scale whose product is `x`."""
+        inside: Expr = TRUE
+        scale: Expr = expr.const(1, x.dtype)
+        for _ in range(_MOST_STEPS_FROM_CODES):
+            if isinstance(x, Load):
+                inside &= x.mask
+                x = self.behind(Load(x.value, x.index, TRUE))
+            elif isinstance(x, Apply) and x.op is Op.mul and x.dtype.is_float:
+                factor, x = sorted(x.operands, key=lambda y: not y.variables.isdisjoint(over))
+                scale *= factor
+        offset = NOTHING
+        if isinstance(x, Apply) and x.op is Op.sub:
+            x, offset = map(self.behind, x.operands)
+        if not _is_widened_code(x):
+            return None
+        codes = x.children[0]
+        zero = _zero_point(offset, codes.dtype)
+        varying = {*over, *dims.indices_in(inside.variables)}
+        if zero is None or scale.loops or not varying.isdisjoint(zero.variables | scale.variables):
+            return None
+        return Steps(expr.only_if(inside, codes), zero, inside), scale
+
+
+def _is_widened_code(x: Expr) -> bool:
+    is_exact = isinstance(x, Cast) and x.to.bits >= 16
+    return is_exact and isinstance(x.children[0], Load) and x.children[0].dtype in _CODE_TYPES
+
+
+def _zero_point(x: Expr, dtype: DType) -> Expr | None:
+    """Return `x` as an int32, if it is sure to be a code of this type."""
+    if isinstance(x, Const):
+        low, high = dtype.limits
+        return expr.cast(x, DType.int32) if x.value in range(low, high + 1) else None
+    is_code = isinstance(x, Cast) and x.to.bits >= 16 and x.operand.dtype is dtype
+    return expr.cast(x.children[0], DType.int32) if is_code and not x.loops else None

@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+from support.built import Built
+from support.quantised import MODELS, codes, feeds, windows
+
+from planish.ir.dtypes import DType
+from planish.ir.reductions import Dot, reductions_in
+from planish.ops import integer_products, linear, padding
+from planish.ops.integer_products import Codes
+from planish.ops.quantization import dequantize
+
+
+def product_types(source):
+    found = (r for node in source.kernels() for r in reductions_in(node.body))
+    return [r.dtype for r in found if isinstance(r, Dot)]
+
+
+def test_a_quantised_network_is_all_integer_products_and_stores_only_codes():
+    source, _ = MODELS["network"]
+    assert product_types(source) == [DType.int32] * 3
+    assert [node.output.dtype for node in source.kernels()] == [DType.int8] * 4 + [DType.float32]
+
+
+def test_operands_of_any_size_compile_once():
+    source = Built(
+        lambda a, b, zero: integer_products.matmul(Codes(a, zero), Codes(b, zero)),
+        a=("uint8", ["g", "m", "k"]),
+        b=("uint8", ["g", "k", "n"]),
+        zero=("uint8", []),
+    )
+    sizes = [(1, 1, 1, 1), (2, 7, 0, 5), (3, 13, 4101, 33), (1, 9, 6, 0), (2, 5, 31, 97)]
+    source.check(*(feeds(source, **dict(zip("gmkn", each, strict=True))) for each in sizes))
+
+
+@pytest.mark.parametrize(
+    ("channels", "window"),
+    [
+        (1, windows(3, pad=1)),
+        (4, windows(3, dilation=2)),
+        (3, windows(14, 14)),
+        (2, windows(1, pad=1)),
+    ],
+)
+def test_few_channels(channels, window):
+    def layer(x):
+        weight = codes(np.uint8, 5, channels, window[0].size, window[0].size)
+        zero = x.graph.constant(9, DType.uint8)
+        return integer_products.conv(Codes(x, zero), Codes(x.graph.weight(weight), zero), window)
+
+    source = Built(layer, x=("uint8", [1, channels, 28, 15]))
+    source.check(feeds(source))
+
+
+def scaled(x, zero=9, scale=0.5, **axis):
+    constant = x.graph.constant
+    return dequantize(x, constant(scale, DType.float32), constant(zero, x.dtype), **axis)
+
+
+def weights(like, *shape):
+    return scaled(like.graph.weight(codes(np.int8, *shape)), 0)
+
+
+@pytest.mark.parametrize("pads_codes", [False, True])
+def test_padding_with_the_code_zero_is_not_padding_with_the_number(pads_codes):
+    def layer(x):
+        def padded(y):
+            return padding.pad(y, {2: (1, 1), 3: (1, 1)})
+
+        image = scaled(padded(x)) if pads_codes else padded(scaled(x))
+        return linear.conv(image, weights(x, 6, 8, 3, 3), windows(3, pad=1))
+
+    source = Built(layer, x=("uint8", [1, 8, 5, 6]))
+    assert product_types(source) == [DType.int32]
+    source.check(feeds(source), tolerance=0)
+
+
+def test_a_scale_that_varies_along_the_sum_leaves_it_in_floats():
+    def layer(x):
+        return linear.matmul(scaled(x, [1, 2, 3], [0.5, 1, 2], axis=1), weights(x, 3, 4))
+
+    source = Built(layer, x=("uint8", [5, 3]))
+    assert product_types(source) == [DType.float32]
+    source.check(feeds(source), tolerance=0)
+
+
+def test_a_float_product_too_long_for_int32_does_not_wrap():
+    def layer(x):
+        return linear.matmul(
+            scaled(x, 0), scaled(x.graph.weight(np.full((70000, 2), 255, "u1")), 0)
+        )
+
+    Built(layer, x=("uint8", [2, 70000])).check({"x": np.full((2, 70000), 255, np.uint8)})
