@@ -27,10 +27,7 @@ class Symbolic(Term):
 
     text: str
     """How it prints, which also orders the terms of a sum."""
-
-    @property
-    def terms(self) -> Sequence[tuple[Monomial, int]]:
-        raise NotImplementedError
+    terms: Sequence[tuple[Monomial, int]]
 
     def __repr__(self) -> str:
         return self.text
@@ -52,10 +49,10 @@ class Symbolic(Term):
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return _subtract(self, other) if isinstance(other, Symbolic) else self + -other
 
     def __rsub__(self, other: Dim) -> Dim:
-        return -self + other
+        return _subtract(other, self)
 
     def __floordiv__(self, other: Dim) -> Dim:
         return floordiv(self, other)
@@ -80,7 +77,7 @@ class Atom(Symbolic):
     """Greater than that of any atom in its bounds."""
 
     @property
-    def terms(self) -> Sequence[tuple[Monomial, int]]:
+    def terms(self) -> Sequence[tuple[Monomial, int]]:  # type: ignore[override]
         return (((self,), 1),)
 
     @property
@@ -171,18 +168,14 @@ class Sum(Symbolic):
     """A polynomial that is more than one bare atom."""
 
     def __init__(self, terms: frozenset[tuple[Monomial, int]]) -> None:
-        self._terms = sorted(terms, key=lambda term: _rank(term[0]))
-        self._adopt(*dict.fromkeys(atom for atoms, _ in self._terms for atom in atoms))
-
-    @property
-    def terms(self) -> Sequence[tuple[Monomial, int]]:
-        return self._terms
+        self.terms = sorted(terms, key=_rank)
+        self._adopt(*{atom: None for atoms, _ in self.terms for atom in atoms})
 
     @cached_property
     def text(self) -> str:  # type: ignore[override]
         parts = [
             "*".join([atom.text for atom in atoms] + [str(scale)] * (scale != 1 or not atoms))
-            for atoms, scale in self._terms
+            for atoms, scale in self.terms
         ]
         return " + ".join(parts).replace("+ -", "- ")
 
@@ -193,7 +186,13 @@ class Sum(Symbolic):
 @_remember
 def _with_atoms(old: Sum, *atoms: Dim) -> Dim:
     new = dict(zip(old.children, atoms, strict=True))
-    return total(product(map(new.__getitem__, factors)) * scale for factors, scale in old.terms)
+    return from_terms(
+        [
+            (part, times * scale)
+            for factors, scale in old.terms
+            for part, times in terms_of(product([new[atom] for atom in factors]))
+        ]
+    )
 
 
 # Making dims
@@ -248,7 +247,7 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     scales: dict[Monomial, int] = {}
     for atoms, scale in terms:
         scales[atoms] = scales.get(atoms, 0) + scale
-    kept = [(atoms, scale) for atoms, scale in scales.items() if scale]
+    kept = [term for term in scales.items() if term[1]]
     if not kept:
         return 0
     if len(kept) == 1:
@@ -261,7 +260,7 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Dim:
 
 
 def total(dims: Iterable[Dim]) -> Dim:
-    return from_terms(term for dim in dims for term in terms_of(dim))
+    return from_terms([term for dim in dims for term in terms_of(dim)])
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -273,11 +272,18 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 @_remember
 def _add(a: Dim, b: Dim) -> Dim:
-    return total((a, b))
+    return from_terms((*terms_of(a), *terms_of(b)))
+
+
+@_remember
+def _subtract(a: Dim, b: Dim) -> Dim:
+    return from_terms([*terms_of(a), *[(atoms, -scale) for atoms, scale in terms_of(b)]])
 
 
 @_remember
 def _multiply(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, int):
+        return from_terms([(atoms, scale * b) for atoms, scale in terms_of(a)])
     return from_terms(
         (tuple(sorted(left + right, key=lambda atom: (atom.text, id(atom)))), m * n)
         for left, m in terms_of(a)
@@ -285,8 +291,8 @@ def _multiply(a: Dim, b: Dim) -> Dim:
     )
 
 
-def _rank(atoms: Monomial) -> tuple[int, list[str]]:
-    return -len(atoms), [atom.text for atom in atoms]
+def _rank(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
+    return -len(term[0]), [atom.text for atom in term[0]]
 
 
 def _operand(dim: Dim) -> str:
@@ -313,17 +319,18 @@ def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     """Return q and r with a = q*b + r, where q takes each term that b divides."""
     if b == 0:
         return 0, a
-    lead, lead_scale = terms_of(b)[0]
-    quotient: Dim = 0
-    while True:
-        for atoms, scale in terms_of(a):
-            rest = _without(atoms, lead)
-            if rest is not None and scale % lead_scale == 0:
-                part = from_terms([(rest, scale // lead_scale)])
-                quotient, a = quotient + part, a - part * b
-                break
+    (lead, lead_scale), *others = terms_of(b)
+    taken, left = [], []
+    for atoms, scale in terms_of(a):
+        if scale % lead_scale or (rest := _without(atoms, lead)) is None:
+            left.append((atoms, scale))
+        elif not others:
+            taken.append((rest, scale // lead_scale))
         else:
-            return quotient, a
+            part = from_terms([(rest, scale // lead_scale)])
+            quotient, remainder = divide(a - part * b, b)
+            return quotient + part, remainder
+    return (from_terms(taken), from_terms(left)) if taken else (0, a)
 
 
 def _without(atoms: Monomial, factors: Monomial) -> Monomial | None:
@@ -418,6 +425,8 @@ def is_nonnegative(dim: Dim) -> bool:
     """Replace the deepest atom by whichever of its bounds makes `dim` least, and go on."""
     if isinstance(dim, int):
         return dim >= 0
+    if (least := _least_value(dim)) is not None:
+        return least >= 0
     atom = max(atoms_of(dim), key=lambda atom: atom.depth)
     if atom.depth > 1 and _is_plain_size(dim) and _has_counterexample(dim):
         return False
@@ -436,6 +445,21 @@ def is_nonnegative(dim: Dim) -> bool:
         return is_nonnegative(slope * (a - b + 1 if rising else a) + rest * b + b - 1)
     bound = atom.bounds[0 if rising else 1]
     return bound is not None and is_nonnegative(slope * bound + rest)
+
+
+def _least_value(dim: Symbolic) -> int | None:
+    """Settle the commonest case at once: a weighted sum of indices of fixed extents."""
+    least = 0
+    for atoms, scale in dim.terms:
+        if not atoms:
+            least += scale
+        elif len(atoms) > 1 or not isinstance(atom := atoms[0], Index):
+            return None
+        elif scale < 0:
+            if not isinstance(atom.extent, int):
+                return None
+            least += scale * (atom.extent - 1)
+    return least
 
 
 @_remember
@@ -463,6 +487,11 @@ def _has_counterexample(dim: Symbolic) -> bool:
 
 
 def strides(shape: Sequence[Dim]) -> Shape:
+    return _strides(tuple(shape))
+
+
+@_remember
+def _strides(shape: Shape) -> Shape:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -473,7 +502,8 @@ def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
 
 @_remember
 def _flatten(index: Shape, shape: Shape) -> Dim:
-    return recombine(total(i * stride for i, stride in zip(index, strides(shape), strict=True)))
+    pairs = zip(index, _strides(shape), strict=True)
+    return recombine(total([i * stride for i, stride in pairs]))
 
 
 def unflatten(position: Dim, shape: Sequence[Dim]) -> Shape:

@@ -14,18 +14,47 @@ from planish.forks import no_fork
 
 T = TypeVar("T")
 
-_interned: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_FEWEST_SWEPT = 1 << 15
+
+
+class _Table:
+    """Every term, weakly. It takes a third of the time of a WeakValueDictionary."""
+
+    def __init__(self) -> None:
+        self.terms: dict[Any, weakref.ref[Any]] = {}
+        self._limit = _FEWEST_SWEPT
+
+    def add(self, key: Any, new: Term) -> Any:
+        """Return `new`, unless another thread has come first."""
+        with no_fork:
+            if (entry := self.terms.get(key)) and (term := entry()) is not None:
+                return term
+            self.terms.pop(key, None)
+            self.terms[key] = weakref.ref(new)
+            if len(self.terms) > self._limit:
+                self._sweep()
+        return new
+
+    def _sweep(self) -> None:
+        """A dead term's key holds its children, which are older: so go from newest to oldest."""
+        keys = list(self.terms)
+        while keys:
+            if self.terms[key := keys.pop()]() is None:
+                del self.terms[key]
+        self._limit = max(_FEWEST_SWEPT, 2 * len(self.terms))
+
+
+_table = _Table()
 
 
 class _Interned(type):
     def __call__(cls, *fields: Any) -> Any:
-        key = (cls, *fields)
-        term = _interned.get(key)
-        if term is None:
-            with no_fork:
-                term = _interned.setdefault(key, super().__call__(*fields))
-                term.fields = fields
-        return term
+        key = cls, fields
+        if (entry := _table.terms.get(key)) and (term := entry()) is not None:
+            return term
+        term = type.__call__(cls, *fields)
+        term.fields = fields
+        return _table.add(key, term)
 
 
 class Term(metaclass=_Interned):
@@ -43,15 +72,18 @@ class Term(metaclass=_Interned):
     """How many levels there are below it."""
 
     def _adopt(self, *children: Any) -> None:
-        self.children = children
+        variables, reads_memory = self.variables, self.reads_memory
+        loops, height = self.loops, self.height
         for child in children:
-            if isinstance(child, Term):
-                if not child.variables <= self.variables:
-                    self.variables = self.variables | child.variables
-                self.reads_memory |= child.reads_memory
-                self.loops |= child.loops
-                if child.height >= self.height:
-                    self.height = child.height + 1
+            if not isinstance(child, int):
+                if not child.variables <= variables:
+                    variables = variables | child.variables if variables else child.variables
+                reads_memory = reads_memory or child.reads_memory
+                loops = loops or child.loops
+                if child.height >= height:
+                    height = child.height + 1
+        self.children, self.variables = children, variables
+        self.reads_memory, self.loops, self.height = reads_memory, loops, height
 
     def rebuild(self, children: list[Any]) -> Any:
         """Return the simplest form of this term over other children."""
@@ -96,6 +128,7 @@ def rewrite(root: T, rule: Callable[[Any, Visit], Any]) -> T:
         return result
 
     rewritten: T = visit(root)
+    done.clear()  # `visit` refers to itself, so it lives until the collector comes.
     return rewritten
 
 
@@ -107,7 +140,19 @@ def with_children(term: Term, children: Iterable[Any]) -> Any:
 def substitute(root: T, replacements: Mapping[Any, Any]) -> T:
     """Replace variables, all at once."""
     replaced = {old for old, new in replacements.items() if old is not new}
-    return rewrite(
-        root,
-        lambda term, _: term if replaced.isdisjoint(term.variables) else replacements.get(term),
-    )
+    if not isinstance(root, Term) or replaced.isdisjoint(root.variables):
+        return root
+    done = {old: replacements[old] for old in replaced}
+
+    # What `rewrite` would do, spelled out: a compile spends a fifth of its time here.
+    def visit(term: Any) -> Any:
+        if isinstance(term, int) or replaced.isdisjoint(term.variables):
+            return term
+        result = done.get(term)
+        if result is None:
+            result = done[term] = with_children(term, map(visit, term.children))
+        return result
+
+    substituted: T = visit(root)
+    done.clear()
+    return substituted

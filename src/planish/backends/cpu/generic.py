@@ -17,7 +17,7 @@ from planish.ir.terms import Term, Visit, rewrite, walk
 
 _LARGEST_KEPT = 4
 """Such sizes and strides decide how a loop is vectorised."""
-_WIDEST_PANEL = 64
+_MOST_LANES = 16
 
 
 def generalised(kernel: Kernel) -> tuple[Kernel, dict[Symbol, int]]:
@@ -35,7 +35,9 @@ def generalised(kernel: Kernel) -> tuple[Kernel, dict[Symbol, int]]:
 
     def loop(index: Index) -> Index:
         is_row = index is kernel.indices[-1] and len(kernel.indices) > 1
-        return Index(index.number, lifted(index.extent, _WIDEST_PANEL if is_row else 1))
+        if is_row and isinstance(index.extent, int) and index.extent % _MOST_LANES == 0:
+            return Index(index.number, lifted(index.extent // _MOST_LANES, 0) * _MOST_LANES)
+        return Index(index.number, lifted(index.extent, _MOST_LANES if is_row else 1))
 
     indices = {index: loop(index) for index in kernel.indices}
 

@@ -18,9 +18,9 @@ from planish.backends.cpu.cores import usable_cores
 from planish.backends.cpu.target import Target
 from planish.forks import no_fork
 
-_MOST_WORKERS = 16
+_WARM_WORKERS, _MOST_WORKERS = 2, 16
 _SWITCH_SECONDS = 1e-4
-_RECIPE = f"llvmlite {llvmlite.__version__}, recipe 1"
+_RECIPE = f"llvmlite {llvmlite.__version__}, recipe 2"
 """Part of each cache key. Change it when the worker compiles differently."""
 
 
@@ -93,9 +93,9 @@ def _object_code(key: str, source: str, target: Target) -> bytes:
 
 
 def warm_up() -> None:
-    """With no cache yet there is sure to be work, so let a worker load LLVM meanwhile."""
+    """With no cache yet there is sure to be work, so let workers load LLVM meanwhile."""
     if not _workers.idle and not (cache_folder() / "cpu").exists():
-        _workers.idle.append(_Worker())
+        _workers.idle += [_Worker() for _ in range(min(usable_cores(), _WARM_WORKERS))]
 
 
 def _completed(source: str, target: Target) -> str:

@@ -39,6 +39,8 @@ def _serve() -> None:
                 cpu, features, opt=2, reloc="pic", codemodel="small"
             )
         machine = machines[triple, cpu, features]
+        # Strength reduction takes a third of the time, and x86's addresses do not need it.
+        llvm.set_option("planish", f"-disable-lsr={int(triple.startswith('x86_64'))}")
         module = llvm.parse_assembly(source)
         module.triple, module.data_layout = triple, str(machine.target_data)
         module.verify()
