@@ -27,3 +27,7 @@ def test_weights_and_sizes_change(gpu, monkeypatch, freeze):
             x = torch.randn(batch, 3, 5, 6, device=place).to(memory_format=torch.channels_last)
             conv.weight.mul_(0.9)
             assert_same(fast(x, 1 / batch), function(x, 1 / batch), error=1e-2)
+        for _ in range(2):  # The second takes the address that the weight had at the last call.
+            conv.weight.data = conv.weight.data * 2
+        for _ in range(3):
+            assert_same(fast(x, 0.3), function(x, 0.3), error=1e-2)

@@ -267,10 +267,52 @@ def test_changed_weights_show_and_compile_nothing(freeze, monkeypatch):
     assert not compiles
 
 
-def test_frozen_modules_of_one_kind_keep_their_own_weights():
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("dynamo_holds_weights", [False, True])
+def test_same_memory_read_another_way(freeze, dynamo_holds_weights):
+    model, x = nn.Sequential(nn.Linear(4, 4)), torch.randn(3, 4)
+    with torch._dynamo.config.patch(prepare_freezing=dynamo_holds_weights):
+        for _ in range(2):
+            check(model, x, freeze=freeze)
+            model[0].weight.data = model[0].weight.data.t()
+
+
+def test_live_weights_that_move_or_have_gaps():
+    model, x = network(), torch.randn(4, 6)
+    model[3].weight.data = torch.randn(3, 16)[:, ::2]
+    for moves in (True, True, False, False, True, False):
+        if moves:
+            memory = weakref.ref(model[0].weight.untyped_storage())
+            model[0].weight.data = torch.randn(8, 6)
+            assert memory() is None
+        for layer in (model[0], model[3]):
+            layer.weight.data[1, 2] += 1
+        check(model, x)
+
+
+def test_live_weight_that_decides_structure():
+    class Stepping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.step = nn.Buffer(torch.tensor(2))
+
+        def forward(self, x):
+            step = self.step.item()
+            torch._check(step > 0)
+            return x[::step].sum(0)
+
+    model = Stepping()
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        for step in (2, 3, 2):
+            model.step.data.fill_(step)
+            check(model, torch.randn(7, 3))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_modules_of_one_kind_keep_their_own_weights(freeze):
     models, x = [network(), network()], torch.randn(4, 6)
-    for model in models * 2:
-        check(model, x, freeze=True)
+    for model in models * 2 + models[1:] * 2:
+        check(model, x, freeze=freeze)
     weight = weakref.ref(models.pop()[0].weight)
     del model
     gc.collect()

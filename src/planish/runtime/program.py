@@ -29,7 +29,7 @@ from planish.runtime.variant import Variant
 
 T = TypeVar("T")
 
-_MOST_VARIANTS = 8
+MOST_VARIANTS = 8
 _MOST_REMEMBERED_SHAPES = 256
 
 
@@ -158,10 +158,10 @@ class Program:
         # Inputs that are simply wrong should get their error without waiting for a compile.
         check_requirements(graph.requirements, sizes_of(graph.inputs, list(tensors.values())))
         variant = self._compile(graph, assumptions, self._precision)
-        if len(self._variants) >= _MOST_VARIANTS:
+        if len(self._variants) >= MOST_VARIANTS:
             self._matches.clear()
             self._shortcuts.clear()
-        self._variants = (*self._variants, variant)[-_MOST_VARIANTS:]
+        self._variants = (*self._variants, variant)[-MOST_VARIANTS:]
         return variant
 
     def _keep_wide(self, overflowed: set[str], feeds: Mapping[str, Any]) -> None:

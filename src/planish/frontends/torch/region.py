@@ -31,6 +31,11 @@ class TensorInput:
         self._is_permuted = self._order != sorted(self._order)
         shape = tuple(declared_size(traced.shape[axis]) for axis in self._order)
         self.port = Port(node.name, dtype_of(traced.dtype).numpy, shape)
+        self._dtype = traced.dtype
+
+    def admits(self, tensor: Any) -> bool:
+        is_alike = tensor.dtype == self._dtype and tensor.ndim == len(self._order)
+        return is_alike and self.port.admits(self.feed(tensor).shape)
 
     def feed(self, tensor: Any) -> Any:
         return tensor.permute(self._order) if self._is_permuted else tensor

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from planish.errors import ModelError
 from planish.ir.dtypes import Array, DType
@@ -67,6 +68,15 @@ def is_dense(tensor: Any) -> bool:
 
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
+
+
+def addresses_of(tensors: Sequence[Any]) -> list[int]:
+    return [*map(torch.Tensor.data_ptr, tensors)]
+
+
+def layout_check(tensors: Sequence[Any]) -> Callable[..., bool]:
+    """Return a quick test that its arguments have these types, devices, shapes and strides."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 class _Memory:

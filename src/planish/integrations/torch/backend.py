@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
+from torch._functorch._aot_autograd.schemas import PlainTensorMeta
 from torch.utils._pytree import tree_leaves
 
 from planish.errors import InputError
@@ -22,6 +23,7 @@ from planish.frontends.torch.decompositions import decompositions
 from planish.integrations.torch.frozen import can_freeze
 from planish.integrations.torch.options import Options, describe
 from planish.integrations.torch.partition import compile_parts
+from planish.runtime.collector import collector_paused
 
 _NEEDS_GRADIENTS = "a call that needs gradients; make it under torch.no_grad() or inference_mode()"
 
@@ -43,18 +45,31 @@ def backend(
         return lambda *_: Options.of(options)
     try:
         _refuse_gradients(graph)
-        traced: Callable[..., Any] = aot_autograd(
-            fw_compiler=_refuse_training,
-            inference_compiler=partial(_Compiled, settings),
-            decompositions=decompositions(),
-        )(graph, example_inputs)
+        with collector_paused():
+            return _traced(graph, example_inputs, settings)
     except (RestartAnalysis, SkipFrame):  # Dynamo's own control flow.
         raise
     except _NeedsGradientsError:
         return _in_pytorch(graph, settings, _NEEDS_GRADIENTS)
     except Exception as error:
         return _in_pytorch(graph, settings, f"a graph that cannot be traced ({describe(error)})")
-    return traced
+
+
+def _traced(graph: Any, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+    made: list[_Compiled] = []
+
+    def compiler(functional: Any, _example_inputs: Sequence[Any]) -> _Compiled:
+        made.append(_Compiled(functional, options))
+        return made[-1]
+
+    wrapped: Callable[..., Any] = aot_autograd(
+        fw_compiler=_refuse_training, inference_compiler=compiler, decompositions=decompositions()
+    )(graph, example_inputs)
+    # Dynamo passes no weights if it was told to hold them, as Inductor's `freezing` does.
+    held = torch._guards.TracingContext.get().params_flat or []
+    if len(made) == 1 and made[0].stands_for([*held, *example_inputs]):
+        return partial(made[0].call, *held)
+    return wrapped
 
 
 def _refuse_gradients(graph: Any) -> None:
@@ -85,30 +100,44 @@ class _Compiled:
     _boxed_call = True
     """Tells AOTAutograd to pass the arguments as one list."""
 
-    def __init__(self, options: Options, graph: Any, _example_inputs: Sequence[Any]) -> None:
+    def __init__(self, graph: Any, options: Options) -> None:
         self._graph, self._options = graph, options
-        self._frozen = _weight_places(graph) if options.freeze else []
+        self._traced = torch._guards.TracingContext.get().fw_metadata
+        self._argument_count = len(graph.graph.find_nodes(op="placeholder"))
+        self._weight_places = self._unchanged_weights()
         self._run: Callable[..., Any] | None = None
         self._lock = threading.Lock()
 
     def __call__(self, arguments: list[Any]) -> Any:
+        return self.call(*arguments)
+
+    def call(self, *arguments: Any) -> Any:
         return (self._run or self._compile(arguments))(*arguments)
 
+    def stands_for(self, arguments: Sequence[Any]) -> bool:
+        """Tell whether AOTAutograd's wrappers would only pass arguments in and results out."""
+        traced = self._traced
+        kinds = [*traced.subclass_inp_meta, *traced.subclass_fw_graph_out_meta]
+        return (
+            len(arguments) == self._argument_count
+            and all(isinstance(kind, PlainTensorMeta) for kind in kinds)
+            and traced.num_forward == traced.num_outputs_non_aliased
+            and traced.grad_enabled_mutation is None
+            and not (traced.tokens or traced.dynamic_outputs)
+            and not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
+        )
+
+    def _unchanged_weights(self) -> list[int]:
+        changes = [each.mutates_data or each.mutates_metadata for each in self._traced.input_info]
+        if len(changes) != self._argument_count:  # Subclasses were taken apart.
+            return []
+        return [place for place in self._traced.static_input_indices if not changes[place]]
+
     def _compile(self, arguments: Sequence[Any]) -> Callable[..., Any]:
-        with self._lock:
+        with self._lock, collector_paused():
             if self._run is None:
-                weights = {place: arguments[place] for place in self._frozen}
-                weights = {place: x for place, x in weights.items() if can_freeze(x)}
+                weights = {place: arguments[place] for place in self._weight_places}
+                if self._options.freeze:
+                    weights = {place: x for place, x in weights.items() if can_freeze(x)}
                 self._run = compile_parts(self._graph, weights, self._options)
             return self._run
-
-
-def _weight_places(graph: Any) -> list[int]:
-    """Return which arguments of the graph being traced are weights that it does not change."""
-    metadata = torch._guards.TracingContext.get().fw_metadata
-    changes = [each.mutates_data or each.mutates_metadata for each in metadata.input_info]
-    if len(changes) != len(
-        graph.graph.find_nodes(op="placeholder")
-    ):  # Subclasses were taken apart.
-        return []
-    return [place for place in metadata.static_input_indices if not changes[place]]

@@ -3,25 +3,45 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import torch
 
-from planish.errors import InputError
+from planish.errors import ExecutionError, InputError
 from planish.frontends.torch.region import RegionSource
+from planish.frontends.torch.tensors import addresses_of, layout_check
 from planish.runtime.program import Program
 
 _ALL: weakref.WeakSet[Frozen] = weakref.WeakSet()
 
 
+class _Stamp:
+    """What PyTorch knows of changes to weights. It does not see those that go through `.data`."""
+
+    def __init__(self, weights: Sequence[Any]) -> None:
+        self._addresses, self._have_same_layouts = addresses_of(weights), layout_check(weights)
+        self._has_version = [not x.is_inference() for x in weights]
+        self._versions = self._versions_of(weights)
+
+    def holds(self, weights: Sequence[Any]) -> bool:
+        is_in_place = addresses_of(weights) == self._addresses and self._have_same_layouts(*weights)
+        return is_in_place and self._versions_of(weights) == self._versions
+
+    def _versions_of(self, weights: Sequence[Any]) -> list[int]:
+        return [*map(attrgetter("_version"), compress(weights, self._has_version))]
+
+
 @dataclass(frozen=True)
 class _Packed:
     program: Program
-    stamp: Sequence[object]
+    stamp: _Stamp
     watchers: Sequence[object]
-    """Weak references that drop this when a weight dies, before its id can be used again."""
+    """Weak references that drop this before a weight's id or address can be used again."""
 
 
 class Frozen:
@@ -32,40 +52,53 @@ class Frozen:
         program: Program,
         weights: Sequence[Any],
         source_for: Callable[[Sequence[Any]], RegionSource],
+        is_asynchronous: bool,
     ) -> None:
         self._latest, self._source_for = program, source_for
+        self._is_asynchronous = is_asynchronous
         self._packed: dict[tuple[int, ...], _Packed] = {}
-        self._keep(program, weights, _stamp(weights))
+        self._keep(program, weights, _Stamp(weights))
         _ALL.add(self)
 
-    def program_for(self, weights: Sequence[Any]) -> Program:
-        packed, stamp = self._packed.get(tuple(map(id, weights))), _stamp(weights)
-        if packed is not None and packed.stamp == stamp:
+    def run(self, weights: Sequence[Any], feeds: dict[str, Any]) -> Mapping[str, Any]:
+        """A program changes nothing, so a GPU may start on it while its weights are checked."""
+        if self._is_asynchronous and len(self._packed) == 1:
+            guess = self._latest
+            with suppress(ExecutionError):
+                results = guess.run(feeds)
+                if self._program_for(weights) is guess:
+                    return results
+        return self._program_for(weights).run(feeds)
+
+    def _program_for(self, weights: Sequence[Any]) -> Program:
+        packed = self._packed.get(tuple(map(id, weights)))
+        if packed is not None and packed.stamp.holds(weights):
+            self._latest = packed.program
             return packed.program
-        source = self._source_for(weights)
+        stamp, source = _Stamp(weights), self._source_for(weights)
         program = self._latest = self._latest._with_weights(source, source.weights)
         self._keep(program, weights, stamp)
         return program
 
-    def _keep(self, program: Program, weights: Sequence[Any], stamp: Sequence[object]) -> None:
+    def _keep(self, program: Program, weights: Sequence[Any], stamp: _Stamp) -> None:
         key, packed = tuple(map(id, weights)), self._packed
-        watchers = [weakref.ref(x, lambda _: packed.pop(key, None)) for x in weights]
-        packed[key] = _Packed(program, stamp, watchers)
+
+        def drop(_: object) -> None:
+            if (kept := packed.get(key)) and kept.stamp is stamp:
+                packed.pop(key, None)
+
+        watched = [*weights, *(x.untyped_storage() for x in weights)]
+        packed[key] = _Packed(program, stamp, [weakref.ref(x, drop) for x in watched])
 
     def forget(self, weights: set[int] | None) -> None:
         for key in list(self._packed):
-            if key and (weights is None or not weights.isdisjoint(key)):
+            if weights is None or not weights.isdisjoint(key):
                 self._packed.pop(key, None)
 
 
 def can_freeze(weight: Any) -> bool:
     """A buffer made in inference mode may be a cache, and nothing tells when it is overwritten."""
     return isinstance(weight, torch.nn.Parameter) or not weight.is_inference()
-
-
-def _stamp(weights: Sequence[Any]) -> list[object]:
-    """Return what PyTorch knows of changes. It does not see those that go through `.data`."""
-    return [(x.data_ptr(), x.is_inference() or x._version) for x in weights]
 
 
 def refresh(model: Any = None) -> None:

@@ -13,7 +13,7 @@ from planish.backends.cpu.cores import usable_cores
 from planish.backends.device import Device, open_device
 from planish.compiler import compile_source
 from planish.errors import ExecutionError, InputError
-from planish.frontends.torch.region import RegionSource, input_for
+from planish.frontends.torch.region import RegionSource, TensorInput, input_for
 from planish.frontends.torch.tensors import (
     as_array,
     as_tensor,
@@ -23,6 +23,7 @@ from planish.frontends.torch.tensors import (
     memory_order,
 )
 from planish.integrations.torch.frozen import Frozen
+from planish.integrations.torch.live import Live
 from planish.integrations.torch.options import Options, describe
 
 
@@ -37,28 +38,42 @@ class Part:
         results: Sequence[Any],
         repeated: Collection[Any],
         device: Any,
-        frozen: Mapping[Any, Any],
+        weights: Mapping[Any, Any],
         options: Options,
     ) -> None:
         self.nodes, self.results, self.repeated = nodes, results, repeated
         self._options = options
         inside = set(nodes)
         outer = {n: None for node in nodes for n in node.all_input_nodes if n not in inside}
-        self._fed = {node: input_for(node) for node in outer if node not in frozen}
-        self._held = {node: input_for(node) for node in outer if node in frozen}
-        self.reads = self._fed | self._held
+        if not options.freeze and not any(_is_on(device, n) for n in outer if n not in weights):
+            weights = {}  # A program that is fed nothing on its GPU answers on the host.
+        self._fed = {node: input_for(node) for node in outer if node not in weights}
+        self._held = {node: TensorInput(node) for node in outer if node in weights}
+        self.reads = {**self._fed, **self._held}
         traced = [node.meta["val"] for node in results]
         self._restorers = [(each.device, _restorer(each)) for each in traced]
-        weights = [frozen[node] for node in self._held]
         target = open_like(device)
         self._stays_on_device = target.name != "cpu"
-        program = compile_source(self._source_for(weights), target)
-        self._programs = Frozen(program, weights, self._source_for)
+        self._run_program = self._compile([weights[node] for node in self._held], target, device)
         self._has_failed = False
 
-    def _source_for(self, weights: Sequence[Any]) -> RegionSource:
-        pairs = zip(self._held.values(), weights, strict=True)
-        arrays = {each.port.name: as_array(each.feed(weight)) for each, weight in pairs}
+    def _compile(
+        self, weights: Sequence[Any], target: Device, place: Any
+    ) -> Callable[[Sequence[Any], dict[str, Any]], Mapping[str, Any]]:
+        if weights and self._options.freeze:
+            program = compile_source(self._frozen_source(weights), target)
+            return Frozen(program, weights, self._frozen_source, self._stays_on_device).run
+        program = compile_source(RegionSource(self.nodes, self.reads, self.results, {}), target)
+        if weights:
+            return Live(program, [*self._held.values()], self._adopted, place).run
+        return lambda _, feeds: program.run(feeds)
+
+    def _frozen_source(self, weights: Sequence[Any]) -> RegionSource:
+        arrays = {}
+        for each, weight in zip(self._held.values(), weights, strict=True):
+            if not each.admits(weight):
+                raise InputError("a weight has changed its shape or type since it was traced")
+            arrays[each.port.name] = as_array(each.feed(weight))
         return RegionSource(self.nodes, self.reads, self.results, arrays)
 
     def as_function(self) -> Callable[..., Sequence[Any]]:
@@ -87,12 +102,12 @@ class Part:
         return results
 
     def _run(self, arguments: Sequence[Any]) -> list[Any]:
-        program = self._programs.program_for(arguments[len(self._fed) :])
         feeds = {
             each.port.name: self._adopted(each.feed(argument))
             for each, argument in zip(self._fed.values(), arguments, strict=False)
         }
-        pairs = zip(self._restorers, program.run(feeds).values(), strict=True)
+        results = self._run_program(arguments[len(feeds) :], feeds)
+        pairs = zip(self._restorers, results.values(), strict=True)
         return [
             restore((as_tensor(x) if isinstance(x, np.ndarray) else x).to(device))
             for (device, restore), x in pairs
@@ -110,6 +125,10 @@ class Part:
         graph.output([new[node] for node in self.results])
         run: Callable[..., Sequence[Any]] = torch.fx.GraphModule({}, graph).forward
         return run
+
+
+def _is_on(device: Any, node: Any) -> bool:
+    return bool(getattr(node.meta["val"], "device", None) == device)
 
 
 def _restorer(traced: Any) -> Callable[[Any], Any]:

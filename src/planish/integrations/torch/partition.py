@@ -23,10 +23,10 @@ _ON_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter", "empty_str
 
 
 def compile_parts(module: Any, weights: Mapping[int, Any], options: Options) -> Callable[..., Any]:
-    """Return the graph as a function. `weights` are the arguments to freeze, by their places."""
+    """Return the graph as a function. `weights` are some of its arguments, by their places."""
     arguments = module.graph.find_nodes(op="placeholder")
-    frozen = {arguments[at]: x for at, x in weights.items() if _has_fixed_shape(arguments[at])}
-    cutter = _Cutter(frozen, options)
+    held = {arguments[at]: x for at, x in weights.items() if _has_fixed_shape(arguments[at])}
+    cutter = _Cutter(held, options)
     calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
     runs = [(device, list(nodes)) for device, nodes in groupby(calls, cutter.device_for)]
     if not options.fallback:
@@ -64,8 +64,8 @@ def _crosses_devices(node: Any) -> bool:
 
 
 class _Cutter:
-    def __init__(self, frozen: Mapping[Any, Any], options: Options) -> None:
-        self._frozen, self._options = frozen, options
+    def __init__(self, weights: Mapping[Any, Any], options: Options) -> None:
+        self._weights, self._options = weights, options
         self._faults: dict[str, BaseException | None] = {}
         self._devices: dict[Any, Any] = {}
         self._latest: Any = None
@@ -117,7 +117,7 @@ class _Cutter:
             if not results:
                 continue
             try:
-                yield Part(nodes, results, repeated, device, self._frozen, self._options)
+                yield Part(nodes, results, repeated, device, self._weights, self._options)
             except NodeError as error:
                 self._note(error)
                 at = nodes.index(error.node)

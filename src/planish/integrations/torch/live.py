@@ -1,0 +1,77 @@
+"""Programs that read their weights on every call, from where PyTorch keeps them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from planish.frontends.torch.region import TensorInput
+from planish.frontends.torch.tensors import addresses_of, layout_check
+from planish.runtime.borrowing import BorrowingProgram
+from planish.runtime.program import Program
+
+_GPU_ALIGNMENT = 16
+
+
+class _Binding(NamedTuple):
+    addresses: list[int]
+    have_same_layouts: Callable[..., bool]
+    program: Program
+    copied: Sequence[int]
+    """The places of the weights that cannot be read where they are."""
+
+
+class Live:
+    """Weights that stay at their addresses are bound to the code, and cost a call only a check.
+
+    A binding has its own arena on a GPU. So there is one, and when layers share a graph, or weights
+    move at each call, the others are fed like any input.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        inputs: Sequence[TensorInput],
+        adopt: Callable[[Any], Any],
+        place: Any,
+    ) -> None:
+        self._program, self._inputs, self._adopt, self._place = program, inputs, adopt, place
+        self._binding: _Binding | None = None
+        self._latest: list[int] = []
+
+    def run(self, weights: Sequence[Any], feeds: dict[str, Any]) -> Mapping[str, Any]:
+        addresses, binding = addresses_of(weights), self._binding
+        previous, self._latest = self._latest, addresses
+        copied: Sequence[int]
+        if binding and addresses == binding.addresses and binding.have_same_layouts(*weights):
+            program, copied = binding.program, binding.copied
+        elif not binding or addresses == previous:
+            binding = self._binding = self._bind(weights)
+            program, copied = binding.program, binding.copied
+        else:
+            program, copied = self._program, range(len(weights))
+        for at in copied:
+            feeds[self._inputs[at].port.name] = self._adopt(self._inputs[at].feed(weights[at]))
+        return program.run(feeds)
+
+    def _bind(self, weights: Sequence[Any]) -> _Binding:
+        borrowed, copied = {}, []
+        for at, (each, weight) in enumerate(zip(self._inputs, weights, strict=True)):
+            if each.admits(weight) and self._is_readable(stored := each.feed(weight)):
+                borrowed[each.port.name] = self._adopt(_unowned(stored))
+            else:
+                copied.append(at)
+        program = BorrowingProgram(self._program, borrowed)
+        return _Binding(addresses_of(weights), layout_check(weights), program, copied)
+
+    def _is_readable(self, x: Any) -> bool:
+        is_aligned = x.is_cpu or x.data_ptr() % _GPU_ALIGNMENT == 0
+        return bool(x.device == self._place and x.is_contiguous() and x.data_ptr() and is_aligned)
+
+
+def _unowned(x: Any) -> Any:
+    """Return a tensor at the same address that does not keep an unloaded model's memory alive."""
+    memory = torch._C._construct_storage_from_data_pointer(x.data_ptr(), x.device, x.nbytes)
+    return torch.empty(0, dtype=x.dtype, device=x.device).set_(memory, 0, x.shape)
