@@ -40,6 +40,10 @@ def cost_of(x: Expr) -> int:
     return sum(map(own, walk(x, enter=lambda term: not isinstance(term, Load | dims.Symbolic))))
 
 
+def has_checks(x: Expr) -> bool:
+    return any(isinstance(term, Check) for term in walk(x, enter=lambda term: term.reads_memory))
+
+
 def replace_loads(node: C, replacement: Callable[[Load], Expr | None]) -> C:
     """Rewrite each load for which `replacement` has something; what it returns is left as is."""
 

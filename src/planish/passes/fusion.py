@@ -13,7 +13,7 @@ from itertools import combinations
 from typing import Any
 
 from planish.ir import dims, narrow
-from planish.ir.analysis import cost_of, pinned_values, weight_values
+from planish.ir.analysis import cost_of, has_checks, pinned_values, weight_values
 from planish.ir.dims import Index
 from planish.ir.expr import TRUE, Cast, Check, Expr, Fault, Load, Value, loads_in
 from planish.ir.graph import Compute, Graph, Map, Node, Scatter
@@ -113,7 +113,7 @@ class _Fuser:
                 self.after_anchor.add(node.output)
             elif reductions_in(node.body) or (full and self.statistics.issuperset(full)):
                 self.statistics.add(node.output)
-            elif _checks(node.body):
+            elif has_checks(node.body):
                 continue
             elif any(value in self.after_anchor and users[value] == 1 for value in full):
                 self.after_anchor.add(node.output)
@@ -128,7 +128,7 @@ class _Fuser:
         [source] = full
         if source in self.decoding_cost or (source.dtype.is_integer and source.dtype.bits == 8):
             cost = self.decoding_cost.get(source, 0) + cost_of(node.body)
-            is_plain = not _checks(node.body) and not any(loads_in(*x.index) for x in node.loads)
+            is_plain = not has_checks(node.body) and not any(loads_in(*x.index) for x in node.loads)
             if cost <= _MOST_COST_OF_DECODING and is_plain:
                 self.decoding_cost[node.output] = cost
 
@@ -163,7 +163,7 @@ class _Fuser:
         if value in self.expansion_cost or value in self.decoding_cost:
             return True
         is_piece = len(uses) == 1 and uses[0].load.mask is not TRUE and len(node.loads) == 1
-        if is_piece and cost_of(body) <= _ALMOST_FREE and not _checks(body):
+        if is_piece and cost_of(body) <= _ALMOST_FREE and not has_checks(body):
             return value not in self.after_anchor
         if len(uses) == 1 and uses[0].is_once:
             return uses[0].place is not _Place.staged or value not in self.after_anchor
@@ -171,7 +171,7 @@ class _Fuser:
 
     def _is_worth_recomputing(self, node: Map, uses: list[_Use]) -> bool:
         """It is if it is cheap, and reads no more than the value itself would be read."""
-        if node.output in self.after_anchor or len(_full_inputs(node)) > 1 or _checks(node.body):
+        if node.output in self.after_anchor or len(_full_inputs(node)) > 1 or has_checks(node.body):
             return False
         if len(uses) > _MOST_RECOMPUTATIONS or not all(
             u.is_once or u.place is _Place.staged for u in uses
@@ -316,10 +316,6 @@ def _full_inputs(node: Map) -> set[Value]:
     """Return the inputs that are not broadcast."""
     axes = frozenset(dims.indices_in(node.axes))
     return {load.value for load in node.loads if axes <= load.variables}
-
-
-def _checks(x: Expr) -> bool:
-    return any(isinstance(term, Check) for term in walk(x, enter=lambda term: term.reads_memory))
 
 
 def _is_gathered(index: dims.Dim) -> bool:

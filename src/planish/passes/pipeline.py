@@ -17,6 +17,7 @@ from planish.passes.precision import narrow_products
 from planish.passes.quantized_weights import keep_weights_quantized
 from planish.passes.segments import cut_segments, hoist_weights
 from planish.passes.simplify import simplify
+from planish.passes.trimming import trim_unread
 from planish.passes.variance import stabilise_variance
 
 Pass = Callable[[Graph], Graph]
@@ -32,6 +33,7 @@ def stages(
     for step in (
         simplify,
         stabilise_variance,
+        trim_unread,
         recognise_attention,
         recognise_integer_products,
         keep_weights_quantized,

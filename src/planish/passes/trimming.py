@@ -1,0 +1,85 @@
+"""Leave out the rows that nothing reads, as a classifier reads one token of the last layer.
+
+Nodes are visited last to first, so what one no longer needs is left out of those before it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+from planish.ir import dims, expr
+from planish.ir.analysis import has_checks, pinned_values, replace_loads, weight_values
+from planish.ir.dims import Dim, Index
+from planish.ir.expr import Expr, Load, Value
+from planish.ir.graph import Compute, Graph, Map, Node
+from planish.ir.terms import substitute, variables_of
+
+
+class _Span(NamedTuple):
+    start: Dim
+    length: Dim
+
+
+def trim_unread(graph: Graph) -> Graph:
+    whole = pinned_values(graph) | weight_values(graph)
+    loads: dict[Value, list[Load]] = defaultdict(list)
+    trimmed: dict[Value, tuple[Value, list[_Span]]] = {}
+    nodes: list[Node] = []
+    for node in reversed(graph.nodes):
+        if isinstance(node, Map) and node.output not in whole and loads[node.output]:
+            shape = node.output.shape
+            spans = [_read(loads[node.output], axis, size) for axis, size in enumerate(shape)]
+            if tuple(span.length for span in spans) != shape and not has_checks(node.body):
+                original, node = node.output, _part(node, spans)
+                trimmed[original] = node.output, spans
+        if isinstance(node, Compute):
+            for load in node.loads:
+                loads[load.value].append(load)
+        nodes.append(node)
+
+    def moved(load: Load) -> Expr | None:
+        if load.value not in trimmed:
+            return None
+        value, spans = trimmed[load.value]
+        index = [i - span.start for i, span in zip(load.index, spans, strict=True)]
+        return expr.load(value, index, load.mask)
+
+    return graph.with_nodes(
+        replace_loads(node, moved)
+        if isinstance(node, Compute) and not trimmed.keys().isdisjoint(node.inputs)
+        else node
+        for node in reversed(nodes)
+    )
+
+
+def _read(loads: list[Load], axis: int, size: Dim) -> _Span:
+    """Return the part of an axis to compute: all of it, unless every load reads one small part."""
+    span, *others = {_span(load.index[axis], size) for load in loads}
+    if span is None or others or 2 * dims.estimate(span.length) > dims.estimate(size):
+        return _Span(0, size)
+    if not variables_of(*span) <= variables_of(size):  # Other sizes may not be known yet.
+        return _Span(0, size)
+    # Loads that are masked, or whose loops are empty, may name elements that do not exist.
+    is_an_end = span.length == dims.minimum(size, 1) and span.start in (0, size - 1)
+    is_inside = dims.is_nonnegative(span.start) and dims.at_most(span.start + span.length, size)
+    return span if is_an_end or is_inside else _Span(0, size)
+
+
+def _span(position: Dim, size: Dim) -> _Span | None:
+    if not isinstance(position, int) and position.reads_memory:
+        return None
+    match dims.indices_in(variables_of(position)):
+        case ():
+            return _Span(position, dims.minimum(size, 1))
+        case (index,) if dims.stride_along(position, index) == 1:
+            return _Span(position - index, index.extent)
+    return None
+
+
+def _part(node: Map, spans: list[_Span]) -> Map:
+    output = replace(node.output, shape=tuple(span.length for span in spans))
+    places = zip(node.axes, dims.axes(output.shape), spans, strict=True)
+    moves = {old: new + span.start for old, new, span in places if isinstance(old, Index)}
+    return replace(node, output=output, body=substitute(node.body, moves))
