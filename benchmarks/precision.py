@@ -1,0 +1,70 @@
+"""Time each `precision=` beside float32, in turns, and print a Markdown table.
+
+    python benchmarks/precision.py MODEL... [--device D] [--threads N] [--shape NAME=SIZES]
+
+A model's inputs are the inputs.npz beside it, unless there is none or --shape is given.
+"""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+
+import planish
+from planish.frontends import read
+from planish.tools import options
+from planish.tools.feeds.generation import make_inputs
+
+PRECISIONS = [None, "float16", "bfloat16"]
+
+
+def inputs_for(path, shapes):
+    if not shapes and (stored := path.with_name("inputs.npz")).exists():
+        return dict(np.load(stored))
+    return make_inputs(read(path, None, None), dict(shapes), 1, 0)
+
+
+def race(programs, feeds, seconds):
+    """Return each program's median latency, and the median ratio of the first one's to it."""
+    turns, end = [], time.perf_counter() + seconds
+    while len(turns) < 5 or time.perf_counter() < end:
+        turns.append([])
+        for program in programs:
+            program.run(feeds)  # Brings its weights back into the cache, if they fit.
+            start = time.perf_counter()
+            program.run(feeds)
+            turns[-1].append(time.perf_counter() - start)
+    return [
+        (statistics.median(t[n] for t in turns), statistics.median(t[0] / t[n] for t in turns))
+        for n in range(len(programs))
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="+", type=Path, metavar="MODEL")
+    parser.add_argument("--shape", type=options.shape, action="append", default=[])
+    parser.add_argument("--seconds", type=float, default=5)
+    options.add_device(parser)
+    arguments = parser.parse_args()
+    print("| model | precision | ms | speed-up | weights, MiB | error |\n" + "|---" * 6 + "|")
+    for path in arguments.models:
+        feeds = inputs_for(path, arguments.shape)
+        settings = {"device": arguments.device, "threads": arguments.threads}
+        programs = [planish.compile(path, precision=each, **settings) for each in PRECISIONS]
+        results = [next(iter(program.run(feeds).values())) for program in programs]
+        times = race(programs, feeds, arguments.seconds)
+        name = path.parent.name if path.stem == "model" else path.stem
+        for precision, program, result, (seconds, speedup) in zip(
+            PRECISIONS, programs, results, times, strict=True
+        ):
+            size = sum(x.nbytes for x in program._variants[-1].weights.values()) >> 20
+            error = np.abs(result - results[0]).max() / np.abs(results[0]).max()
+            cells = f"{seconds * 1e3:.2f} | {speedup:.2f} | {size} | {error:.0e}"
+            print(f"| {name} | {precision or 'float32'} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
