@@ -47,8 +47,20 @@ def test_weights_are_rounded_and_sums_are_not(precision):
     assert np.abs(expect(rounded(W, precision)) - expect(W)).max() > 1e-3
 
 
-def test_float16_weights_take_half_the_memory():
-    [variant] = planish.compile(dense(W), precision="float16")._variants
+@each_precision
+def test_many_rows_share_a_widened_copy_of_each_block_of_weights(precision):
+    weight = noise(2100, 70, seed=1)
+    source = Built(lambda x: linear.matmul(x, x.graph.weight(weight)), x=["n", 2100])
+    program, x = source.program(precision=precision), noise(601, 2100)
+    whole = program.run({"x": x})["y0"]
+    assert_close(whole, expect(rounded(weight, precision), x), 2e-6)
+    for rows in (1, 7, 45, 170):
+        np.testing.assert_array_equal(program.run({"x": x[:rows]})["y0"], whole[:rows])
+
+
+@each_precision
+def test_weights_take_half_the_memory(precision):
+    [variant] = planish.compile(dense(W), precision=precision)._variants
     assert sum(x.nbytes for x in variant.weights.values()) == W.nbytes // 2
 
 
@@ -142,15 +154,24 @@ def test_a_rounded_result_does_not_keep_a_whole_residual_stream_wide():
     assert types_on_a_gpu(image, x=[5, 32]) == ["float16"]
 
 
-def test_exact_convolutions_and_fourier_transforms_stay_wide():
-    def exact(x):
-        return linear.conv(x, x.graph.weight(W.reshape(32, 32, 1)), [linear.Window(1)], exact=True)
-
+def test_fourier_transforms_stay_wide():
     def fourier(x):
         return spectral.stft(x, 8, None, 400, onesided=True)
 
-    assert types_on_a_gpu(exact, x=[1, 32, 9]) == ["float32"]
     assert set(types_on_a_gpu(fourier, x=[2, 800])) == {"float32"}
+
+
+def test_an_infinity_stays_in_its_windows_under_winograd():
+    filters, x = noise(32, 32, 3, 3, seed=1), noise(1, 32, 18, 18)
+    x[0, 3, 5, 5] = np.inf
+
+    def convolution(weight):
+        return Built(
+            lambda x: linear.conv(x, x.graph.weight(weight), [linear.Window(3)] * 2), x=[*x.shape]
+        )
+
+    [want] = convolution(rounded(filters, "bfloat16").astype(np.float32)).expected({"x": x})
+    assert_close(convolution(filters).program(precision="bfloat16").run({"x": x})["y0"], want, 1e-5)
 
 
 def test_attention_is_still_one_kernel():

@@ -87,8 +87,7 @@ class _Narrower:
 
     def _product(self, dot: Dot, node: Map) -> Expr:
         _, rows, columns = dot.roles(dims.indices_in(node.axes))
-        # A subclass, such as ExactDot, has numerics of its own.
-        if type(dot) is not Dot or not columns or self._is_counted(dot.left):
+        if dot.dtype is not DType.float32 or not columns or self._is_counted(dot.left):
             return dot
         if self.precision.activations and rows:
             narrow = self._narrowed(dot.left, dot.right)

@@ -35,6 +35,8 @@ def widen(b: Block, stored: Reg, dtype: DType) -> Reg:
     """Turn what memory holds into the compute type."""
     if dtype is DType.bool:
         return b.compare("ne", stored, 0)
+    if dtype is DType.bfloat16:
+        return b.convert("bitcast", b.binary("shl", b.convert("zext", stored, "i32"), 16), "float")
     return b.convert("fpext", stored, element_of(dtype.compute))
 
 

@@ -45,8 +45,9 @@ def _legal(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     if dot.dtype.is_integer:
         return integers.packed(dot, axes, operands)
     left, over = operands.readable(dot.left, dot.over, [*batch, *rows])
-    is_half = isinstance(dot.right, Load) and dot.right.value.dtype is DType.float16
-    dtype = DType.float16 if is_half and target.converts_float16 else dot.dtype
+    stored = dot.right.value.dtype if isinstance(dot.right, Load) else dot.dtype
+    stays_half = stored is DType.bfloat16 or (stored is DType.float16 and target.converts_float16)
+    dtype = stored if stays_half else dot.dtype
     tile = Tile.choose(target, dims.extent_of(columns), dtype)
     right = operands.panels(dot.right, tile, [batch, columns, over, ()])
     packed = Dot(tuple(over), left, right, dot.precision)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -10,13 +11,21 @@ from planish.backends.cpu import abi, arithmetic
 from planish.backends.cpu.integer_units import IntegerUnits
 from planish.backends.cpu.llvm import I32, I64, PTR, Block, Module, Reg, Type, Variable, constant
 from planish.backends.cpu.target import Target
-from planish.ir import dims
+from planish.ir import dims, narrow
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 
 _UNROLL = 4
 _MOST_ROWS = 8
 """Each row takes a general register for its pointer."""
+
+
+class Copy(enum.IntEnum):
+    """Widening takes the same units as multiplying, so of many tiles only the first one does it."""
+
+    unused = 0
+    written = 1
+    read = 2
 
 
 class Accumulators:
@@ -81,6 +90,11 @@ class Tile:
     def step_bytes(self) -> int:
         return self.step * self.packed.itemsize
 
+    @property
+    def widened(self) -> Tile:
+        """The tile that reads a panel of 16-bit floats once it has been copied in float32."""
+        return replace(self, packed=self.packed.compute)
+
     @staticmethod
     def for_integers(target: Target, columns: Dim) -> Tile:
         units = target.integers
@@ -107,13 +121,29 @@ def multiplier(tile: Tile) -> str:
     """Return the source of the routine that multiplies a few rows by one panel.
 
     It takes: a pointer for each tap and row; how many rows are in use; taps; depth; the panel;
-    the tile of sums; whether to add to that; and where to prefetch from, by what step.
+    the tile of sums; whether to add to that; where to prefetch from, by what step; and for a
+    panel of 16-bit floats, room for a float32 copy of it and what to do with that.
     """
     module = Module()
-    parameters = (PTR, I64, I64, I64, PTR, PTR, I64, PTR, I64)
-    with module.function(abi.KERNEL_NAME, *parameters) as (b, (table, count, *rest)):
-        heights = sorted({1, 2, 4, tile.rows})
-        _dispatch(b, count, heights, lambda block, rows: _multiply(block, tile, rows, table, *rest))
+    parameters = (PTR, I64, I64, I64, PTR, PTR, I64, PTR, I64, PTR, I64)
+    with module.function(abi.KERNEL_NAME, *parameters) as (b, arguments):
+        table, count, taps, depth, panel, *rest, copy, use = arguments
+
+        def multiply(b: Block, tile: Tile, panel: Reg) -> None:
+            def emit(block: Block, rows: int) -> None:
+                _multiply(block, tile, rows, table, taps, depth, panel, *rest)
+
+            _dispatch(b, count, sorted({1, 2, 4, tile.rows}), emit)
+
+        if tile.widened == tile:
+            multiply(b, tile, panel)
+        else:
+            with b.when(b.compare("eq", use, Copy.unused)) as block:
+                multiply(block, tile, panel)
+            with b.when(b.compare("eq", use, Copy.written)) as block:
+                _multiply(block, tile, tile.rows, table, taps, depth, panel, *rest, copy=copy)
+            with b.when(b.compare("eq", use, Copy.read)) as block:
+                multiply(block, tile.widened, copy)
     return str(module)
 
 
@@ -128,22 +158,29 @@ def _dispatch(
         _dispatch(short, count, heights[:-1], emit)
 
 
-def _multiply(b: Block, tile: Tile, rows: int, table: Reg, *arguments: Reg) -> None:
+def _multiply(
+    b: Block, tile: Tile, rows: int, table: Reg, *arguments: Reg, copy: Reg | None = None
+) -> None:
     taps, depth, panel, sums, resumes, ahead, ahead_step = arguments
     is_float = tile.packed.is_float
     scalar = Type(arithmetic.element_of(tile.packed.compute)) if is_float else I32
     vector = Type(scalar.element, tile.lanes)
-    packed = Type(arithmetic.element_of(tile.packed), tile.lanes * tile.group)
+    packed = Type(arithmetic.element_of(narrow.storage(tile.packed)), tile.lanes * tile.group)
     multiply_add = Block.fma if is_float else partial(_add_products, tile)
     total = Accumulators(b, [[constant(0, vector)] * tile.vectors] * rows)
     cells = [cell for row in total.cells for cell in row]
     places = [b.offset(sums, number * tile.lanes, scalar.element) for number in range(len(cells))]
     weights, prefetched = b.variable(panel), b.variable(ahead)
+    copied = None if copy is None else b.variable(copy)
 
     def step(b: Block, lefts: Sequence[Reg]) -> None:
         right = weights.get(b)
         starts = (b.offset(right, n * packed.lanes, packed.element) for n in range(tile.vectors))
         vectors = [arithmetic.widen(b, b.load(packed, start), tile.packed) for start in starts]
+        if copied is not None:
+            for number, widened in enumerate(vectors):
+                b.store(widened, b.offset(copied.get(b), number * tile.lanes, scalar.element))
+            copied.set(b, b.offset(copied.get(b), tile.widened.step_bytes))
         total.step(b, lambda row: b.load(scalar, lefts[row]), vectors, multiply_add)
         weights.set(b, b.offset(right, tile.step_bytes))
         b.prefetch(prefetched.get(b))

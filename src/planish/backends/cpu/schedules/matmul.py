@@ -11,15 +11,19 @@ from planish.backends.cpu.integer_units import FLOATS, LONGEST_FLOAT_SUM
 from planish.backends.cpu.schedules.panels import DEEPEST_BLOCK, PanelSchedule, Places
 from planish.backends.cpu.scope import Scope
 from planish.backends.cpu.target import Target
+from planish.backends.cpu.tiles import Copy
 from planish.backends.cpu.work import MOST_BLOCK_ROWS, ProductWork
 from planish.backends.kernel import Kernel
 from planish.ir import dims, expr
 from planish.ir.dims import Dim
+from planish.ir.dtypes import DType
+from planish.ir.expr import Expr
 from planish.ir.reductions import Dot
 from planish.ir.terms import substitute
 
 _BLOCK_BYTES = 192 << 10
 """So that a block of a panel, and the next one as it is prefetched, stay in the L2 cache."""
+_FEWEST_TILES_FOR_COPY = 5
 _MOST_TAPS = 64
 _MOST_UNROLLED_TAPS = 9
 
@@ -31,7 +35,7 @@ class Product(PanelSchedule):
         super().__init__(kernel, dot, dot.right, target)
         self.height, self.taps = dims.extent_of(self.rows), dims.extent_of(self.dot.over[:-1])
         longest = LONGEST_FLOAT_SUM if self.tile.units == FLOATS else DEEPEST_BLOCK
-        self.block_depth = deepest = min(longest, _BLOCK_BYTES // self.tile.step_bytes)
+        self.block_depth = deepest = min(longest, _BLOCK_BYTES // self.tile.widened.step_bytes)
         self.depth_blocks = dims.ceildiv(self.depth, deepest)
         if isinstance(self.depth, int) and isinstance(self.depth_blocks, int):
             self.block_depth = -(-self.depth // self.depth_blocks)
@@ -46,6 +50,7 @@ class Product(PanelSchedule):
     def emit(self, frame: KernelFrame, root: Scope) -> None:
         block_rows, by_rows, self.prefetch_step = frame.settings
         self.sums = frame.scratch(root, MOST_BLOCK_ROWS * self.tile.width, self.sum_type)
+        self.copy = root.address(frame.scratch(root, _BLOCK_BYTES, DType.uint8), 0)
         blocks = root.named(root[dims.ceildiv(self.height, block_rows)])
         each = root.named(root[blocks * self.panels])
         with frame.units(root, dims.extent_of(self.batch) * each) as (scope, unit):
@@ -75,11 +80,20 @@ class Product(PanelSchedule):
                 self._fill_table(scope, at | {self.dot.over[-1]: start}, top, rows, tap, panel)
                 sums = 0 if steps == 1 else turn * tile.rows * tile.width
                 shape, to = (rows, taps, depth), scope.address(self.sums, sums)
-                self.multiply(scope, shape, weights, to, step, turn, self.prefetch_step)
+                copy = self.copy, self._use_of_copy(count, turn)
+                self.multiply(scope, shape, weights, to, step, turn, self.prefetch_step, *copy)
                 is_last = expr.at_most(steps - 1, step)
                 with scope.when(is_last) as last, last.loop(tile.rows, 0, rows) as (row, slot):
                     place = dims.spread(row.fixed(top + slot, self.height), self.rows)
                     self.finish_row(row, at | place, panel, self.sums, sums + slot * tile.width)
+
+    def _use_of_copy(self, rows: Dim, turn: Dim) -> Expr | int:
+        if self.tile.widened == self.tile:
+            return Copy.unused.value
+        use = expr.select(expr.equal(turn, 0), Copy.written, Copy.read)
+        return expr.select(
+            expr.less(rows, _FEWEST_TILES_FOR_COPY * self.tile.rows), Copy.unused, use
+        )
 
     def _fill_table(
         self, tile: Scope, at: Places, top: Dim, rows: Dim, first_tap: Dim, panel: Dim

@@ -39,7 +39,9 @@ class PanelSchedule:
             dot, self._fill = integers.by_groups(dot, self.tile.group)
             packed = dot.right
         else:
-            self.tile = tiles.Tile.choose(target, self.width, loads_in(packed)[0].value.dtype)
+            packed = loads_in(packed)[0]
+            dtype = DType.bfloat16 if packed.value.dtype is DType.uint16 else packed.value.dtype
+            self.tile = tiles.Tile.choose(target, self.width, dtype)
         assert isinstance(packed, Load)
         self.kernel, self.dot, self.packed = kernel, dot, packed
         self.depth = dot.over[-1].extent
@@ -86,11 +88,12 @@ class PanelSchedule:
 
     def multiply(
         self, scope: Scope, shape: tuple[Dim, Dim, Dim], weights: Dim, sums: Reg, resumes: Dim,
-        turn: Dim, prefetch_step: Dim,
+        turn: Dim, prefetch_step: Dim, copy: Reg | None = None, use: Expr | int = 0,
     ) -> None:  # fmt: skip
         """Multiply the table's (rows, taps, depth) by a block of a panel.
 
         Meanwhile prefetch this tile's share of the block that follows: it is tile number `turn`.
+        `use` is a `tiles.Copy`, which says what to do with `copy`.
         """
         _, taps, depth = shape
         following = scope.address(self.packed.value, weights + taps * depth * self.tile.step)
@@ -104,6 +107,8 @@ class PanelSchedule:
             scope[resumes],
             scope.block.offset(following, scope[turn * taps * depth * prefetch_step]),
             scope[prefetch_step],
+            copy or self._padding,
+            scope[use],
         )
 
     def vectors_of(self, panel: Dim) -> tuple[Dim, Dim]:
