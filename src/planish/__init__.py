@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from planish.integrations.torch.pipelines import accelerate
     from planish.loader import load
     from planish.runtime.program import Program
+    from planish.tools.quantization.pipeline import quantize
 
 __all__ = [
     "ExecutionMode",
@@ -36,6 +37,7 @@ __all__ = [
     "compile",
     "get_available_providers",
     "load",
+    "quantize",
     "refresh",
     "register_operator",
 ]
@@ -53,6 +55,7 @@ _HOMES = {
     "Program": "planish.runtime.program",
     "compile": "planish.compiler",
     "load": "planish.loader",
+    "quantize": "planish.tools.quantization.pipeline",
 }
 
 

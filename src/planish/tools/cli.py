@@ -16,7 +16,7 @@ from planish.tools import options
 from planish.tools.engines.job import EngineError
 from planish.tools.status import Status
 
-COMMANDS = ("run", "compile", "verify", "bench", "inspect")
+COMMANDS = ("run", "compile", "verify", "bench", "inspect", "quantize")
 """Each is a module of `planish.tools.commands`."""
 
 _EPILOG = """\

@@ -30,6 +30,14 @@ def read_inputs(
     specs: Sequence[str], ports: Sequence[Port], optional: Sequence[Port] = ()
 ) -> dict[str, Any]:
     """Return a value of the right type for each of `ports`, and for the `optional` ones given."""
+    given = read_unconverted(specs, ports, optional)
+    known = (port for port in (*ports, *optional) if port.name in given)
+    return {port.name: converted(given[port.name], port) for port in known}
+
+
+def read_unconverted(
+    specs: Sequence[str], ports: Sequence[Port], optional: Sequence[Port] = ()
+) -> dict[str, Any]:
     known = {port.name: port for port in (*ports, *optional)}
     given: dict[str, Any] = {}
     for spec in specs:
@@ -38,6 +46,13 @@ def read_inputs(
             if key in given:
                 raise InputError(f"input {key!r} is given twice, the second time in {str(path)!r}")
             given[key] = value
+    return with_right_names(given, ports, optional)
+
+
+def with_right_names(
+    given: dict[str, Any], ports: Sequence[Port], optional: Sequence[Port] = ()
+) -> dict[str, Any]:
+    known = {port.name: port for port in (*ports, *optional)}
     given = {
         **{port.name: None for port in ports if port.containers[:1] == (Container.optional,)},
         **_with_sequences(given, known),
@@ -47,7 +62,7 @@ def read_inputs(
     if faults:
         takes = ", ".join(f"{port.name!r}: {describe_port(port)}" for port in ports)
         raise InputError(f"{', '.join(faults)}; the model takes {takes or 'no inputs'}")
-    return {name: converted(given[name], port) for name, port in known.items() if name in given}
+    return given
 
 
 def _split(spec: str, names: Sequence[str]) -> tuple[str | None, Path]:

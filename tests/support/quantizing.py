@@ -1,0 +1,55 @@
+"""Small models for the quantiser, and an independent judge of the files that it writes."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx.reference import ReferenceEvaluator
+from support.onnx_text import parse
+from support.peer import noise
+
+from planish.tools.quantization.draft import nodes_in
+
+MLP = """g (float[batch, 48] x) => (float[batch, 16] y) {
+    [first] a = MatMul(x, w)
+    b = Relu(a)
+    [second] y = Gemm <transB = 1> (b, v, bias)
+}"""
+
+
+def model_of(text, opset=17, **weights):
+    model = parse(text, opset)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, k) for k, x in weights.items())
+    return model
+
+
+def mlp(dtype=np.float32, opset=17, **changes):
+    weights = {"w": noise(48, 80) / 7, "v": noise(16, 80) / 7, "bias": noise(16), **changes}
+    text = MLP.replace("float", "float16") if dtype == np.float16 else MLP
+    return model_of(text, opset, **{name: x.astype(dtype) for name, x in weights.items()})
+
+
+def operators(path):
+    return Counter(node.op_type for node in nodes_in(onnx.load(path).graph))
+
+
+def weights_in(path):
+    return {x.name: onnx.numpy_helper.to_array(x) for x in onnx.load(path).graph.initializer}
+
+
+def judged(model, feeds):
+    """The first output by ONNX Runtime, or by onnx's own evaluator for the type that it lacks."""
+    model = model if isinstance(model, onnx.ModelProto) else onnx.load(model)
+    onnx.checker.check_model(model, full_check=True)
+    if any(x.data_type == x.FLOAT4E2M1 for x in model.graph.initializer):
+        return ReferenceEvaluator(model).run(None, feeds)[0]
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.x64quantprecision", "1")  # Or AVX2 saturates.
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)[0]
+
+
+def error_of(path, original, feeds):
+    got, want = (judged(model, feeds).astype(np.float64) for model in (path, original))
+    return np.linalg.norm(got - want) / np.linalg.norm(want)

@@ -1,0 +1,110 @@
+"""The many ways in which real files hold their layers."""
+
+import numpy as np
+import onnx
+import pytest
+from support.peer import noise
+from support.quantizing import error_of, judged, mlp, model_of, operators, weights_in
+
+import planish
+from planish.tools.quantization import writing
+
+DATA = {"x": noise(32, 48)}
+W = noise(48, 48) / 7
+
+
+@pytest.mark.parametrize(("to", "opset"), [("int8", 13), ("int4", 21)])
+def test_an_old_model_is_converted(out, to, opset):
+    text = """g (float[n, 48] x, float[48, 48] w, int64[3] shape) => (float[n, 6, 8] y) {
+        a = MatMul(x, w)
+        b = Clip <min = -1.0, max = 2.0> (a)
+        c = Reshape(b, shape)
+        y = Softmax <axis = 1> (c)
+    }"""
+    model = model_of(text, 8, w=W, shape=np.array([0, 6, 8]))
+    model.ir_version = 3
+    del model.opset_import[1:]
+    planish.quantize(model, out, to=to, calibration=DATA)
+    written = onnx.load(out)
+    assert [(x.domain, x.version) for x in written.opset_import] == [("", opset)]
+    assert [x.name for x in written.graph.input] == ["x"]
+    assert error_of(out, model, DATA) < 0.1
+
+
+def test_constants_functions_and_shared_weights(out):
+    text = """g (float[n, 48] x) => (float[n, 48] y) {
+        w = Constant <value = float[1] {0}> ()
+        same = Identity(w)
+        a = local.Dense(x, w)
+        b = local.Dense(a, same)
+        c = MatMul(x, w)
+        y = Add(b, c)
+    }
+    <domain: "local", opset_import: ["": 17]>
+    Dense (x, w) => (y) { p = MatMul(x, w) y = Tanh(p) }"""
+    model = model_of(text)
+    model.graph.node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(W))
+    before = model.SerializeToString()
+    planish.quantize(model, out, to="int8")
+    assert model.SerializeToString() == before
+    assert (operators(out)["MatMulInteger"], operators(out)["DynamicQuantizeLinear"]) == (3, 2)
+    assert [x.dtype for x in weights_in(out).values() if x.ndim == 2] == [np.int8]
+    assert error_of(out, model, DATA) < 0.02
+
+
+def test_layers_in_branches_and_loops_are_calibrated(out):
+    text = """g (float[n, 48] x, bool flag) => (float[n, 48] y) {
+        y = If (flag) <
+            then_branch = t () => (float[n, 48] r) {
+                count = Constant <value = int64 {3}> ()
+                r = Loop (count, "", x) <body = b (int64 i, bool c, float[n, 48] h)
+                        => (bool d, float[n, 48] next) {
+                    d = Identity(c)
+                    [looped] p = MatMul(h, w)
+                    next = Add(p, h)
+                }>
+            },
+            else_branch = e () => (float[n, 48] r) { p = Neg(x) [other] r = MatMul(p, w) }
+        >
+    }"""
+    model = model_of(text, w=W)
+    calls = [DATA | {"flag": np.array(flag)} for flag in (True, False)]
+    planish.quantize(model, out, to="int8", calibration=calls, method="minmax")
+    assert operators(out)["QuantizeLinear"] == 2
+    assert max(error_of(out, model, feeds) for feeds in calls) < 0.04
+    planish.quantize(model, out, to="int8", calibration=calls[:1])
+    assert operators(out)["QuantizeLinear"] == 1  # The branch never taken has no range.
+    assert max(error_of(out, model, feeds) for feeds in calls) < 0.04
+    report = planish.quantize(model, out, to="int8", calibration=calls, max_error=0.005)
+    assert list(report.kept) == ["looped"]
+
+
+@pytest.mark.parametrize(("to", "data"), [("int8", None), ("int8", True), ("int4", True)])
+def test_gemm_keeps_its_attributes(out, to, data):
+    text = """g (float[48, 8] x) => (float[8, 48] y) {
+        y = Gemm <transA = 1, transB = 1, alpha = 0.5, beta = -2.0> (x, w, b)
+    }"""
+    model, feeds = model_of(text, w=W, b=noise(48) / 9), {"x": noise(48, 8)}
+    planish.quantize(model, out, to=to, calibration=data and feeds)
+    assert error_of(out, model, feeds) < (0.1 if to == "int4" else 0.02)
+
+
+def test_external_data_in_and_out(out, tmp_path, monkeypatch):
+    source = tmp_path / "model.onnx"
+    onnx.save(mlp(), source, save_as_external_data=True, location="weights", size_threshold=0)
+    monkeypatch.setattr(writing, "_MOST_BYTES_INSIDE", 100)
+    report = planish.quantize(source, out, to="int4")
+    sizes = {path.name: path.stat().st_size for path in tmp_path.iterdir()}
+    assert report.bytes_before == sizes.pop("model.onnx") + sizes.pop("weights")
+    assert report.bytes_after == sizes.pop("out.onnx") + sizes.pop("out.onnx.data")
+    assert not sizes
+    assert error_of(out, mlp(), DATA) < 0.1
+
+
+def test_quantised_layers_are_not_quantised_again(out, tmp_path):
+    half = tmp_path / "half.onnx"
+    report = planish.quantize(mlp(), half, to="int4", inputs=DATA, max_error=0.06)
+    assert planish.quantize(half, out, to="int8").quantized == tuple(report.kept)
+    assert np.isfinite(judged(out, DATA)).all()
+    with pytest.raises(planish.PlanishError, match="nothing to convert to fp8"):
+        planish.quantize(out, half, to="fp8")

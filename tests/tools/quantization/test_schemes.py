@@ -1,0 +1,176 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from support.peer import noise
+from support.quantizing import error_of, judged, mlp, model_of, operators, weights_in
+
+import planish
+from planish.ir.dtypes import DType
+from planish.tools.quantization.rounding import in_blocks
+
+DATA = {"x": noise(64, 48)}
+HELD_OUT = {"x": noise(32, 48)}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    ("to", "is_calibrated", "stored", "operator", "most"),
+    [
+        ("int8", True, "int8", "QuantizeLinear", 0.03),
+        ("int8", False, "int8", "MatMulInteger", 0.02),
+        ("int4", False, "uint4", "DequantizeLinear", 0.1),
+        ("int4", True, "uint4", "DequantizeLinear", 0.1),
+        ("fp8", True, "float8_e4m3fn", "QuantizeLinear", 0.06),
+        ("fp8", False, "float8_e4m3fn", "DequantizeLinear", 0.04),
+        ("fp4", False, "float4_e2m1fn", "DequantizeLinear", 0.12),
+    ],
+)
+def test_a_scheme_writes_standard_onnx(out, dtype, to, is_calibrated, stored, operator, most):
+    model = mlp(dtype)
+    data, held_out = ({"x": each["x"].astype(dtype)} for each in (DATA, HELD_OUT))
+    calibration = data if is_calibrated else None
+    report = planish.quantize(model, out, to=to, calibration=calibration, inputs=held_out)
+    assert operators(out)[operator] == 2
+    assert {x.dtype.name for x in weights_in(out).values() if x.size > 1000} == {stored}
+    assert report.error < most
+    assert report.error == pytest.approx(error_of(out, model, held_out), rel=0.1)
+    assert report.cosine == pytest.approx(1 - report.error**2 / 2, abs=5e-4)
+    assert report.quantized == ("first", "second")
+    assert (report.bytes_before, report.bytes_after) == (model.ByteSize(), out.stat().st_size)
+
+
+def test_a_residual_network_stays_in_integers_from_end_to_end(out, tmp_path):
+    text = """g (float[n, 8, 8, 8] x) => (float[n, 5] y) {
+        a = Conv <pads = [1, 1, 1, 1]> (x, w)
+        b = BatchNormalization(a, gain, shift, mean, variance)
+        c = Relu(b)
+        d = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (c)
+        e = Conv(d, v, shift)
+        f = Add(d, e)
+        g = Relu(f)
+        h = GlobalAveragePool(g)
+        i = Flatten(h)
+        y = Gemm(i, u)
+    }"""
+    norm = {name: noise(8, seed=k) for k, name in enumerate(["gain", "shift", "mean"])}
+    v = noise(8, 8, 1, 1) / 3
+    v[0] *= 1e-12  # Its bias would overflow an int32 at this channel's own scale.
+    weights = {"w": noise(8, 8, 3, 3) / 8, "v": v, "u": noise(8, 5), "variance": noise(8) ** 2 + 1}
+    model, data = model_of(text, **weights, **norm), {"x": noise(8, 8, 8, 8)}
+    planish.quantize(model, out, to="int8", calibration=data)
+    assert error_of(out, model, data) < 0.02
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(out, options)
+    fused = operators(tmp_path / "fused.onnx")
+    assert (fused["QLinearConv"], fused["QLinearAdd"], fused["QuantizeLinear"]) == (2, 1, 1)
+    assert not fused.keys() & {"BatchNormalization", "DequantizeLinear", "Relu"}
+
+
+def test_the_methods_choose_their_ranges(out):
+    model = model_of("g (float[n, 512] x) => (float[n, 8] y) { y = MatMul(x, w) }", w=noise(512, 8))
+    x = np.random.default_rng(0).laplace(size=(1, 400, 512)).astype(np.float32)
+    x[0, 0, 0], errors, spans = 40, {}, {}
+    for method in ("minmax", "percentile", "mse"):
+        planish.quantize(model, out, to="int8", calibration={"x": x}, method=method)
+        scale, zero = (w for w in weights_in(out).values() if w.ndim == 0)
+        spans[method] = low, high = -int(zero) * scale, (255 - int(zero)) * scale
+        errors[method] = np.square(np.clip(np.rint(x / scale) * scale, low, high) - x).mean()
+    assert spans["minmax"] == pytest.approx((x.min(), 40), abs=0.15)
+    assert spans["percentile"] == pytest.approx(np.percentile(x, [0.01, 99.99]), rel=0.03)
+    assert errors["mse"] < min(errors["minmax"], errors["percentile"])
+
+
+def decoded(coded, size):
+    codes, scale, zero = (x.astype(np.float32) for x in coded)
+    scale, zero = (np.repeat(x, size, axis=0)[: len(codes)] for x in (scale, zero))
+    return (codes - zero) * scale
+
+
+def test_four_bit_scales_lose_less_than_plain_rounding():
+    w = noise(64, 300)
+    blocks = w.reshape(2, 32, 300)
+    step = np.ptp(blocks, axis=1, keepdims=True) / 15
+    zero = np.rint(-blocks.min(1, keepdims=True) / step)
+    nearest = (np.clip(np.rint(blocks / step) + zero, 0, 15) - zero) * step
+    step = np.abs(blocks).max(1, keepdims=True) / 6
+    floats = (blocks / step).astype(DType.float4_e2m1fn.numpy).astype(np.float32) * step
+    for dtype, plain in ((DType.uint4, nearest), (DType.float4_e2m1fn, floats)):
+        ours = decoded(in_blocks(w, 32, dtype, None), 32)
+        assert np.square(ours - w).sum() < 0.95 * np.square(plain - blocks).sum()
+
+
+def test_four_bit_scales_favour_the_weights_of_large_inputs(out):
+    x = noise(64, 48)
+    x[:, ::16] *= 30
+    model = model_of("g (float[n, 48] x) => (float[n, 80] y) { y = MatMul(x, w) }", w=noise(48, 80))
+    blind = planish.quantize(model, out, to="int4", inputs={"x": x})
+    assert planish.quantize(model, out, to="int4", calibration={"x": x}).error < 0.7 * blind.error
+
+
+@pytest.mark.parametrize("to", ["int8", "int4", "fp4", "fp8"])
+def test_zero_tiny_and_one_sided_channels_keep_their_values(out, to):
+    w = noise(40, 4) * np.array([0, 1e-20, 1e10, 1], np.float32)
+    w[:, 3] = 2 + w[:, 3] / 10
+    model = model_of("g (float[n, 40] x) => (float[n, 4] y) { y = MatMul(x, w) }", w=w)
+    planish.quantize(model, out, to=to, block_size=16)
+    got = judged(out, {"x": np.eye(40, dtype=np.float32)})
+    assert (np.abs(got - w) <= 0.2 * np.abs(w).max(0)).all()
+
+
+@pytest.mark.parametrize("to", ["int8", "int4", "fp8", "float16"])
+def test_tied_weights_are_stored_once(out, to):
+    text = """g (int64[n, s] ids) => (float[n, s, 512] y) {
+        rows = Gather(table, ids)
+        head = Transpose(table)
+        y = MatMul(rows, head)
+    }"""
+    model = model_of(text, table=noise(512, 32))
+    assert planish.quantize(model, out, to=to).quantized == ("rows", "y")
+    assert [x.size for x in weights_in(out).values() if x.size > 512] == [512 * 32]
+    assert error_of(out, model, {"ids": np.arange(-6, 6).reshape(2, 6)}) < 0.02
+
+
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_float16_leaves_wide_what_would_overflow(out, is_calibrated):
+    text = """g (float[n, 32] x) => (float[n, 32] y) {
+        small = MatMul(x, w)
+        huge = MatMul(small, gain)
+        stream = Add(huge, x)
+        normal = LayerNormalization(stream, ones)
+        scores = MatMul(normal, w)
+        masked = Add(scores, mask)
+        y = Softmax(masked)
+    }"""
+    mask = np.where(np.arange(32) % 2, np.finfo(np.float32).min, 0).astype(np.float32)
+    ones, data = np.ones(32, np.float32), {"x": noise(8, 32)}
+    model = model_of(text, w=noise(32, 32) / 6, gain=noise(32, 32) * 1e4, mask=mask, ones=ones)
+    planish.quantize(model, out, to="float16", calibration=data if is_calibrated else None)
+    assert error_of(out, model, data) < 2e-3
+    assert {x.dtype.name for x in weights_in(out).values() if x.ndim == 2} == {"float16"}
+    graph = onnx.shape_inference.infer_shapes(onnx.load(out)).graph
+    assert (graph.input, graph.output) == (model.graph.input, model.graph.output)
+    types = {x.name: x.type.tensor_type.elem_type for x in graph.value_info}
+    products = [types[node.output[0]] for node in graph.node if node.op_type == "MatMul"]
+    assert products == [onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16]
+
+
+@pytest.mark.parametrize(("to", "budget"), [("int8", 0.03), ("int4", 0.14)])
+def test_a_budget_keeps_just_the_sensitive_layer(out, to, budget):
+    text = """g (float[n, 32] x) => (float[n, 32] y) {
+        a = MatMul(x, w)
+        offset = Add(a, outlier)
+        [fragile] b = MatMul(offset, v)
+        c = Sub(b, its_effect)
+        y = MatMul(c, w)
+    }"""
+    w, v = (np.linalg.qr(noise(32, 32, seed=seed))[0] for seed in (1, 2))
+    outlier = np.where(np.arange(32) % 4, 0, 300).astype(np.float32)
+    model = model_of(text, w=w, v=v, outlier=outlier, its_effect=outlier @ v)
+    data, held_out = {"x": noise(64, 32)}, {"x": noise(32, 32)}
+    report = planish.quantize(model, out, to=to, calibration=data, max_error=budget)
+    assert list(report.kept) == ["fragile"] and report.kept["fragile"] > 0.3
+    assert report.quantized == ("a", "y")
+    assert max(report.error, error_of(out, model, held_out)) <= budget
