@@ -29,9 +29,10 @@ def read(
         source: Source = reader.read(Path(os.fsdecode(model)).absolute(), shapes or {}, outputs)
         return source
     if any(kind.__module__.startswith("torch.") for kind in type(model).__mro__):
+        from planish.frontends.torch.exported import Exported
         from planish.frontends.torch.source import ExportedSource
 
-        return ExportedSource(model, shapes or {}, outputs)
+        return ExportedSource(Exported.of(model, outputs), shapes or {})
     from planish.frontends.onnx.source import OnnxSource
 
     return OnnxSource(model, shapes or {}, outputs)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from planish.errors import ModelError
 from planish.ir.assumptions import Assumptions
 from planish.ir.graph import Graph
 from planish.ir.precision import Precision
@@ -18,6 +19,7 @@ _READERS = {
     "onnx": "planish.frontends.onnx.source",
     "tensorflow": "planish.frontends.tensorflow.source",
     "mxnet": "planish.frontends.mxnet.source",
+    "torch": "planish.frontends.torch.source",
 }
 """By the front end's name in a file, the module whose `restore` makes a source of its model."""
 
@@ -36,7 +38,13 @@ class SavedSource:
         front_end, model = self.describe()
         if front_end not in _READERS:
             raise too_new(f"a model of the kind {front_end!r}")
-        source: Source = importlib.import_module(_READERS[front_end]).restore(model)
+        try:
+            reader = importlib.import_module(_READERS[front_end])
+        except ModuleNotFoundError as error:
+            raise ModelError(
+                f"{self._file.name!r} must be compiled again, which needs the package {error.name}"
+            ) from None
+        source: Source = reader.restore(model)
         return source
 
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Assumptions]:

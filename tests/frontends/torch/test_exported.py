@@ -1,5 +1,8 @@
 """planish.compile on what torch.export makes."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -35,9 +38,10 @@ def test_file_with_dynamic_sizes(tmp_path):
         program.run({"input": np.zeros((9, 3, 8, 8), np.float32)})
 
 
-def test_transformer():
+def test_transformer(tmp_path):
     model, inputs = models.bert()
-    program = planish.compile(export(model.eval(), (), inputs))
+    planish.compile(export(model.eval(), (), inputs)).save(tmp_path / "bert.planish")
+    program = planish.compile(tmp_path / "bert.planish")
     results = program.run({name: x.numpy() for name, x in inputs.items()})
     for actual, expected in zip(results.values(), model(**inputs).values(), strict=True):
         np.testing.assert_allclose(actual, expected.detach(), atol=1e-5)
@@ -80,6 +84,54 @@ def test_verify_against_eager_mode(tmp_path):
     assert main(["verify", str(tmp_path / "model.pt2"), "--against", "torch"]) == 0
 
 
-def test_saving_is_refused(tmp_path):
-    with pytest.raises(planish.PlanishError, match="cannot be saved"):
-        planish.compile(export(nn.ReLU(), (torch.ones(2),))).save(tmp_path / "model.planish")
+def test_saved_graph_is_compiled_again(tmp_path):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(3, 4).bfloat16()
+
+        def forward(self, x, y, count):
+            y.add_(1)
+            z = self.layer(x.bfloat16()).float().masked_fill(y > 2, -torch.inf)
+            return z.max(1).values, None, y.nonzero() + count, torch.arange(x.shape[0] // 2 + 1)
+
+    model, rows = Model(), Dim("rows", min=3, max=8)
+    sizes = [{0: rows}, {0: rows}, Dim.DYNAMIC]
+    exported = export(model, (torch.ones(4, 3), torch.ones(4, 4), 3), dynamic_shapes=sizes)
+    first = planish.compile(exported)
+    first.save(tmp_path / "model.planish")
+    assert __file__.encode() not in (tmp_path / "model.planish").read_bytes()
+    again = planish.compile(tmp_path / "model.planish")
+    assert (again.inputs, again.outputs) == (first.inputs, first.outputs)
+    x, y = torch.randn(7, 3), torch.randint(-1, 3, (7, 4)).float()
+    results = again.run({"x": x, "y": y, "count": np.array(5)})
+    expected = [each for each in model(x, y, 5) if each is not None]
+    for actual, wanted in zip(results.values(), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted.detach(), atol=2e-2)
+    with pytest.raises(planish.PlanishError, match="at least 3"):
+        again.run({"x": x[:2], "y": y[:2], "count": np.array(5)})
+
+
+WITHOUT_PYTORCH = """
+import sys, numpy, planish
+sys.modules["torch"] = None
+[result] = planish.load(sys.argv[1]).run({"input": numpy.ones((1, 3), "f")}).values()
+print(*result.flat)
+try:
+    planish.compile(sys.argv[1])
+except planish.PlanishError as error:
+    print(error)
+"""
+
+
+def test_saved_program_runs_without_pytorch(tmp_path):
+    model, path = nn.Linear(3, 2), tmp_path / "model.planish"
+    exported = export(model, (torch.ones(4, 3),), dynamic_shapes=[{0: Dim.DYNAMIC}])
+    planish.compile(exported, shapes={"input": (1, 3)}).save(path)
+    command = [sys.executable, "-c", WITHOUT_PYTORCH, path]
+    numbers, refusal = subprocess.check_output(command, text=True).splitlines()
+    expected = model(torch.ones(3)).detach()
+    np.testing.assert_allclose([*map(float, numbers.split())], expected, atol=1e-6)
+    assert "needs the package torch" in refusal
+    with pytest.raises(planish.PlanishError, match=r"expected \[1, 3\]"):
+        planish.compile(path).run({"input": torch.ones(4, 3)})

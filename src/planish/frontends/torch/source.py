@@ -6,18 +6,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch.export.graph_signature import OutputKind
 
-from planish.errors import InputError, ModelError
-from planish.frontends.torch.decompositions import decompositions
+from planish.errors import ModelError
+from planish.frontends.torch import saved
+from planish.frontends.torch.exported import Exported, load
 from planish.frontends.torch.reader import NodeError, check_node, read_nodes
 from planish.frontends.torch.registry import Call
-from planish.frontends.torch.tensors import as_array, check_tensor, declared_size, dtype_of
+from planish.frontends.torch.tensors import check_tensor, declared_size, dtype_of
 from planish.ir import expr
 from planish.ir.assumptions import Assumptions
-from planish.ir.dtypes import Array, DType
+from planish.ir.dtypes import DType
 from planish.ir.graph import Graph
 from planish.ir.signature import Port
 from planish.ops.builder import Builder, Tensor
@@ -30,21 +29,17 @@ _LEAST_TRACED_SIZE = 2
 
 
 class ExportedSource:
-    def __init__(
-        self, model: Any, shapes: Mapping[str, Sequence[int]], outputs: Sequence[str] | None
-    ) -> None:
-        program = _functional(model)
-        self._nodes = [node for node in program.graph.nodes if node.op == "call_function"]
+    def __init__(self, model: Exported, shapes: Mapping[str, Sequence[int]]) -> None:
+        self._model, graph = model, model.module.graph
+        self._nodes = [node for node in graph.nodes if node.op == "call_function"]
         _check_support(self._nodes)
-        self._ranges = {str(size): limits for size, limits in program.range_constraints.items()}
-        held, given = held_values(program), program.graph.find_nodes(op="placeholder")
-        self._weights = {
-            node: _copy(held[node.name]) for node in given if node.name in held and node.users
-        }
-        self._fed = [node for node in given if node.name not in held and _is_variable(node)]
-        returned = _returned(program)
-        self._results = {name: returned[at] for name, at in output_places(model, outputs).items()}
+        given = {node.name: node for node in graph.find_nodes(op="placeholder")}
+        self._weights = {given[name]: array for name, array in model.weights.items()}
+        self._fed = [given[name] for name in model.inputs]
+        returned = graph.output_node().args[0]
+        self._results = {name: returned[at] for name, at in model.outputs.items()}
         self.inputs = pin_shapes([_port(node.name, node) for node in self._fed], shapes)
+        self._pinned = [(port.name, port.shape) for port in self.inputs if port.name in shapes]
         self.overridable: tuple[Port, ...] = ()
         self.outputs = tuple(_port(name, node) for name, node in self._results.items())
 
@@ -62,6 +57,9 @@ class ExportedSource:
         if example is None:
             self.outputs = describe_outputs(self.outputs, finished, self.inputs)
         return finished, graph.assumptions
+
+    def describe(self) -> tuple[str, Any]:
+        return "torch", saved.store(self._model) | {"shapes": self._pinned}
 
     def _read_input(self, node: Any, fed: Tensor) -> Any:
         if isinstance(node.meta["val"], torch.Tensor):
@@ -82,53 +80,21 @@ class ExportedSource:
                 message = f"input {node.name!r} has a size of {{}}, but was exported for"
                 same = first.setdefault(name, dim)
                 graph.require(expr.equal(dim, same), message + " that of another, {}", dim, same)
-                if (limits := self._ranges.get(name)) is None:
-                    continue
-                if limits.lower > _LEAST_TRACED_SIZE:
-                    low = int(limits.lower)
+                low, high = self._model.ranges.get(name, (None, None))
+                if low is not None and low > _LEAST_TRACED_SIZE:
                     graph.require(expr.at_most(low, dim), f"{message} at least {low}", dim)
-                if limits.upper < np.iinfo(np.int64).max:
-                    high = int(limits.upper)
+                if high is not None:
                     graph.require(expr.at_most(dim, high), f"{message} at most {high}", dim)
 
 
 def read(
     path: Path, shapes: Mapping[str, Sequence[int]], outputs: Sequence[str] | None
 ) -> ExportedSource:
-    return ExportedSource(load(path), shapes, outputs)
+    return ExportedSource(Exported.of(load(path), outputs), shapes)
 
 
-def load(path: str | Path) -> Any:
-    try:
-        with open(path, "rb") as file:
-            return torch.export.load(file)
-    except Exception as error:
-        raise ModelError(f"cannot read {path} as an exported program: {error}") from None
-
-
-def _functional(program: Any) -> Any:
-    if not isinstance(program, torch.export.ExportedProgram):
-        raise InputError(
-            f"cannot compile a {type(program).__name__}: give planish.compile the result of"
-            " torch.export.export, or use torch.compile(module, backend='planish')"
-        )
-    try:
-        program = program.run_decompositions(dict(decompositions()))
-    except Exception as error:
-        raise ModelError(f"PyTorch cannot make the program functional: {error}") from error
-    for spec in program.graph_signature.output_specs:
-        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
-            raise ModelError(
-                f"the model changes {spec.target!r} as it runs, but a program keeps no state:"
-                " export it in eval mode, or use torch.compile(module, backend='planish')"
-            )
-    return program
-
-
-def _copy(weight: Any) -> Array:
-    if weight.is_meta:
-        raise ModelError("the model's weights are on the meta device, so they have no values")
-    return as_array(weight.detach().clone())
+def restore(described: Any) -> ExportedSource:
+    return ExportedSource(saved.restore(described), dict(described["shapes"]))
 
 
 def _check_support(nodes: Sequence[Any]) -> None:
@@ -140,38 +106,6 @@ def _check_support(nodes: Sequence[Any]) -> None:
             faults[str(error)] = None
     if faults:
         raise ModelError("; ".join(faults))
-
-
-def held_values(program: Any) -> dict[str, Any]:
-    """Return the parameters, buffers and constants, by the names of their placeholders."""
-    held = {**program.state_dict, **program.constants}
-    specs = program.graph_signature.input_specs
-    return {spec.arg.name: held[spec.target] for spec in specs if spec.target is not None}
-
-
-def _returned(program: Any) -> list[Any]:
-    pairs = zip(
-        program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True
-    )
-    return [node for spec, node in pairs if spec.kind is OutputKind.USER_OUTPUT]
-
-
-def output_places(program: Any, wanted: Sequence[str] | None) -> dict[str, int]:
-    """Return by name where each output is among the model's results. Constants are left out."""
-    places: dict[str, int] = {}
-    for place, node in enumerate(_returned(program)):
-        if isinstance(node, torch.fx.Node) and _is_variable(node):
-            places[f"{node.name}_{place}" if node.name in places else node.name] = place
-    if not places:
-        raise ModelError("the model has no outputs")
-    if wanted is not None and not places.keys() >= set(wanted):
-        raise InputError(f"outputs must be some of {list(places)}, not {wanted!r}")
-    return {name: places[name] for name in wanted or places}
-
-
-def _is_variable(node: Any) -> bool:
-    kinds = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-    return isinstance(node.meta.get("val"), kinds)
 
 
 def _dtype(node: Any) -> DType:

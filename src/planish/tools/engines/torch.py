@@ -13,7 +13,7 @@ def open_torch(job: Job) -> Session:
         raise EngineError("it runs only .pt2 files")
     import torch
 
-    from planish.frontends.torch.source import held_values, load, output_places
+    from planish.frontends.torch.exported import held_values, load, output_places
     from planish.frontends.torch.tensors import as_array, as_tensor
 
     if job.threads:

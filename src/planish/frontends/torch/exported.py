@@ -1,0 +1,115 @@
+"""What planish keeps of a `torch.export.ExportedProgram`, or of a .pt2 file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export.graph_signature import OutputKind
+
+from planish.errors import InputError, ModelError
+from planish.frontends.torch.decompositions import decompositions
+from planish.frontends.torch.tensors import as_array
+from planish.ir.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Exported:
+    module: Any
+    """A graph of functional ATen operators."""
+    weights: Mapping[str, Array]
+    """By the names of their placeholders."""
+    inputs: Sequence[str]
+    outputs: Mapping[str, int]
+    """Where each is among the graph's results."""
+    ranges: Mapping[str, Sequence[int | None]]
+    """The least and the greatest value of each dynamic size, where it has one."""
+
+    @staticmethod
+    def of(model: Any, outputs: Sequence[str] | None) -> Exported:
+        program = _functional(model)
+        held, given = held_values(program), program.graph.find_nodes(op="placeholder")
+        returned = _returned(program)
+        return Exported(
+            module=program.graph_module,
+            weights={n.name: _copy(held[n.name]) for n in given if n.name in held and n.users},
+            inputs=[node.name for node in given if node.name not in held and _is_variable(node)],
+            outputs={name: returned[at] for name, at in output_places(model, outputs).items()},
+            ranges={
+                str(size): (_bound(limits.lower), _bound(limits.upper))
+                for size, limits in program.range_constraints.items()
+            },
+        )
+
+
+def _bound(limit: Any) -> int | None:
+    return int(limit) if -np.iinfo(np.int64).max < limit < np.iinfo(np.int64).max else None
+
+
+def load(path: str | Path) -> Any:
+    try:
+        with open(path, "rb") as file:
+            return torch.export.load(file)
+    except Exception as error:
+        raise ModelError(f"cannot read {path} as an exported program: {error}") from None
+
+
+def _functional(program: Any) -> Any:
+    if not isinstance(program, torch.export.ExportedProgram):
+        raise InputError(
+            f"cannot compile a {type(program).__name__}: give planish.compile the result of"
+            " torch.export.export, or use torch.compile(module, backend='planish')"
+        )
+    try:
+        program = program.run_decompositions(dict(decompositions()))
+    except Exception as error:
+        raise ModelError(f"PyTorch cannot make the program functional: {error}") from error
+    for spec in program.graph_signature.output_specs:
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
+            raise ModelError(
+                f"the model changes {spec.target!r} as it runs, but a program keeps no state:"
+                " export it in eval mode, or use torch.compile(module, backend='planish')"
+            )
+    return program
+
+
+def _copy(weight: Any) -> Array:
+    if weight.is_meta:
+        raise ModelError("the model's weights are on the meta device, so they have no values")
+    return as_array(weight.detach().clone())
+
+
+def held_values(program: Any) -> dict[str, Any]:
+    """Return the parameters, buffers and constants, by the names of their placeholders."""
+    held = {**program.state_dict, **program.constants}
+    specs = program.graph_signature.input_specs
+    return {spec.arg.name: held[spec.target] for spec in specs if spec.target is not None}
+
+
+def _returned(program: Any) -> list[int]:
+    """Return where the model's own results are among the graph's."""
+    specs = program.graph_signature.output_specs
+    return [place for place, spec in enumerate(specs) if spec.kind is OutputKind.USER_OUTPUT]
+
+
+def output_places(program: Any, wanted: Sequence[str] | None) -> dict[str, int]:
+    """Return by name where each output is among the model's results. Constants are left out."""
+    places: dict[str, int] = {}
+    results = program.graph.output_node().args[0]
+    for place, node in enumerate(results[at] for at in _returned(program)):
+        if isinstance(node, torch.fx.Node) and _is_variable(node):
+            places[f"{node.name}_{place}" if node.name in places else node.name] = place
+    if not places:
+        raise ModelError("the model has no outputs")
+    if wanted is not None and not places.keys() >= set(wanted):
+        raise InputError(f"outputs must be some of {list(places)}, not {wanted!r}")
+    return {name: places[name] for name in wanted or places}
+
+
+def _is_variable(node: Any) -> bool:
+    kinds = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+    return isinstance(node.meta.get("val"), kinds)
