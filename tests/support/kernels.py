@@ -74,7 +74,7 @@ MODELS = {
         Built(lambda x, w: [dense(x, 83), linear.matmul(x, w)], x=["n", 803], w=[803, 35]),
         [{"n": 1}, {"n": 45}],
     ),
-    "attention": (Built(causal_attention, q=_HEADS, k=_HEADS, v=_HEADS), [{"n": 5}, {"n": 150}]),
+    "attention": (Built(causal_attention, q=_HEADS, k=_HEADS, v=_HEADS), [{"n": 3}, {"n": 150}]),
     "norms": (Built(norms, x=[2, 12, "n", 37]), [{"n": 1}, {"n": 9}]),
     "grouped convolutions": (
         Built(grouped_convolutions, x=[2, 24, "n", 11], w=[15, 8, 3, 3]),

@@ -3,7 +3,22 @@
 import ml_dtypes
 import numpy as np
 from onnx import helper
+from support.built import assert_close, before_a_guard_page
 from support.onnx_models import attributes, make_model, noise
+from support.onnx_text import evaluated, read
+
+from planish.compiler import compile_source
+
+
+def check(made, device, *row_counts):
+    """Compare with the evaluator, which dequantises as the model says."""
+    program = compile_source(read(made), device)
+    [port] = program.inputs
+    for rows in row_counts:
+        x = before_a_guard_page(noise(rows, port.shape[1], dtype=port.dtype))
+        tolerance = 2e-6 if port.dtype == np.float32 else 2e-3
+        assert_close(program.run({"x": x})["y"], *evaluated(read(made), x=x), tolerance)
+    return program
 
 
 def codes(dtype, *shape):
@@ -86,6 +101,7 @@ PRODUCTS = {
     "MatMulNBits of 2 bits": (n_bits(2, 100, 33, 32, "packed"), 2, 32),
     "MatMulNBits of 8 bits": (n_bits(8, 64, 33, 16, "float"), 8, 16),
     "MatMulNBits with groups": (n_bits(4, 96, 40, 32, "packed", groups=True), 4, 1),
+    "MatMulNBits in float16": (n_bits(4, 64, 20, 32, "float", dtype=np.float16), 4, 32),
     "NF4": (bnb4(1, 128, 40, 64), 4, 64),
     "FP4 in blocks that span columns": (bnb4(0, 48, 20, 64), 4, 16),
 }

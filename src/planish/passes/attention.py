@@ -43,7 +43,7 @@ class _AttentionMatcher(Matcher):
         attend = Attend((key,), score, node.body.right, node.body.precision, cleaned is not None)
         axes = dims.indices_in(node.axes)
         columns = (attend.value.variables - score.variables).intersection(axes)
-        if not (attend.roles(axes).rows and all(map(fits_a_head, (columns, attend.product.over)))):
+        if not all(map(fits_a_head, (columns, attend.product.over))):
             return node
         for weight in (cleaned, node.body.left):
             if isinstance(weight, expr.Load):

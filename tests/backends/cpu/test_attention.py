@@ -20,7 +20,7 @@ def masked_attention(depth=16, width=16, zero_nan=False):
 
 @pytest.mark.parametrize(("depth", "width"), [(8, 8), (64, 64), (5, 43), (200, 3)])
 def test_awkward_lengths(depth, width):
-    lengths = [(1, 1), (7, 65), (33, 8), (300, 197), (5, 0), (0, 5)]
+    lengths = [(1, 1), (7, 65), (33, 8), (300, 197), (5, 0), (0, 5), (1, 1100), (4, 17), (2, 0)]
     masked_attention(depth, width).check(*({"b": 2, "m": m, "n": n} for m, n in lengths))
 
 
@@ -61,3 +61,22 @@ def test_large_scores_do_not_overflow():
     feeds = source.feeds(b=1, m=40, n=300)
     feeds["q"] *= 4096
     source.check(feeds)
+
+
+@pytest.mark.parametrize("fill", [LOWEST, -np.inf])
+@pytest.mark.parametrize("zero_nan", [False, True])
+def test_a_few_queries_with_masks_and_poison(fill, zero_nan):
+    source = masked_attention(zero_nan=zero_nan)
+    feeds = source.feeds(b=6, m=2, n=700)
+    feeds["mask"][0, 0, 0] = feeds["mask"][1:, ..., :600] = feeds["mask"][5] = fill
+    feeds["q"][1] *= 4096
+    feeds["k"][2, 9, 1, 3] = feeds["v"][3, 9, 1, 3] = np.nan
+    feeds["v"][4:, 9, 1, 3] = np.inf
+    source.check(feeds)
+
+
+@pytest.mark.parametrize("width", [1, 16])
+def test_one_fixed_query_is_one_kernel(width):
+    source = Built(attention, q=[1, 1, 2, 16], k=[1, "n", 2, 16], v=[1, "n", 2, width])
+    assert len(source.kernels()) == 1
+    source.check({"n": 37})

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import quantised
+from support import quantised, quantized_weights
 from support.aarch64 import EmulatedDevice, Emulator
 from support.built import Built
 from support.kernels import MODELS, dense
@@ -37,6 +37,11 @@ def device(request):
 def test_integer_products_are_exact(device, name):
     source, calls = quantised.MODELS[name]
     source.check(*calls, device=device, tolerance=0)
+
+
+@pytest.mark.parametrize("name", ["int4", "uint4 with a short last block", "fp4", "NF4"])
+def test_quantised_weights(device, name):
+    quantized_weights.check(quantized_weights.PRODUCTS[name][0], device, 2, 19)
 
 
 @pytest.mark.parametrize("name", MODELS)

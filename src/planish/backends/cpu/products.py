@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from planish.backends.cpu import integers, winograd
+from planish.backends.cpu import integers, narrow_weights, winograd
 from planish.backends.cpu.operands import Operands
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.tiles import Tile
@@ -44,6 +44,8 @@ def _legal(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
         return dot.spelled_out() if dot.dtype.is_float else integers.unpacked(dot, axes, stager)
     if dot.dtype.is_integer:
         return integers.packed(dot, axes, operands)
+    if is_weight and (unpacking := narrow_weights.packed(dot, axes, operands)) is not None:
+        return unpacking
     left, over = operands.readable(dot.left, dot.over, [*batch, *rows])
     stored = dot.right.value.dtype if isinstance(dot.right, Load) else dot.dtype
     stays_half = stored is DType.bfloat16 or (stored is DType.float16 and target.converts_float16)

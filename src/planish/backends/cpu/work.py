@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -38,7 +38,7 @@ class Partition(NamedTuple):
         return Partition(units, even, settings)
 
 
-class Work(Protocol):
+class Work(Hashable, Protocol):
     def partition(self, size: Size, threads: int) -> Partition: ...
 
 
@@ -53,6 +53,21 @@ class PlainWork:
 
     def partition(self, size: Size, threads: int) -> Partition:
         return Partition.of(size(self.units), size(self.cycles), threads)
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """The work of one of a kernel's two schedules: that for at most `few` rows, or the other."""
+
+    work: Work
+    rows: Dim
+    few: int
+    is_for_few: bool
+
+    def partition(self, size: Size, threads: int) -> Partition:
+        whole = self.work.partition(size, threads)
+        is_chosen = (size(self.rows) <= self.few) == self.is_for_few
+        return whole if is_chosen else Partition(0, 0, whole.settings)
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
 from planish.backends.cpu.frame import Generated
-from planish.backends.cpu.schedules import attention, matmul, rows, sequential, windows, winograd
+from planish.backends.cpu.narrow_weights import UnpackingDot
+from planish.backends.cpu.schedules import (
+    attention,
+    decoding,
+    matmul,
+    rows,
+    sequential,
+    unpacking,
+    windows,
+    winograd,
+)
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.winograd import WinogradDot
+from planish.backends.cpu.work import Alternative
 from planish.backends.kernel import Kernel
+from planish.ir import dims
 from planish.ir.reductions import Attend, Dot, anchor_of
+
+
+def alternatives(kernel: Kernel, target: Target) -> list[Generated]:
+    """Return a kernel's schedules: two, where a few rows need their own. A call runs one."""
+    anchor = anchor_of(kernel.body) if kernel.kind == "map" else None
+    for_few: Callable[[], Generated]
+    if isinstance(anchor, Attend):
+        few, for_few = decoding.MOST_QUERIES, partial(decoding.generate, kernel, anchor, target)
+    elif isinstance(anchor, UnpackingDot):
+        few, for_few = unpacking.MOST_DIRECT_ROWS, partial(unpacking.direct, kernel, anchor, target)
+    else:
+        return [generate(kernel, target)]
+    count = dims.extent_of(anchor.roles(kernel.indices).rows)
+    if isinstance(count, int):
+        return [for_few() if count <= few else generate(kernel, target)]
+    both = {True: for_few(), False: generate(kernel, target)}
+    return [replace(x, work=Alternative(x.work, count, few, is_few)) for is_few, x in both.items()]
 
 
 def generate(kernel: Kernel, target: Target) -> Generated:
@@ -18,6 +51,8 @@ def generate(kernel: Kernel, target: Target) -> Generated:
         return attention.Attention(kernel, anchor, target).generate()
     if isinstance(anchor, WinogradDot):
         return winograd.Winograd(kernel, anchor, target).generate()
+    if isinstance(anchor, UnpackingDot):
+        return unpacking.UnpackedPanels(kernel, anchor, target).generate()
     if isinstance(anchor, Dot):
         return matmul.Product(kernel, anchor, target).generate()
     if (window := windows.window_of(kernel, target)) is not None:
