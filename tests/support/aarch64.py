@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from planish.backends.cpu import abi, threads
+from planish.backends.cpu import abi, rooms, threads
 from planish.backends.cpu.abi import Base, Entry
 from planish.backends.cpu.device import CpuDevice
-from planish.backends.cpu.segment import lay_out
+from planish.backends.cpu.entries import Entries
 from planish.errors import ExecutionError
 from planish.ir import dims
 
@@ -73,7 +73,9 @@ class Emulator:
         def locate(routine):
             return numbers.setdefault(routine, len(numbers) + 1)
 
-        tables = [image.add(x) for x in (lay_out(code, places, sizes, locate), bases, pool)]
+        sizes = rooms.when_copied(plan.caches, sizes)
+        entries = Entries(plan, code.threads, places, locate, sizes).for_sizes(sizes)
+        tables = [image.add(x) for x in (entries, bases, pool)]
         head = [locate(plan.runner), locate(plan.worker), len(plan.steps), *tables]
         image.data[: 8 * _HEAD_WORDS] = np.int64([*head, tables[-1] + 8 * seat]).tobytes()
         cpu = "neoverse-n1" if plan.target.has("dotprod") else "cortex-a53"

@@ -15,7 +15,7 @@ from planish.ir import dims, expr, narrow
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Cast, Expr, Load, Position, Value
-from planish.ir.graph import Compute, Scan, Scatter, Sort
+from planish.ir.graph import Append, Compute, Scan, Scatter, Sort
 from planish.ir.reductions import Reduce, Reduction, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of, walk
@@ -68,6 +68,8 @@ def launches(node: Compute) -> list[Launch]:
     if isinstance(node, Scatter):
         target = Load(node.output, node.target, node.mask)
         updates = Kernel("scatter", node.over, target, node.update, op=node.op, stored=dtype)
+        if isinstance(node, Append):
+            updates = Kernel("map", node.over, target, node.update)
         return [_lower(node, whole), _lower(node, updates)]
     return [_lower(node, whole)]
 

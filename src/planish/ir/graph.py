@@ -140,6 +140,16 @@ class Scatter(Compute):
 
 
 @dataclass(frozen=True, eq=False)
+class Append(Scatter):
+    """A scatter that writes rows along `axis` of a cache, no element twice. `body` loads the past.
+
+    What that load masks off is spare room: a back end that works in place need not clear it.
+    """
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
 class ReadSizes(Node):
     """Binds each symbol to an element of an int64 tensor, so that later sizes can depend on it."""
 

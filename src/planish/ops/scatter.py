@@ -9,7 +9,7 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Fault, Value
-from planish.ir.graph import Scatter
+from planish.ir.graph import Append, Scatter
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, common_dtype, same_shape
@@ -44,6 +44,20 @@ def scatter(
     body, over = x[dims.axes(x.shape)], dims.indices_in(index)
     [result] = x.graph.emit(Scatter(output, body, over, target, updates[index], mask, op))
     return cast(result, dtype)
+
+
+def append(past: Tensor, new: Tensor, starts: Tensor, length: Dim, axis: int) -> Tensor:
+    """Return `length` rows along `axis`: each item's past up to its start, `new`, and then zeros.
+
+    Items are along the first axis. What does not fit is dropped.
+    """
+    output = Value(common_dtype(past, new), with_item(new.shape, axis, length))
+    axes, index = dims.axes(output.shape), dims.fresh_indices(new.shape)
+    kept = expr.in_range(axes, past.shape) & (starts[axes[0]] > axes[axis])
+    row = starts[index[0]] + index[axis]
+    target, fits = resolve(with_item(index, axis, row), output.shape, from_end=False)
+    body, over = expr.only_if(kept, past[axes]), dims.indices_in(index)
+    return past.graph.emit(Append(output, body, over, target, new[index], fits, None, axis))[0]
 
 
 def scatter_mean(x: Tensor, updates: Tensor, locate: Locate) -> Tensor:

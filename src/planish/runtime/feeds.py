@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
@@ -14,9 +14,16 @@ from planish.errors import InputError
 from planish.ir.dtypes import Array, Container
 from planish.ir.signature import Port, Source, own_name
 
+_ARRAYS = (np.ndarray, np.generic)
 
-def accept(feeds: Mapping[str, Any], source: Source, device: Device) -> dict[str, Any]:
-    """Return the inputs, in the ports' order, as tensors that the device's code can read."""
+
+def accept(
+    feeds: Mapping[str, Any], source: Source, device: Device, donated: Collection[str] = ()
+) -> dict[str, Any]:
+    """Return the inputs, in the ports' order, as tensors that the device's code can read.
+
+    Those that are `donated` keep their strides.
+    """
     ports = source.inputs
     if not isinstance(feeds, Mapping):
         raise InputError(f"inputs must be a dict from name to array, not {type(feeds).__name__}")
@@ -27,7 +34,9 @@ def accept(feeds: Mapping[str, Any], source: Source, device: Device) -> dict[str
         if feeds.keys() != {port.name for port in ports}:
             raise InputError(_wrong_names(list(feeds), [port.name for port in ports]))
     return {
-        port.name: (_contents if port.containers else _tensor)(feeds[port.name], port, device)
+        port.name: _contents(feeds[port.name], port, device)
+        if port.containers
+        else _tensor(feeds[port.name], port, device, keep_strides=port.name in donated)
         for port in ports
     }
 
@@ -53,9 +62,9 @@ def check_shapes(tensors: Mapping[str, Any], ports: Sequence[Port]) -> None:
             raise InputError(f"input {port.name!r} has shape {shape}, expected [{expected}]")
 
 
-def _tensor(fed: Any, port: Port, device: Device) -> Any:
-    if isinstance(fed, np.ndarray | np.generic):
-        tensor = np.asarray(fed, order="C")
+def _tensor(fed: Any, port: Port, device: Device, *, keep_strides: bool = False) -> Any:
+    if isinstance(fed, _ARRAYS):
+        tensor = np.asarray(fed, order=None if keep_strides else "C")
         if tensor.dtype.kind in "OSTU" and port.dtype == object:
             return _strings(tensor, port)
         dtype = tensor.dtype

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from planish.backends.device import Device
-from planish.errors import ExecutionError, InputError, ModelError
+from planish.errors import ExecutionError, ModelError
 from planish.ir.assumptions import Assumptions, NeedsExampleError
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array, DType
@@ -19,8 +19,9 @@ from planish.ir.graph import Graph, Requirement
 from planish.ir.interpreter import sizes_of
 from planish.ir.precision import NarrowingOverflowError, Precision
 from planish.ir.requirements import check_requirements
-from planish.ir.signature import Port, Source, own_name
+from planish.ir.signature import Port, Source
 from planish.runtime.collector import collector_paused
+from planish.runtime.donation import donated_names, offered
 from planish.runtime.feeds import accept, check_shapes
 from planish.runtime.overflow import for_survey, survey
 from planish.runtime.saving import save
@@ -92,12 +93,12 @@ class Program:
         """Return the outputs by name, in the model's order.
 
         They are NumPy arrays, unless an input was a tensor on the program's GPU. An input named
-        in `donate` may be overwritten; no other is.
+        in `donate` may be overwritten or grown in place; no other is changed.
         """
-        key = likeness(feeds)
+        key = None if donate else likeness(feeds)
         try:
             while True:
-                known = None if donate else self._shortcuts.get(key)
+                known = self._shortcuts.get(key)
                 try:
                     return known(feeds) if known else self._run_checked(feeds, donate, key)
                 except NarrowingOverflowError as overflow:
@@ -122,10 +123,8 @@ class Program:
     def _run_checked(
         self, feeds: Mapping[str, Any], donate: Collection[str], key: object
     ) -> dict[str, Any]:
-        tensors = accept(feeds, self._source, self._device)
-        for name in donate:
-            if own_name(name, self.inputs) not in tensors:
-                raise InputError(f"donate names {name!r}, but the inputs are {list(tensors)}")
+        donated = donated_names(donate, self.inputs + self._source.overridable)
+        tensors = accept(feeds, self._source, self._device, donated)
         shapes = None
         if len(tensors) == self._plain_input_count:
             shapes = tuple([tensor.shape for tensor in tensors.values()])
@@ -133,7 +132,8 @@ class Program:
         if match is None or not match.variant.assumptions.hold_for_values(tensors):
             match = self._match(tensors)
             _remember(self._matches, shapes, match)
-        results = match.variant.run(list(tensors.values()), match.sizes, match.undecided)
+        inputs = offered(tensors, donated, match.variant) if donated else list(tensors.values())
+        results = match.variant.run(inputs, match.sizes, match.undecided)
         if all(map(is_on_host, tensors.values())):
             results = [x if is_on_host(x) else self._device.download(x) for x in results]
         names = [port.name for port in self.outputs]

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from planish import progress
 from planish.backends.device import Code, Device, Runner
+from planish.backends.donation import ReusingRunner
 from planish.ir.assumptions import Assumptions
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array, DType
@@ -42,6 +45,17 @@ class Variant:
             for place, value in enumerate(graph.outputs)
             if value not in made or value in graph.outputs[:place]
         ]
+
+    @cached_property
+    def reusable(self) -> set[str]:
+        """The inputs that one segment alone reads, and can make a result in the place of."""
+        graph = self.graph
+        users = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+        taken: set[Value] = set()
+        for node in graph.nodes:
+            if isinstance(runner := self.runners.get(node), ReusingRunner):
+                taken.update(runner.reusable)
+        return {value.name for value in graph.inputs if value in taken and users[value] == 1}
 
     @staticmethod
     def compile(

@@ -8,12 +8,12 @@ from functools import cache
 from typing import NamedTuple
 
 from planish.backends import integers, splitting
-from planish.backends.cpu import generic, objects, pool, products, schedules, storage
+from planish.backends.cpu import caches, generic, objects, pool, products, schedules, storage
 from planish.backends.cpu.frame import Generated
 from planish.backends.cpu.plan import Plan, Step
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import PlainWork
-from planish.backends.kernel import Kernel, Launch, launches
+from planish.backends.kernel import Kernel, Launch
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Segment
 from planish.ir.terms import substitute
@@ -25,7 +25,7 @@ def before_fusion(target: Target) -> Sequence[Callable[[Graph], Graph]]:
     def recode_left_operands(graph: Graph) -> Graph:
         return integers.recode_left_operands(graph, target.integers.left)
 
-    return (recode_left_operands,)
+    return (recode_left_operands, caches.recognise_appends)
 
 
 def after_fusion(target: Target) -> Sequence[Callable[[Graph], Graph]]:
@@ -49,31 +49,33 @@ class _Planned(NamedTuple):
     place: int
     launch: Launch
     constants: Mapping[Symbol, int]
+    made: Generated
 
 
 def plans(segments: Sequence[Segment], target: Target) -> list[tuple[Plan, list[str]]]:
     """Return each segment's plan, and the source of each of its steps."""
     runner, worker = _pool_sources(target)
-    generated: dict[Kernel, Generated] = {}
+    generated: dict[Kernel, list[Generated]] = {}
     planned: list[list[_Planned]] = [[] for _ in segments]
+    cached = [caches.caches_of(segment) for segment in segments]
     generalised = cache(generic.generalised)
 
     def sources() -> Iterator[str]:
         yield from (runner, worker)
-        for segment, found in zip(segments, planned, strict=True):
-            for place, node in enumerate(segment.nodes):
-                for launch in launches(node):
-                    kernel = launch.kernel
-                    kernel, constants = generalised(kernel) if segment.prepares else (kernel, {})
-                    found.append(_Planned(place, replace(launch, kernel=kernel), constants))
-                    if kernel not in generated:
-                        new = generated[kernel] = schedules.generate(kernel, target)
+        for segment, groups, found in zip(segments, cached, planned, strict=True):
+            for place, launch in caches.launches_of(segment, groups):
+                kernel = launch.kernel
+                kernel, constants = generalised(kernel) if segment.prepares else (kernel, {})
+                if kernel not in generated:
+                    generated[kernel] = schedules.alternatives(kernel, target)
+                    for new in generated[kernel]:
                         yield from filter(None, (new.helper, new.source))
+                launch = replace(launch, kernel=kernel)
+                found += (_Planned(place, launch, constants, x) for x in generated[kernel])
 
     code = objects.compile_all(sources(), target)
 
-    def step(place: int, launch: Launch, constants: Mapping[Symbol, int]) -> Step:
-        made = generated[launch.kernel]
+    def step(place: int, launch: Launch, constants: Mapping[Symbol, int], made: Generated) -> Step:
         routines, work = (code[made.source], code.get(made.helper or "")), made.work
         if constants and isinstance(work, PlainWork):
             work = PlainWork(substitute(work.units, constants), substitute(work.cycles, constants))
@@ -82,8 +84,8 @@ def plans(segments: Sequence[Segment], target: Target) -> list[tuple[Plan, list[
 
     return [
         (
-            Plan(target, [step(*each) for each in found], code[runner], code[worker]),
-            [generated[each.launch.kernel].source for each in found],
+            Plan(target, [step(*each) for each in found], code[runner], code[worker], groups),
+            [each.made.source for each in found],
         )
-        for found in planned
+        for groups, found in zip(cached, planned, strict=True)
     ]

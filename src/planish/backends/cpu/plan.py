@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import Work
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, Symbol
 from planish.ir.expr import Value
 
 
@@ -24,8 +24,25 @@ class Step(NamedTuple):
     origins: tuple[str, ...]
 
 
+class Caches(NamedTuple):
+    """Inputs of one form, each with the result that repeats it but for some rows along `axis`."""
+
+    pairs: tuple[tuple[Value, Value], ...]
+    axis: int
+    past_room: Symbol
+    present_room: Symbol
+    """How many rows there is room for, which decides the strides."""
+    filled: Symbol
+    """How many of the last rows are copied or cleared before the update."""
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        return self.past_room, self.present_room, self.filled
+
+
 class Plan(NamedTuple):
     target: Target
     steps: Sequence[Step]
     runner: bytes
     worker: bytes
+    caches: Sequence[Caches]

@@ -10,23 +10,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from planish.backends.cpu import memory
+from planish.backends.cpu import memory, rooms
 from planish.backends.cpu.abi import Base, Entry
+from planish.backends.cpu.entries import FAULT_TAG_STEP, Entries
 from planish.backends.cpu.linker import link
 from planish.backends.cpu.memory import Reserves, Workspace, address_of
 from planish.backends.cpu.plan import Plan
 from planish.backends.cpu.threads import POOL
 from planish.backends.device import Runner
+from planish.backends.donation import Donated
 from planish.errors import DeviceError, ExecutionError
 from planish.ir import dims
-from planish.ir.dims import Dim, Symbol
-from planish.ir.dtypes import Array
+from planish.ir.dims import Dim, Shape, Symbol
+from planish.ir.dtypes import Array, DType
 from planish.ir.expr import Fault, Value
 from planish.ir.graph import Segment
 
 _RUN = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)
 _MOST_CALLS = 64
-_FAULT_TAG_STEP = 16
 _FAULT, _TENSORS = int(Base.fault), int(Base.tensors)
 
 
@@ -48,33 +49,6 @@ class CpuCode(NamedTuple):
         return listings
 
 
-def lay_out(
-    code: CpuCode,
-    places: Mapping[Value, tuple[int, Dim]],
-    sizes: Mapping[Symbol, int],
-    locate: Callable[[bytes], int],
-) -> Array:
-    """Return the entries of all launches. `places` has each value's base and offset."""
-    size = cache(partial(dims.evaluate, sizes=sizes))
-    words: list[int] = []
-    for number, step in enumerate(code.plan.steps):
-        units, tasks, settings = step.work.partition(size, code.threads)
-        arguments = [size(word) for value in step.values for word in places[value]]
-        if max(units, *arguments) >= 1 << 62:
-            raise MemoryError("a tensor is too large to address")
-        arguments += [*map(size, step.sizes), *settings]
-        head = {
-            Entry.length: Entry.arguments + len(arguments),
-            Entry.function: locate(step.function),
-            Entry.units: units,
-            Entry.tasks: tasks,
-            Entry.fault_tag: number * _FAULT_TAG_STEP,
-            Entry.helper: locate(step.helper) if step.helper else 0,
-        }
-        words += [*(head[field] for field in sorted(head)), *arguments]
-    return np.array(words, np.int64)
-
-
 class _BoundSegment:
     def __init__(self, code: CpuCode, weights: Mapping[Value, Array]) -> None:
         self._code, self._segment = code, code.segment
@@ -88,17 +62,32 @@ class _BoundSegment:
                 for number, value in enumerate([*self.fed, *code.segment.results], Base.tensors)
             },
         }
+        self._caches = code.plan.caches
+        self.reusable = [past for group in self._caches for past, _ in group.pairs]
+        self._symbols = [*code.segment.symbols, *(s for x in self._caches for s in x.symbols)]
         self._calls: dict[tuple[int, ...], _Call] = {}
+        self._entries: Entries | None = None
 
     def __call__(self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int]) -> list[Array]:
-        return self._call(sizes).run(self._inputs(tensors))
+        if not self._caches:
+            return self._call(sizes).run(self._inputs(tensors))
+        sizes = rooms.when_copied(self._caches, sizes)
+        placed: dict[Value, Array] = {}
+        for group in self._caches:
+            pasts = [tensors[past] for past, _ in group.pairs]
+            if Donated in map(type, pasts):
+                presents = rooms.in_place(group, pasts, sizes)
+                for (past, present), array in zip(group.pairs, presents, strict=True):
+                    placed[past] = placed[present] = array
+        inputs = [placed[v] if v in placed else np.asarray(tensors[v], order="C") for v in self.fed]
+        return self._call(sizes).run(inputs, placed)
 
     def for_sizes(self, sizes: Mapping[Symbol, int]) -> Callable[[Sequence[Array]], list[Array]]:
-        return self._call(sizes).run
+        return self._call(rooms.when_copied(self._caches, sizes)).run
 
     def time_nodes(self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int]) -> list[float]:
         seconds = [0.0] * len(self._segment.nodes)
-        call = self._new_call(sizes)
+        call = self._new_call(rooms.when_copied(self._caches, sizes))
         native = call.native
 
         def run_singly(pool: int, entry: int, _: int, bases: int, threads: int) -> None:
@@ -116,7 +105,7 @@ class _BoundSegment:
         return [np.asarray(tensors[value], order="C") for value in self.fed]
 
     def _call(self, sizes: Mapping[Symbol, int]) -> _Call:
-        key = tuple([sizes[symbol] for symbol in self._segment.symbols])
+        key = tuple([sizes[symbol] for symbol in self._symbols])
         call = self._calls.get(key)
         if call is None:
             if len(self._calls) >= _MOST_CALLS:
@@ -127,8 +116,9 @@ class _BoundSegment:
     def _new_call(self, sizes: Mapping[Symbol, int]) -> _Call:
         if not self._code.plan.target.runs_here:
             raise DeviceError(f"this machine cannot run code for {self._code.plan.target}")
-        entries = lay_out(self._code, self._places, sizes, link)
-        return _Call(self._code, self._weights, entries, sizes)
+        if self._entries is None:
+            self._entries = Entries(self._code.plan, self._code.threads, self._places, link, sizes)
+        return _Call(self._code, self._weights, self._entries.for_sizes(sizes), sizes)
 
 
 class _Call:
@@ -148,20 +138,34 @@ class _Call:
         self._threads, self._worker = code.threads, link(code.plan.worker)
         self._workspaces, self._arena_bytes = code.reserves.workspaces, size(segment.arena_bytes)
         self._tensors = len(segment.inputs) - len(weights) + len(segment.results)
-        forms = [(tuple(map(size, value.shape)), value.dtype.numpy) for value in segment.results]
-        self._makers = [code.reserves.maker(*form) for form in forms]
+        self._results = segment.results
+
+        @cache
+        def maker(shape: Shape, dtype: DType) -> Callable[[], Array]:
+            return code.reserves.maker(tuple(map(size, shape)), dtype.numpy)
+
+        self._makers = [maker(value.shape, value.dtype) for value in segment.results]
         if segment.prepares:  # It runs once, so its arena is not kept.
             self._workspaces = []
+            forms = [(tuple(map(size, x.shape)), x.dtype.numpy) for x in segment.results]
             self._makers = [array.view for array in memory.end_to_end(forms)]
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def run(
+        self, inputs: Sequence[Array], placed: Mapping[Value, Array] | None = None
+    ) -> list[Array]:
+        """`placed` has the results that already have their memory."""
         try:
             workspace = self._workspaces.pop()
         except IndexError:
             workspace = Workspace()
         if workspace.arena_bytes < self._arena_bytes or workspace.tensors < self._tensors:
             workspace.reserve(self._arena_bytes, self._tensors)
-        bases, results = workspace.bases, [make() for make in self._makers]
+        if placed:
+            pairs = zip(self._results, self._makers, strict=True)
+            results = [placed[value] if value in placed else make() for value, make in pairs]
+        else:
+            results = [make() for make in self._makers]
+        bases = workspace.bases
         for number, array in enumerate((*inputs, *results), _TENSORS):
             bases[number] = address_of(array)
         threads = self._threads
@@ -169,7 +173,7 @@ class _Call:
             threads = POOL.grow(threads, self._worker)
         self.native(POOL.address, self._entries, len(self._steps), workspace.address, threads)
         if fault := bases[_FAULT]:  # The workspace is dropped, and its fault with it.
-            step, kind = divmod(fault, _FAULT_TAG_STEP)
+            step, kind = divmod(fault, FAULT_TAG_STEP)
             raise ExecutionError(Fault(kind).describe(self._steps[step].origins))
         self._workspaces.append(workspace)
         return results

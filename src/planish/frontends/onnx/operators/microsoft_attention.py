@@ -20,8 +20,9 @@ from planish.ops.builder import Tensor
 from planish.ops.checks import choice, one_of, only_size, require_rank, same_shape, same_size
 from planish.ops.creation import full
 from planish.ops.elementwise import pointwise
-from planish.ops.indexing import gather, load_or_zero
+from planish.ops.indexing import gather
 from planish.ops.normalization import rms_norm
+from planish.ops.scatter import append
 from planish.ops.views import (
     concat,
     reshape,
@@ -241,12 +242,14 @@ def _appended(past: Tensor | None, new: Tensor, starts: Tensor, length: Dim) -> 
     same_shape(graph, (*past.shape[:2], *past.shape[3:]), (batch, heads, width), "a cache's sizes")
     if past.dtype is not new.dtype:
         raise ModelError(f"a cache of {past.dtype} for keys of {new.dtype} is not supported")
+    return append(past, new, starts, length, axis=2)
 
-    def element(item: Dim, head: Dim, at: Dim, feature: Dim) -> Expr:
-        fresh = load_or_zero(new, [item, head, at - starts[item], feature], from_end=False)
-        return expr.branch(starts[item] > at, past.padded((item, head, at, feature)), fresh)
 
-    return graph.map((batch, heads, length, width), new.dtype, element)
+def _first_rows(cache: Tensor, ends: Tensor) -> Tensor:
+    """Return a cache with zeros from each item's end on."""
+    return cache.graph.map(
+        cache.shape, cache.dtype, lambda *i: expr.branch(ends[i[0]] > i[2], cache[i], 0)
+    )
 
 
 @microsoft("GroupQueryAttention")
@@ -325,10 +328,13 @@ def group_query_attention(
         for past, new in ((past_key, key), (past_value, value))
     ]
     key, value = (strided(x, {2: (0, total, 1)}) for x in present)
+    ends = pointwise(lambda last: last + 1, counts[0])
+    # A weight of zero would not hide a NaN in the room that a shorter item leaves.
+    value = _first_rows(value, ends)
     before = local_window_size - 1 if local_window_size > 0 else None
     masks = [
         attention.window_mask(starts, before, 0 if causal else None),
-        attention.length_mask(pointwise(lambda last: last + 1, counts[0]), batch),
+        attention.length_mask(ends, batch),
     ]
     if bias is not None:
         masks.append(attention.stored_mask(bias, attention.score_shape(query, key)))

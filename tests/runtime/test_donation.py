@@ -1,0 +1,148 @@
+"""A donated cache changes in place; nothing else that the caller holds ever changes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from onnx import helper
+from support.onnx_models import assert_same, noise, peer
+from support.onnx_text import parse
+
+import planish
+
+CONCAT = """step (float[b, 2, n, 20] x, float[b, 2, p, 20] k, float[b, 2, p, 20] v)
+    => (float[b, 2, n, 20] y, float[b, 2, t, 20] k_out, float[b, 2, t, 20] v_out) {
+    new = Tanh(x)
+    k_out = Concat <axis=2> (k, new)
+    v_out = Concat <axis=2> (v, x)
+    keys = Transpose <perm=[0, 1, 3, 2]> (k_out)
+    scores = MatMul(x, keys)
+    weights = Softmax(scores)
+    y = MatMul(weights, v_out)
+}"""
+GROUPED = """step (float[b, n, 96] x, float[b, 2, p, 16] k, float[b, 2, p, 16] v, int32[b] last,
+    int32 total) => (float[b, n, 32] y, float[b, 2, t, 16] k_out, float[b, 2, t, 16] v_out) {
+    y, k_out, v_out = com.microsoft.GroupQueryAttention <num_heads=2, kv_num_heads=2>
+        (x, "", "", k, v, last, total)
+}"""
+BOTH = ["k", "v"]
+
+
+def model_of(text, opset=21):
+    model = parse(text, opset)
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    return model
+
+
+@pytest.fixture(scope="module")
+def concat():
+    return planish.compile(model_of(CONCAT))
+
+
+@pytest.fixture(scope="module")
+def grouped():
+    return planish.compile(model_of(GROUPED))
+
+
+def start(length=3):
+    return {"x": noise(2, 2, 1, 20), "k": noise(2, 2, length, 20), "v": -noise(2, 2, length, 20)}
+
+
+def following(results, x):
+    return {"x": x, "k": results["k_out"], "v": results["v_out"]}
+
+
+def lengths(*each):
+    return {"last": np.int32(each) - 1, "total": np.array(max(each), np.int32)}
+
+
+def copied(arrays):
+    return {name: x.copy() for name, x in arrays.items()}
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_cache_grows_in_place(concat, saved, tmp_path):
+    if saved:
+        concat.save(tmp_path / "step.planish")
+    program = planish.load(tmp_path / "step.planish") if saved else concat
+    session, feeds, moves, held = peer(model_of(CONCAT)), start(0), 0, []
+    for step, count in enumerate([7, *[1] * 5, 200, 1, 300, 2, 1]):
+        feeds["x"] = noise(2, 2, count, 20) + np.float32(step / 9)
+        wanted = session.run(None, copied(feeds))
+        results = program.run(feeds, donate=BOTH)
+        moves += not np.shares_memory(results["k_out"], feeds["k"])
+        held.append((results, wanted))
+        feeds = following(results, None)
+    assert moves == 2
+    for results, wanted in held:
+        assert_same(results.values(), wanted)
+
+
+def test_two_continuations_of_one_cache_keep_apart(concat):
+    root = concat.run(start(), donate=BOTH)
+    steps = [following(root, noise(2, 2, 1, 20) * np.float32(n)) for n in range(8)]
+    wanted = [concat.run(feeds) for feeds in steps]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda feeds: concat.run(feeds, donate=BOTH), steps))
+    assert sum(np.shares_memory(x["k_out"], root["k_out"]) for x in found) == 1
+    for results, right in zip(found, wanted, strict=True):
+        assert_same(results.values(), right.values(), 0)
+
+
+def test_a_cache_that_is_cut_back_leaves_the_longer_one_alone(concat):
+    longer = concat.run(start(), donate=BOTH)
+    before = copied(longer)
+    feeds = {"x": noise(2, 2, 2, 20), **{n: longer[f"{n}_out"][:, :, :2] for n in BOTH}}
+    assert_same(concat.run(feeds, donate=BOTH).values(), concat.run(feeds).values(), 0)
+    assert_same(longer.values(), before.values(), 0)
+
+
+@pytest.mark.parametrize("room", [0, 12])
+def test_grouped_attention_works_in_place(grouped, room):
+    """With room from the start the caller's own arrays are used, and may hold anything."""
+    session = peer(model_of(GROUPED))
+    caches = {name: np.full((2, 2, room, 16), np.nan, np.float32) for name in BOTH}
+    for step, (count, *each) in enumerate([(5, 5, 3), (1, 6, 4), (1, 7, 5)]):
+        feeds = {"x": noise(2, count, 96) + np.float32(step), **caches, **lengths(*each)}
+        y, *presents = session.run(None, copied(feeds))
+        results = grouped.run(feeds, donate=BOTH)
+        caches = {name: results[f"{name}_out"] for name in BOTH}
+        assert np.shares_memory(caches["k"], feeds["k"]) == bool(room or step)
+        for item, length in enumerate(each):
+            got = [results["y"][item, :length], *(x[item, :, :length] for x in caches.values())]
+            assert_same(got, [y[item, :length], *(x[item, :, :length] for x in presents)])
+
+
+@pytest.mark.parametrize("case", ["one donated", "one array for both", "read-only", "strided"])
+def test_only_what_is_given_up_is_changed(grouped, case):
+    k, v = noise(1, 2, 9, 16), noise(1, 2, 9, 16) * 2
+    v = {"one array for both": k, "strided": noise(1, 2, 18, 16)[:, :, ::2]}.get(case, v)
+    v.flags.writeable = case != "read-only"
+    feeds = {"x": noise(1, 1, 96), "k": k, "v": v, **lengths(9)}
+    before, wanted = v.copy(), grouped.run(feeds)
+    results = grouped.run(feeds, donate=["k"] if case == "one donated" else BOTH)
+    assert_same([*results.values(), v], [*wanted.values(), before], 0)
+
+
+def test_a_fixed_cache_is_overwritten():
+    text = """step (float[2, 6, 3] cache, float[2, 1, 3] new, int64[2] at)
+        => (float[2, 6, 3] out) { out = TensorScatter(cache, new, at) }"""
+    program = planish.compile(model_of(text, 24))
+    feeds = {"cache": noise(2, 6, 3), "new": noise(2, 1, 3), "at": np.int64([4, 1])}
+    wanted = program.run(feeds)["out"]
+    np.testing.assert_array_equal(feeds["cache"], noise(2, 6, 3))
+    assert program.run(feeds, donate=["cache"])["out"] is feeds["cache"]
+    np.testing.assert_array_equal(feeds["cache"], wanted)
+
+
+def test_a_cache_that_is_read_again_is_not_overwritten():
+    text = """step (float[2, 6, 3] cache, float[2, 1, 3] new)
+        => (float[2, 6, 3] change, float[2, 6, 3] out) {
+        out = TensorScatter(cache, new)
+        change = Sub(out, cache)
+    }"""
+    program = planish.compile(model_of(text, 24))
+    feeds = {"cache": noise(2, 6, 3), "new": noise(2, 1, 3)}
+    wanted = program.run(feeds)
+    assert wanted["change"].any()
+    assert_same(program.run(feeds, donate=["cache"]).values(), wanted.values(), 0)
