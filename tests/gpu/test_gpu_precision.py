@@ -62,6 +62,30 @@ def test_a_convolution_is_narrowed_in_the_kernel_before_it(compiled):
     assert sum(node.output.dtype.bits == 16 and node.body.loops for node in kernels) == 1
 
 
+def test_faint_rows_and_columns_of_a_weight_keep_their_digits(compiled):
+    weight, x = W / 1e3, X / 1e2
+    weight[:, 3] *= 1e-20
+    weight[:, 4] = 0
+    weight[7] *= 1e-6
+    x[:, 7] *= 1e6
+    program, want = compiled(DENSE, w=weight), x.astype(np.float64) @ weight
+    error = np.abs(program.run({"x": x})["y"] - want)
+    assert (error <= 2e-3 * np.abs(want).max(axis=0)).all()
+    assert product_types(program) == [HALF]
+
+
+def test_faint_filters_keep_their_digits(compiled):
+    text = "g (float[1, 32, 9] x) => (float[1, 32, 7] y) { y = Conv<group = 2>(x, filters) }"
+    gains = np.float32(10) ** -(np.arange(32, dtype=np.float32)[:, None] ** 0.9)
+    filters, feeds = noise(32, 16, 3) * gains[:, None], {"x": noise(1, 32, 9)}
+    program, want = (
+        compiled(text, filters=filters),
+        compiled(text, None, filters=filters).run(feeds),
+    )
+    assert_close(program.run(feeds)["y"] / gains, want["y"] / gains, 2e-3)
+    assert product_types(program) == [HALF]
+
+
 def test_an_overflow_is_redone_and_remembered(compiled, monkeypatch):
     program = compiled(TWO_LAYERS)
     with counting_compiles(monkeypatch) as compiles:

@@ -9,43 +9,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from planish.disk import release_pages
 from planish.errors import ExecutionError
 from planish.ir import dims, expr
 from planish.ir.analysis import weight_values
+from planish.ir.dims import Dim
 from planish.ir.dtypes import Array, DType
 from planish.ir.evaluator import evaluate
-from planish.ir.expr import Apply, Const, Expr, Fault, Load, Value
+from planish.ir.expr import TRUE, Apply, Const, Expr, Fault, Load, Value
 from planish.ir.graph import Graph, Map, Node
 from planish.ir.precision import NARROWING, Precision
-from planish.ir.reductions import Attend, Dot, anchor_of
+from planish.ir.reductions import Attend, Dot, anchor_of, reduce
 from planish.ir.scalar import Op
-from planish.ir.terms import rewrite
+from planish.ir.terms import rewrite, variables_of
 from planish.passes.exactness import counted_values, delicate_values
 from planish.passes.matching import Matcher
+from planish.passes.ranges import RANGES, Fit
 
 _LEAST_SCALE = 1e-2
-
-
-@dataclass(frozen=True)
-class _Range:
-    least_normal: float
-    whole: float
-    """Every whole number up to this is exact."""
-    overflow: float
-    """The least magnitude that rounds to infinity."""
-
-
-_RANGES = {
-    DType.float16: _Range(2.0**-14, 2.0**11, 2.0**16 - 2.0**4),
-    DType.bfloat16: _Range(2.0**-126, 2.0**8, 2.0**128 - 2.0**119),
-}
+_RAISED_PEAK = 2.0**14
+_LEAST_PEAK = 2.0**-100
+"""Keeps the unit of a column of zeros a normal float32."""
 
 
 def narrow_products(graph: Graph, precision: Precision) -> Graph:
@@ -63,16 +50,14 @@ class _Narrower:
             graph, self.weights, outer.counted if outer else set()
         )
         self.delicate = delicate_values(graph, self.weights)
-        self.copies: dict[Value, Map] = {}
-        self.suitable: dict[Value, bool] = outer.suitable if outer else {}
+        self.fits: dict[Value, Fit] = outer.fits if outer else {}
+        self.nodes: list[Node] = []
+        self.stored: dict[object, Value] = {}
 
     def run(self) -> Graph:
-        nodes: list[Node] = []
         for node in self.graph.nodes:
-            placed = len(self.copies)
-            changed = self._changed(node)
-            nodes += [*islice(self.copies.values(), placed, None), changed]
-        return self.graph.with_nodes(nodes)
+            self.nodes.append(self._changed(node))
+        return self.graph.with_nodes(self.nodes)
 
     def _changed(self, node: Node) -> Node:
         if not isinstance(node, Map):
@@ -80,33 +65,67 @@ class _Narrower:
         anchor = anchor_of(node.body)
         if anchor is None or node.output in self.weights or node.output in self.delicate:
             return node
-        if anchor.precision is not DType.float32:
+        if anchor.precision is not DType.float32 or anchor.dtype is not DType.float32:
             return node
         new = self._attention(anchor) if isinstance(anchor, Attend) else self._product(anchor, node)
         return replace(node, body=rewrite(node.body, lambda x, _: new if x is anchor else None))
 
     def _product(self, dot: Dot, node: Map) -> Expr:
+        left, right, dtype = dot.left, dot.right, self.precision.dtype
         _, rows, columns = dot.roles(dims.indices_in(node.axes))
-        if dot.dtype is not DType.float32 or not columns or self._is_counted(dot.left):
+        if not (columns and isinstance(right, Load)) or self._is_counted(left):
             return dot
-        if self.precision.activations and rows:
-            narrow = self._narrowed(dot.left, dot.right)
-            return Dot(dot.over, narrow[0], narrow[1], self.precision.dtype) if narrow else dot
-        # The arithmetic is float32 either way, so all there is to gain is reading less.
-        is_weight = isinstance(dot.right, Load) and dot.right.value in self.weights
-        narrow = self._narrowed(dot.right) if is_weight else []
-        return dot.rebuild([dot.left, *narrow]) if narrow else dot
+        if not (self.precision.activations and rows):
+            # The arithmetic is float32 either way, so all there is to gain is reading less.
+            pays = right.value in self.weights and self._fit(right) is Fit.good
+            return dot.rebuild([left, self._narrowed(right)]) if pays else dot
+        if self._fit(left) is not Fit.good:
+            return dot
+        if self._fit(right) is Fit.good:
+            return Dot(dot.over, self._narrowed(left), self._narrowed(right), dtype)
+        is_faint = self._fit(right) is Fit.faint and dtype is DType.float16
+        return self._with_raised_columns(dot, right) if is_faint else dot
+
+    def _with_raised_columns(self, dot: Dot, weight: Load) -> Expr:
+        """Scale each column to near the top of float16's range, and its sums back down.
+
+        Pruned networks are full of faint channels. What underflows now is too small for any
+        float16 activation to bring out.
+        """
+        used = [set(dims.indices_in(variables_of(i))) for i in weight.index]
+        summed = [axis for axis, by in enumerate(used) if not by.isdisjoint(dot.over)]
+        if weight.mask is not TRUE or not all(used[axis] <= set(dot.over) for axis in summed):
+            return dot
+        value, axes = weight.value, dims.axes(weight.value.shape)
+
+        def with_summed(index: dims.Shape, *items: Dim) -> dims.Shape:
+            replaced = dict(zip(summed, items, strict=True))
+            return tuple(replaced.get(axis, i) for axis, i in enumerate(index))
+
+        def magnitude(*at: Dim) -> Expr:
+            return abs(expr.load(value, with_summed(axes, *at)))
+
+        peak = reduce(Op.max, [value.shape[axis] for axis in summed], magnitude)
+        shape = with_summed(value.shape, *[1] * len(summed))
+        units = self._store(shape, DType.float32, expr.maximum(peak, _LEAST_PEAK) / _RAISED_PEAK)
+
+        def unit(index: dims.Shape) -> Expr:
+            return expr.load(units, with_summed(index, *[0] * len(summed)))
+
+        raised = self._store(value.shape, DType.float16, expr.load(value, axes) / unit(axes))
+        left, right = self._narrowed(dot.left), expr.load(raised, weight.index)
+        return Dot(dot.over, left, right, DType.float16) * unit(weight.index)
 
     def _attention(self, attend: Attend) -> Expr:
         """Scores, masks and the softmax stay float32."""
         product, dtype = attend.product, self.precision.dtype
         (query, a), (key, b) = map(self._without_scale, product.children)
-        narrow = self._narrowed(query, key, attend.value) if self.precision.activations else []
-        if not narrow:
+        fits = (self._fit(x) is Fit.good for x in (query, key, attend.value))
+        if not (self.precision.activations and all(fits)):
             return attend
-        scaled = Dot(product.over, narrow[0], narrow[1], dtype) * (a * b)
+        scaled = Dot(product.over, self._narrowed(query), self._narrowed(key), dtype) * (a * b)
         score = rewrite(attend.score, lambda x, _: scaled if x is product else None)
-        return Attend(attend.over, score, narrow[2], dtype, attend.zero_nan)
+        return Attend(attend.over, score, self._narrowed(attend.value), dtype, attend.zero_nan)
 
     def _without_scale(self, x: Expr) -> tuple[Expr, float]:
         """Exporters scale query and key. Narrowed before that, the three can share one copy."""
@@ -115,33 +134,28 @@ class _Narrower:
                 return (bare, scale) if _LEAST_SCALE <= scale <= 1 else (x, 1.0)
         return x, 1.0
 
+    # Which operands may be narrowed
+
     def _is_counted(self, x: Expr) -> bool:
         return any(load.value in self.counted for load in expr.loads_in(x)[:1])
 
-    def _narrowed(self, *operands: Expr) -> list[Expr]:
-        """Return them all as loads of narrow copies, or none if one must stay wide."""
-        loads = [x for x in operands if isinstance(x, Load) and self._may_narrow(x.value)]
-        if len(loads) < len(operands):
-            return []
-        return [Load(self._copy_of(x.value), x.index, x.mask) for x in loads]
+    def _fit(self, x: Expr) -> Fit:
+        if not isinstance(x, Load) or x.value.dtype is not DType.float32 or self._is_counted(x):
+            return Fit.bad
+        if x.value not in self.weights:
+            return Fit.bad if self._name(x.value) in self.precision.wide else Fit.good
+        if x.value not in self.fits:
+            self.fits[x.value] = self._fit_of_weight(x.value)
+        return self.fits[x.value]
 
-    def _may_narrow(self, value: Value) -> bool:
-        if value in self.counted or value.dtype is not DType.float32:
-            return False
-        if value not in self.weights:
-            return self._name(value) not in self.precision.wide
-        if value not in self.suitable:
-            self.suitable[value] = self._weight_suits(value)
-        return self.suitable[value]
-
-    def _weight_suits(self, value: Value) -> bool:
+    def _fit_of_weight(self, weight: Value) -> Fit:
         try:
-            array = self._evaluated(value)
+            array = self._evaluated(weight)
         except ExecutionError:  # It is for a run to report, if it comes this way.
-            return False
-        suits = _suits(array, _RANGES[self.precision.dtype])
+            return Fit.bad
+        fit = RANGES[self.precision.dtype].fit_of(array)
         release_pages(array)
-        return suits
+        return fit
 
     def _evaluated(self, weight: Value) -> Array:
         graphs = [each.graph for each in self._chain()][::-1]
@@ -151,21 +165,27 @@ class _Narrower:
         [array] = evaluate(Graph((), (), (weight,), graphs[0].constants).with_nodes(nodes), [])
         return array
 
-    def _copy_of(self, value: Value) -> Value:
+    # Copies
+
+    def _narrowed(self, operand: Expr) -> Expr:
         """An activation is narrowed in the graph that makes it, so that no loop does it again."""
-        is_weight = value in self.weights
-        home = self if is_weight else self._home_of(value)
-        if value not in home.copies:
-            dtype, x = self.precision.dtype, expr.load(value, dims.axes(value.shape))
-            copy = Value(dtype, value.shape)
-            if is_weight:
-                home.copies[value] = Map(copy, expr.cast(x, dtype))
-            else:
-                limit = self.precision.limit or _RANGES[dtype].overflow
-                overflows = (abs(x) >= limit) & (abs(x) < math.inf)
-                checked = expr.check(~overflows, x, Fault.overflow)
-                home.copies[value] = Map(copy, checked, origins=(NARROWING + self._name(value),))
-        return home.copies[value].output
+        assert isinstance(operand, Load)
+        value, dtype = operand.value, self.precision.dtype
+        x = expr.load(value, dims.axes(value.shape))
+        if value in self.weights:
+            copy = self._store(value.shape, dtype, expr.cast(x, dtype))
+        else:
+            limit = self.precision.limit or RANGES[dtype].overflow
+            checked = expr.check(~((abs(x) >= limit) & (abs(x) < math.inf)), x, Fault.overflow)
+            origin = NARROWING + self._name(value)
+            copy = self._home_of(value)._store(value.shape, dtype, checked, origin)
+        return Load(copy, operand.index, operand.mask)
+
+    def _store(self, shape: dims.Shape, dtype: DType, body: Expr, *origins: str) -> Value:
+        if body not in self.stored:
+            self.stored[body] = Value(dtype, shape)
+            self.nodes.append(Map(self.stored[body], body, origins=origins))
+        return self.stored[body]
 
     def _name(self, value: Value) -> str:
         """Return what the value is called in every graph of the model."""
@@ -181,22 +201,3 @@ class _Narrower:
         yield self
         if self.outer:
             yield from self.outer._chain()
-
-
-def _suits(weight: Array, limits: _Range) -> bool:
-    """Tell whether rounding costs a weight no more than the last bits of each row and column."""
-    if weight.size < 2:
-        return False
-    peaks = np.concatenate([_peaks(weight, axis) for axis in range(weight.ndim)])
-    largest = peaks.max()
-    if not largest < limits.overflow or ((peaks > 0) & (peaks < limits.least_normal)).any():
-        return False
-    # Large whole numbers are likely to be positions or indices.
-    return bool(largest <= limits.whole or (weight != np.rint(weight)).any())
-
-
-def _peaks(array: Array, axis: int) -> Array:
-    """Return the largest magnitude at each index of an axis, with no copy of the array."""
-    others = tuple(other for other in range(array.ndim) if other != axis)
-    peaks: Array = np.maximum(array.max(others), -array.min(others))
-    return peaks
