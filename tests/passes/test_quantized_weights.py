@@ -6,7 +6,7 @@ import pytest
 from support.built import assert_close
 from support.onnx_models import make_model, noise
 from support.onnx_text import evaluated, read
-from support.quantized_weights import PRODUCTS, codes, model
+from support.quantized_weights import PRODUCTS, check_product, codes, model
 
 import planish
 from planish.ir.evaluator import evaluate
@@ -31,8 +31,7 @@ def test_a_product_reads_codes(name):
     dot = product_in(graph)
     weight = Quantized.of(dot.right)
     assert (weight.codes.value.dtype.bits, weight.block(*dot.over)) == (bits, block)
-    x = noise(3, dot.extent)
-    assert_close(*evaluate(graph, [x]), *evaluated(read(made), x=x), 1e-6)
+    check_product(made, noise(3, dot.extent), lambda x: evaluate(graph, [x])[0])
 
 
 def test_a_rounding_that_the_model_wrote_is_kept():

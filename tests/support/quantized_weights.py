@@ -10,15 +10,18 @@ from support.onnx_text import evaluated, read
 from planish.compiler import compile_source
 
 
+def check_product(made, x, run):
+    """Compare with the model's own graph. It rounds float16 weights, which a kernel need not."""
+    x = x.astype(read(made).inputs[0].dtype)
+    tolerance = 2e-6 if x.dtype == np.float32 else 2e-3
+    assert_close(run(before_a_guard_page(x)), *evaluated(read(made), x=x), tolerance)
+
+
 def check(made, device, *row_counts):
-    """Compare with the evaluator, which dequantises as the model says."""
     program = compile_source(read(made), device)
-    [port] = program.inputs
     for rows in row_counts:
-        x = before_a_guard_page(noise(rows, port.shape[1], dtype=port.dtype))
-        tolerance = 2e-6 if port.dtype == np.float32 else 2e-3
-        assert_close(program.run({"x": x})["y"], *evaluated(read(made), x=x), tolerance)
-    return program
+        x = noise(rows, program.inputs[0].shape[1])
+        check_product(made, x, lambda x: program.run({"x": x})["y"])
 
 
 def codes(dtype, *shape):
