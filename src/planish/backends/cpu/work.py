@@ -10,7 +10,7 @@ from planish.backends.cpu.abi import CACHE_LINE
 from planish.ir.dims import Dim
 
 MOST_BLOCK_ROWS = 512
-MOST_QUERY_PANELS = 8
+MOST_QUERY_PANELS = 16
 
 _CYCLES_PER_TASK = 4000
 """Less work than this is not worth another thread's attention."""

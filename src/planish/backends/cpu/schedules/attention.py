@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from planish.backends.cpu import maths, tiles
+from planish.backends.cpu.abi import CACHE_LINE
 from planish.backends.cpu.frame import Generated, fixed_places, kernel_frame
 from planish.backends.cpu.llvm import Module, Reg, Type, constant
 from planish.backends.cpu.scope import Given, Scope, element
@@ -21,11 +22,14 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load, Value
-from planish.ir.reductions import Attend
-from planish.ir.terms import rewrite
+from planish.ir.reductions import Attend, reductions_in
+from planish.ir.scalar import Op
+from planish.ir.terms import Term, Visit, rewrite, substitute
 
 _BLOCK_KEYS = 64
 _UNROLL = 4
+_LINE_FLOATS = CACHE_LINE // 4
+_LARGEST_SCALE = 1 << 16
 
 
 class Attention:
@@ -48,8 +52,16 @@ class Attention:
             -(-n // grain) * grain for n in (self.depth, self.width)
         )
         self.dot, self.result = Given("dot", DType.float32), Given("result", DType.float32)
-        self.score = rewrite(attend.score, lambda t, _: self.dot if t is self.product else None)
+        self.score = rewrite(attend.score, self._score_term)
         self.epilogue = rewrite(kernel.body, lambda t, _: self.result if t is attend else None)
+
+    def _score_term(self, term: Term, visit: Visit) -> Expr | None:
+        """A division by the root of the head's size would cost as much as a narrow product."""
+        match term:
+            case expr.Apply(op=Op.div, operands=(score, expr.Const(value=size))):
+                if self.product in reductions_in(score) and 1 <= size <= _LARGEST_SCALE:
+                    return expr.apply(Op.mul, visit(score), 1 / size)
+        return self.dot if term is self.product else None
 
     def generate(self) -> Generated:
         module = Module()
@@ -67,9 +79,15 @@ class Attention:
             self.staged = scratch(self.lanes * max(self.depth_room, self.width_room))
             unit_queries = frame.settings[0] * self.panel
             blocks = root.named(root[dims.ceildiv(self.queries, unit_queries)])
-            with frame.units(root, dims.extent_of(self.batch) * blocks) as (scope, unit):
-                self.at = fixed_places(scope, unit // blocks, self.batch)
-                self.first = scope.named(scope[unit % blocks * unit_queries])
+            units = dims.extent_of(self.batch) * blocks
+            with frame.units(root, units) as (scope, unit):
+                following = scope.fixed(dims.minimum(unit + 1, units - 1), units)
+                self.at, self.next_at = (
+                    fixed_places(scope, n // blocks, self.batch) for n in (unit, following)
+                )
+                self.first, self.next_first = (
+                    scope.named(scope[n % blocks * unit_queries]) for n in (unit, following)
+                )
                 self.count = scope.named(
                     scope[dims.minimum(unit_queries, self.queries - self.first)]
                 )
@@ -90,9 +108,8 @@ class Attention:
                 peaks = self._score(scope, panel, start, keys)
                 with scope.block.when(self._matters(scope, panel, keys, peaks)) as needed:
                     inner = scope.inside(needed)
-                    self._multiply_values(
-                        inner, panel, keys, self._weigh(inner, panel, keys, peaks)
-                    )
+                    scales = self._weigh(inner, panel, keys, peaks)
+                    self._multiply_values(inner, panel, number, keys, scales)
         with unit.loop(dims.ceildiv(self.count, self.lanes)) as (scope, group):
             self._finish(scope, group)
 
@@ -118,6 +135,33 @@ class Attention:
             key, value = element(self.k, j * self.depth_room), element(self.v, j * self.width_room)
             self._stage(scope, self.product.right, at, self.product.over, key)
             self._stage(scope, self.attend.value, at, self.columns, value)
+
+    def _prefetch_keys(self, scope: Scope, start: Dim, panel: Dim, top: Dim) -> None:
+        """Each tile fetches its share of the next block of keys, or of the next unit's first."""
+        is_last = expr.at_most(self.key.extent, start + _BLOCK_KEYS)
+
+        def following(here: Dim, there: Dim) -> Dim:
+            return scope.named(scope[expr.select(is_last, there, here)])
+
+        at = {index: following(self.at[index], self.next_at[index]) for index in self.batch}
+        first = following(start + _BLOCK_KEYS, 0) + top
+        share = dims.ceildiv(self.tile_rows, dims.ceildiv(self.count, self.panel))
+        stop = dims.minimum((panel + 1) * share, self.tile_rows)
+        with scope.loop(self.tile_rows, panel * share, stop) as (each, n):
+            _prefetch(each, self.product.right, at | {self.key: first + n}, self.product.over)
+            _prefetch(each, self.attend.value, at | {self.key: first + n}, self.columns)
+
+    def _prefetch_queries(self, scope: Scope, panel: Dim, left: Dim, tiles: Dim) -> None:
+        """A panel's last tiles fetch where its results go, and the next unit's queries."""
+        share = dims.ceildiv(self.panel, tiles)
+        stop = dims.minimum((left + 1) * share, self.panel)
+        with scope.loop(self.panel, left * share, stop) as (each, n):
+            for x, at, first, along in (
+                (self.kernel.target, self.at, self.first, self.columns),
+                (self.product.left, self.next_at, self.next_first, self.product.over),
+            ):
+                row = first + panel * self.panel + n
+                _prefetch(each, x, at | dims.spread(row, self.rows), along)
 
     def _lanes_of(self, scope: Scope, buffer: Value, room: int, group: Dim, row: Dim) -> Load:
         """Return one vector of queries in a buffer of panels with `room` rows each."""
@@ -207,6 +251,7 @@ class Attention:
         peaks = [outer.block.variable(lowest) for _ in range(self.vectors)]
         with outer.loop(dims.ceildiv(keys, self.tile_rows)) as (scope, number):
             b, top = scope.block, number * self.tile_rows
+            self._prefetch_keys(scope, start, panel, top)
             dots = self._accumulate(
                 scope,
                 [[self.zero] * self.vectors] * self.tile_rows,
@@ -270,8 +315,13 @@ class Attention:
             scope.store(place, b.fma(scope.load(place), scales[v], sums[v].get(b)))
         return scales
 
-    def _multiply_values(self, outer: Scope, panel: Dim, keys: Dim, scales: Sequence[Reg]) -> None:
-        with outer.loop(-(-self.width // self.tile_rows)) as (scope, number):
+    def _multiply_values(
+        self, outer: Scope, panel: Dim, block: Dim, keys: Dim, scales: Sequence[Reg]
+    ) -> None:
+        count = -(-self.width // self.tile_rows)
+        total = count * dims.ceildiv(self.key.extent, _BLOCK_KEYS)
+        with outer.loop(count) as (scope, number):
+            self._prefetch_queries(scope, panel, total - 1 - block * count - number, total)
             top = number * self.tile_rows
             first = panel * self.width_room + top
             places = [
@@ -287,3 +337,18 @@ class Attention:
             for row, vectors in zip(places, sums, strict=True):
                 for place, vector in zip(row, vectors, strict=True):
                     scope.store(place, vector)
+
+
+def _prefetch(scope: Scope, x: Expr, at: dict[Index, Dim], along: Sequence[Index]) -> None:
+    """Fetch the rows that `x` reads. Heads lie side by side, so no hardware prefetcher would.
+
+    More than a few lines at a time would stall. A place past the end does no harm, as long as
+    nothing is loaded to find it.
+    """
+    for load in expr.loads_in(x):
+        [offset] = load.index
+        is_row = bool(along) and dims.stride_along(offset, along[-1]) == 1
+        if is_row and not isinstance(offset, int) and not offset.reads_memory:
+            for step in range(0, dims.estimate(dims.extent_of(along)), _LINE_FLOATS):
+                place = substitute(offset, at | dims.spread(step, along))
+                scope.block.prefetch(scope.address(load.value, place))
