@@ -94,15 +94,18 @@ def _in_two_steps(stager: Stager, whole: Reduce, axes: Sequence[Index], enough: 
     first, *rest = (index for index in over if index not in fine)
     body = whole.body
     if rest:
-        kept: Dim = first
+        kept: list[Dim] = [first]
+        # The first may be a batch of one.
+        while along_memory and dims.estimate(dims.extent_of(rest[1:]), 1) >= _SHORTEST_SPLIT:
+            kept.append(rest.pop(0))
     elif dims.estimate(first.extent, _LONG_SIZE) >= 4 * chunk:
-        kept, within = dims.fresh_indices([dims.ceildiv(first.extent, chunk), chunk])
-        at, rest = kept * chunk + within, [*dims.indices_in([within])]
+        *kept, within = dims.fresh_indices([dims.ceildiv(first.extent, chunk), chunk])
+        at, rest = kept[0] * chunk + within, [*dims.indices_in([within])]
         nothing = scalar.identity(whole.op, whole.dtype)
         body = expr.branch(expr.less(at, first.extent), substitute(body, {first: at}), nothing)
     else:
         return whole
     coarse = [index for index in axes if stride(index) > stride(first)]
-    order = [*coarse, kept, *(index for index in axes if index not in coarse), *fine]
+    order = [*coarse, *kept, *(index for index in axes if index not in coarse), *fine]
     part = stager.staged(order, Reduce(whole.op, tuple(rest), body))
-    return Reduce(whole.op, dims.indices_in([kept, *fine]), part)
+    return Reduce(whole.op, dims.indices_in([*kept, *fine]), part)

@@ -11,6 +11,7 @@ from planish.ir import dims, expr
 from planish.ir.dims import Shape
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
+from planish.ir.ranges import clamped
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, float_dtype
@@ -74,13 +75,22 @@ def to_codes(steps: Tensor, zero: Tensor | None, dtype: DType, *, saturate: bool
 
     def code(count: Expr, offset: Expr | None = None) -> Expr:
         if dtype.is_integer:
-            count = expr.apply(Op.rint, count)
-            count = expr.cast(count, DType.float64) if dtype.bits > 16 else count
+            return _integer_code(count, expr.const(0, dtype) if offset is None else offset, dtype)
         if offset is not None:
             count += expr.cast(offset, count.dtype)
-        return saturated(count, dtype) if saturate or dtype.is_integer else expr.cast(count, dtype)
+        return saturated(count, dtype) if saturate else expr.cast(count, dtype)
 
     return pointwise(code, steps, *([] if zero is None else [zero]), dtype=dtype)
+
+
+def _integer_code(count: Expr, offset: Expr, dtype: DType) -> Expr:
+    """NaN gets the lowest code."""
+    is_wide = dtype.bits > 16
+    count = expr.cast(count, DType.float64) if is_wide else count
+    low, high = (limit - expr.cast(offset, count.dtype) for limit in dtype.limits)
+    whole = DType.int64 if is_wide else DType.int32
+    steps = expr.cast(expr.apply(Op.rint, clamped(count, low, high)), whole)
+    return expr.cast(steps + expr.cast(offset, whole), dtype)
 
 
 def dequantize(

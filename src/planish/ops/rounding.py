@@ -19,14 +19,10 @@ _LARGEST = {
 
 
 def saturated(x: Expr, dtype: DType) -> Expr:
-    """Cast a float that has been clamped to what a small integer or a float8 holds."""
-    if dtype.is_integer:
-        low, high = dtype.limits
-    elif dtype in _LARGEST:
-        low, high = -_LARGEST[dtype], _LARGEST[dtype]
-    else:
-        return expr.cast(x, dtype)
-    return expr.cast(expr.minimum(expr.maximum(x, low), high), dtype)
+    """Cast a float that has been clamped to what a float8 holds."""
+    if dtype in _LARGEST:
+        x = expr.minimum(expr.maximum(x, -_LARGEST[dtype]), _LARGEST[dtype])
+    return expr.cast(x, dtype)
 
 
 def convert(x: Tensor, dtype: DType, *, saturate: bool, rounding: str) -> Tensor:

@@ -55,6 +55,8 @@ class _Kernel:
     anchored: bool
     row_indices: list[frozenset[Index]] = field(default_factory=list)
     """What each of its plain reductions depends on."""
+    has_codes: bool = False
+    """Whether it makes codes from a product's sums on the way. Another's are best stored."""
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,8 @@ class _Fuser:
         at_run_time = any(use.kernel.root.output not in self.weights for use in uses)
         if value in self.weights and at_run_time and value not in self.expansion_cost:
             return False
+        if self._is_of_codes(value) and any(use.kernel.has_codes for use in uses):
+            return False
         if value in self.statistics or anchor_of(body) is not None:
             return len({(use.kernel, use.load) for use in uses}) == 1 and self._fits(node, uses[0])
         if value in self.expansion_cost or value in self.decoding_cost:
@@ -168,6 +172,9 @@ class _Fuser:
         if len(uses) == 1 and uses[0].is_once:
             return uses[0].place is not _Place.staged or value not in self.after_anchor
         return self._is_worth_recomputing(node, uses)
+
+    def _is_of_codes(self, value: Value) -> bool:
+        return value in self.after_anchor and value.dtype.is_integer and value.dtype.itemsize == 1
 
     def _is_worth_recomputing(self, node: Map, uses: list[_Use]) -> bool:
         """It is if it is cheap, and reads no more than the value itself would be read."""
@@ -223,6 +230,7 @@ class _Fuser:
         for use in uses:
             if use.kernel.members[-1] is not node:
                 use.kernel.members.append(node)
+            use.kernel.has_codes |= self._is_of_codes(node.output)
             element = self.element(use.load)
             loops = use.loops
             if node.output in self.statistics:

@@ -17,6 +17,9 @@ from planish.ir.reductions import Attend, Dot, anchor_of
 from planish.ir.steps import Steps
 from planish.ir.terms import substitute, variables_of
 
+_FEW_CHANNELS = 4
+"""An image with no more is best made plane by plane, and interleaved when it is padded."""
+
 
 def choose_layouts(graph: Graph) -> Graph:
     pinned, weights = pinned_values(graph), weight_values(graph)
@@ -53,7 +56,8 @@ def _wanted_innermost(graph: Graph) -> dict[Value, list[int]]:
         if isinstance(left := anchor.left if steps is None else steps.codes, Load):
             used = [set(dims.indices_in(variables_of(i))) for i in left.index]
             depth = [axis for axis, by in enumerate(used) if by and by <= set(anchor.over)]
-            wanted.setdefault(left.value, depth)
+            if dims.estimate(dims.product(left.value.shape[a] for a in depth)) > _FEW_CHANNELS:
+                wanted.setdefault(left.value, depth)
     return wanted
 
 

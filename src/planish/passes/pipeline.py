@@ -15,6 +15,7 @@ from planish.passes.layout import choose_layouts
 from planish.passes.memory import plan_memory
 from planish.passes.precision import narrow_products
 from planish.passes.quantized_weights import keep_weights_quantized
+from planish.passes.requantization import shorten_requantization
 from planish.passes.segments import cut_segments, hoist_weights
 from planish.passes.simplify import simplify
 from planish.passes.trimming import trim_unread
@@ -45,7 +46,7 @@ def stages(
     if precision is not None:
         graph = narrow_products(graph, precision)
         yield narrow_products.__name__, graph
-    for step in (fuse, choose_layouts, *after_fusion):
+    for step in (fuse, shorten_requantization, choose_layouts, *after_fusion):
         progress.report(f"optimising: {step.__name__}")
         graph = _everywhere(step, graph)
         yield step.__name__, graph

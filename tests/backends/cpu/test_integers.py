@@ -1,13 +1,16 @@
 import numpy as np
 import pytest
-from support.built import Built
+from support.built import Built, weight
 from support.quantised import MODELS, codes, feeds, windows
 
 from planish.ir.dtypes import DType
+from planish.ir.expr import Apply
 from planish.ir.reductions import Dot, reductions_in
-from planish.ops import integer_products, linear, padding
+from planish.ir.scalar import Op
+from planish.ir.terms import walk
+from planish.ops import activations, elementwise, integer_products, linear, padding, views
 from planish.ops.integer_products import Codes
-from planish.ops.quantization import dequantize
+from planish.ops.quantization import dequantize, quantize
 
 
 def product_types(source):
@@ -43,9 +46,9 @@ def test_operands_of_any_size_compile_once():
 )
 def test_few_channels(channels, window):
     def layer(x):
-        weight = codes(np.uint8, 5, channels, window[0].size, window[0].size)
+        filters = codes(np.uint8, 5, channels, window[0].size, window[0].size)
         zero = x.graph.constant(9, DType.uint8)
-        return integer_products.conv(Codes(x, zero), Codes(x.graph.weight(weight), zero), window)
+        return integer_products.conv(Codes(x, zero), Codes(x.graph.weight(filters), zero), window)
 
     source = Built(layer, x=("uint8", [1, channels, 28, 15]))
     source.check(feeds(source))
@@ -90,3 +93,39 @@ def test_a_float_product_too_long_for_int32_does_not_wrap():
         )
 
     Built(layer, x=("uint8", [2, 70000])).check({"x": np.full((2, 70000), 255, np.uint8)})
+
+
+def test_a_folded_scale_moves_only_codes_that_were_all_but_tied():
+    def layer(x):
+        y = linear.matmul(scaled(x, scale=0.0137), weights(x, 64, 48))
+        y = activations.activate(activations.relu, elementwise.apply(Op.add, y, weight(y, 48)))
+        scale = x.graph.constant(7.31, DType.float32)
+        return quantize(y, scale, None, DType.uint8)
+
+    source = Built(layer, x=("uint8", [500, 64]))
+    [kernel] = source.kernels()
+    assert not [x for x in walk(kernel.body) if isinstance(x, Apply) and x.op is Op.div]
+    x, bias = feeds(source)["x"], np.random.default_rng(1).integers(-32, 33, 48) / 64
+    sums = (x.astype(int) - 9) @ codes(np.int8, 64, 48)
+    exact = np.clip((sums * float(np.float32(0.0137)) / 2 + bias) / np.float32(7.31), 0, 255)
+    got = source.program().run({"x": x})["y0"]
+    assert len(np.unique(got)) > 200
+    assert np.abs(got - exact).max() <= 0.5 + 255 * 2.0**-21
+
+
+@pytest.mark.parametrize("dtype", [DType.uint8, DType.int8, DType.int4, DType.int32])
+def test_nan_gets_the_lowest_code(dtype):
+    def layer(x):
+        zero = x.graph.constant(3, dtype)
+        return quantize(x, x.graph.constant(1, DType.float32), zero, dtype)
+
+    x, (low, high) = np.float32([np.nan, -np.inf, np.inf, 2.5] * 5), dtype.limits
+    got = Built(layer, x=[20]).program().run({"x": x})["y0"]
+    assert got.astype(int).tolist() == [low, low, high, 5] * 5
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float64"])
+def test_planes_are_interleaved(channels, dtype):
+    source = Built(lambda x: views.transpose(x, [0, 2, 1]), x=(dtype, [2, channels, "n"]))
+    source.check(*(feeds(source, n=n) for n in (0, 1, 16, 45)), tolerance=0)

@@ -15,7 +15,7 @@ from typing import Any
 from planish.backends.cpu import arithmetic
 from planish.backends.cpu.abi import Base, Entry
 from planish.backends.cpu.llvm import I64, PTR, Block, Reg, Type, constant, sequence
-from planish.ir import dims, expr
+from planish.ir import dims, expr, ranges
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Apply, Check, Const, Expr, Load, Position, Value
@@ -209,12 +209,16 @@ class Scope:
                 return self[term.children[0]]
             case Load():
                 return self.load(term)
+            case Apply(op=Op.add, operands=(Apply(op=Op.mul) as part, bias)) if _scales_sums(part):
+                return b.fma(*self._operands((*part.operands, bias)))
             case Apply():
                 dtype = term.operands[0].dtype
                 quick = self._lane_comparison(term)
                 return quick or arithmetic.apply(b, term.op, dtype, self._operands(term.operands))
             case expr.Select():
                 return b.select(self[term.condition], *self._operands(term.children[1:]))
+            case expr.Cast() if term.operand.dtype.is_float and _fits_int32(term):
+                return b.convert("fptosi", self[term.operand], "i32")
             case expr.Cast():
                 return arithmetic.cast(b, self[term.operand], term.operand.dtype, term.to)
             case expr.Bitcast():
@@ -350,6 +354,31 @@ class Scope:
         b, (pointer, type_) = self.block, self._access(place)
         stored = b.splat(arithmetic.narrow(b, x, place.value.dtype), type_.lanes)
         b.store(stored, pointer, None if place.mask is TRUE else self[place.mask])
+
+    def store_woven(self, place: Load, strands: Sequence[Reg]) -> None:
+        """Store up to four vectors interleaved. `place` is that of the first."""
+        b, count = self.block, len(strands)
+        parts = [arithmetic.narrow(b, x, place.value.dtype) for x in strands]
+        parts += parts[-1:] * (4 - count)
+        pairs = [b.shuffle(parts[n], parts[n + 1], range(2 * self.lanes)) for n in (0, 2)]
+        spots = [divmod(n, count) for n in range(count * self.lanes)]
+        picks = [strand * self.lanes + lane for lane, strand in spots]
+        woven = b.shuffle(pairs[0], pairs[1], picks)
+        mask = None
+        if place.mask is not TRUE:
+            active = self.vector(place.mask)
+            mask = b.shuffle(active, active, [lane for lane, _ in spots])
+        b.store(woven, self.address(place.value, place.index[0] - count * self.lane), mask)
+
+
+def _fits_int32(x: expr.Cast) -> bool:
+    return x.to is DType.int32 and ranges.fits(x.operand, x.to)
+
+
+def _scales_sums(x: Apply) -> bool:
+    """Scale and bias count as part of an integer product, so they may round once."""
+    sums = x.operands[0]
+    return x.dtype.is_float and isinstance(sums, expr.Cast) and isinstance(sums.operand, Given)
 
 
 def is_contiguous(x: Expr, index: Index, lanes: int) -> bool:

@@ -195,7 +195,8 @@ def _multiply(
     with b.loop(0, taps) as (tap, number):
         first = tap.offset(table, tap.mul(number, tile.rows), "ptr")
         sources, done = [tap.word(first, row, PTR) for row in range(rows)], constant(0, I64)
-        if rows == tile.rows:
+        # LLVM would reorder the additions of unrolled pairs, and run out of registers.
+        if rows == tile.rows and tile.group != 2:
             whole = tap.binary("and", depth, -_UNROLL)
             run(tap, sources, done, whole, _UNROLL)
             done = whole

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from planish.backends.cpu import integers, tiles
 from planish.backends.cpu.abi import CACHE_LINE, Entry
 from planish.backends.cpu.frame import Generated, KernelFrame, kernel_frame
@@ -126,9 +128,17 @@ class PanelSchedule:
                 for offset in range(0, self.tile.width * place.value.dtype.itemsize, CACHE_LINE):
                     row.block.prefetch(row.block.offset(start, offset))
 
+    def _vectors(self, row: Scope, panel: Dim) -> Iterable[tuple[Scope, Dim, Expr]]:
+        """An integer product is quick enough for the steps of a short loop to show."""
+        tile = self.tile
+        if tile.units is None or dims.mod(self.width, tile.width) != 0:
+            return row.vectors(self.width, *self.vectors_of(panel))
+        starts = range(0, tile.width, tile.lanes)
+        return [(row, panel * tile.width + start + row.lane, TRUE) for start in starts]
+
     def finish_row(self, row: Scope, at: Places, panel: Dim, sums: Value, start: Dim) -> None:
         """Run the epilogue on one row of a panel's sums, and store it."""
-        for vector, column, active in row.vectors(self.width, *self.vectors_of(panel)):
+        for vector, column, active in self._vectors(row, panel):
             total = vector.load(element(sums, start + column - panel * self.tile.width))
             scope, places = vector.given(self._sum, total), at | dims.spread(column, self.columns)
             result = scope[scope.at(self._epilogue, places, active)]

@@ -43,6 +43,17 @@ def generate(kernel: Kernel, target: Target) -> Generated:
     return Generated(str(module), PlainWork(nest.units, nest.steps * cycles_per_step))
 
 
+def _is_woven(kernel: Kernel, lanes: int) -> bool:
+    """Tell whether the last axis, such as an image's channels, is so short that vectors should
+    run along the one before it, and be interleaved as they are stored."""
+    if kernel.body.loops or len(kernel.indices) < 2:
+        return False
+    along, last = kernel.indices[-2:]
+    strides = [dims.stride_along(kernel.target.index[0], index) for index in (along, last)]
+    is_short = last.extent in range(2, _SHORTEST_VECTOR + 1) and strides == [last.extent, 1]
+    return is_short and dims.estimate(along.extent) >= lanes
+
+
 class _Nest:
     """A unit is one value of the `outer` loops, and a chunk of the first of the `inner` ones."""
 
@@ -50,8 +61,10 @@ class _Nest:
         self.kernel, self.lanes = kernel, lanes
         reductions = reductions_in(kernel.body)
         indices = kernel.indices or (Index(-1, 1),)
+        self.woven = indices[-1] if _is_woven(kernel, lanes) else None
+        indices = indices[:-1] if self.woven is not None else indices
         loops = sorted(indices, key=lambda index: -sum(index in r.variables for r in reductions))
-        self.vector = self._vector_index(reductions)
+        self.vector = indices[-1] if self.woven is not None else self._vector_index(reductions)
         work: Dim = 1
         for r in reductions:
             along_lanes = self.vector is None or self.vector not in r.variables
@@ -101,6 +114,11 @@ class _Nest:
         target: Load,
         body: Expr,
     ) -> None:
+        if not loops and self.woven is not None:
+            steps = range(dims.estimate(self.woven.extent))
+            strands = [scope.vector(substitute(body, {self.woven: step})) for step in steps]
+            scope.store_woven(substitute(target, {self.woven: 0}), strands)
+            return
         if not loops:
             scope.store(target, scope[body])
             return
