@@ -51,24 +51,45 @@ class _Worker:
         return self.process.communicate()[1].decode(errors="replace")
 
 
+class _Job:
+    """The workers that are busy with one caller's sources."""
+
+    def __init__(self) -> None:
+        self.busy: set[_Worker] = set()
+        self.is_abandoned = False
+
+    def compile(self, chosen: _Worker, request: bytes) -> bytes:
+        self.busy.add(chosen)
+        try:
+            return b"" if self.is_abandoned else chosen.compile(request)
+        finally:
+            self.busy.discard(chosen)
+
+    def abandon(self) -> None:
+        """Or Python would not exit until LLVM had finished."""
+        self.is_abandoned = True
+        for each in self.busy.copy():
+            each.process.kill()
+
+
 class _Workers:
     """The idle ones. They leave by themselves after a while."""
 
     def __init__(self) -> None:
         self.idle: list[_Worker] = []
 
-    def compile(self, source: str, target: Target) -> bytes:
+    def compile(self, source: str, target: Target, job: _Job) -> bytes:
         request = "\n".join([target.triple, target.cpu, target.features, source]).encode()
         while True:
             try:
                 chosen, is_new = self.idle.pop(), False
             except IndexError:
                 chosen, is_new = _Worker(), True
-            if code := chosen.compile(request):
+            if code := job.compile(chosen, request):
                 self.idle.append(chosen)
                 return code
             complaint = chosen.stop()
-            if is_new:
+            if is_new or job.is_abandoned:
                 raise RuntimeError(f"LLVM could not compile a kernel:\n{complaint}")
 
     def stop(self) -> None:
@@ -83,11 +104,11 @@ os.register_at_fork(after_in_child=_workers.idle.clear)
 _compiled: dict[str, bytes] = {}
 
 
-def _object_code(key: str, source: str, target: Target) -> bytes:
+def _object_code(key: str, source: str, target: Target, job: _Job) -> bytes:
     cache = Cache("cpu")
     code = cache.get(key)
     if code is None:
-        code = _workers.compile(source, target)
+        code = _workers.compile(source, target, job)
         cache.put(key, code)
     return code
 
@@ -107,6 +128,7 @@ def compile_all(sources: Iterable[str], target: Target) -> dict[str, bytes]:
     """Return each source's object code. Each is compiled while the next is made."""
     keys: dict[str, str] = {}
     pending: dict[str, Future[bytes]] = {}
+    job = _Job()
     executor = ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS))
     # Or each step of a thread that feeds a worker waits 5 ms for the one that makes sources.
     interval = sys.getswitchinterval()
@@ -116,7 +138,7 @@ def compile_all(sources: Iterable[str], target: Target) -> dict[str, bytes]:
             whole = _completed(source, target)
             key = keys[source] = key_of(_RECIPE, target.triple, target.cpu, target.features, whole)
             if key not in pending and key not in _compiled:
-                pending[key] = executor.submit(_object_code, key, whole, target)
+                pending[key] = executor.submit(_object_code, key, whole, target, job)
         for number, (key, future) in enumerate(pending.items(), 1):
             progress.report(f"compiling kernel {number} of {len(pending)}")
             _compiled[key] = future.result()
@@ -124,4 +146,5 @@ def compile_all(sources: Iterable[str], target: Target) -> dict[str, bytes]:
         if interval > _SWITCH_SECONDS:
             sys.setswitchinterval(interval)
         executor.shutdown(wait=False, cancel_futures=True)
+        job.abandon()
     return {source: _compiled[key] for source, key in keys.items()}

@@ -4,11 +4,15 @@ An LLVM error aborts its process, and llvmlite compiles one module at a time, so
 in the caller's. Messages are prefixed with their length; an empty answer follows an error.
 """
 
+import os
 import select
 import sys
+import threading
+import time
 from typing import IO
 
 _IDLE_SECONDS = 10
+_WATCH_SECONDS = 0.5
 
 
 def send(pipe: IO[bytes], message: bytes) -> None:
@@ -21,6 +25,13 @@ def receive(pipe: IO[bytes]) -> bytes:
     length = int.from_bytes(pipe.read(8), "little")
     message = pipe.read(length)
     return message if len(message) == length else b""
+
+
+def _end_with(parent: int) -> None:
+    """A parent that is killed cannot say so, and LLVM reads no pipe while it works."""
+    while os.getppid() == parent:
+        time.sleep(_WATCH_SECONDS)
+    os._exit(1)
 
 
 def _serve() -> None:
@@ -52,4 +63,5 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     _serve()
