@@ -1,3 +1,4 @@
+import errno
 import os
 import re
 
@@ -8,7 +9,7 @@ from support.peer import noise
 from support.quantizing import mlp, model_of, operators, weights_in
 
 import planish
-from planish.tools.quantization import measuring
+from planish.tools.quantization import writing
 
 X = noise(8, 48)
 
@@ -96,14 +97,19 @@ def test_a_failed_run_leaves_the_folder_as_it_was(cli, model, out, tmp_path, mon
     before = contents(tmp_path)
     command = ("quantize", model, "--to", "int8", "-o", out, "--inputs", "in.npz")
     outcome = cli(*command, "--max-error", 1e-6)
-    assert outcome.status == 1 and "no layer can be int8 within an error of 1e-06" in outcome.err
+    assert (
+        outcome.status == 1 and "no layer can be quantised within an error of 1e-06" in outcome.err
+    )
     assert contents(tmp_path) == before
 
-    def interrupt(*_):
-        raise KeyboardInterrupt
+    def fill_the_disk(data, *_):
+        data.write(b"half of a tensor")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(measuring, "latencies", interrupt)
-    assert cli(*command).status == 130
+    monkeypatch.setattr(writing, "_MOST_BYTES_INSIDE", 0)
+    monkeypatch.setattr(writing, "_stored", fill_the_disk)
+    outcome = cli(*command)
+    assert outcome.status == 2 and "No space left" in outcome.err
     assert contents(tmp_path) == before
 
 

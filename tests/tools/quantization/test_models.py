@@ -31,6 +31,32 @@ def test_an_old_model_is_converted(out, to, opset):
     assert error_of(out, model, DATA) < 0.1
 
 
+def test_an_old_softmax_over_the_last_axis_stays_one_node(out):
+    text = """g (float[n, 48] x) => (float[n, 6, 8] y) {
+        a = MatMul(x, w)
+        sizes = Shape(x)
+        n = Gather(sizes, first)
+        shape = Concat <axis = 0> (n, rest)
+        b = Reshape(a, shape)
+        y = Softmax <axis = 2> (b)
+    }"""
+    model = model_of(text, 11, w=W, first=np.array([0]), rest=np.array([6, 8]))
+    planish.quantize(model, out, to="int8")
+    assert operators(out)["Reshape"] == 1
+    assert error_of(out, model, DATA) < 0.02
+
+
+def test_a_conversion_that_changes_the_results_is_refused(out, monkeypatch):
+    def relabel(model, opset):
+        model.opset_import[0].version = opset
+        return model
+
+    monkeypatch.setattr(onnx.version_converter, "convert_version", relabel)
+    text = "g (float[n, 3, 48] x) => (float[n, 3, 48] y) { a = MatMul(x, w) y = Softmax(a) }"
+    with pytest.raises(planish.PlanishError, match="conversion to a newer opset changes"):
+        planish.quantize(model_of(text, 11, w=W), out, to="int8")
+
+
 def test_constants_functions_and_shared_weights(out):
     text = """g (float[n, 48] x) => (float[n, 48] y) {
         w = Constant <value = float[1] {0}> ()
@@ -77,6 +103,13 @@ def test_layers_in_branches_and_loops_are_calibrated(out):
     assert max(error_of(out, model, feeds) for feeds in calls) < 0.04
     report = planish.quantize(model, out, to="int8", calibration=calls, max_error=0.005)
     assert list(report.kept) == ["looped"]
+
+
+def test_a_convolution_that_calibration_leaves_dead_keeps_its_relu(out):
+    text = "g (float[n, 4, 5] x) => (float[n, 4, 5] y) { a = Conv(x, w) b = Relu(a) y = Neg(b) }"
+    model, x = model_of(text, w=np.abs(noise(4, 4, 1))), noise(2, 4, 5)
+    planish.quantize(model, out, to="int8", calibration={"x": -np.abs(x)})
+    assert error_of(out, model, {"x": x}) < 0.01
 
 
 @pytest.mark.parametrize(("to", "data"), [("int8", None), ("int8", True), ("int4", True)])

@@ -58,7 +58,8 @@ def test_a_residual_network_stays_in_integers_from_end_to_end(out, tmp_path):
     v[0] *= 1e-12  # Its bias would overflow an int32 at this channel's own scale.
     weights = {"w": noise(8, 8, 3, 3) / 8, "v": v, "u": noise(8, 5), "variance": noise(8) ** 2 + 1}
     model, data = model_of(text, **weights, **norm), {"x": noise(8, 8, 8, 8)}
-    planish.quantize(model, out, to="int8", calibration=data)
+    report = planish.quantize(model, out, to="int8", calibration=data)
+    assert report.quantized == tuple("bdefhiy")
     assert error_of(out, model, data) < 0.02
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
@@ -71,7 +72,7 @@ def test_a_residual_network_stays_in_integers_from_end_to_end(out, tmp_path):
 
 def test_the_methods_choose_their_ranges(out):
     model = model_of("g (float[n, 512] x) => (float[n, 8] y) { y = MatMul(x, w) }", w=noise(512, 8))
-    x = np.random.default_rng(0).laplace(size=(1, 400, 512)).astype(np.float32)
+    x = np.random.default_rng(0).laplace(size=(1, 2000, 512)).astype(np.float32)
     x[0, 0, 0], errors, spans = 40, {}, {}
     for method in ("minmax", "percentile", "mse"):
         planish.quantize(model, out, to="int8", calibration={"x": x}, method=method)
@@ -79,7 +80,7 @@ def test_the_methods_choose_their_ranges(out):
         spans[method] = low, high = -int(zero) * scale, (255 - int(zero)) * scale
         errors[method] = np.square(np.clip(np.rint(x / scale) * scale, low, high) - x).mean()
     assert spans["minmax"] == pytest.approx((x.min(), 40), abs=0.15)
-    assert spans["percentile"] == pytest.approx(np.percentile(x, [0.01, 99.99]), rel=0.03)
+    assert spans["percentile"] == pytest.approx(np.percentile(x, [0.001, 99.999]), rel=0.03)
     assert errors["mse"] < min(errors["minmax"], errors["percentile"])
 
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Collection, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
@@ -16,10 +17,11 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 from planish import progress
 from planish.backends.device import Device
 from planish.errors import PlanishError
+from planish.runtime.program import Program
 from planish.tools.engines.job import Feeds
 from planish.tools.quantization.draft import Draft, Nodes
 from planish.tools.quantization.layers import Layer
-from planish.tools.quantization.measuring import Distance
+from planish.tools.quantization.measuring import Distance, distance
 from planish.tools.quantization.running import compile_draft
 from planish.tools.quantization.splicing import Replacements, spliced
 
@@ -31,7 +33,7 @@ class BudgetError(PlanishError):
     """No layer can be quantised within the error budget."""
 
 
-class Probe:
+class _Probe:
     def __init__(self, draft: Draft, replacements: Replacements, device: Device) -> None:
         self._layers = list(replacements)
         self._flags = draft.fresh("is_quantised")
@@ -66,32 +68,63 @@ class Probe:
         distances = [Distance() for _ in choices]
         for feeds in samples:
             reference = self._run((), feeds)
-            for choice, distance in zip(choices, distances, strict=True):
-                distance.add(self._run(choice, feeds), reference)
-        return [distance.error for distance in distances]
+            for choice, each in zip(choices, distances, strict=True):
+                each.add(self._run(choice, feeds), reference)
+        return [each.error for each in distances]
 
     def _run(self, choice: Collection[Layer], feeds: Feeds) -> dict[str, Any]:
         flags = np.array([layer in choice for layer in self._layers])
         return self._program.run({**feeds, self._flags: flags})
 
 
-def rank(
-    draft: Draft,
-    replacements: Replacements,
-    samples: Sequence[Feeds],
-    budget: float,
-    device: Device,
-) -> tuple[dict[Layer, float], int]:
-    """Return the error that each layer causes alone, worst first, and how many must stay wide."""
-    probe = Probe(draft, replacements, device)
-    progress.report(f"measuring the sensitivity of {len(replacements)} layers")
-    few = samples[:: -(-len(samples) // _SAMPLES_FOR_RANKING)]
-    errors = probe.errors([{layer} for layer in replacements], few)
-    ranked = dict(sorted(zip(replacements, errors, strict=True), key=lambda item: -item[1]))
-    order = list(ranked)
+class Trial(NamedTuple):
+    draft: Draft
+    program: Program
+    distance: Distance
+    kept: dict[Layer, float]
+    """The layers left alone, with their sensitivities."""
 
-    def suffices(count: int) -> bool:
-        progress.report(f"trying with {count} of {len(order)} layers left alone")
-        return probe.errors([set(order[count:])], samples)[0] <= budget
 
-    return ranked, bisect.bisect_left(range(len(order)), True, lo=1, key=suffices)
+@dataclass(frozen=True)
+class Judge:
+    draft: Draft
+    replacements: Replacements
+    original: Program
+    samples: Sequence[Feeds]
+    device: Device
+
+    def within(self, budget: float | None) -> Trial:
+        """Quantise as many layers as the budget allows."""
+        trial = self._keeping({})
+        if budget is None or trial.distance.error <= budget:
+            return trial
+        del trial  # Its packed weights are as large as the model.
+        ranked, count = self._ranked(budget)
+        # The probe fuses less, so it rounds a little differently, and may be a few layers short.
+        while any(layer.has_weight for layer, _ in ranked[count:]):
+            trial = self._keeping(dict(ranked[:count]))
+            if trial.distance.error <= budget:
+                return trial
+            count += 1 + count // 8
+        raise BudgetError(f"no layer can be quantised within an error of {budget:g}")
+
+    def _keeping(self, kept: dict[Layer, float]) -> Trial:
+        progress.report("trying the new model")
+        chosen = {layer: nodes for layer, nodes in self.replacements.items() if layer not in kept}
+        draft = spliced(self.draft, chosen)
+        program = compile_draft(draft, self.device)
+        return Trial(draft, program, distance(program, self.original, self.samples), kept)
+
+    def _ranked(self, budget: float) -> tuple[list[tuple[Layer, float]], int]:
+        """Return the error that each layer causes alone, worst first, and how many must stay."""
+        layers, probe = list(self.replacements), _Probe(self.draft, self.replacements, self.device)
+        progress.report(f"measuring the sensitivity of {len(layers)} layers")
+        few = self.samples[:: -(-len(self.samples) // _SAMPLES_FOR_RANKING)]
+        errors = probe.errors([{layer} for layer in layers], few)
+        ranked = sorted(zip(layers, errors, strict=True), key=lambda item: -item[1])
+
+        def suffices(count: int) -> bool:
+            progress.report(f"trying with {count} of {len(layers)} layers left alone")
+            return probe.errors([{layer for layer, _ in ranked[count:]}], self.samples)[0] <= budget
+
+        return ranked, bisect.bisect_left(range(len(layers)), True, lo=1, key=suffices)

@@ -96,9 +96,12 @@ class Draft:
         _edit(model.graph, edit)
         return Draft(model, self.weights, self.names, self._by_contents)
 
+    def pruned(self) -> Draft:
+        return self.edited(_needed)
+
     def finished(self, store: Callable[[str, Array], TensorProto]) -> ModelProto:
         """Return the model, with just the nodes and weights that it needs."""
-        model = self.edited(_needed).model
+        model = self.pruned().model
         used = dict.fromkeys(uses_in(model.graph))
         inputs = model.graph.input
         refill(inputs, (x for x in inputs if x.name in used or x.name not in self.weights))

@@ -45,7 +45,7 @@ def fold_batch_norms(draft: Draft) -> Draft:
             else:
                 yield node
 
-    return draft.edited(edit)
+    return draft.edited(edit).pruned()
 
 
 def _folded(draft: Draft, conv: NodeProto, norm: NodeProto, arrays: list[Array]) -> Nodes:

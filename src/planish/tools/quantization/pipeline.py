@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
@@ -14,20 +14,24 @@ from planish.backends.device import open_device
 from planish.compiler import compile_source
 from planish.errors import ExecutionError, InputError, ModelError
 from planish.frontends import read
+from planish.runtime.program import Program
+from planish.tools.engines.job import Feeds
 from planish.tools.feeds.generation import make_inputs
 from planish.tools.quantization import budget, measuring, samples, writing
 from planish.tools.quantization.draft import Draft, Nodes
 from planish.tools.quantization.folding import fold_batch_norms
-from planish.tools.quantization.layers import Layer
 from planish.tools.quantization.ranges import METHODS
 from planish.tools.quantization.reading import draft_of, open_original
+from planish.tools.quantization.running import compile_draft
 from planish.tools.quantization.schemes import SCHEMES, Plan, Task
-from planish.tools.quantization.splicing import Replacements, spliced
+from planish.tools.quantization.splicing import Replacements
+
+_MOST_DRIFT = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """What `planish.quantize` did, and what it measured of the file that it wrote."""
+    """What `planish.quantize` did, and what it measured of the model that it wrote."""
 
     bytes_before: int
     bytes_after: int
@@ -90,7 +94,10 @@ def quantize(
     progress.report("compiling the original")
     before = compile_source(source, target)
 
-    draft = fold_batch_norms(draft_of(original, SCHEMES[to].least_opset))
+    draft = draft_of(original, SCHEMES[to].least_opset)
+    if original.is_old:
+        _check_conversion(compile_draft(draft, target), before, measured_on[:1])
+    draft = fold_batch_norms(draft)
     task = Task(draft, calibrated_on, measured_on, method, int(block_size), target)
     replacements = _carry_out(SCHEMES[to].plan(task), draft)
     if not replacements:
@@ -99,39 +106,23 @@ def quantize(
             "has constant floating-point weights that are not converted already"
         )
 
-    ranked: dict[Layer, float] = {}
-    count = 0
-    with writing.staging(Path(output)) as staged:
-        while True:
-            kept = dict(list(ranked.items())[:count])
-            chosen = {layer: nodes for layer, nodes in replacements.items() if layer not in kept}
-            if not any(layer.has_weight for layer in chosen):
-                raise budget.BudgetError(f"no layer can be {to} within an error of {max_error:g}")
-            progress.report("trying the new model")
-            size = writing.write(spliced(draft, chosen), staged)
-            after = compile_source(read(staged, None, None), target)
-            distance = measuring.distance(after, before, measured_on)
-            if max_error is None or distance.error <= max_error:
-                break
-            if ranked:  # The probe rounds a little differently from the file.
-                count += 1
-            else:
-                ranked, count = budget.rank(draft, replacements, measured_on, max_error, target)
-        if distance.spoiled:
-            raise ExecutionError(
-                f"in {to}, the output {min(distance.spoiled)!r} gets NaN or infinity that the "
-                "original has not; with an error budget, the layers at fault are left alone"
-            )
-        seconds = measuring.latencies([before, after], measured_on[0])
+    trial = budget.Judge(draft, replacements, before, measured_on, target).within(max_error)
+    if trial.distance.spoiled:
+        raise ExecutionError(
+            f"in {to}, the output {min(trial.distance.spoiled)!r} gets NaN or infinity that the "
+            "original has not; with an error budget, the layers at fault are left alone"
+        )
+    seconds = measuring.latencies([before, trial.program], measured_on[0])
+    progress.report("writing")
     return Report(
         bytes_before=original.size,
-        bytes_after=size,
+        bytes_after=writing.write(trial.draft, Path(output)),
         seconds_before=seconds[0],
         seconds_after=seconds[1],
-        error=distance.error,
-        cosine=distance.cosine,
-        quantized=tuple(layer.name for layer in chosen),
-        kept={layer.name: error for layer, error in kept.items()},
+        error=trial.distance.error,
+        cosine=trial.distance.cosine,
+        quantized=tuple(layer.name for layer in replacements if layer not in trial.kept),
+        kept={layer.name: error for layer, error in trial.kept.items()},
     )
 
 
@@ -143,6 +134,15 @@ def _check_options(to: str, method: str, block_size: int, max_error: float | Non
         raise InputError(f"block_size must be a whole number from 2 to 2**31, not {block_size!r}")
     if max_error is not None and not (isinstance(max_error, Real) and 0 < max_error < math.inf):
         raise InputError(f"max_error must be a number above zero, not {max_error!r}")
+
+
+def _check_conversion(converted: Program, original: Program, runs: Sequence[Feeds]) -> None:
+    drift, chance = (measuring.distance(x, original, runs).error for x in (converted, original))
+    if drift > _MOST_DRIFT + 2 * chance:  # A model may be random.
+        raise ModelError(
+            f"onnx's conversion to a newer opset changes the model's results, by {drift:.2g}; "
+            "export it again at opset 13 or later"
+        )
 
 
 def _carry_out(plan: Plan, draft: Draft) -> Replacements:

@@ -11,7 +11,7 @@ from planish.ir.dtypes import Array, DType
 from planish.tools.quantization.rounding import largest
 from planish.tools.quantization.statistics import BINS
 
-_PERCENTILE = 99.99
+_PERCENTILE = 99.999
 _SHRINKAGES = 2 ** -np.linspace(0, 6, 61)
 
 

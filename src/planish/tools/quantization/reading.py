@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,16 +12,20 @@ from pathlib import Path
 import onnx
 import onnx.inliner
 import onnx.version_converter
+from google.protobuf.message import EncodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
-from planish.errors import InputError, ModelError
+from planish.errors import InputError, ModelError, PlanishError
+from planish.frontends import read
 from planish.frontends.files import Files
 from planish.frontends.formats import framework_of
 from planish.frontends.onnx import wire
 from planish.frontends.onnx.tensors import TensorReader
+from planish.ir.assumptions import NeedsExampleError
 from planish.saved.archive import is_archive
 from planish.tools.quantization.draft import (
     Draft,
+    attribute_of,
     graphs_in,
     nodes_in,
     operator_of,
@@ -29,7 +34,8 @@ from planish.tools.quantization.draft import (
     uses_of,
 )
 
-_WITH_QDQ, _WITH_NARROW_SCALES = 13, 21
+_WITH_QDQ, _WITH_PLAIN_SOFTMAX, _WITH_NARROW_SCALES = 13, 13, 21
+"""Opsets."""
 
 _HIDDEN = "planish.unconverted"
 """ONNX Runtime has operators of its own in the standard domain, which the converter refuses."""
@@ -37,12 +43,18 @@ _HIDDEN = "planish.unconverted"
 
 @dataclass(frozen=True)
 class Original:
+    given: object
     model: ModelProto
     """Without the data of its large tensors."""
     tensors: TensorReader
     paths: list[Path]
     """Its own file, and those of its weights."""
     size: int
+
+    @property
+    def is_old(self) -> bool:
+        """Operators changed their meanings up to opset 13, and onnx's converter misses a few."""
+        return _opset_of(self.model) < _WITH_PLAIN_SOFTMAX
 
 
 def open_original(model: object) -> Original:
@@ -53,15 +65,20 @@ def open_original(model: object) -> Original:
             raise InputError(f"only ONNX models can be quantised, and {str(path)!r} is not one")
         files = Files(path)
         data = files.read(path, "model file")
-    elif isinstance(model, ModelProto | bytes):
-        data = memoryview(model if isinstance(model, bytes) else model.SerializeToString())
+    elif isinstance(model, bytes | bytearray | memoryview):
+        data = memoryview(bytes(model))
+    elif isinstance(model, ModelProto):
+        try:
+            data = memoryview(model.SerializeToString())
+        except (EncodeError, ValueError):
+            raise InputError("a model of over 2 GB must be given by its path") from None
     else:
         raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(model)}")
     proto = wire.parse(data, f"the model file {str(path)!r}" if path else "the model")
     places = {x.value for t in _tensors(proto) for x in t.external_data if x.key == "location"}
     others = [path.parent / place for place in places - {wire.IN_PLACE}] if path else []
     size = len(data) + sum(other.stat().st_size for other in others if other.exists())
-    return Original(proto, TensorReader(files, data), [path, *others] if path else [], size)
+    return Original(model, proto, TensorReader(files, data), [path, *others] if path else [], size)
 
 
 def _tensors(model: ModelProto) -> Iterator[TensorProto]:
@@ -83,14 +100,16 @@ def draft_of(original: Original, least_opset: int) -> Draft:
             stored = {tensor.name for tensor in graph.initializer}
             refill(graph.input, (info for info in graph.input if info.name not in stored))
         model.ir_version = 4
-    stored = {tensor.data_type for tensor in _tensors(model)}
-    if least_opset >= _WITH_QDQ and stored & {TensorProto.FLOAT16, TensorProto.BFLOAT16}:
+    types = {tensor.data_type for tensor in _tensors(model)}
+    if least_opset >= _WITH_QDQ and types & {TensorProto.FLOAT16, TensorProto.BFLOAT16}:
         least_opset = max(least_opset, _WITH_NARROW_SCALES)
+    if _opset_of(model) < _WITH_PLAIN_SOFTMAX <= least_opset:
+        _mark_last_axes(model.graph, original)
     draft = Draft(_converted(model, least_opset))
     _rename_repeats(draft, draft.model.graph, {})
     for graph in graphs_in(draft.model.graph):
         _take_weights(draft, graph, original.tensors)
-    return draft
+    return draft.pruned()
 
 
 def _sort(graph: GraphProto) -> None:
@@ -104,8 +123,24 @@ def _sort(graph: GraphProto) -> None:
         refill(graph.node, (nodes[place] for place in TopologicalSorter(needs).static_order()))
 
 
+def _opset_of(model: ModelProto) -> int:
+    versions = (each.version for each in model.opset_import if not each.domain)
+    return int(next(versions, onnx.defs.onnx_opset_version()))
+
+
+def _mark_last_axes(graph: GraphProto, original: Original) -> None:
+    """Not knowing its rank, the converter would flatten a softmax, and so hide an attention."""
+    nodes = [node for node in graph.node if operator_of(node) in ("Softmax", "LogSoftmax")]
+    with contextlib.suppress(NeedsExampleError, PlanishError):
+        source = read(original.given, None, [node.output[0] for node in nodes])
+        source.build(None)
+        for node, port in zip(nodes, source.outputs, strict=True):
+            if attribute_of(node, "axis", 1) + 1 == len(port.shape or ()):
+                refill(node.attribute, [onnx.helper.make_attribute("axis", -1)])
+
+
 def _converted(model: ModelProto, least_opset: int) -> ModelProto:
-    opset = next((each.version for each in model.opset_import if not each.domain), least_opset)
+    opset = _opset_of(model)
     try:
         if model.functions:
             model = onnx.inliner.inline_local_functions(model, convert_version=True)

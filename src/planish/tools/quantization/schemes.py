@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -80,12 +80,13 @@ def _fp8(task: Task) -> Plan:
 
 
 def _calibrated(task: Task, layers: Sequence[Layer], weights: DType, activations: DType) -> Plan:
-    plan = _uncalibrated([layer for layer in layers if layer.has_weight], weights)
     # A product with tied weights gives the logits, which one scale for all its input would ruin.
-    layers = [layer for layer in layers if layer.inputs and not layer.is_tied]
-    grids = _grids(task, layers, activations)
+    wanting = [layer for layer in layers if layer.inputs and not layer.is_tied]
+    grids = _grids(task, wanting, activations)
     form = partial(forms.calibrated, dtype=weights, grids=grids)
-    return plan | {layer: form for layer in layers if all(x in grids for x in layer.rounded)}
+    plan: Plan = {layer: form for layer in wanting if all(x in grids for x in layer.rounded)}
+    rest = [replace(x, clamp=None) for x in layers if x.has_weight and x not in plan]
+    return plan | _uncalibrated(rest, weights)
 
 
 def _grids(task: Task, layers: Sequence[Layer], dtype: DType) -> dict[str, forms.Grid]:

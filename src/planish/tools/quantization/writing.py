@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 from onnx import TensorProto
 
+from planish.disk import replacing
 from planish.errors import InputError
 from planish.ir.dtypes import Array
-from planish.tools.quantization.draft import Draft
+from planish.tools.quantization.draft import Draft, uses_in
 
 _MOST_BYTES_INSIDE = 1 << 30
 _LEAST_BYTES_OUTSIDE = 1024
@@ -31,6 +33,8 @@ def check_output(output: Path, inputs: Iterable[Path]) -> None:
         raise InputError(f"the output {str(output)!r} is not a regular file")
     if not output.parent.is_dir():
         raise InputError(f"there is no folder {str(output.parent)!r}")
+    if not os.access(output.parent, os.W_OK):
+        raise InputError(f"the folder {str(output.parent)!r} cannot be written to")
     for path in filter(Path.exists, inputs):
         for written in filter(Path.exists, (output, data_file(output))):
             if written.samefile(path):
@@ -40,44 +44,28 @@ def check_output(output: Path, inputs: Iterable[Path]) -> None:
                 )
 
 
-@contextlib.contextmanager
-def staging(output: Path) -> Iterator[Path]:
-    """Yield a path at which to write and try a model, which then takes the place of `output`."""
-    try:
-        with tempfile.TemporaryDirectory(".partial", ".", output.parent) as folder:
-            staged = Path(folder, output.name)
-            yield staged
-            if data_file(staged).exists():
-                os.replace(data_file(staged), data_file(output))
-            os.replace(staged, output)
-    except OSError as error:
-        raise InputError(f"cannot write {str(output)!r}: {error.strerror or error}") from None
-
-
 def write(draft: Draft, path: Path) -> int:
     """Return how many bytes it took. A large model's weights go in a second file."""
-    sizes: list[int] = []
+    needed = set(uses_in(draft.pruned().model.graph)) & draft.weights.keys()
+    is_large = sum(draft.weights[name].nbytes for name in needed) > _MOST_BYTES_INSIDE
+    try:
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(replacing(path))
+            data = stack.enter_context(replacing(data_file(path))) if is_large else None
+            model = draft.finished(partial(_stored, data, data_file(path).name))
+            file.write(model.SerializeToString())
+            file.flush()  # So that a full disk shows before either file is in place.
+            return file.tell() + (data.tell() if data else 0)
+    except OSError as error:
+        raise InputError(f"cannot write {str(path)!r}: {error.strerror or error}") from None
 
-    def count(_: str, array: Array) -> TensorProto:
-        sizes.append(array.nbytes)
-        return TensorProto()
 
-    draft.finished(count)
-    data = data_file(path)
-    for old in (path, data):
-        old.unlink(missing_ok=True)  # A program may have it mapped.
-
-    def store(name: str, array: Array) -> TensorProto:
-        tensor = onnx.numpy_helper.from_array(array, name)
-        if sum(sizes) > _MOST_BYTES_INSIDE and len(raw := tensor.raw_data) >= _LEAST_BYTES_OUTSIDE:
-            with data.open("ab") as file:
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                onnx.external_data_helper.set_external_data(
-                    tensor, data.name, file.tell(), len(raw)
-                )
-                file.write(raw)
-            tensor.ClearField("raw_data")
+def _stored(data: BinaryIO | None, location: str, name: str, array: Array) -> TensorProto:
+    tensor = onnx.numpy_helper.from_array(array, name)
+    if data is None or len(raw := tensor.raw_data) < _LEAST_BYTES_OUTSIDE:
         return tensor
-
-    path.write_bytes(draft.finished(store).SerializeToString())
-    return sum(file.stat().st_size for file in (path, data) if file.exists())
+    data.write(bytes(-data.tell() % _ALIGNMENT))
+    onnx.external_data_helper.set_external_data(tensor, location, data.tell(), len(raw))
+    data.write(raw)
+    tensor.ClearField("raw_data")
+    return tensor
