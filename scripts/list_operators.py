@@ -31,6 +31,7 @@ def paragraphs():
         yield from listing(f"### {domain}", names)
     yield from listing("## PyTorch", torch.operators())
     yield "Other ATen operators are read too if PyTorch can decompose them into these."
+    yield from listing("### On complex tensors", torch.operators(is_complex=True))
     yield from listing("## TensorFlow", TENSORFLOW.decoders)
     yield "Placeholders become inputs, and the variables of a SavedModel become weights."
     yield from listing("## MXNet", MXNET.decoders.keys() - {VARIABLE})

@@ -169,7 +169,7 @@ twice.register_fake(torch.empty_like)
 
 UNKNOWN = {
     "twice": lambda x: twice(x.sin()).cos(),
-    "fft": lambda x: torch.fft.rfft(x.sin()).abs().cos(),
+    "complex": lambda x: torch.complex(x.sin(), x).sqrt().abs().cos(),
     "qr": lambda x: torch.linalg.qr(x.sin())[1].cos(),
     "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)).cos(),
 }

@@ -66,3 +66,55 @@ def test_bags_and_repeats():
 
     inputs = torch.randn(4, 3), torch.tensor([3, 1, 0, 2, 2]), torch.tensor([0, 2, 2, 3])
     assert_same(compiled(function)(*inputs), function(*inputs))
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-6), (torch.float64, 1e-12)])
+def test_special_functions(dtype, error):
+    def function(x):
+        return x.lgamma(), x.digamma(), x.erfinv(), x.erfc(), x.angle()
+
+    x = torch.tensor([*EDGES, 2, -2, 1e-20, -1e-8, 0.49, -0.9, 1 - 1e-7, 9.9, -20.3], dtype=dtype)
+    assert_same(compiled(function)(x), function(x), error)
+
+
+def test_ranks_with_ties_and_nan():
+    def function(x):
+        table, numbers = x[0].sort().values, x.nan_to_num(1)
+        searches = [torch.searchsorted(table, x, right=right) for right in (False, True)]
+        medians = x.median(1), x.nanmedian(1).values, x.median(), x.long().nanmedian()
+        others = x.cummax(1), x.cummin(0), numbers.mode(1), x.histc(3, 0.5, 3)
+        return *searches, *medians, *others, x.kthvalue(6, 1).values
+
+    nan = math.nan
+    x = torch.tensor([[3, nan, 1, 1, nan, 0], [2, 0, 2, 3, 0, 1], [nan] * 6])
+    assert_same(compiled(function)(x), function(x))
+
+
+def test_backward_operators():
+    def loss(x, weight, bias):
+        y = F.conv2d(x, weight, bias, stride=2, padding=1, groups=2)
+        y = F.conv_transpose2d(y, weight, stride=2, output_padding=1, dilation=2, groups=2)
+        y = F.avg_pool2d(F.max_pool2d(y, 2, 1), 3, 2, 1, ceil_mode=True, count_include_pad=False)
+        return F.adaptive_avg_pool2d(y, (3, 4)).sin().sum()
+
+    function = torch.func.grad(loss, (0, 1, 2))
+    inputs = torch.randn(2, 4, 8, 7), torch.randn(6, 2, 3, 2), torch.randn(6)
+    assert_same(compiled(function)(*inputs), function(*inputs))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_complex_numbers(freeze):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.turns = torch.nn.Buffer(torch.randn(3, 6, dtype=torch.cfloat).t())
+
+        def forward(self, x, z):
+            rotated = torch.view_as_complex(x.unflatten(-1, (-1, 2))) * self.turns[: len(x)]
+            spectrum = torch.fft.rfft2(x, norm="ortho")
+            filtered = torch.fft.irfft2(spectrum / (z + 1j), x.shape)
+            polar = torch.polar(z.abs(), x[:, :4]).conj() - z.exp()
+            return torch.view_as_real(rotated).flatten(1), filtered, F.pad(polar, (1, 0)), z.angle()
+
+    model, x, z = Model(), torch.randn(5, 6), torch.randn(5, 4, dtype=torch.cfloat)
+    assert_same(compiled(model, freeze=freeze)(x, z), model(x, z))

@@ -54,6 +54,13 @@ def test_inputs_belong_to_the_caller():
     assert x.tolist() == [0, -1, 2]
 
 
+def test_complex_weights():
+    turns, x = torch.randn(4, dtype=torch.cfloat).conj(), torch.randn(4)
+    model = Function(lambda x: torch.fft.ifft(x * turns).imag.clone().resize_(3))
+    [actual] = planish.compile(export(model, (x,))).run({"x": x}).values()
+    np.testing.assert_allclose(actual, model(x), atol=1e-6)
+
+
 def test_random_numbers():
     model = Function(lambda x: (x + torch.randn(1000), torch.randperm(9)))
     normal, order = (
@@ -64,7 +71,7 @@ def test_random_numbers():
 
 
 @pytest.mark.parametrize(
-    ("model", "cause"), [(nn.BatchNorm1d(3), "running_mean"), (Function(torch.lgamma), "lgamma")]
+    ("model", "cause"), [(nn.BatchNorm1d(3), "running_mean"), (Function(torch.i0), "i0")]
 )
 def test_refusals(model, cause):
     with pytest.raises(planish.PlanishError, match=cause):

@@ -8,7 +8,7 @@ from support.opinfo import OPERATORS, outcome, samples_of
 
 FLOATS = """
     __getitem__ addbmm as_strided atan2 cdist copysign diagonal_scatter div.floor_rounding hypot
-    index_put linalg.vector_norm log10 masked_scatter native_batch_norm
+    index_put index_reduce.amax linalg.det linalg.vector_norm log10 masked_scatter native_batch_norm
     nn.functional.adaptive_avg_pool2d nn.functional.avg_pool3d nn.functional.conv_transpose2d
     nn.functional.group_norm nn.functional.max_pool2d nn.functional.pad.reflect nn.functional.pdist
     scatter_reduce.mean slice_scatter sort unfold var_mean

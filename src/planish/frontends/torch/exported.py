@@ -13,7 +13,7 @@ from torch.export.graph_signature import OutputKind
 
 from planish.errors import InputError, ModelError
 from planish.frontends.torch.decompositions import decompositions
-from planish.frontends.torch.tensors import as_array
+from planish.frontends.torch.tensors import as_array, as_reals
 from planish.ir.dtypes import Array
 
 
@@ -80,7 +80,7 @@ def _functional(program: Any) -> Any:
 def _copy(weight: Any) -> Array:
     if weight.is_meta:
         raise ModelError("the model's weights are on the meta device, so they have no values")
-    return as_array(weight.detach().clone())
+    return as_array(as_reals(weight.detach().clone()))
 
 
 def held_values(program: Any) -> dict[str, Any]:

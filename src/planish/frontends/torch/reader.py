@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from planish.errors import ModelError
 from planish.frontends.torch import operators  # noqa: F401 - registers the decoders
+from planish.frontends.torch.pairs import Pair
 from planish.frontends.torch.registry import Call, decoder_for
 from planish.frontends.torch.tensors import check_tensor, declared_size, dtype_of
 from planish.ir.assumptions import NeedsExampleError
@@ -35,10 +36,20 @@ def tensors_of(*nodes: Any) -> list[Any]:
     return [result for result in results if isinstance(result, torch.Tensor)]
 
 
+def from_reals(x: Tensor, node: Any) -> Tensor | Pair:
+    """Return the value of a node, given the tensor that its memory holds."""
+    return Pair.from_last_axis(x) if node.meta["val"].is_complex() else x
+
+
+def _is_complex(node: Any) -> bool:
+    return any(tensor.is_complex() for tensor in tensors_of(node, *node.all_input_nodes))
+
+
 def check_node(node: Any) -> None:
     """Raise NodeError if the operator, or a kind of tensor that it works on, is not supported."""
-    if node.target is not operator.getitem and decoder_for(node.target) is None:
-        raise NodeError(node, "this operator is not supported")
+    is_complex = _is_complex(node)
+    if not (node.target is operator.getitem or decoder_for(node.target, is_complex=is_complex)):
+        raise NodeError(node, "this operator is not supported" + " on complex tensors" * is_complex)
     try:
         for tensor in tensors_of(node, *node.all_input_nodes):
             check_tensor(tensor)
@@ -51,7 +62,7 @@ def read_nodes(graph: Builder, nodes: Iterable[Any], values: dict[Any, Any]) -> 
     for node in nodes:
         graph.origin = node.name
         arguments, keywords = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-        decoder = decoder_for(node.target)
+        decoder = decoder_for(node.target, is_complex=_is_complex(node))
         if decoder is None:
             values[node] = operator.getitem(*arguments)
             continue
@@ -75,13 +86,13 @@ def _empty_result(graph: Builder, node: Any) -> Tensor | None:
         return None
     sizes = [size for size in map(declared_size, traced.shape) if isinstance(size, int)]
     is_empty = 0 in sizes and len(sizes) == traced.ndim
-    return full(graph, sizes, dtype_of(traced.dtype), 0) if is_empty else None
+    return full(graph, sizes, dtype_of(traced.dtype.to_real()), 0) if is_empty else None
 
 
 def _as_traced(result: Any, node: Any) -> Any:
     traced = node.meta.get("val")
     if not isinstance(traced, list | tuple):
-        return _conformed(result, traced) if isinstance(result, Tensor) else result
+        return _conformed(result, traced) if isinstance(result, Tensor | Pair) else result
     used = {user.args[1] for user in node.users if user.target is operator.getitem and user.users}
     if missing := [place for place in used if place >= len(result)]:
         raise ModelError(f"its result number {missing[0]} is not supported")
@@ -91,10 +102,19 @@ def _as_traced(result: Any, node: Any) -> Any:
     ]
 
 
-def _conformed(x: Tensor, traced: Any) -> Tensor:
+def _conformed(x: Tensor | Pair, traced: Any) -> Tensor | Pair:
+    if traced.is_complex():
+        parts = x.parts if isinstance(x, Pair) else (x, full(x.graph, x.shape, x.dtype, 0))
+        return Pair(*(_conformed_part(part, traced) for part in parts))
+    if isinstance(x, Pair) and not traced.is_floating_point():
+        raise ModelError(f"complex numbers cannot become {traced.dtype}")
+    return _conformed_part(x.real if isinstance(x, Pair) else x, traced)
+
+
+def _conformed_part(x: Tensor, traced: Any) -> Tensor:
     shape = [*map(declared_size, traced.shape)]
     x = x if shape else reshape(x, [])
     pairs = zip(x.shape, shape, strict=False)
     if x.rank != len(shape) or any(a != b for a, b in pairs if type(a) is type(b)):
         raise ModelError(f"planish makes a result of shape {list(x.shape)}, and PyTorch {shape}")
-    return cast(x, dtype_of(traced.dtype))
+    return cast(x, dtype_of(traced.dtype.to_real()))

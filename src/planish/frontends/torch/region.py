@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from planish.frontends.torch.reader import read_nodes
-from planish.frontends.torch.tensors import declared_size, dtype_of, inverse, memory_order
+from planish.frontends.torch.pairs import Pair
+from planish.frontends.torch.reader import from_reals, read_nodes
+from planish.frontends.torch.tensors import as_reals, declared_size, dtype_of, inverse, memory_order
 from planish.ir.assumptions import Assumptions
 from planish.ir.dtypes import Array
 from planish.ir.graph import Graph
@@ -26,22 +27,25 @@ from planish.ops.views import transpose
 
 class TensorInput:
     def __init__(self, node: Any) -> None:
-        traced = node.meta["val"]
-        self._order = memory_order(traced)
-        self._is_permuted = self._order != sorted(self._order)
-        shape = tuple(declared_size(traced.shape[axis]) for axis in self._order)
-        self.port = Port(node.name, dtype_of(traced.dtype).numpy, shape)
-        self._dtype = traced.dtype
+        self._node, traced = node, node.meta["val"]
+        self._dtype, self._rank = traced.dtype, traced.ndim
+        self._order = _stored_order(traced)
+        self._is_as_stored = self._order == [*range(traced.ndim)]
+        sizes = [*map(declared_size, traced.shape), 2]
+        shape = tuple(sizes[axis] for axis in self._order)
+        self.port = Port(node.name, dtype_of(traced.dtype.to_real()).numpy, shape)
 
     def admits(self, tensor: Any) -> bool:
-        is_alike = tensor.dtype == self._dtype and tensor.ndim == len(self._order)
+        is_alike = tensor.dtype == self._dtype and tensor.ndim == self._rank
         return is_alike and self.port.admits(self.feed(tensor).shape)
 
     def feed(self, tensor: Any) -> Any:
-        return tensor.permute(self._order) if self._is_permuted else tensor
+        return tensor if self._is_as_stored else as_reals(tensor).permute(self._order)
 
     def read(self, fed: Tensor) -> Any:
-        return transpose(fed, inverse(self._order)) if self._is_permuted else fed
+        if self._is_as_stored:
+            return fed
+        return from_reals(transpose(fed, inverse(self._order)), self._node)
 
 
 class IntegerInput:
@@ -113,6 +117,12 @@ class RegionSource:
         return graph.finish(results), graph.assumptions
 
 
-def _as_stored(x: Tensor, node: Any) -> Tensor:
-    order = memory_order(node.meta["val"])
+def _stored_order(traced: Any) -> list[int]:
+    """The parts of a complex number are one more axis, the innermost."""
+    return memory_order(traced) + [traced.ndim] * traced.is_complex()
+
+
+def _as_stored(value: Tensor | Pair, node: Any) -> Tensor:
+    x = value.along_last_axis() if isinstance(value, Pair) else value
+    order = _stored_order(node.meta["val"])
     return x if order == sorted(order) else transpose(x, order)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from planish.frontends.torch.tensors import dtype_of
 from planish.ir import expr
@@ -23,6 +25,7 @@ Argument: TypeAlias = "Tensor | Operand"
 Decoder = TypeVar("Decoder", bound=Callable[..., Any])
 
 _DECODERS: dict[object, Callable[..., Any]] = {}
+_COMPLEX_DECODERS: dict[object, Callable[..., Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,15 @@ class Call:
 
     @property
     def dtype(self) -> DType:
-        """The type of the first result."""
+        """The type of the first result, or of its parts if it is complex."""
         result = self.node.meta["val"]
-        return dtype_of((result[0] if isinstance(result, list | tuple) else result).dtype)
+        return dtype_of((result[0] if isinstance(result, list | tuple) else result).dtype.to_real())
+
+    def common_dtype(self, count: int) -> DType:
+        """Return the type to which PyTorch promotes the first so many arguments."""
+        kind = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
+        traced = map(self.traced, range(count))
+        return dtype_of(elementwise_dtypes(*traced, type_promotion_kind=kind)[1])
 
     def traced(self, position: int) -> Any:
         """Return an argument as PyTorch traced it: a tensor without data, or a number."""
@@ -64,25 +73,32 @@ def with_axis(x: Tensor) -> Tensor:
     return x if x.rank else reshape(x, [1])
 
 
+def _register(table: dict[object, Any], targets: Sequence[object], decoder: Decoder) -> Decoder:
+    table.update(dict.fromkeys(targets, decoder))
+    return decoder
+
+
 def reads(*targets: object) -> Callable[[Decoder], Decoder]:
     """Register a decoder for Python functions, and for ATen's "name.overload" or "name"."""
-
-    def register(decoder: Decoder) -> Decoder:
-        _DECODERS.update(dict.fromkeys(targets, decoder))
-        return decoder
-
-    return register
+    return partial(_register, _DECODERS, targets)
 
 
-def decoder_for(target: Any) -> Callable[..., Any] | None:
+def reads_complex(*targets: object) -> Callable[[Decoder], Decoder]:
+    """Register a decoder for nodes that take or give a complex tensor, which it sees as a Pair."""
+    return partial(_register, _COMPLEX_DECODERS, targets)
+
+
+def decoder_for(target: Any, *, is_complex: bool = False) -> Callable[..., Any] | None:
+    table = _COMPLEX_DECODERS if is_complex else _DECODERS
     if not isinstance(target, torch._ops.OpOverload):
-        return _DECODERS.get(target)
+        return table.get(target)
     if target._schema.is_mutable:
         return None
     name = str(target).removeprefix("aten.")
-    return _DECODERS.get(name) or _DECODERS.get(name.rpartition(".")[0])
+    return table.get(name) or table.get(name.rpartition(".")[0])
 
 
-def operators() -> list[str]:
+def operators(*, is_complex: bool = False) -> list[str]:
     """Return the names of the ATen operators that have a decoder."""
-    return [target for target in _DECODERS if isinstance(target, str)]
+    table = _COMPLEX_DECODERS if is_complex else _DECODERS
+    return [target for target in table if isinstance(target, str)]

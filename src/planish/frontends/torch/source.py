@@ -11,7 +11,7 @@ import torch
 from planish.errors import ModelError
 from planish.frontends.torch import saved
 from planish.frontends.torch.exported import Exported, load
-from planish.frontends.torch.reader import NodeError, check_node, read_nodes
+from planish.frontends.torch.reader import NodeError, check_node, from_reals, read_nodes
 from planish.frontends.torch.registry import Call
 from planish.frontends.torch.tensors import check_tensor, declared_size, dtype_of
 from planish.ir import expr
@@ -47,7 +47,8 @@ class ExportedSource:
         graph = Builder(example)
         fed = declare_inputs(graph, self.inputs, example)
         values: dict[Any, Any] = {
-            node: graph.weight(array, node.name) for node, array in self._weights.items()
+            node: from_reals(graph.weight(array, node.name), node)
+            for node, array in self._weights.items()
         }
         values |= {node: self._read_input(node, fed[node.name]) for node in self._fed}
         self._require_traced_sizes(graph, values)

@@ -28,7 +28,8 @@ def dtype_of(dtype: Any) -> DType:
 
 def check_tensor(tensor: Any) -> None:
     """Refuse a tensor whose memory does not simply hold its elements."""
-    dtype_of(tensor.dtype)
+    if tensor.dtype not in (torch.complex64, torch.complex128):
+        dtype_of(tensor.dtype)
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         raise ModelError("sparse, nested and lazily negated tensors are not supported")
 
@@ -90,6 +91,11 @@ class _Memory:
             "typestr": f"u{tensor.itemsize}",
             "version": 3,
         }
+
+
+def as_reals(tensor: Any) -> Any:
+    """Return a tensor as it is, or a complex one with a last axis for its two parts."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def as_array(tensor: Any) -> Array:

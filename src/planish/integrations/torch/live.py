@@ -59,7 +59,8 @@ class Live:
     def _bind(self, weights: Sequence[Any]) -> _Binding:
         borrowed, copied = {}, []
         for at, (each, weight) in enumerate(zip(self._inputs, weights, strict=True)):
-            if each.admits(weight) and self._is_readable(stored := each.feed(weight)):
+            is_plain = each.admits(weight) and not weight.is_conj()
+            if is_plain and self._is_readable(stored := each.feed(weight)):
                 borrowed[each.port.name] = self._adopt(_unowned(stored))
             else:
                 copied.append(at)

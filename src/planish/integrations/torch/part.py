@@ -133,6 +133,11 @@ def _is_on(device: Any, node: Any) -> bool:
 
 def _restorer(traced: Any) -> Callable[[Any], Any]:
     """Return what turns a result, whose axes are in memory order, into what was traced."""
+    arrange = _arranger(traced)
+    return (lambda x: arrange(torch.view_as_complex(x))) if traced.is_complex() else arrange
+
+
+def _arranger(traced: Any) -> Callable[[Any], Any]:
     order = inverse(memory_order(traced))
     layout = [[*map(declared_size, each)] for each in (traced.shape, traced.stride())]
     offset = declared_size(traced.storage_offset())

@@ -15,11 +15,13 @@ import torch
 
 from planish.frontends.torch.decompositions import draws_random_numbers
 from planish.frontends.torch.reader import NodeError, check_node, tensors_of
-from planish.frontends.torch.tensors import declared_size
+from planish.frontends.torch.tensors import declared_size, traced_size
 from planish.integrations.torch.options import Options, describe
 from planish.integrations.torch.part import Part
 
 _ON_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter", "empty_strided")
+_MOST_HOISTED = 1 << 16
+"""In elements. Weights that are kept off the GPU must not all come at once."""
 
 
 def compile_parts(module: Any, weights: Mapping[int, Any], options: Options) -> Callable[..., Any]:
@@ -27,6 +29,7 @@ def compile_parts(module: Any, weights: Mapping[int, Any], options: Options) -> 
     arguments = module.graph.find_nodes(op="placeholder")
     held = {arguments[at]: x for at, x in weights.items() if _has_fixed_shape(arguments[at])}
     cutter = _Cutter(held, options)
+    _hoist_host_work(module.graph)
     calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
     runs = [(device, list(nodes)) for device, nodes in groupby(calls, cutter.device_for)]
     if not options.fallback:
@@ -35,6 +38,31 @@ def compile_parts(module: Any, weights: Mapping[int, Any], options: Options) -> 
     cutter.report()
     run: Callable[..., Any] = _joined(module, parts).forward
     return run
+
+
+def _hoist_host_work(graph: Any) -> None:
+    """Move small work on the CPU, and its copies to a GPU, ahead of the parts that it would cut."""
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    if all(x.is_cpu for x in tensors_of(*calls)):
+        return
+    early = dict.fromkeys(node for node in graph.nodes if node.op in ("placeholder", "get_attr"))
+    transfers = []
+    for node in calls:
+        if not early.keys() >= set(node.all_input_nodes) or not _is_small_and_pure(node):
+            continue
+        if all(x.is_cpu for x in tensors_of(node)):
+            early[node] = None
+        elif _is_pytorchs_job(node) and _crosses_devices(node):
+            transfers.append(node)
+    moved = [node for node in (*early, *transfers) if node.op != "placeholder"]
+    first = next(n for n in graph.nodes if n not in early and n not in transfers)
+    for node in moved:
+        first.prepend(node)
+
+
+def _is_small_and_pure(node: Any) -> bool:
+    is_small = all(traced_size(x.numel()) <= _MOST_HOISTED for x in tensors_of(node))
+    return is_small and not node.is_impure() and not draws_random_numbers(node.target)
 
 
 def _has_fixed_shape(node: Any) -> bool:

@@ -1,10 +1,13 @@
 """Decoders for ATen's operators. Importing a module registers its own."""
 
 from planish.frontends.torch.operators import (
+    complex_numbers,
     creation,
+    gradients,
     indexing,
     layers,
     pointwise,
+    ranks,
     reduction,
     scalars,
     transformers,
@@ -13,10 +16,13 @@ from planish.frontends.torch.operators import (
 )
 
 __all__ = [
+    "complex_numbers",
     "creation",
+    "gradients",
     "indexing",
     "layers",
     "pointwise",
+    "ranks",
     "reduction",
     "scalars",
     "transformers",

@@ -13,7 +13,7 @@ from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops import indexing, selection, views
 from planish.ops.builder import Tensor
-from planish.ops.checks import choice, same_shape
+from planish.ops.checks import axis_of, choice, same_shape
 from planish.ops.creation import full
 from planish.ops.elementwise import apply, broadcast_to, cast, expand, pointwise, where
 from planish.ops.indexing import Locate, checked_load
@@ -128,6 +128,29 @@ def scatter_reduce(
         return x
     x = with_axis(x)
     return _combined(x, *_updates(call, x, axis, indices, source), reduce, include_self)
+
+
+@reads("index_reduce.default")
+def index_reduce(
+    _: Call,
+    x: Tensor,
+    axis: int,
+    indices: Tensor,
+    source: Tensor,
+    reduce: str,
+    include_self: bool = True,
+) -> Tensor:
+    x, indices, source = map(with_axis, (x, indices, source))
+    axis = axis_of(axis, x.rank)
+    return _combined(
+        x, source, lambda *i: views.with_item(i, axis, indices[i[axis]]), reduce, include_self
+    )
+
+
+@reads("put.default")
+def put(call: Call, x: Tensor, indices: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    flat, indices, source = (views.reshape(each, [each.size]) for each in (x, indices, source))
+    return views.reshape(index_put(call, flat, [indices], source, accumulate), x.shape)
 
 
 def _combined(x: Tensor, updates: Tensor, locate: Locate, how: str, include_self: bool) -> Tensor:

@@ -14,6 +14,7 @@ from planish.ir.dtypes import DType
 from planish.ops import attention, linear, normalization, reduction, views
 from planish.ops.builder import Tensor
 from planish.ops.creation import full
+from planish.ops.determinant import determinant
 from planish.ops.elementwise import cast
 
 
@@ -42,6 +43,11 @@ def add_products(
 ) -> Tensor:
     rows = views.flatten(views.transpose(a, [1, 0, 2]), 1)
     return add_product(call, c, rows, views.flatten(b, 2), beta, alpha)
+
+
+@reads("_linalg_det.default")
+def determinant_of(_: Call, x: Tensor) -> list[Tensor]:
+    return [determinant(x)]
 
 
 @reads("native_layer_norm")

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
 
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
-
 from planish.frontends.torch.registry import Argument, Call, reads
-from planish.frontends.torch.tensors import dtype_of
 from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import TRANSCENDENTALS, Op
-from planish.ops import activations, elementwise, special
+from planish.ops import activations, elementwise, probability, special
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice
 from planish.ops.elementwise import pointwise
@@ -68,6 +66,11 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "atan2": special.atan2,
     "copysign": special.copysign,
     "hypot": special.hypot,
+    "erfc": special.erfc,
+    "erfinv": probability.inverse_erf,
+    "lgamma": probability.log_gamma,
+    "digamma": probability.digamma,
+    "angle": lambda x: expr.select(expr.is_nan(x), x, expr.cast(x < 0, x.dtype) * math.pi),
     "sign": lambda x: expr.cast(x > 0, x.dtype) - expr.cast(x < 0, x.dtype),
     "maximum": expr.maximum,
     "minimum": expr.minimum,
@@ -175,9 +178,7 @@ reads("bitwise_right_shift", "__rshift__")(partial(_bitwise, Op.shr))
 
 
 def _test(function: Callable[..., Expr], call: Call, *given: Argument) -> Tensor:
-    traced = map(call.traced, range(len(given)))
-    kind = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
-    dtype = dtype_of(elementwise_dtypes(*traced, type_promotion_kind=kind)[1])
+    dtype = call.common_dtype(len(given))
     dtype = DType.uint8 if dtype is DType.bool else dtype
     return pointwise(function, *(call.tensor(x, dtype) for x in given), dtype=DType.bool)
 

@@ -168,6 +168,17 @@ def as_strided(
     return call.graph.map(as_shape(call.graph, shape), x.dtype, element)
 
 
+@reads("resize.default")
+def resize(call: Call, x: Tensor, shape: Sequence[Dim], memory_format: object = None) -> Tensor:
+    """What `resize_` becomes. New elements are undefined, and here zero."""
+    traced = call.traced(0)
+    if not is_dense(traced) or memory_format not in (None, torch.contiguous_format):
+        raise ModelError("it is supported only from and to a tensor that fills its storage")
+    memory = views.reshape(views.transpose(x, memory_order(traced)), [x.size])
+    shape = as_shape(call.graph, shape)
+    return call.graph.map(shape, x.dtype, lambda *i: memory.padded([dims.flatten(i, shape)]))
+
+
 def _pad(border: Border, _: Call, x: Tensor, pads: Sequence[Dim], fill: Operand = 0) -> Tensor:
     ends = {x.rank - 1 - k: (pads[2 * k], pads[2 * k + 1]) for k in range(len(pads) // 2)}
     if border is Border.constant:

@@ -26,7 +26,7 @@ def _each(rank: int, values: Any) -> list[Any]:
     return given * rank if len(given) == 1 else given
 
 
-def _windows(
+def windows_of(
     call: Call, rank: int, sizes: Any, strides: Any, pads: Any, dilations: Any, overhang: bool
 ) -> list[Window]:
     settings = (_each(rank, each) for each in (sizes, strides or sizes, dilations, pads))
@@ -50,7 +50,7 @@ def convolution(
     groups: Dim,
 ) -> Tensor:
     rank, groups = weight.rank - 2, call.graph.static(groups)
-    windows = _windows(call, rank, weight.shape[2:], strides, pads, dilations, overhang=False)
+    windows = windows_of(call, rank, weight.shape[2:], strides, pads, dilations, overhang=False)
     if transposed:
         pairs = zip(windows, _each(rank, output_pads), strict=True)
         windows = [replace(window, after=window.after - extra) for window, extra in pairs]
@@ -68,7 +68,7 @@ def _max_pool(
     dilations: Any = 1,
     ceil_mode: bool = False,
 ) -> list[Tensor]:
-    windows = _windows(call, rank, sizes, strides, pads, dilations, ceil_mode)
+    windows = windows_of(call, rank, sizes, strides, pads, dilations, ceil_mode)
     largest = pooling.pool(Op.max, x, windows)
     return [largest, pooling.max_pool_indices(x, largest, windows)]
 
@@ -84,7 +84,7 @@ def _average_pool(
     count_padding: bool = True,
     divisor: int | None = None,
 ) -> Tensor:
-    windows = _windows(call, rank, sizes, strides, pads, 1, ceil_mode)
+    windows = windows_of(call, rank, sizes, strides, pads, 1, ceil_mode)
     if divisor is None:
         return pooling.average_pool(x, windows, count_padding=count_padding)
     total = pooling.pool(Op.add, x, windows, dtype=x.dtype.compute)

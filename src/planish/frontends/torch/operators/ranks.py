@@ -1,0 +1,142 @@
+"""Operators that go by the order of elements: medians, modes, searches and histograms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from planish.errors import ModelError
+from planish.frontends.torch.registry import Argument, Call, reads, with_axis
+from planish.ir import expr
+from planish.ir.dims import Dim
+from planish.ir.dtypes import DType
+from planish.ir.expr import Expr
+from planish.ir.scalar import Op
+from planish.ops import ordering, reduction, scans, views
+from planish.ops.builder import Tensor
+from planish.ops.checks import axis_of
+from planish.ops.creation import full
+from planish.ops.elementwise import pointwise, same_value
+from planish.ops.indexing import gather_elements
+from planish.ops.scatter import scatter
+
+_MOST_HALVINGS = 40
+
+
+def _at_rank(x: Tensor, order: Tensor, rank: Tensor, axis: int, keep: bool) -> list[Tensor]:
+    """Return the elements that have some place in sorted order, and their indices."""
+    indices = gather_elements(order, rank, axis)
+    results = gather_elements(x, indices, axis), indices
+    return [each if keep else views.squeeze(each, [axis]) for each in results]
+
+
+@reads("kthvalue.default")
+def kth_value(call: Call, x: Tensor, k: Dim, axis: int = -1, keep: bool = False) -> list[Tensor]:
+    x = with_axis(x)
+    rank = full(call.graph, views.with_item(x.shape, axis_of(axis, x.rank), 1), DType.int64, k - 1)
+    return _at_rank(x, ordering.argsort(x, axis), rank, axis, keep)
+
+
+def _median(skips_nan: bool, _: Call, x: Tensor, axis: int, keep: bool = False) -> list[Tensor]:
+    x = with_axis(x)
+    is_number = pointwise(lambda a: expr.cast(expr.equal(a, a), DType.int64), x, dtype=DType.int64)
+
+    def middle(numbers: Expr) -> Expr:
+        """NaNs sort last, so the first has the rank of the count of numbers."""
+        rank = expr.maximum(numbers - 1, 0) / 2
+        return rank if skips_nan else expr.select(numbers < x.shape[axis], numbers, rank)
+
+    rank = reduction.reduce(Op.add, is_number, [axis], after=middle)
+    return _at_rank(x, ordering.argsort(x, axis), rank, axis, keep)
+
+
+def _median_of_all(skips_nan: bool, call: Call, x: Tensor) -> Tensor:
+    if x.size == 0:
+        raise ModelError("an empty tensor is not supported")
+    return _median(skips_nan, call, views.reshape(x, [x.size]), 0)[0]
+
+
+for _name in ("median", "nanmedian"):
+    reads(f"{_name}.dim")(partial(_median, _name == "nanmedian"))
+    reads(f"{_name}.default")(partial(_median_of_all, _name == "nanmedian"))
+
+
+def _latest(x: Tensor, axis: int, holds: Callable[..., Expr]) -> Tensor:
+    """Return for each element the last position, up to its own, where a condition holds."""
+    marks = x.graph.map(x.shape, DType.int64, lambda *i: expr.select(holds(*i), i[axis], 0))
+    return scans.cumulative(Op.max, marks, axis)
+
+
+@reads("mode.default")
+def mode(call: Call, x: Tensor, axis: int = -1, keep: bool = False) -> list[Tensor]:
+    x = with_axis(x)
+    axis = axis_of(axis, x.rank)
+    order = ordering.argsort(x, axis)
+    ordered = gather_elements(x, order, axis)
+
+    def starts_run(*i: Dim) -> Expr:
+        return ~expr.equal(ordered[i], ordered.padded(views.with_item(i, axis, i[axis] - 1)))
+
+    starts = _latest(x, axis, starts_run)
+    lengths = call.graph.map(x.shape, DType.int64, lambda *i: i[axis] - starts[i])
+    return _at_rank(x, order, ordering.arg_extreme(Op.max, lengths, axis), axis, keep)
+
+
+def _running_extreme(op: Op, _: Call, x: Tensor, axis: int) -> list[Tensor]:
+    x = with_axis(x)
+    extremes = scans.cumulative(op, x, axis)
+    return [extremes, _latest(x, axis, lambda *i: same_value(x[i], extremes[i]))]
+
+
+reads("cummax.default")(partial(_running_extreme, Op.max))
+reads("cummin.default")(partial(_running_extreme, Op.min))
+
+
+@reads("searchsorted.Tensor", "searchsorted.Scalar")
+def search(
+    call: Call,
+    table: Tensor,
+    wanted: Argument,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    """Halve as PyTorch does, so that the answer is the same for a table with NaNs."""
+    dtype = call.common_dtype(2)
+    table, sought = call.tensor(table, dtype), call.tensor(wanted, dtype)
+    table = table if sorter is None else gather_elements(table, sorter, -1)
+    size, right = table.shape[-1], right or side == "right"
+
+    def halved(*index: Dim) -> Expr:
+        *at, end = index
+        low, high = bounds[*at, 0], bounds[*at, 1]
+        middle = (low + high) >> 1
+        row = at[: table.rank - 1]
+        entry = expr.only_if(low < high, table[*row, expr.computed(middle, size)])
+        is_after = (low < high) & ~(entry > sought[at] if right else entry >= sought[at])
+        sides = expr.select(is_after, middle + 1, low), expr.select(is_after, high, middle)
+        return expr.select(expr.equal(end, 0), *sides)
+
+    bounds = call.graph.map((*sought.shape, 2), DType.int64, lambda *i: i[-1] * size)
+    for _ in range(size.bit_length() if isinstance(size, int) else _MOST_HALVINGS):
+        bounds = call.graph.map(bounds.shape, DType.int64, halved)
+    return call.graph.map(sought.shape, DType.int64, lambda *i: bounds[*i, 0])
+
+
+@reads("histc.default")
+def histogram(call: Call, x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    if not low < high or x.dtype.compute is not x.dtype:
+        raise ModelError("only given bounds, and types of 32 bits or more, are supported")
+
+    def bin_of(*i: Dim) -> list[Expr]:
+        place = expr.cast((x[i] - low) * bins / (high - low), DType.int64)
+        return [expr.minimum(place, bins - 1)]
+
+    return scatter(
+        full(call.graph, [bins], DType.int64, 0),
+        full(call.graph, x.shape, DType.int64, 1),
+        bin_of,
+        Op.add,
+        only=lambda *i: (x[i] >= low) & (x[i] <= high),
+    )
