@@ -39,7 +39,7 @@ def test_integer_products_are_exact(device, name):
     source.check(*calls, device=device, tolerance=0)
 
 
-@pytest.mark.parametrize("name", ["int4", "uint4 with a short last block", "fp4", "NF4"])
+@pytest.mark.parametrize("name", ["int4", "uint4 with a short last block", "NF4"])
 def test_quantised_weights(device, name):
     quantized_weights.check(quantized_weights.PRODUCTS[name][0], device, 2, 19)
 

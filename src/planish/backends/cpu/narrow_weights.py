@@ -23,7 +23,11 @@ from planish.ir.reductions import Dot
 from planish.ir.terms import substitute, variables_of
 
 _WORD = DType.uint32
+_HALF_WORD = 16
 _LONGEST_RUN = 32
+_FRACTION_BITS, _EXPONENT_BITS = 23, 0x7F800000
+_EXPONENT_OF_ONES = 150
+"""That of the floats whose last bit is worth 1."""
 
 
 class Packing(NamedTuple):
@@ -112,18 +116,29 @@ class _Packer:
         word, shift = self._word(), self.step % self.per_word * self.bits
         weight, target = self.weight, self.operands.target
         is_whole_number = self.type.is_integer and weight.table is None
-        # Narrower vectors take several permutes for a table, which is more than a conversion.
-        is_quicker = not is_whole_number or target.lanes() >= TABLE_SIZE
+        is_one_permute = target.lanes() >= TABLE_SIZE and not weight.zero.variables
+        is_quicker = is_one_permute or not is_whole_number
         if 1 << self.bits <= TABLE_SIZE and can_permute(target) and is_quicker:
             return self._looked_up(word >> shift)
         weight = replace(weight, zero=self._parameter(weight.zero))
-        if self.type.kind == "int":
-            unused = _WORD.bits - self.bits
-            return weight.steps(expr.bitcast(word << unused - shift, DType.int32) >> unused)
+        if is_whole_number:
+            return self._whole_steps(word, shift, weight.zero)
         field = (word >> shift) & (1 << self.bits) - 1
-        if self.type.is_float:
-            return weight.steps(narrow.from_bits(field, self.type))
-        return weight.steps(expr.bitcast(field, DType.int32))
+        return weight.steps(narrow.from_bits(field, self.type) if self.type.is_float else field)
+
+    def _whole_steps(self, word: Expr, shift: Dim, zero: Expr) -> Expr:
+        """One mask leaves a code in the fraction of a float, under an exponent that makes it count
+        in ones. One subtraction, which is exact, takes off that power of two and the zero point."""
+        place = dims.mod(shift, _HALF_WORD)
+        exponent = expr.as_expr(_EXPONENT_OF_ONES - place, _WORD) << _FRACTION_BITS
+        mask = exponent | expr.const((1 << self.bits) - 1, _WORD) << place
+        is_signed = self.type.kind == "int"
+        if is_signed:  # Flipping its sign bit makes a code count from its least value.
+            word ^= sum(1 << top for top in range(self.bits - 1, _WORD.bits, self.bits))
+        half = (word >> shift - place) | _EXPONENT_BITS
+        raised = expr.bitcast(half & mask, DType.float32)
+        offset = expr.bitcast(exponent, DType.float32) + (is_signed << self.bits - 1)
+        return raised - (offset + zero) if _is_small_integer(zero) else raised - offset - zero
 
     def _looked_up(self, field: Expr) -> Expr:
         """A zero point that serves all the weights goes into the table."""
@@ -163,3 +178,9 @@ class _Packer:
 
 def _at(stored: Expr, index: Dim, place: Dim) -> Expr:
     return substitute(stored, {index: place}) if isinstance(index, Index) else stored
+
+
+def _is_small_integer(x: Expr) -> bool:
+    if isinstance(x, Const):
+        return x.value in range(-128, 256)
+    return isinstance(x, Cast) and x.operand.dtype in (DType.int8, DType.uint8)
