@@ -14,7 +14,7 @@ from planish.errors import ExecutionError, ModelError
 from planish.ir.assumptions import Assumptions, NeedsExampleError
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array, DType
-from planish.ir.forms import Boxed, is_on_host
+from planish.ir.forms import is_on_host
 from planish.ir.graph import Graph, Requirement
 from planish.ir.interpreter import sizes_of
 from planish.ir.precision import NarrowingOverflowError, Precision
@@ -134,7 +134,7 @@ class Program:
             _remember(self._matches, shapes, match)
         inputs = offered(tensors, donated, match.variant) if donated else list(tensors.values())
         results = match.variant.run(inputs, match.sizes, match.undecided)
-        if all(map(is_on_host, tensors.values())):
+        if not all(map(is_on_host, results)) and all(map(is_on_host, tensors.values())):
             results = [x if is_on_host(x) else self._device.download(x) for x in results]
         names = [port.name for port in self.outputs]
         if key is not None and (found := shortcut(match.variant, match.sizes, feeds, names)):
@@ -142,16 +142,21 @@ class Program:
         return dict(zip(names, results, strict=True))
 
     def _match(self, tensors: Mapping[str, Any]) -> _Match:
-        check_shapes(tensors, self.inputs + self._source.overridable)
-        variant = self._suitable(tensors)
-        if variant is None:
+        found = self._suitable(tensors)
+        if found is None:
+            check_shapes(tensors, self.inputs + self._source.overridable)
             with self._compiler_lock(), _compiling():
-                variant = self._suitable(tensors) or self._specialise(tensors)
-        sizes = sizes_of(variant.graph.inputs, list(tensors.values()))
+                if (found := self._suitable(tensors)) is None:
+                    new = self._specialise(tensors)
+                    found = new, sizes_of(new.graph.inputs, list(tensors.values()))
+        variant, sizes = found
         return _Match(variant, sizes, check_requirements(variant.graph.requirements, sizes))
 
-    def _suitable(self, tensors: Mapping[str, Any]) -> Variant | None:
-        return next((variant for variant in self._variants if _suits(variant, tensors)), None)
+    def _suitable(self, tensors: Mapping[str, Any]) -> tuple[Variant, Mapping[Symbol, int]] | None:
+        for variant in self._variants:
+            if (sizes := variant.sizes_for(tensors)) is not None:
+                return variant, sizes
+        return None
 
     def _specialise(self, tensors: Mapping[str, Any]) -> Variant:
         graph, assumptions = self._source.build(tensors)
@@ -211,22 +216,3 @@ def _remember(memory: dict[object, T], key: object, item: T) -> None:
         memory.clear()
     if key is not None:
         memory[key] = item
-
-
-def _suits(variant: Variant, tensors: Mapping[str, Any]) -> bool:
-    if [value.name for value in variant.graph.inputs] != list(tensors):
-        return False
-    boxes = [value for value in variant.graph.inputs if isinstance(value, Boxed)]
-    if not all(box.form.admits(tensors[box.name]) for box in boxes):
-        return False
-    inputs = [value for value in variant.graph.inputs if value not in boxes]
-    given = [tensors[value.name] for value in inputs]
-    if any(len(value.shape) != len(x.shape) for value, x in zip(inputs, given, strict=True)):
-        return False
-    sizes = sizes_of(inputs, given)
-    consistent = all(
-        tuple(x.shape) == tuple(sizes[d] if isinstance(d, Symbol) else d for d in value.shape)
-        for value, x in zip(inputs, given, strict=True)
-    )
-    assumptions = variant.assumptions
-    return consistent and assumptions.hold_for_sizes(sizes) and assumptions.hold_for_values(tensors)

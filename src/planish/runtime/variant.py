@@ -17,6 +17,7 @@ from planish.ir.assumptions import Assumptions
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array, DType
 from planish.ir.expr import Value
+from planish.ir.forms import Boxed
 from planish.ir.graph import Compute, Graph, Node, Requirement, Segment
 from planish.ir.interpreter import Interpreter
 from planish.runtime.weights import pieces_of, prepare
@@ -38,6 +39,9 @@ class Variant:
         self.runners: dict[Node, Runner] = {
             segment: each.bind(weights) for segment, each in code.items() if not segment.prepares
         }
+        self._names = [value.name for value in graph.inputs]
+        self._boxes = [value for value in graph.inputs if isinstance(value, Boxed)]
+        self._plain = [value for value in graph.inputs if not isinstance(value, Boxed)]
         made = {v for node in self.graph.nodes if isinstance(node, Segment) for v in node.outputs}
         # Any other output may be an input, a weight or another output, and belongs to the caller.
         self.shared_outputs = [
@@ -88,11 +92,28 @@ class Variant:
         weights = prepare(constants, _used(graph), preparing, self.device, ())
         return Variant(graph, self.assumptions, self.device, self.code, weights)
 
+    def sizes_for(self, tensors: Mapping[str, Any]) -> dict[Symbol, int] | None:
+        """Return the sizes that these inputs bind, or None if they need another variant."""
+        if self._names != list(tensors):
+            return None
+        if not all(box.form.admits(tensors[box.name]) for box in self._boxes):
+            return None
+        sizes: dict[Symbol, int] = {}
+        # A decoder has dozens of inputs, but only two or three shapes among them.
+        for form, shape in {(x.shape, tensors[x.name].shape) for x in self._plain}:
+            if len(form) != len(shape):
+                return None
+            for dim, size in zip(form, shape, strict=True):
+                if size != (sizes.setdefault(dim, size) if isinstance(dim, Symbol) else dim):
+                    return None
+        holds = self.assumptions.hold_for_sizes(sizes) and self.assumptions.hold_for_values(tensors)
+        return sizes if holds else None
+
     def run(
         self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], undecided: Sequence[Requirement]
     ) -> list[Any]:
-        tensors = self.weights.copy()
-        tensors.update(zip(self.graph.inputs, inputs, strict=True))
+        tensors = _Tensors(zip(self.graph.inputs, inputs, strict=True))
+        tensors.weights = self.weights
         results = _Run(self, tensors, dict(sizes)).resume(self.graph, undecided)
         for place in self.shared_outputs:
             results[place] = self._copy(results[place])
@@ -104,6 +125,15 @@ class Variant:
         if isinstance(content, np.ndarray | dict):
             return content.copy()
         return None if content is None else self.device.copy(content)
+
+
+class _Tensors(dict[Value, Any]):
+    """Those of one run. It finds weights too, without a copy of their hundreds of entries."""
+
+    weights: Mapping[Value, Any]
+
+    def __missing__(self, value: Value) -> Any:
+        return self.weights[value]
 
 
 class _Run(Interpreter):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +21,8 @@ from planish.backends.device import Runner
 from planish.backends.donation import Donated
 from planish.errors import DeviceError, ExecutionError
 from planish.ir import dims
-from planish.ir.dims import Dim, Shape, Symbol
-from planish.ir.dtypes import Array, DType
+from planish.ir.dims import Dim, Symbol
+from planish.ir.dtypes import Array
 from planish.ir.expr import Fault, Value
 from planish.ir.graph import Segment
 
@@ -139,16 +139,13 @@ class _Call:
         self._workspaces, self._arena_bytes = code.reserves.workspaces, size(segment.arena_bytes)
         self._tensors = len(segment.inputs) - len(weights) + len(segment.results)
         self._results = segment.results
-
-        @cache
-        def maker(shape: Shape, dtype: DType) -> Callable[[], Array]:
-            return code.reserves.maker(tuple(map(size, shape)), dtype.numpy)
-
-        self._makers = [maker(value.shape, value.dtype) for value in segment.results]
+        forms = [(value.shape, value.dtype) for value in segment.results]
+        concrete = {form: (tuple(map(size, form[0])), form[1].numpy) for form in set(forms)}
+        makers = {form: code.reserves.maker(*made) for form, made in concrete.items()}
+        self._makers = [makers[form] for form in forms]
         if segment.prepares:  # It runs once, so its arena is not kept.
             self._workspaces = []
-            forms = [(tuple(map(size, x.shape)), x.dtype.numpy) for x in segment.results]
-            self._makers = [array.view for array in memory.end_to_end(forms)]
+            self._makers = [x.view for x in memory.end_to_end([concrete[form] for form in forms])]
 
     def run(
         self, inputs: Sequence[Array], placed: Mapping[Value, Array] | None = None
