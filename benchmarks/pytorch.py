@@ -1,6 +1,10 @@
-"""Races planish against PyTorch's eager mode and Inductor, on the CPU, with cold caches."""
+"""Races planish against PyTorch's eager mode and Inductor, on the CPU.
+
+Each engine has a fresh process for each model, and cold caches.
+"""
 
 import argparse
+import multiprocessing
 import os
 import statistics
 import tempfile
@@ -48,23 +52,47 @@ def seconds(model, inputs):
     return time.perf_counter() - start
 
 
-def race(name, engines, rounds):
-    torch._dynamo.reset()
+@torch.no_grad()
+def serve(name, engine, pipe):
+    """Compile one model with one engine, and then time a few calls whenever asked to."""
+    torch.manual_seed(0)
     model, inputs = MODELS[name]()
     expected = model.eval()(*inputs)[0]
-    runners, first_calls = {}, {}
+    start = time.perf_counter()
+    runner = torch.compile(model, **ENGINES[engine]) if ENGINES[engine] else model
+    runner(*inputs)
+    first_call = time.perf_counter() - start
+    torch.testing.assert_close(runner(*inputs)[0], expected, rtol=1e-3, atol=1e-3)
+    pipe.send(first_call)
+    while pipe.recv():
+        pipe.send([seconds(runner, inputs) for _ in range(3)][1:])
+
+
+def race(name, engines, rounds, folder):
+    """Engines compile one after another, and then take turns, so that they see the same load."""
+    context = multiprocessing.get_context("spawn")
+    pipes, first_calls = {}, {}
     for engine in engines:
-        runners[engine] = torch.compile(model, **ENGINES[engine]) if ENGINES[engine] else model
-        first_calls[engine] = seconds(runners[engine], inputs)
-        torch.testing.assert_close(runners[engine](*inputs)[0], expected, rtol=1e-3, atol=1e-3)
+        # Inductor keeps its precompiled headers under TMPDIR, wherever its cache is.
+        cache = tempfile.mkdtemp(dir=folder)
+        os.environ |= dict.fromkeys(["PLANISH_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"], cache)
+        os.environ["TORCHINDUCTOR_FREEZING"] = str(int(engine == "inductor"))
+        pipes[engine], theirs = context.Pipe()
+        context.Process(target=serve, args=(name, engine, theirs)).start()
+        theirs.close()
+        first_calls[engine] = pipes[engine].recv()
     times = {engine: [] for engine in engines}
     for _ in range(rounds):
-        for engine, runner in runners.items():
+        for engine, pipe in pipes.items():
             time.sleep(0.05)  # The last engine's threads stop spinning.
-            times[engine] += [seconds(runner, inputs) for _ in range(3)][1:]
-    for engine in engines:
+            pipe.send(True)
+            times[engine] += pipe.recv()
+    for engine, pipe in pipes.items():
+        pipe.send(False)
         latency = 1000 * statistics.median(times[engine])
         print(f"{name:10} {engine:9} {latency:7.1f} ms, first call {first_calls[engine]:5.1f} s")
+    for process in multiprocessing.active_children():
+        process.join()
 
 
 def main():
@@ -73,13 +101,9 @@ def main():
     parser.add_argument("--engines", nargs="+", default=list(ENGINES), choices=ENGINES)
     parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        os.environ["PLANISH_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
-        from torch._inductor import config
-
-        config.freezing = True
+    with tempfile.TemporaryDirectory() as folder:
         for name in options.models:
-            race(name, options.engines, options.rounds)
+            race(name, options.engines, options.rounds, folder)
 
 
 if __name__ == "__main__":

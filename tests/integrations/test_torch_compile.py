@@ -290,6 +290,11 @@ def test_live_weights_that_move_or_have_gaps():
         check(model, x)
 
 
+def test_live_weights_much_larger_than_the_data():
+    layers = nn.Conv2d(24, 40, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(240, 37)
+    check(nn.Sequential(*layers), torch.randn(3, 24, 2, 3))
+
+
 def test_live_weight_that_decides_structure():
     class Stepping(nn.Module):
         def __init__(self):

@@ -1,5 +1,6 @@
 """Runs the samples of PyTorch's own OpInfo database through planish, with no fallback."""
 
+import contextlib
 import random
 import warnings
 
@@ -15,6 +16,7 @@ database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
 OPERATORS = {op.full_name: op for op in database.op_db}
 TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+LEAVE_TIES_OPEN = ("topk", "kthvalue", "mode")
 
 
 def samples_of(op, dtype, count, seed=0):
@@ -60,11 +62,40 @@ def outcome(op, sample, dynamic=False):
             except Exception:
                 return "untraced", repr(error)
             return "wrong", repr(error)
-    try:
-        _compare(actual, expected, has_values="empty" not in op.name)
-    except AssertionError as error:
-        return "wrong", str(error)
+        if op.name in LEAVE_TIES_OPEN and isinstance(expected, tuple):
+            if not _points_at_values(sample.input, *actual):
+                return "wrong", "the indices are not those of the values"
+            actual, expected = actual[0], expected[0]
+        try:
+            _compare(actual, expected, has_values="empty" not in op.name)
+        except AssertionError as error:
+            tensors = [leaves[place] for place in places]
+            if not _is_as_in_float32(function, tensors, actual):
+                return "wrong", str(error)
     return "right", ""
+
+
+def _points_at_values(x, values, indices):
+    x = torch.atleast_1d(x)
+    for axis in range(x.ndim):
+        shape = (*x.shape[:axis], -1, *x.shape[axis + 1 :])
+        with contextlib.suppress(RuntimeError):
+            if torch.equal(x.gather(axis, indices.reshape(shape)).flatten(), values.flatten()):
+                return True
+    return not values.numel()
+
+
+def _is_as_in_float32(function, tensors, actual):
+    """Some of eager mode's 16-bit kernels round their partial sums, and planish's do not."""
+    if not any(x.dtype in TOLERANCES for x in tensors):
+        return False
+    try:
+        wide = function(*(x.float() if x.dtype in TOLERANCES else x for x in tensors))
+        pairs = zip(tree_leaves(wide), tree_leaves(actual), strict=True)
+        _compare(actual, [theirs.to(ours.dtype) for theirs, ours in pairs], has_values=True)
+    except (AssertionError, RuntimeError):
+        return False
+    return True
 
 
 def _kept(result):

@@ -88,6 +88,12 @@ class Operands:
         return Load(value, tuple(load.index[axis] - starts[axis] for axis in order), TRUE)
 
 
+def is_read_in_place(x: Expr, over: Sequence[Index]) -> bool:
+    """Tell whether a left operand would need no copy."""
+    spans_depth = x.variables.issuperset(over)
+    return isinstance(x, Load) and spans_depth and _suits(x, by_falling_stride(over, x))
+
+
 def _filled(x: Expr, fill: Expr | None) -> Expr:
     if fill is None or not isinstance(x, Load):
         return x

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from planish.backends.cpu import integers, narrow_weights, winograd
-from planish.backends.cpu.operands import Operands
+from planish.backends.cpu.operands import Operands, is_read_in_place
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.tiles import Tile
 from planish.backends.staging import Stager
@@ -19,6 +19,7 @@ from planish.ir.reductions import Dot, anchor_of
 from planish.ir.terms import rewrite
 
 _FEWEST_COLUMNS = 2
+_LEAST_SAVING = 2
 
 
 def pack_operands(graph: Graph, target: Target) -> Graph:
@@ -46,6 +47,10 @@ def _legal(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
         return integers.packed(dot, axes, operands)
     if is_weight and (unpacking := narrow_weights.packed(dot, axes, operands)) is not None:
         return unpacking
+    if not is_weight and _is_cheaper_transposed(dot, rows, columns):
+        swapped = Dot(dot.over, dot.right, dot.left, dot.precision)
+        order = [*batch, *columns, *rows]
+        return stager.staged(order, _legal(swapped, order, operands))
     left, over = operands.readable(dot.left, dot.over, [*batch, *rows])
     stored = dot.right.value.dtype if isinstance(dot.right, Load) else dot.dtype
     stays_half = stored is DType.bfloat16 or (stored is DType.float16 and target.converts_float16)
@@ -54,3 +59,12 @@ def _legal(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     right = operands.panels(dot.right, tile, [batch, columns, over, ()])
     packed = Dot(tuple(over), left, right, dot.precision)
     return winograd.where_it_pays(packed, axes, stager) if is_weight else packed
+
+
+def _is_cheaper_transposed(dot: Dot, rows: Sequence[Index], columns: Sequence[Index]) -> bool:
+    """A weight that may change between calls is packed on each, unless it is the left operand."""
+    height, width, depth = dims.extent_of(rows), dims.extent_of(columns), dot.extent
+    if not (isinstance(height, int) and isinstance(width, int) and isinstance(depth, int)):
+        return False
+    moved_instead = height * (depth + width)
+    return _LEAST_SAVING * moved_instead < depth * width and is_read_in_place(dot.right, dot.over)
