@@ -149,7 +149,7 @@ def test_no_such_gpu(monkeypatch):
 
 def test_no_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(DeviceError, match=r"needs triton.*planish\[gpu\]"):
+    with pytest.raises(DeviceError, match=r"needs the package triton.*planish\[gpu\]"):
         open_device("cuda")
 
 

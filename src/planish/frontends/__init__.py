@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from planish.errors import InputError
-from planish.frontends.formats import framework_of
+from planish.frontends.formats import framework_of, reader_of
 from planish.frontends.saved import SavedSource
 from planish.ir.signature import Source
 from planish.saved.archive import Archive, is_archive
@@ -25,7 +24,7 @@ def read(
             raise InputError("the shapes and outputs of a saved program cannot be changed")
         return SavedSource(Archive(model))
     if isinstance(model, str | os.PathLike) and (framework := framework_of(model)):
-        reader = importlib.import_module(f"planish.frontends.{framework}.source")
+        reader = reader_of(framework, f"reading {os.fsdecode(model)!r}")
         source: Source = reader.read(Path(os.fsdecode(model)).absolute(), shapes or {}, outputs)
         return source
     if any(kind.__module__.startswith("torch.") for kind in type(model).__mro__):

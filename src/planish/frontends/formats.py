@@ -1,11 +1,16 @@
-"""Tells which framework wrote a file."""
+"""Tells which framework wrote a file, and finds the front end that reads it."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 from pathlib import Path
+from types import ModuleType
 
+from planish.extras import needing
+
+FRONT_ENDS = ("onnx", "tensorflow", "mxnet", "torch")
 SAVED_MODEL = "saved_model.pb"
 
 _GRAPH_DEF_STARTS = (b"\x0a", b"\x12", b"\x22")
@@ -28,3 +33,9 @@ def framework_of(model: str | os.PathLike[str]) -> str | None:
             with path.open("rb") as file:
                 return "tensorflow" if file.read(1) in _GRAPH_DEF_STARTS else None
     return None
+
+
+def reader_of(front_end: str, user: str) -> ModuleType:
+    """Return the module that makes sources of a front end's models. Only PyTorch's has an extra."""
+    with needing("torch", user) if front_end == "torch" else contextlib.nullcontext():
+        return importlib.import_module(f"planish.frontends.{front_end}.source")

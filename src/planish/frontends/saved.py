@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from planish.errors import ModelError
+from planish.frontends.formats import FRONT_ENDS, reader_of
 from planish.ir.assumptions import Assumptions
 from planish.ir.graph import Graph
 from planish.ir.precision import Precision
 from planish.ir.signature import Source
 from planish.saved.archive import Archive
 from planish.saved.schema import restore_ports, restore_precision, too_new
-
-_READERS = {
-    "onnx": "planish.frontends.onnx.source",
-    "tensorflow": "planish.frontends.tensorflow.source",
-    "mxnet": "planish.frontends.mxnet.source",
-    "torch": "planish.frontends.torch.source",
-}
-"""By the front end's name in a file, the module whose `restore` makes a source of its model."""
 
 
 class SavedSource:
@@ -36,14 +27,9 @@ class SavedSource:
     @cached_property
     def _source(self) -> Source:
         front_end, model = self.describe()
-        if front_end not in _READERS:
+        if front_end not in FRONT_ENDS:
             raise too_new(f"a model of the kind {front_end!r}")
-        try:
-            reader = importlib.import_module(_READERS[front_end])
-        except ModuleNotFoundError as error:
-            raise ModelError(
-                f"{self._file.name!r} must be compiled again, which needs the package {error.name}"
-            ) from None
+        reader = reader_of(front_end, f"{self._file.name!r} must be compiled again, which")
         source: Source = reader.restore(model)
         return source
 

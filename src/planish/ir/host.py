@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from planish.extras import needing
 from planish.ir.dtypes import Array, DType
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -166,10 +167,8 @@ def normalize_strings(x: Array, stopwords: Array, *, case: str, case_sensitive: 
 
 
 def compile_pattern(pattern: str) -> Any:
-    try:
+    with needing("host", "a regular expression"):
         import re2
-    except ImportError:
-        raise ValueError("a regular expression needs RE2: pip install google-re2") from None
     options = re2.Options()
     options.log_errors = False
     try:
@@ -216,10 +215,8 @@ _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 @_callable
 def decode_image(data: Array, *, pixel_format: str) -> Array:
     """What cannot be decoded gives an image of no pixels."""
-    try:
+    with needing("host", "decoding an image"):
         from PIL import Image
-    except ImportError:
-        raise ValueError("decoding an image needs Pillow: pip install pillow") from None
     grey = pixel_format == "Grayscale"
     try:
         with Image.open(io.BytesIO(data.tobytes()), formats=_IMAGE_FORMATS) as image:

@@ -9,16 +9,14 @@ from pathlib import Path
 
 from planish.backends.device import Device
 from planish.errors import DeviceError
+from planish.extras import needing
 
 
 def open_gpu(number: int | None) -> Device:
     """With TRITON_INTERPRET=1, the device is Triton's interpreter."""
-    try:
+    with needing("gpu", "device 'cuda'", DeviceError):
         import torch
         import triton
-    except ImportError as error:
-        advice = "install it with: pip install 'planish[gpu]'"
-        raise DeviceError(f"device 'cuda' needs {error.name}; {advice}") from None
     from planish.backends.gpu.device import GpuDevice
     from planish.backends.gpu.hardware import Card, Hardware
 
