@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from planish.errors import PlanishError
+from planish.extras import needing
 
 if TYPE_CHECKING:
     from planish import backend
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from planish.integrations.torch.pipelines import accelerate
     from planish.loader import load
     from planish.runtime.program import Program
+    from planish.tools.batch.predictor import Predictor
     from planish.tools.quantization.pipeline import quantize
 
 __all__ = [
@@ -30,6 +32,7 @@ __all__ = [
     "GraphOptimizationLevel",
     "InferenceSession",
     "PlanishError",
+    "Predictor",
     "Program",
     "SessionOptions",
     "accelerate",
@@ -52,6 +55,7 @@ _HOMES = {
     "register_operator": "planish.frontends.onnx.custom",
     "accelerate": "planish.integrations.torch.pipelines",
     "refresh": "planish.integrations.torch.frozen",
+    "Predictor": "planish.tools.batch.predictor",
     "Program": "planish.runtime.program",
     "compile": "planish.compiler",
     "load": "planish.loader",
@@ -59,9 +63,32 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _find(name: str) -> Any:
     if name == "backend":
         return importlib.import_module("planish.backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'planish' has no attribute {name!r}")
+    if _HOMES[name].startswith("planish.integrations.torch."):
+        try:
+            with needing("torch", f"planish.{name}"):
+                importlib.import_module("torch")
+        except PlanishError as error:
+            return _refusing(str(error))
     return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def _refusing(reason: str) -> Any:
+    """Only a call fails, so that `from planish import *` and `help` work without the extra."""
+
+    def refuse(*_: object, **__: object) -> None:
+        raise PlanishError(reason)
+
+    return refuse
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # Or a type checker would take any misspelt name for one of these.
+    __getattr__ = _find

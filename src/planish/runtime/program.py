@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -110,6 +111,11 @@ class Program:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write, atomically, one file for `planish.load`: the model and the code made so far."""
         save(path, self._source, self._device, self._variants, self._precision)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A program is pickled as its saved file. What loads one stands above the runtime."""
+        sending = importlib.import_module("planish.sending")
+        return sending.unpack, (sending.pack(self),)
 
     def _compile_for(self, feeds: Mapping[str, Any]) -> None:
         """Compile what a run on these inputs would, without running."""

@@ -53,6 +53,11 @@ def write(path: str | os.PathLike[str], sections: Mapping[str, Any]) -> None:
         raise InputError(f"cannot write {name!r}: {getattr(error, 'strerror', error)}") from None
 
 
+def checksum_of(content: memoryview) -> bytes:
+    """Return what a whole file says that its checksum is."""
+    return bytes(content[-_CHECKSUM_BYTES:])
+
+
 def _name_of(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected a path, not a {type(path).__name__}")

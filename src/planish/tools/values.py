@@ -5,7 +5,7 @@ from __future__ import annotations
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -46,9 +46,9 @@ def describe_port(port: Port) -> str:
     return " of ".join([*port.containers, describe(port.dtype, port.shape)])
 
 
-def save_npz(path: Path, values: Mapping[str, Any]) -> None:
+def save_npz(file: Path | BinaryIO, values: Mapping[str, Any]) -> None:
     """`np.savez` would add a suffix to the path, and cannot store a tensor named "file"."""
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         for name, array in tensors_in(values):
             plain = array.astype(str) if array.dtype == object else widened(array)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Return how many threads CPU affinity and every enclosing cgroup's quota allow."""
+    """Return how many threads CPU affinity, every enclosing cgroup's quota and Ray allow."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, math.ceil(min([allowed or 1, *_quotas(root)])))
+    return max(1, math.ceil(min([allowed or 1, *_quotas(root), *_grant()])))
+
+
+def _grant() -> Iterator[int]:
+    """Ray gives each task or actor a number of cores, and trusts it to use no more."""
+    ray = sys.modules.get("ray")
+    if ray is not None and hasattr(ray, "is_initialized") and ray.is_initialized():
+        context = ray.get_runtime_context()
+        if context.worker.mode == ray.WORKER_MODE:
+            yield int(context.get_assigned_resources().get("CPU", 1))
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -1,0 +1,1 @@
+"""Runs a program on more data than one call takes (private)."""

@@ -1,0 +1,90 @@
+"""Finds the files of a dataset, and says where the results of each go."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from planish.errors import InputError
+from planish.extras import needing
+from planish.runtime.program import Program
+from planish.tools.batch.calls import CallFile
+
+_PARQUET = (".parquet", ".pq")
+_KINDS = (_PARQUET, (".npz",), (".npy",), (".json",))
+"""A folder stands for its files of the first kind that it has."""
+
+
+class Part(Protocol):
+    """Work that can be sent to another machine."""
+
+    @property
+    def count(self) -> int: ...
+
+    def run(self, program: Program) -> Any: ...
+
+
+class File(Protocol):
+    unit: str
+    """What `count` counts."""
+    suffix: str
+    """That of its results."""
+    count: int
+
+    def parts(self) -> Iterator[Part]:
+        """Yield at least one."""
+
+    def write(self, results: Iterable[Any], path: Path) -> None:
+        """Write its parts' results, all or none."""
+
+
+def is_dataset(specs: Sequence[str]) -> bool:
+    """A folder with .npy files or ONNX's test data in it is the inputs of one call."""
+    for path in map(Path, specs):
+        suffixes = {x.suffix.lower() for x in _walk(path)} if path.is_dir() else set()
+        is_many = suffixes & {*_PARQUET, ".npz"} and not suffixes & {".npy", ".pb"}
+        if is_many or path.suffix.lower() in _PARQUET:
+            return True
+    return False
+
+
+def open_files(specs: Sequence[str], program: Program, batch_size: int) -> dict[Path, File]:
+    """Return each file by the name of its results, which is its own within its folder."""
+    files: dict[Path, File] = {}
+    for path, name in (pair for spec in specs for pair in _named(Path(spec))):
+        file = _open(path, program, batch_size)
+        if (name := name.with_suffix(file.suffix)) in files:
+            raise InputError(f"the results of two inputs would both be called {str(name)!r}")
+        files[name] = file
+    if len({file.unit for file in files.values()}) > 1:
+        raise InputError("the inputs mix Parquet files with others")
+    return files
+
+
+def _named(path: Path) -> list[tuple[Path, Path]]:
+    if not path.is_dir():
+        path.stat()
+        return [(path, Path(path.name))]
+    inside = list(_walk(path))
+    for suffixes in _KINDS:
+        if found := [each for each in inside if each.suffix.lower() in suffixes]:
+            return [(each, each.relative_to(path)) for each in found]
+    raise InputError(f"the folder {str(path)!r} has no .parquet, .npz, .npy or .json files")
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Leave out hidden files, and the `_temporary` folders and the like of other tools."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.startswith(".") or (entry.name.startswith("_") and entry.is_dir()):
+            continue
+        yield from _walk(Path(entry.path)) if entry.is_dir() else [Path(entry.path)]
+
+
+def _open(path: Path, program: Program, batch_size: int) -> File:
+    if path.suffix.lower() not in _PARQUET:
+        return CallFile(path, program)
+    with needing("parquet", f"reading {str(path)!r}"):
+        from planish.tools.batch.parquet import ParquetFile
+    return ParquetFile(path, program, batch_size)

@@ -1,0 +1,165 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support.rows import WORDS, assert_rows, encoder, sentences
+
+from planish.runtime.program import Program
+
+DOUBLE = "g (float[n, 2, 3] x) => (float[n, 2, 3] y) { y = Add(x, x) }"
+X = np.arange(24, dtype=np.float32).reshape(4, 2, 3)
+
+
+@pytest.fixture
+def run(cli, save):
+    def run(model, inputs="in.parquet", *flags):
+        return cli("run", save(model), "--inputs", inputs, "--output", "out", *flags)
+
+    return run
+
+
+def write(path="in.parquet", **columns):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path)
+
+
+@pytest.mark.parametrize("batch", ["batch", 3])
+def test_rows_of_different_lengths_keep_their_order_and_their_other_columns(run, batch):
+    (model, meaning), rows = encoder(batch=batch), sentences(50)
+    others = {"id": pa.array([None, *range(49)], pa.int16()), "text": list(map(str, rows))}
+    write(ids=rows, **others)
+    outcome = run(model, "in.parquet", "--batch-size", 2)
+    assert (outcome.status, outcome.out, outcome.err) == (0, "out: 50 rows in 1 file\n", "")
+    assert os.listdir("out") == ["in.parquet"]
+    table = pq.read_table("out")
+    assert table.column_names == ["id", "text", "pooled", "top"]
+    assert table.select(list(others)).equals(pa.table(others))
+    assert_rows(table.to_pydict(), rows, meaning)
+
+
+def test_a_folder_keeps_its_partitions_and_its_empty_files(run):
+    (model, meaning), rows = encoder(), sentences(5)
+    write("in/day=1/a.parquet", ids=rows)
+    write("in/day=2/a.parquet", ids=pa.array([], pa.list_(pa.int64())))
+    write("in/_temporary/a.parquet", ids=rows)
+    Path("in/_SUCCESS").touch()
+    assert run(model, "in").out == "out: 5 rows in 2 files\n"
+    assert_rows(pq.read_table("out").to_pydict(), rows, meaning)
+    assert pq.read_schema("out/day=2/a.parquet") == pq.read_schema("out/day=1/a.parquet")
+
+
+def as_ray_writes(column, kind, details):
+    notes = {"ARROW:extension:name": f"ray.data.{kind}", "ARROW:extension:metadata": details}
+    return pa.table([column], pa.schema([pa.field("x", column.type, metadata=notes)]))
+
+
+FLAT = pa.array(list(X.reshape(4, 6)), pa.large_list(pa.float32()))
+SHAPED = pa.StructArray.from_arrays([FLAT, pa.array([[2, 3]] * 4)], ["data", "shape"])
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        pa.table({"x": (X.astype(float) + 1e-50).tolist()}),
+        pa.table({"x": pa.array(X.tolist(), pa.list_(pa.list_(pa.float32(), 3), 2))}),
+        pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(X)}),
+        as_ray_writes(FLAT, "arrow_tensor_v2", "[2, 3]"),
+        as_ray_writes(SHAPED, "arrow_variable_shaped_tensor", "2"),
+    ],
+    ids=["doubles", "fixed lists", "Arrow's tensor", "Ray's tensor", "Ray's ragged tensor"],
+)
+def test_forms_of_a_tensor(run, table):
+    pq.write_table(table, "in.parquet")
+    assert run(DOUBLE).status == 0
+    assert pq.read_table("out")["y"].to_pylist() == (2 * X).tolist()
+
+
+def test_strings_and_a_classifier_s_maps(run):
+    model = """g (string[n, 1] word, float[n, 2] p)
+        => (string[n, 1] same, seq(map(int64, float)) by)
+        { same = Identity(word) by = ai.onnx.ml.ZipMap<classlabels_int64s = [7, 9]>(p) }"""
+    write(word=["a", "bé"], p=[[0.25, 0.75], [1, 0]])
+    assert run(model).status == 0
+    expected = {"same": [["a"], ["bé"]], "by": [[(7, 0.25), (9, 0.75)], [(7, 1), (9, 0)]]}
+    assert pq.read_table("out").to_pydict() == expected
+
+
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [([WORDS], "index"), (None, "null"), ([1, None, 2], "null"), ([0.5], "0.5 at [0, 0]")],
+)
+def test_a_bad_row_is_named_and_leaves_no_file(run, bad, reason):
+    rows = sentences(40)
+    write(ids=[*rows[:21], bad, *rows[21:]])
+    outcome = run(encoder()[0], "in.parquet", "--batch-size", 2)
+    assert outcome.status == 2
+    assert "'in.parquet', row 21: " in outcome.err
+    assert reason in outcome.err
+    assert os.listdir("out") == []
+
+
+@pytest.mark.parametrize(
+    ("model", "columns", "message"),
+    [
+        (DOUBLE, {"z": [1]}, "'in.parquet': there is no column for the input 'x'"),
+        (DOUBLE, {"x": X.tolist(), "y": [1] * 4}, "'y' would replace the column"),
+        (DOUBLE, {"x": [[[1, 2, 3], [4]]]}, "row 0: input 'x' has a null, or lists of different"),
+        (DOUBLE, {"x": [[[1e300] * 3] * 2]}, "would become inf"),
+        (DOUBLE, {"x": ["text"]}, "row 0: input 'x' has shape [1]"),
+        (
+            "g (float[n] x) => (float[1] y) { y = ReduceSum(x) }",
+            {"x": [1, 2]},
+            "for 2 rows it is [1]",
+        ),
+        ("g (float[t, batch] x) => (float[t, batch] y) { y = Neg(x) }", {"x": [[1]]}, "first axis"),
+    ],
+)
+def test_what_does_not_suit_is_refused(run, model, columns, message):
+    write(**columns)
+    outcome = run(model)
+    assert outcome.status == 2
+    assert message in outcome.err
+
+
+def test_a_damaged_file_is_found_before_any_work(run):
+    write("in/a.parquet", x=X.tolist())
+    Path("in/b.parquet").write_bytes(Path("in/a.parquet").read_bytes()[:-9])
+    assert "cannot read inputs from 'in/b.parquet'" in run(DOUBLE, "in").err
+    assert not Path("out").exists()
+
+
+def test_a_folder_of_calls(run):
+    Path("in").mkdir()
+    for count in (1, 3):
+        np.savez(f"in/{count}.npz", x=X[:count])
+    assert run(DOUBLE, "in").out == "out: 2 calls in 2 files\n"
+    for count in (1, 3):
+        np.testing.assert_array_equal(np.load(f"out/{count}.npz")["y"], 2 * X[:count])
+
+
+def test_a_bad_call_is_named(run):
+    Path("in").mkdir()
+    np.savez("in/a.npz", x=X[0])
+    assert "'in/a.npz': input 'x' has shape [2, 3]" in run(DOUBLE, "in").err
+
+
+def test_ctrl_c_leaves_whole_files_and_a_mark_and_nothing_is_written_over(run, monkeypatch):
+    write("in/a.parquet", x=X[:1].tolist())
+    write("in/b.parquet", x=[*X[:1].tolist() * 20, X[1].tolist()])
+    real = Program.run
+
+    def interrupted(program, feeds):
+        if feeds["x"].max() > X[0].max():
+            raise KeyboardInterrupt
+        return real(program, feeds)
+
+    monkeypatch.setattr(Program, "run", interrupted)
+    assert run(DOUBLE, "in", "--batch-size", 1).status == 130
+    assert sorted(os.listdir("out")) == ["_INCOMPLETE", "a.parquet"]
+    assert "holds an unfinished job's results" in run(DOUBLE, "in").err
+    Path("out/_INCOMPLETE").unlink()
+    assert "the folder 'out' holds files" in run(DOUBLE, "in").err
+    assert len(pq.read_table("out")) == 1
