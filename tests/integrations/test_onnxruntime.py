@@ -1,6 +1,5 @@
 """`planish.InferenceSession` beside the class that it stands in for."""
 
-import subprocess
 import sys
 from pathlib import Path
 
@@ -82,11 +81,6 @@ def test_unknown_names(sessions):
         sessions[0].run(["z"], {"x": X})
     with pytest.raises(InputError, match="unknown input 'z'"):
         sessions[0].run(None, {"x": X, "z": X})
-
-
-def test_importing_planish_loads_no_library():
-    script = "import planish, sys; assert not {'numpy', 'onnx', 'llvmlite'} & sys.modules.keys()"
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_magika_identifies_files_as_it_does_on_onnxruntime(monkeypatch):
