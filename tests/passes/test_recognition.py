@@ -1,5 +1,6 @@
 from functools import partial
 
+import numpy as np
 import pytest
 from support.attention import attention, attention_weights
 from support.built import Built
@@ -7,6 +8,7 @@ from support.built import Built
 from planish.ir.reductions import Attend, anchor_of
 from planish.ir.scalar import Op
 from planish.ops import elementwise, linear, reduction, views
+from planish.ops.attention import attend, score_shape, stored_mask
 
 HEADS = ["b", "s", 2, 16]
 
@@ -20,7 +22,7 @@ def test_attention_with_its_mask_is_one_kernel(zero_nan):
     spelled = partial(attention, zero_nan=zero_nan)
     source = Built(spelled, q=HEADS, k=HEADS, v=HEADS, mask=["b", 1, 1, "s"])
     assert len(source.kernels()) == 1
-    assert [attend.zero_nan for attend in attends(source)] == [zero_nan]
+    assert [each.zero_nan for each in attends(source)] == [zero_nan]
 
 
 def test_weights_that_are_also_an_output_stay_right():
@@ -82,3 +84,15 @@ def test_attention_whose_scores_turn_out_the_same_for_the_whole_batch():
         return linear.matmul(reduction.softmax(scores, [-1]), v)
 
     Built(shared, x=[9, 8], v=["b", 9, 8]).check({"b": 3}, {"b": 40})
+
+
+def test_layers_that_share_a_mask_find_its_blind_rows_once():
+    def layers(x, seen):
+        for _ in range(3):
+            mask = stored_mask(seen, score_shape(x, x))
+            x = attend(x, x, x, [mask], zero_blind=True).output
+        return x
+
+    source = Built(layers, x=[1, 2, 9, 8], seen=("bool", [1, 1, 1, 9]))
+    assert len(source.kernels()) == 4
+    source.check(source.feeds() | {"seen": np.zeros((1, 1, 1, 9), bool)}, source.feeds())

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from planish.ir import dims, expr
 from planish.ir.analysis import replace_loads
+from planish.ir.dims import Index
 from planish.ir.expr import TRUE, Const, Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
+from planish.ir.reductions import Reduction, anchor_of, reductions_in
+from planish.ir.terms import Term, Visit, rewrite
 
 _DEEPEST_INDEX = 6
 """Reshapes and transposes that do not cancel nest their divisions; past this a view is stored."""
@@ -28,14 +33,28 @@ def simplify(graph: Graph) -> Graph:
                 node = Map(output, expr.const(0, output.dtype), origins=node.origins)
             if _is_free(node):
                 folded[output] = node
-            elif (
-                first := first_of.setdefault((node.body, output.dtype, output.shape), output)
-            ) is not output:
+            elif (first := first_of.setdefault(_meaning(node), output)) is not output:
                 folded[output] = node = Map(
                     output, expr.load(first, node.axes), origins=node.origins
                 )
         nodes.append(node)
     return graph.with_nodes(nodes)
+
+
+def _meaning(node: Map) -> object:
+    """Plain reductions are equal even if their indices are not, as each layer's of one mask are."""
+    body = node.body
+    if body.loops and anchor_of(body) is None:
+        bound = [index for reduction in reductions_in(body) for index in reduction.over]
+        renamed = {index: Index(-1 - n, index.extent) for n, index in enumerate(bound)}
+
+        def rule(term: Term, visit: Visit) -> Any:
+            if isinstance(term, Reduction):
+                return term.rebind([*map(visit, term.over)], [*map(visit, term.children)])
+            return renamed.get(term) if isinstance(term, Index) else None
+
+        body = rewrite(body, rule)
+    return body, node.output.dtype, node.output.shape
 
 
 def _is_free(node: Map) -> bool:
