@@ -9,6 +9,7 @@ import pytest
 from support.built import Built, weight
 from support.random_graphs import random_graph
 
+from planish.backends.gpu.schedules import tilings
 from planish.ir import expr, scalar
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
@@ -91,7 +92,7 @@ def test_casts(gpu, dtype):
 
 @pytest.mark.parametrize(("dtype", "rows"), [("float32", "n"), ("float16", 70), ("bfloat16", "n")])
 def test_products(check_every_plan, monkeypatch, dtype, rows):
-    monkeypatch.setattr("planish.backends.gpu.schedules.tilings._MOST_RACED", None)
+    monkeypatch.setattr(tilings, "_MOST_RACED", None)
 
     def dense(x, y):
         return elementwise.apply(Op.add, linear.matmul(x, weight(x, 776, 130)), y)
@@ -99,6 +100,21 @@ def test_products(check_every_plan, monkeypatch, dtype, rows):
     source = Built(dense, x=(dtype, [rows, 776]), y=(dtype, [rows, 130]))
     tried = check_every_plan(source, {"n": 70}, tolerance=TOLERANCES[dtype])
     assert tried > 1
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_programs_that_take_tile_after_tile(gpu, check_every_plan, monkeypatch, dtype):
+    staying = [tiling for tiling in tilings._HALF if tiling.resident]
+    monkeypatch.setattr(tilings, "_HALF", staying)
+    monkeypatch.setattr(tilings, "_MOST_RACED", None)
+    rows = 128 * gpu.hardware.target.processors + 50
+
+    def dense(x):
+        product = linear.matmul(x, weight(x, 136, 264))
+        return elementwise.apply(Op.add, product, weight(x, 264))
+
+    source = Built(dense, x=(dtype, [rows, 136]))
+    assert check_every_plan(source, tolerance=TOLERANCES[dtype]) == len(staying)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

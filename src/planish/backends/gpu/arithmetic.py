@@ -6,7 +6,7 @@ import math
 
 from planish.backends.kernel import Kernel
 from planish.ir.dtypes import DType
-from planish.ir.expr import Apply, Bitcast, Cast, Const, Expr, apply, const, select
+from planish.ir.expr import Apply, Bitcast, Cast, Const, Expr, apply, const
 from planish.ir.reductions import Reduction
 from planish.ir.scalar import TRANSCENDENTALS, Op
 from planish.ir.terms import Term, walk
@@ -48,16 +48,16 @@ _FLOAT = {
 _FLOAT32 = {Op.div: "tl.div_rn({0}, {1})", Op.sqrt: "tl.sqrt_rn({0})"}
 _BEFORE_ROUNDING = {Op.div: "{0} / {1}", Op.exp: "tl.exp({0})"}
 
-# A minimax fit of log(erfc(t)) / t for t >= 0, highest power first. erfc is then within 3e-8.
+# A minimax fit of log(erfc(t)) / t for t >= 0, lowest power first. erfc is then within 3e-8.
 _LOG_ERFC = (
-    -2.41381887e-5,
-    2.55260933e-4,
-    -8.78867203e-4,
-    -7.56736004e-4,
-    0.0197501024,
-    -0.102983942,
-    -0.636586462,
     -1.12838089,
+    -0.636586462,
+    -0.102983942,
+    0.0197501024,
+    -7.56736004e-4,
+    -8.78867203e-4,
+    2.55260933e-4,
+    -2.41381887e-5,
 )
 
 
@@ -83,17 +83,33 @@ def cheaper(x: Apply) -> Expr | None:
     match x.op, x.operands:
         case Op.div, (dividend, Const(value=divisor)) if 1e-9 < abs(divisor) < 1e9:
             return apply(Op.mul, dividend, 1 / divisor)
-        case (Op.add, (Const(value=1), Apply(op=Op.erf) as erf)) | (
-            Op.add,
-            (Apply(op=Op.erf) as erf, Const(value=1)),
-        ):
-            [t] = erf.operands
-            slope: Expr = const(_LOG_ERFC[0], t.dtype)
-            for coefficient in _LOG_ERFC[1:]:
-                slope = slope * abs(t) + coefficient
-            erfc = apply(Op.exp, slope * abs(t))
-            return select(t < 0, erfc, 2 - erfc)
     return None
+
+
+def as_erfc(x: Apply) -> tuple[Expr, Expr] | None:
+    """If `x` is 1 + erf(t), as in a GELU, return whether t < 0, and log2(erfc(|t|))."""
+    for one, erf in (x.operands, x.operands[::-1]) if x.op is Op.add else ():
+        match one, erf:
+            case Const(value=1), Apply(op=Op.erf, operands=(argument,)):
+                t, scale = without_scale(argument)
+                if not 0.1 < scale < 10:  # Its eighth power must stay well inside float32.
+                    t, scale = argument, 1
+                terms = [c * scale**n / math.log(2) for n, c in enumerate(_LOG_ERFC, 1)]
+                slope: Expr = const(terms.pop(), t.dtype)
+                for term in reversed(terms):
+                    slope = slope * abs(t) + term
+                return t < 0, slope * abs(t)
+    return None
+
+
+def without_scale(x: Expr) -> tuple[Expr, float]:
+    """Split off the moderate positive constants that multiply or divide `x`."""
+    if isinstance(x, Apply) and x.op in (Op.mul, Op.div):
+        for rest, scale in (x.operands, x.operands[::-1])[: 2 if x.op is Op.mul else 1]:
+            if isinstance(scale, Const) and 1e-4 < scale.value < 1e4:
+                bare, inner = without_scale(rest)
+                return bare, inner * (scale.value if x.op is Op.mul else 1 / scale.value)
+    return x, 1.0
 
 
 def _shifts(dtype: DType) -> dict[Op, str]:

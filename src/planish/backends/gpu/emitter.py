@@ -105,9 +105,9 @@ class Emitter:
         with self.writer.loop(block, 0, self.dim(dims.ceildiv(index.extent, count))) as chunk:
             yield self.spanning(index, 1, count, chunk)
 
-    def program(self, *counts: Dim) -> list[Tile]:
-        """Return this program's place in a grid whose last axis varies fastest."""
-        rest = self.writer.as_index(self.writer.literal("tl.program_id(0)"))
+    def program(self, *counts: Dim, number: Tile | None = None) -> list[Tile]:
+        """Return the place of this program, or of `number`, in a grid. Its last axis is fastest."""
+        rest = number or self.writer.as_index(self.writer.literal("tl.program_id(0)"))
         places = []
         for count in reversed(counts[1:]):
             places.append(self.writer.let("{} % {}", rest, self.dim(count)))
@@ -226,10 +226,19 @@ class Emitter:
     def _roughly(self, x: Apply) -> Tile:
         if (cheaper := arithmetic.cheaper(x)) is not None:
             return self.of(cheaper)
+        if (parts := arithmetic.as_erfc(x)) is not None:
+            is_negative, logarithm = map(self.of, parts)
+            erfc = self.flushed_exp2(logarithm)
+            return self.choose(is_negative, erfc, self.writer.let("2.0 - {}", erfc))
         for product, addend in (x.operands, x.operands[::-1]) if x.op is Op.add else ():
             if isinstance(product, Apply) and product.op is Op.mul:
                 return self.writer.let("tl.fma({}, {}, {})", *self._full(*product.operands, addend))
         return self.apply(x.op, x.dtype, *self._operands(x))
+
+    def flushed_exp2(self, tile: Tile) -> Tile:
+        """A result too small for a normal float32 may be zero."""
+        function = "lanes.flushed_exp2" if self.writer.job.target.runs_ptx else "tl.exp2"
+        return self.writer.let(function + "({})", tile)
 
     def _full(self, *operands: Expr) -> list[Tile]:
         tiles = [*map(self.of, operands)]
@@ -266,11 +275,8 @@ class Emitter:
 
     def preload(self, x: Expr) -> None:
         """Start the loads that need no reduction, so that they arrive while reductions run."""
-        for term in walk(
-            x, enter=lambda term: term.reads_memory and not isinstance(term, Reduction)
-        ):
-            if isinstance(term, Load) and not reductions_in(term):
-                self.load(term)
+        for load in outer_loads(x):
+            self.load(load)
 
     def read(self, address: Tile, live: Tile | None) -> Tile:
         self.writer.wait_for_memory()
@@ -354,6 +360,12 @@ class Emitter:
                 "{} = {}", total, self.apply(x.op, dtype, total.inside(step.block), terms)
             )
         return self.convert(self.across(x.op, total) if count > 1 else total, dtype, x.dtype)
+
+
+def outer_loads(x: Expr) -> list[Load]:
+    """Return the loads that are in no reduction, and need none."""
+    terms = walk(x, enter=lambda term: term.reads_memory and not isinstance(term, Reduction))
+    return [term for term in terms if isinstance(term, Load) and not reductions_in(term)]
 
 
 def bare_load(x: Expr, dtype: DType) -> Load | None:

@@ -71,6 +71,14 @@ def highest(x):
 
 
 @JITFunction
+def flushed_exp2(x):
+    """One instruction, where keeping subnormal results takes four. NVIDIA only."""
+    return tl.inline_asm_elementwise(
+        "ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1
+    )
+
+
+@JITFunction
 def prefetch(start, length, share):
     """Have one thread ask for this program's share of some bytes to be cached. NVIDIA only."""
     first = tl.program_id(0) * share

@@ -17,9 +17,13 @@ class Target:
     interpreted: bool = False
 
     @property
+    def runs_ptx(self) -> bool:
+        return self.backend == "cuda" and not self.interpreted
+
+    @property
     def overlaps_launches(self) -> bool:
         """Whether a kernel can start while the one before it ends (dependent launch)."""
-        return isinstance(self.arch, int) and self.arch >= 90 and not self.interpreted
+        return self.runs_ptx and int(self.arch) >= 90
 
     @property
     def copies_in_bulk(self) -> bool:

@@ -28,7 +28,7 @@ _MOST_PREFETCHED = 1 << 16
 
 @dataclass(frozen=True)
 class Matrix:
-    """Rows in one of a kernel's buffers, to be fetched a `block` at a time."""
+    """Rows in one of a kernel's buffers, to be fetched or stored a `block` at a time."""
 
     slot: int
     dtype: DType
@@ -203,7 +203,7 @@ class Writer:
         return self._sizes[dim]
 
     def matrix(self, matrix: Matrix) -> str:
-        """Return the name of a tensor descriptor, which is about to be read."""
+        """Return the name of a tensor descriptor, which is about to be used."""
         self.wait_for_memory()
         return self._matrices.setdefault(matrix, f"matrix{len(self._matrices)}")
 
@@ -214,6 +214,17 @@ class Writer:
     def loop(self, block: Block, start: object, stop: object) -> Iterator[Tile]:
         name = next(self._names)
         with block.nested("for {} in range({}, {})", name, start, stop) as body:
+            yield self.as_index(Tile(name, (), body))
+
+    @contextmanager
+    def turns(self, count: Tile, programs: Tile, *, overlapped: bool) -> Iterator[Tile]:
+        """Loop over this program's share of `count` pieces of work.
+
+        If `overlapped`, Triton merges it with the loop inside, and a turn's loads start early.
+        """
+        name = next(self._names)
+        header = "for {} in tl.range(tl.program_id(0), {}, {}, flatten={})"
+        with self.body.nested(header, name, count, programs, overlapped) as body:
             yield self.as_index(Tile(name, (), body))
 
     def wait_for_memory(self) -> None:

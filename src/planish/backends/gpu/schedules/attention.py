@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from planish.backends.gpu.arithmetic import without_scale
 from planish.backends.gpu.emitter import Emitter, flattened
 from planish.backends.gpu.writer import Job, Plan, Routine, Tile, Writer, power_of_two
 from planish.backends.kernel import Kernel
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import Apply, Const, Expr
 from planish.ir.reductions import Attend, anchor_of
 from planish.ir.scalar import Op
 from planish.ir.terms import rewrite
@@ -58,16 +58,6 @@ def plans(job: Job, anchor: Attend) -> list[Plan]:
     return [Plan((attention.routine(tiling),)) for tiling in tilings]
 
 
-def _without_scale(x: Expr) -> tuple[Expr, float]:
-    """Split off the positive constants that multiply or divide `x`."""
-    if isinstance(x, Apply) and x.op in (Op.mul, Op.div):
-        for rest, scale in (x.operands, x.operands[::-1])[: 2 if x.op is Op.mul else 1]:
-            if isinstance(scale, Const) and 1e-4 < scale.value < 1e4:
-                bare, inner = _without_scale(rest)
-                return bare, inner * (scale.value if x.op is Op.mul else 1 / scale.value)
-    return x, 1.0
-
-
 class _Attention:
     def __init__(self, job: Job, anchor: Attend) -> None:
         self.job = job
@@ -80,11 +70,11 @@ class _Attention:
         self.attend, self.product = attend, attend.product
         [self.key] = attend.over
         # Exporters scale query and key. Scaling their product instead leaves them bare loads.
-        (query, a), (key, b) = map(_without_scale, self.product.children)
+        (query, a), (key, b) = map(without_scale, self.product.children)
         self.depth, self.factors = flattened(self.product.over, query, key)
         scaled = self.product * (a * b)
         score = rewrite(attend.score, lambda term, _: scaled if term is self.product else None)
-        self.score, self.scale = _without_scale(score)
+        self.score, self.scale = without_scale(score)
 
     def routine(self, tiling: Tiling) -> Routine:
         writer = Writer(self.job)
@@ -106,8 +96,7 @@ class _Attention:
             highest = let("lanes.reduce_max({})", scores, shape=column)
             new_peak = let("tl.maximum({}, {})", peak, highest)
             shift = let("tl.where({0} == {1}, 0.0, {0})", new_peak, lowest)
-            weigh = f"tl.exp2(({{}} - {{}}) * {self.scale * math.log2(math.e)!r})"
-            weights, decay = let(weigh, scores, shift), let(weigh, peak, shift)
+            weights, decay = (self._weighed(emitter, x, shift) for x in (scores, peak))
             step.block.do("{0} = {0} * {1} + {2}", total, decay, emitter.across(Op.add, weights))
             precision = self.attend.precision
             weights = let("{}.to(tl.{})", weights, emitter.factor_type(precision))
@@ -146,6 +135,12 @@ class _Attention:
         assert product is not None
         scores = keys.given(self.product, product).of(self.score)
         return keys.or_else(scores, self.key, expr.const(-math.inf, _FLOAT))
+
+    def _weighed(self, emitter: Emitter, scores: Tile, shift: Tile) -> Tile:
+        let = emitter.writer.let
+        power = let("({} - {}) * {!r}", scores, shift, self.scale * math.log2(math.e))
+        is_rounded_away = self.attend.precision is DType.float16
+        return emitter.flushed_exp2(power) if is_rounded_away else let("tl.exp2({})", power)
 
     def _normalised(self, emitter: Emitter, weighted: Tile, total: Tile) -> Tile:
         """The total is 0 for a row of -inf or of no keys, and NaN for one with NaN or inf."""

@@ -1,15 +1,18 @@
 """Matrix products and convolutions, as one tiled loop whose operands are any expressions.
 
 A product with few tiles and long sums is split: programs store partial sums, and a second routine
-adds them in a fixed order and applies the epilogue.
+adds them in a fixed order and applies the epilogue. In one with many tiles, programs may stay and
+take tile after tile, so that one's store overlaps with the next one's sums.
 """
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
-from planish.backends.gpu.emitter import Emitter, bare_load, flattened
+from planish.backends.gpu.arithmetic import type_name
+from planish.backends.gpu.emitter import Emitter, bare_load, flattened, outer_loads
 from planish.backends.gpu.schedules.tilings import Problem, Tiling, cost, options
 from planish.backends.gpu.writer import (
     SPLITS,
@@ -19,19 +22,20 @@ from planish.backends.gpu.writer import (
     Routine,
     Tile,
     Writer,
+    in_memory,
     power_of_two,
     powers_in,
 )
 from planish.backends.kernel import Kernel, by_falling_stride, offset_of
 from planish.ir import dims, expr
-from planish.ir.dims import Dim, Index
+from planish.ir.dims import Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import Expr
+from planish.ir.expr import Expr, Load
 from planish.ir.reductions import Dot, reductions_in
 from planish.ir.terms import substitute
 
 _MOST_PRELOADED = 128 * 64
-"""A bigger tile has no registers to spare for its epilogue's operands."""
+_MOST_PRELOADED_COLUMNS = 256
 _JOINED_AT_ONCE = 4
 
 
@@ -70,6 +74,10 @@ class _Product:
         order = by_falling_stride(anchor.over, anchor.left)
         factors = self.dots[0].left, *(dot.right for dot in self.dots)
         self.depth, (self.left, *self.rights) = flattened(order, *factors)
+        self.matrices = [
+            self._as_matrix(self.left, self.row),
+            self._as_matrix(self.rights[0], self.column),
+        ]
         self.problem = Problem(
             job.target,
             self.batch.extent,
@@ -78,67 +86,104 @@ class _Product:
             self.depth.extent,
             run=order[-1].extent,
             itemsize=2 if anchor.precision.bits <= 16 else 4,
-            has_matrices=any(
-                [self._as_matrix(self.left, self.row), self._as_matrix(self.rights[0], self.column)]
-            ),
+            has_matrices=any(self.matrices),
             sums=len(self.dots),
         )
 
     def _as_matrix(self, x: Expr, side: Index) -> Matrix | None:
-        """Describe an operand to the bulk copy engine, if it is plain rows of aligned memory."""
-        dtype, length = self.precision, self.depth.extent
-        load = bare_load(x, dtype) if dtype.bits == 16 and self.job.target.copies_in_bulk else None
-        if load is None or load.mask is not expr.TRUE or self.job.wide:
+        """Describe an operand to the bulk copy engine, if it can."""
+        load = bare_load(x, self.precision)
+        return None if load is None else self._matrix(load, self.precision, side, self.depth)
+
+    def _matrix(self, load: Load, dtype: DType, down: Index, along: Index) -> Matrix | None:
+        """The engine takes plain rows of aligned memory."""
+        if not self.job.target.copies_in_bulk or self.job.wide:
             return None
-        stride = dims.stride_along(offset_of(load), side)
-        if not (isinstance(stride, int) and isinstance(length, int)):
+        stride, length = dims.stride_along(offset_of(load), down), along.extent
+        if not (isinstance(stride, int) and isinstance(length, int)) or load.mask is not expr.TRUE:
             return None
-        start = offset_of(load) - side * stride - self.depth
+        start = offset_of(load) - down * stride - along
         if not isinstance(start, int) or stride < length or stride % 8 or start % 8:
             return None
         slot = self.job.kernel.buffers.index(load.value)
-        return Matrix(slot, dtype, start, side.extent, length, stride)
+        return Matrix(slot, dtype, start, down.extent, length, stride) if dtype.bits == 16 else None
 
     def routine(self, tiling: Tiling, is_split: bool) -> Routine:
         writer = Writer(self.job)
         emitter = Emitter(writer)
+        programs = tiles = self.problem.tiles(tiling) * (SPLITS if is_split else 1)
+        if tiling.resident:
+            programs = dims.minimum(tiles, tiling.resident * self.job.target.processors)
+            counts = emitter.dim(tiles), emitter.dim(programs)
+            with writer.turns(*counts, overlapped=self._overlaps_turns(tiling)) as number:
+                self._tile(emitter, tiling, is_split, number)
+        else:
+            self._tile(emitter, tiling, is_split, None)
+        return writer.finish(programs, tiling.warps, tiling.stages)
+
+    def _overlaps_turns(self, tiling: Tiling) -> bool:
+        """In any other merged loop, each matrix instruction would wait for the one before."""
+        is_single = len(self.dots) == len(powers_in(tiling.width)) == 1
+        return tiling.resident > 0 and is_single and tiling.bulk and all(self.matrices)
+
+    def _preloaded(self, tiling: Tiling) -> list[Load]:
+        """Return those of the epilogue's operands for which there are registers to spare."""
+        loads = outer_loads(self.body)
+        if tiling.height * tiling.width * len(self.dots) <= _MOST_PRELOADED:
+            return loads
+        biases = [load for load in loads if self.row not in load.variables]
+        return biases[: _MOST_PRELOADED_COLUMNS // tiling.width]
+
+    def _tile(self, emitter: Emitter, tiling: Tiling, is_split: bool, number: Tile | None) -> None:
+        writer, block = emitter.writer, emitter.writer.block_of(number)
         down, along, steps = self.problem.counts(tiling)
-        splits: Dim = SPLITS if is_split else 1
+        outer = self.batch.extent, SPLITS if is_split else 1
         # Neighbouring programs share the bigger operand's tile, so that it is read once.
         if dims.estimate(self.column.extent) * dims.estimate(self.depth.extent) > 1 << 23:
-            item, part, x, y = emitter.program(self.batch.extent, splits, along, down)
+            item, part, x, y = emitter.program(*outer, along, down, number=number)
         else:
-            item, part, y, x = emitter.program(self.batch.extent, splits, down, along)
+            item, part, y, x = emitter.program(*outer, down, along, number=number)
         emitter = emitter.given(self.batch, item).spanning(self.row, 0, tiling.height, y)
         pieces = emitter.pieces(self.column, 1, tiling.width, x)
+        top = writer.let("{} * {}", y, tiling.height)
+        edges = [
+            writer.let("{} * {} + {}", x, tiling.width, before)
+            for before in itertools.accumulate(powers_in(tiling.width)[:-1], initial=0)
+        ]
         first, last = writer.literal(0), emitter.dim(steps)
         if is_split:
             share = "({} + {}) * {} // {}"
             first, last = (writer.let(share, part, n, last, writer.size(SPLITS)) for n in (0, 1))
-        elif tiling.height * tiling.width * len(self.dots) <= _MOST_PRELOADED:
-            for piece in pieces:
-                piece.preload(self.body)
+        elif not self._overlaps_turns(tiling):
+            for piece, load in itertools.product(pieces, self._preloaded(tiling)):
+                piece.load(load)
 
         shapes = [(tiling.height, width) for width in powers_in(tiling.width)]
-        totals = [
-            [writer.filled(writer.body, s, 0, DType.float32) for _ in self.dots] for s in shapes
-        ]
-        with writer.loop(writer.body, first, last) as step:
-            start = writer.let("{} * {}", y, tiling.height)
-            left = self._operand(emitter, tiling, self.left, self.row, start, step)
-            start = writer.let("{} * {}", x, tiling.width)
-            for piece, sums in zip(pieces, totals, strict=True):
-                for factor, total in zip(self.rights, sums, strict=True):
-                    right = self._operand(piece, tiling, factor, self.column, start, step)
-                    added = emitter.multiply(left, right, total.inside(step.block))
-                    step.block.do("{} = {}", total, added)
-                start = writer.let("{} + {}", start, piece.count(self.column))
-        for piece, sums in zip(pieces, totals, strict=True):
+        totals = [[writer.filled(block, s, 0, DType.float32) for _ in self.dots] for s in shapes]
+        with writer.loop(block, first, last) as step:
+            left = self._operand(emitter, tiling, self.left, self.row, top, step)
+            # Loads that come together share one barrier.
+            rights = [
+                self._operand(piece, tiling, factor, self.column, edge, step)
+                for piece, edge in zip(pieces, edges, strict=True)
+                for factor in self.rights
+            ]
+            for right, total in zip(rights, itertools.chain(*totals), strict=True):
+                added = emitter.multiply(left, right, total.inside(step.block))
+                step.block.do("{} = {}", total, added)
+        stored = in_memory(self.target.value.dtype)
+        output = self._matrix(self.target, stored, self.row, self.column)
+        for piece, edge, sums in zip(pieces, edges, totals, strict=True):
             if is_split:
                 piece.write(self._share(piece, part), sums[0], piece.live(self.row, self.column))
+            elif tiling.stores_in_bulk and output is not None:
+                name = writer.matrix(
+                    replace(output, block=(tiling.height, piece.count(self.column)))
+                )
+                result = writer.let("{}.to({})", self._result(piece, sums), type_name(stored))
+                block.do("{}.store([{}, {}], {})", name, top, edge, result)
             else:
-                self._finish(piece, sums)
-        return writer.finish(self.problem.tiles(tiling) * splits, tiling.warps, tiling.stages)
+                piece.store(self.target, self._result(piece, sums))
 
     def _operand(
         self, emitter: Emitter, tiling: Tiling, x: Expr, side: Index, start: Tile, step: Tile
@@ -198,10 +243,10 @@ class _Product:
                     "{} & {}", inside, writer.condition("{} < {}", part, writer.size(SPLITS))
                 )
                 group.block.do("{} += {}", total, emitter.read(self._share(emitter, part), live))
-        self._finish(emitter, [total])
+        emitter.store(self.target, self._result(emitter, [total]))
         return writer.finish(dims.product(counts), warps=4)
 
-    def _finish(self, emitter: Emitter, sums: list[Tile]) -> None:
+    def _result(self, emitter: Emitter, sums: list[Tile]) -> Tile:
         for dot, total in zip(self.dots, sums, strict=True):
             emitter = emitter.given(dot, total)
-        emitter.store(self.target, emitter.of(self.body))
+        return emitter.of(self.body)

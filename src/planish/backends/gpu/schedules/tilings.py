@@ -21,6 +21,9 @@ class Tiling:
     stages: int
     bulk: bool = False
     """Whether plain matrices come through the bulk copy engine (TMA)."""
+    stores_in_bulk: bool = False
+    resident: int = 0
+    """How many programs stay on each processor and take tile after tile; 0 for one to a tile."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ _HALF = (
     Tiling(128, 160, 64, warps=8, stages=5, bulk=True),
     Tiling(128, 96, 64, warps=8, stages=4),
     Tiling(64, 16, 128, warps=4, stages=5),
+    Tiling(128, 256, 64, warps=8, stages=3, bulk=True, stores_in_bulk=True, resident=1),
+    Tiling(128, 192, 64, warps=8, stages=4, bulk=True, stores_in_bulk=True, resident=1),
 )
 _SINGLE = (
     Tiling(32, 32, 32, warps=4, stages=3),
@@ -111,14 +116,17 @@ def _fitted(problem: Problem, tiling: Tiling) -> Tiling:
         depth = math.gcd(depth, problem.run)
     stage_bytes = (height + width * problem.sums) * depth * problem.itemsize
     stages = max(1, min(tiling.stages, problem.target.shared_bytes // stage_bytes))
-    if isinstance(problem.depth, int):
+    if isinstance(problem.depth, int) and not tiling.resident:
         stages = min(stages, 1 + -(-problem.depth // depth))
     warps = tiling.warps if height >= 128 else 4
-    return Tiling(height, width, depth, warps, stages, tiling.bulk and problem.has_matrices)
+    bulk = tiling.bulk and problem.has_matrices
+    return Tiling(height, width, depth, warps, stages, bulk, tiling.stores_in_bulk, tiling.resident)
 
 
 def _can_split(problem: Problem, tiling: Tiling, splits: int) -> bool:
     tiles = problem.tiles(tiling)
+    if tiling.resident:
+        return False
     if not isinstance(problem.depth, int) or problem.depth < 384 * splits or problem.sums > 1:
         return False
     if isinstance(tiles, int):
