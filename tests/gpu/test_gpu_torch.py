@@ -1,33 +1,118 @@
 """torch.compile on the GPU back end. With no card, CPU tensors go to Triton's interpreter."""
 
 import pytest
+import torch
+from support.pytorch import (
+    assert_same,
+    compiled,
+    counting_compiles,
+    fresh_inference,
+    planish_warnings,
+)
 
-torch = pytest.importorskip("torch")
+import planish
+from planish.integrations.torch import part
+
+
+@pytest.fixture
+def place(gpu, monkeypatch):
+    if gpu.hardware.target.interpreted:
+        monkeypatch.setattr(part, "open_like", lambda _: gpu)
+    with fresh_inference():
+        yield gpu.hardware.place
 
 
 @pytest.mark.parametrize("freeze", [False, True])
-def test_weights_and_sizes_change(gpu, monkeypatch, freeze):
-    from support.pytorch import assert_same, compiled, fresh_inference
+def test_weights_and_sizes_change(place, freeze):
+    conv = torch.nn.Conv2d(3, 16, 3).to(place)
 
-    from planish.integrations.torch import part
+    def function(x, scale):
+        y = conv(x).relu() * scale
+        attended = torch.nn.functional.scaled_dot_product_attention(*[y.transpose(1, 3)] * 3)
+        return y, attended.contiguous(), torch.arange(x.shape[0], device=place)
 
-    place = gpu.hardware.place
-    if place.type == "cpu":
-        monkeypatch.setattr(part, "open_like", lambda _: gpu)
-    with fresh_inference():
-        conv = torch.nn.Conv2d(3, 16, 3).to(place)
+    fast = compiled(function, dynamic=True, freeze=freeze)
+    for batch in (2, 4, 4, 4):
+        x = torch.randn(batch, 3, 5, 6, device=place).to(memory_format=torch.channels_last)
+        conv.weight.mul_(0.9)
+        assert_same(fast(x, 1 / batch), function(x, 1 / batch), error=1e-2)
+    for _ in range(2):  # The second takes the address that the weight had at the last call.
+        conv.weight.data = conv.weight.data * 2
+    for _ in range(3):
+        assert_same(fast(x, 0.3), function(x, 0.3), error=1e-2)
 
-        def function(x, scale):
-            y = conv(x).relu() * scale
-            attended = torch.nn.functional.scaled_dot_product_attention(*[y.transpose(1, 3)] * 3)
-            return y, attended.contiguous(), torch.arange(x.shape[0], device=place)
 
-        fast = compiled(function, dynamic=True, freeze=freeze)
-        for batch in (2, 4, 4, 4):
-            x = torch.randn(batch, 3, 5, 6, device=place).to(memory_format=torch.channels_last)
-            conv.weight.mul_(0.9)
-            assert_same(fast(x, 1 / batch), function(x, 1 / batch), error=1e-2)
-        for _ in range(2):  # The second takes the address that the weight had at the last call.
-            conv.weight.data = conv.weight.data * 2
-        for _ in range(3):
-            assert_same(fast(x, 0.3), function(x, 0.3), error=1e-2)
+def test_a_graph_reads_weights_that_change_unseen(place, monkeypatch):
+    model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(3))).to(place)
+    fast, x = compiled(model), torch.randn(4, 16, device=place)
+    with counting_compiles(monkeypatch) as compiles:
+        for _ in range(4):
+            model[1].weight.data.copy_(torch.randn(16, 16))
+            assert_same(fast(x), model(x))
+    assert len(compiles) == 1
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+def test_a_bad_index_leaves_the_gpu_usable(place, fallback):
+    table = torch.nn.Embedding(5, 3).to(place)
+    fast = compiled(table, fallback=fallback)
+    for _ in range(2):
+        with pytest.raises(planish.PlanishError, match="index out of range"):
+            fast(torch.tensor([1, 5], device=place))
+        assert_same(fast(torch.tensor([1, 4], device=place)), table.weight[[1, 4]])
+
+
+def test_an_unknown_operator_runs_in_pytorch(place):
+    def function(x):
+        return torch.fft.rfft(x.sin()).abs().cos()
+
+    fast, x = compiled(function, fallback=True), torch.randn(4, 4, device=place)
+    with planish_warnings() as said:
+        assert_same(fast(x), function(x), error=1e-3)
+    assert len(said) == 1
+
+
+def test_a_graph_on_two_devices(card, place):
+    def function(x, on_host, scale):
+        y = (x * scale + on_host.exp().to(x.device)).softmax(1)
+        return y, y.sum(0).cpu() + on_host
+
+    fast = compiled(function)
+    for scale in (2.0, 3.0, 4.0):
+        arguments = torch.randn(4, 8, device=place), torch.randn(8), torch.tensor(scale)
+        assert_same(fast(*arguments), function(*arguments))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_transformer_is_as_exact_as_in_eager_mode(card, place, dtype):
+    layer = torch.nn.TransformerEncoderLayer(128, 2, 256, batch_first=True)
+    x = torch.randn(3, 70, 128, device=place).to(dtype)
+    exact = layer.eval().to(place, dtype).double()(x.double())
+    eager, fast = layer.to(dtype)(x), compiled(layer, freeze=True)
+    for _ in range(3):
+        assert (fast(x) - exact).norm() <= max(2 * (eager - exact).norm(), 1e-5 * exact.norm())
+
+
+def test_a_pipeline_takes_a_new_adapter(card, place, monkeypatch):
+    from support.pipelines import WIDTH, lora, small_pipeline
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    pipeline = planish.accelerate(small_pipeline().to(place), fallback=False)
+    prompt, negative = torch.randn(2, 1, 5, WIDTH, device=place)
+
+    def make():
+        return pipeline(
+            prompt_embeds=prompt,
+            negative_prompt_embeds=negative,
+            num_inference_steps=3,
+            generator=torch.Generator().manual_seed(0),
+            output_type="pt",
+        ).images
+
+    images = []
+    for hotswap in (False, True):
+        pipeline.load_lora_weights(lora(), adapter_name="style", hotswap=hotswap)
+        images.append(make())
+        with torch.compiler.set_stance("force_eager"):
+            assert_same(images[-1], make(), error=1e-3)
+    assert (images[0] - images[1]).abs().max() > 3e-3

@@ -90,7 +90,9 @@ class Part:
         try:
             return self._run(arguments)
         except (InputError, ExecutionError) as error:
-            if not self._options.fallback:
+            # On a GPU, PyTorch meets a bad index with an assertion, after which no call works.
+            is_final = self._stays_on_device and isinstance(error, ExecutionError)
+            if is_final or not self._options.fallback:
                 raise
             # The data is at fault, so PyTorch most likely raises the error that eager mode would.
             results = self._in_pytorch(*arguments)
