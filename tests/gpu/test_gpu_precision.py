@@ -174,4 +174,5 @@ def test_what_overflowed_is_saved(compiled, gpu, tmp_path, monkeypatch):
     program.run({"x": X * 1e6})
     program.save(tmp_path / "model.planish")
     monkeypatch.setattr("planish.loader.open_device", lambda *_: gpu)
+    monkeypatch.setattr("planish.saved.objects.fingerprint", lambda: "another release")
     assert product_types(planish.load(tmp_path / "model.planish")) == [WIDE, HALF]

@@ -59,6 +59,20 @@ def test_products_use_matrix_instructions(target, function, dtype, shape):
     assert MATRIX_INSTRUCTIONS[target] in assembly(function, target, dtype, shape)
 
 
+@on_each_target
+def test_images_from_a_worker_open_as_kernels(target, monkeypatch):
+    monkeypatch.setattr(build, "_SOURCES_PER_WORKER", 1)
+    monkeypatch.setattr(build, "_cores", lambda: 2)
+    monkeypatch.setattr(build, "_image", None)
+    nodes = Built(lambda x: [dense(x), reduction.softmax(x, [1])], x=[4, 512]).kernels()
+    plans = [plans_for(Job(launches(node)[0].kernel, target, wide=False))[0] for node in nodes]
+    sources = [plan.routines[0].source for plan in plans]
+    for source, image in zip(sources, build.compile_all(sources, target), strict=True):
+        kernel = build.opened(source, image, target)
+        assert kernel.kernel.startswith(b"\x7fELF")
+        assert kernel.metadata.shared == build.compiled(source, target).metadata.shared
+
+
 def test_descriptors_that_ptxas_miscompiles_are_noticed():
     wide = "or.b64 \t%rd10, %rd54, -9223371899415822336;\n"
     narrow = "add.s64 \t%rd30, %rd{}, -4611685949707911136;\n"

@@ -87,6 +87,9 @@ class SavingDevice(Protocol):
     def restore(self, segment: Segment, exported: Any, /) -> Code | None:
         """Return None if the code cannot run here."""
 
+    def restore_weight(self, array: Array) -> Any:
+        """Return an array of the file as a tensor on the device, in place if it can be."""
+
 
 def open_device(name: str, threads: int | None = None) -> Device:
     """Import and start the back end for "cpu", "cuda" or "cuda:N"."""

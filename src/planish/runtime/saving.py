@@ -10,6 +10,7 @@ from typing import Any
 
 from planish.backends.device import Device, SavingDevice
 from planish.errors import InputError
+from planish.ir.dtypes import Array
 from planish.ir.graph import Graph, Sealed
 from planish.ir.precision import Precision
 from planish.ir.signature import Describable, Source
@@ -30,7 +31,7 @@ def save(
     front_end, model = source.describe()
     head = {
         "front_end": front_end,
-        "device": device.name.partition(":")[0],
+        "device": _kind(device),
         "inputs": store_ports(source.inputs),
         "overridable": store_ports(source.overridable),
         "outputs": store_ports(source.outputs),
@@ -47,22 +48,39 @@ def restore_variants(file: archive.Archive, device: Device) -> list[Variant]:
     if not isinstance(device, SavingDevice) or _native_section(device) not in file:
         return []
     variants = []
+    tensors: dict[object, Any] = {}
+
+    def on_device(array: Array) -> Any:
+        """Variants share weights, which the file holds once."""
+        if array.dtype.hasobject:
+            return array
+        key = array.ctypes.data, array.dtype, array.shape
+        if key not in tensors:
+            tensors[key] = device.restore_weight(array)
+        return tensors[key]
+
     for weights, graph, assumptions, exported in objects.restore(file[_native_section(device)]):
         restored = {segment: device.restore(segment, data) for segment, data in exported.items()}
         code = {segment: each for segment, each in restored.items() if each is not None}
         if len(code) == len(restored):
+            weights = {value: on_device(array) for value, array in weights.items()}
             variants.append(Variant(graph, assumptions, device, code, weights))
     return variants
 
 
+def _kind(device: Device) -> str:
+    return device.name.partition(":")[0]
+
+
 def _native_section(device: Device) -> str:
-    return f"native {device.name} {objects.fingerprint()}"
+    return f"native {_kind(device)} {objects.fingerprint()}"
 
 
 def _parts(variant: Variant, device: SavingDevice) -> tuple[Any, ...]:
     shells = {segment: Sealed.of(segment) for segment in segments_of(variant.graph)}
     exported = {shell: device.export(variant.code[segment]) for segment, shell in shells.items()}
-    return variant.weights, _sealed(shells, variant.graph), variant.assumptions, exported
+    weights = {value: variant.device.download(x) for value, x in variant.weights.items()}
+    return weights, _sealed(shells, variant.graph), variant.assumptions, exported
 
 
 def _sealed(shells: Mapping[Any, Sealed], graph: Graph) -> Graph:

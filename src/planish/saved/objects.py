@@ -24,7 +24,8 @@ _PACKAGE = "planish."
 _MODULES = {
     *(f"backends.cpu.{name}" for name in ("integer_units", "plan", "target", "work")),
     *(f"ir.{name}" for name in ("assumptions", "control", "dims", "dtypes", "expr")),
-    *(f"ir.{name}" for name in ("forms", "graph", "scalar")),
+    *(f"ir.{name}" for name in ("forms", "graph", "reductions", "scalar")),
+    *("backends.kernel", "backends.gpu.slices"),
 }
 """Reading makes objects of no other classes than theirs."""
 

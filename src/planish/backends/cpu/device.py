@@ -63,6 +63,9 @@ class CpuDevice:
         runs_here = plan.target.runs_here
         return CpuCode(segment, plan, self.threads, self._reserves) if runs_here else None
 
+    def restore_weight(self, array: Array) -> Array:
+        return array
+
     def upload(self, array: Array) -> Array:
         copy = memory.empty(array.shape, array.dtype)
         copy[...] = array

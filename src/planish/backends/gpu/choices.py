@@ -6,14 +6,15 @@ chooses, so that a new size costs neither a compile nor a race.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from planish.backends.cache import Cache, key_of
+from planish.backends.gpu.build import image_key
 from planish.backends.gpu.emitter import is_size
-from planish.backends.gpu.hardware import Binary, Hardware
+from planish.backends.gpu.hardware import Binary, Hardware, Work
 from planish.backends.gpu.schedules import plans_for
 from planish.backends.gpu.writer import AHEAD, LENGTH, SPLITS, Job, Matrix, Plan, Sizes, Source
 from planish.backends.kernel import Kernel
@@ -39,9 +40,14 @@ class Call:
 
 
 class Choices:
-    def __init__(self, kernels: Iterable[Kernel], hardware: Hardware) -> None:
+    def __init__(
+        self, kernels: Iterable[Kernel], hardware: Hardware, saved: Mapping[str, bytes]
+    ) -> None:
+        """`saved` is what `entries` returned in some other process, and stands in for the cache."""
         self._hardware = hardware
-        self._winners = Cache("gpu")
+        self._cache, self._entries = Cache("gpu"), dict(saved)
+        self._races: dict[Job, str] = {}
+        """The key of each job's winner."""
         self._plans: dict[Job, list[Plan]] = {}
         self._binaries: dict[Source, Binary] = {}
         self._compile([self._job(k, dict.fromkeys(k.symbols, 1)) for k in dict.fromkeys(kernels)])
@@ -50,9 +56,15 @@ class Choices:
         plan = self._plans[self._job(kernel, dict.fromkeys(kernel.symbols, 1))][0]
         return "\n".join(routine.source.text for routine in plan.routines)
 
-    def call(
-        self, kernel: Kernel, sizes: Sizes, ready: Callable[[Call], Callable[[], None]]
-    ) -> Call:
+    def entries(self, kernels: Collection[Kernel]) -> dict[str, bytes]:
+        """Return the images and the winners that these kernels have come to."""
+        jobs = [job for job in list(self._plans) if job.kernel in kernels]
+        sources = _sources(self._plans[job] for job in jobs)
+        keys = [image_key(source, self._hardware.target) for source in sources]
+        keys += [self._races[job] for job in jobs if job in self._races]
+        return {key: self._entries[key] for key in keys if key in self._entries}
+
+    def call(self, kernel: Kernel, sizes: Sizes, ready: Callable[[Call], Work]) -> Call:
         """Return how to run a kernel. `sizes` has LENGTH and AHEAD too.
 
         `ready` gives a call real operands, in case of a race.
@@ -66,28 +78,47 @@ class Choices:
         plans = self._plans[job]
         settle = partial(self._settled, sizes=sizes)
         if len(plans) > 1 and not kernel.symbols and not job.target.interpreted:
-            winner = min(plans, key=lambda plan: self._hardware.seconds(ready(settle(plan))))
-            self._winners.put(self._key(plans), str(plans.index(winner)).encode())
-            plans = self._plans[job] = [winner]
+            winner = self._race(ready(settle(plan)) for plan in plans)
+            self._put(self._races[job], str(winner).encode())
+            plans = self._plans[job] = [plans[winner]]
         return settle(min(plans, key=lambda plan: plan.cost(sizes)))
+
+    def _race(self, rivals: Iterable[Work]) -> int:
+        times = [*map(self._hardware.seconds, rivals)]
+        return times.index(min(times))
 
     def _job(self, kernel: Kernel, sizes: Sizes, length: int = 0) -> Job:
         wide = max(_reach(kernel, sizes), length) >= _NARROW_LIMIT
         return Job(kernel, self._hardware.target, wide)
 
     def _compile(self, jobs: Sequence[Job]) -> None:
-        fresh = {}
-        for job in jobs:
-            plans = plans_for(job)
-            winner = self._winners.get(self._key(plans)) if len(plans) > 1 else None
-            fresh[job] = plans if winner is None else [plans[int(winner)]]
-        routines = (r for plans in fresh.values() for plan in plans for r in plan.routines)
-        sources = list(dict.fromkeys(routine.source for routine in routines))
-        self._binaries.update(zip(sources, self._hardware.load(sources), strict=True))
+        fresh = {job: self._remaining_plans(job) for job in jobs}
+        keys = {s: image_key(s, self._hardware.target) for s in _sources(fresh.values())}
+        missing = [source for source, key in keys.items() if self._get(key) is None]
+        for source, image in zip(missing, self._hardware.compile(missing), strict=True):
+            self._put(keys[source], image)
+        images = {source: self._entries[key] for source, key in keys.items()}
+        self._binaries.update(zip(images, self._hardware.load(images), strict=True))
         self._plans.update(fresh)
 
-    def _key(self, plans: Sequence[Plan]) -> str:
-        return key_of(self._hardware.model, *(repr((plan.routines, plan.splits)) for plan in plans))
+    def _remaining_plans(self, job: Job) -> list[Plan]:
+        plans = plans_for(job)
+        if len(plans) == 1:
+            return plans
+        described = (repr((plan.routines, plan.splits)) for plan in plans)
+        key = self._races[job] = key_of(self._hardware.model, *described)
+        winner = self._get(key)
+        return plans if winner is None else [plans[int(winner)]]
+
+    def _get(self, key: str) -> bytes | None:
+        if key not in self._entries and (entry := self._cache.get(key)) is not None:
+            self._entries[key] = entry
+        return self._entries.get(key)
+
+    def _put(self, key: str, entry: bytes) -> None:
+        self._entries[key] = entry
+        if entry:  # The interpreter's images are empty.
+            self._cache.put(key, entry)
 
     def _settled(self, plan: Plan, sizes: Sizes) -> Call:
         known, steps = {**sizes, SPLITS: plan.splits}, []
@@ -98,6 +129,11 @@ class Choices:
             steps.append((self._binaries[routine.source], value(routine.programs), arguments))
             known[AHEAD] = 0
         return Call(tuple(steps), value(plan.scratch_bytes))
+
+
+def _sources(groups: Iterable[Sequence[Plan]]) -> list[Source]:
+    routines = (routine for plans in groups for plan in plans for routine in plan.routines)
+    return list(dict.fromkeys(routine.source for routine in routines))
 
 
 def _reach(kernel: Kernel, sizes: Sizes) -> int:

@@ -18,13 +18,15 @@ from planish.backends.gpu.moments import pair_moments
 from planish.backends.gpu.packing import pack_weights
 from planish.backends.gpu.runner import GpuCode
 from planish.backends.gpu.siblings import merge_sibling_products
-from planish.backends.gpu.slices import sliced
+from planish.backends.gpu.slices import SlicedLaunch, sliced
 from planish.backends.kernel import launches
+from planish.disk import release_pages
 from planish.errors import InputError
 from planish.ir.dtypes import Array, DType
 from planish.ir.graph import Graph, Segment
 
 _ENOUGH_REDUCTIONS = 64
+_Exported = tuple[str, Sequence[SlicedLaunch], dict[str, bytes]]
 
 
 def split_reductions(graph: Graph) -> Graph:
@@ -49,11 +51,29 @@ class GpuDevice:
         lowered = [
             [sliced(x) for node in segment.nodes for x in launches(node)] for segment in segments
         ]
-        choices = Choices((x.kernel for group in lowered for x in group), self.hardware)
+        choices = Choices((x.kernel for group in lowered for x in group), self.hardware, {})
         return [
             GpuCode(segment, group, choices, self.hardware)
             for segment, group in zip(segments, lowered, strict=True)
         ]
+
+    def export(self, code: Code) -> _Exported:
+        assert isinstance(code, GpuCode)
+        entries = code.choices.entries({launch.kernel for launch in code.launches})
+        return repr(self.hardware.target), code.launches, entries
+
+    def restore(self, segment: Segment, exported: _Exported) -> Code | None:
+        """Under another release of Triton, no entry is found, and the kernels are compiled."""
+        target, group, entries = exported
+        if target != repr(self.hardware.target):
+            return None
+        choices = Choices((launch.kernel for launch in group), self.hardware, entries)
+        return GpuCode(segment, group, choices, self.hardware)
+
+    def restore_weight(self, array: Array) -> Any:
+        tensor = self.upload(array)
+        release_pages(array)
+        return tensor
 
     def upload(self, array: Array) -> Any:
         if DType.of(array.dtype) not in tensors.TORCH_TYPES:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -38,10 +38,14 @@ class Hardware:
         self.model = "interpreter"
         self.target = Target(H100.backend, H100.arch, 32, 8, H100.shared_bytes, interpreted=True)
 
-    def load(self, sources: Sequence[Source]) -> Sequence[Binary]:
+    def compile(self, sources: Sequence[Source]) -> Sequence[bytes]:
+        """Return an image of each, for `load`."""
+        return [b""] * len(sources)
+
+    def load(self, images: Mapping[Source, bytes]) -> Sequence[Binary]:
         from planish.backends.gpu.interpreted import Interpreted
 
-        return [Interpreted(source) for source in sources]
+        return [Interpreted(source) for source in images]
 
     def record(self, steps: Sequence[Work]) -> Work:
         """Return a quick way to launch the same kernels again, on the same addresses."""
@@ -78,7 +82,7 @@ class Card(Hardware):
     def __init__(self, number: int) -> None:
         self.place = torch.device("cuda", number)
         self.model = torch.cuda.get_device_name(number)
-        with torch.cuda.device(number):
+        with torch.cuda.device(number), build.our_cache():
             gpu = triton.runtime.driver.active.get_current_target()
             facts = triton.runtime.driver.active.utils.get_device_properties(number)
         self.target = Target(
@@ -91,8 +95,14 @@ class Card(Hardware):
         # Of high priority only so that it is not one of the pooled streams that callers get.
         self._recording_stream = torch.cuda.Stream(self.place, priority=-1)
 
-    def load(self, sources: Sequence[Source]) -> Sequence[Binary]:
-        return build.compile_all(sources, self.target, self._loaded)
+    def compile(self, sources: Sequence[Source]) -> Sequence[bytes]:
+        return build.compile_all(sources, self.target)
+
+    def load(self, images: Mapping[Source, bytes]) -> Sequence[Binary]:
+        kernels = [build.opened(source, image, self.target) for source, image in images.items()]
+        with build.our_cache():
+            build.build_launchers(kernels)
+            return [*map(self._loaded, kernels)]
 
     def _loaded(self, kernel: Any) -> Binary:
         if kernel.metadata.shared > self.target.shared_bytes:
