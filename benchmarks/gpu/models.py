@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
 
 class Positional(torch.nn.Module):
@@ -18,6 +19,18 @@ class Positional(torch.nn.Module):
         return self.model(**dict(zip(self.names, values, strict=True)))[self.output]
 
 
+class WithAddedConditions(torch.nn.Module):
+    """SDXL's UNet takes two of its inputs in a dict."""
+
+    def __init__(self, unet):
+        super().__init__()
+        self.unet = unet
+
+    def forward(self, text_embeds, time_ids, **others):
+        added = {"text_embeds": text_embeds, "time_ids": time_ids}
+        return self.unet(**others, added_cond_kwargs=added)
+
+
 @dataclass
 class Model:
     module: torch.nn.Module
@@ -25,8 +38,21 @@ class Model:
     dynamo: bool
     """Which of PyTorch's two ONNX exporters to use."""
 
+    def work(self):
+        """Return the operations of the products, and the bytes that a call must move."""
+        with FlopCounterMode(display=False) as counter:
+            result = self.module(*self.inputs.values())
+        dense = [each for each in self.module.modules() if not isinstance(each, torch.nn.Embedding)]
+        weights = {weight for each in dense for weight in each.parameters(recurse=False)}
+        moved = sum(x.nbytes for x in (*weights, *self.inputs.values(), result))
+        return {"operations": counter.get_total_flops(), "bytes": moved}
+
 
 def _model(module, inputs, output, dynamo):
+    """Biases and scales start as zeros and ones, which an exporter would drop or merge."""
+    for parameter in module.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.02 * torch.randn_like(parameter)
     return Model(Positional(module, list(inputs), output).eval(), inputs, dynamo)
 
 
@@ -101,6 +127,32 @@ def _unet(batch, *, channels, dynamo):
     return _model(module, inputs, "sample", dynamo)
 
 
+def _unet_sdxl(batch):
+    from diffusers import UNet2DConditionModel
+
+    module = UNet2DConditionModel(
+        sample_size=128,
+        block_out_channels=(320, 640, 1280),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        transformer_layers_per_block=(1, 2, 10),
+        attention_head_dim=(5, 10, 20),
+        cross_attention_dim=2048,
+        use_linear_projection=True,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=256,
+        projection_class_embeddings_input_dim=2816,
+    )
+    inputs = {
+        "sample": torch.randn(batch, 4, 128, 128),
+        "timestep": torch.full([batch], 500.0),
+        "encoder_hidden_states": torch.randn(batch, 77, 2048),
+        "text_embeds": torch.randn(batch, 1280),
+        "time_ids": torch.tensor([[1024.0, 1024, 0, 0, 1024, 1024]] * batch),
+    }
+    return _model(WithAddedConditions(module), inputs, "sample", dynamo=False)
+
+
 MODELS = {
     "minilm": partial(_bert, width=384, layers=6, heads=12),
     "bert-base": partial(_bert, width=768, layers=12, heads=12),
@@ -112,6 +164,7 @@ MODELS = {
     "whisper-tiny-encoder": _whisper_tiny_encoder,
     "unet-small": partial(_unet, channels=(64, 128, 256, 256), dynamo=False),
     "unet-sd15": partial(_unet, channels=(320, 640, 1280, 1280), dynamo=False),
+    "unet-sdxl": _unet_sdxl,
 }
 
 

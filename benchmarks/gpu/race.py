@@ -1,157 +1,221 @@
 """Check and time planish on a GPU, beside PyTorch.
 
-    python benchmarks/gpu/race.py [SUITE | CASE ...] [--against MODE ...] [--jobs N] [--json FILE]
+    python benchmarks/gpu/race.py [SUITE | CASE ...] [--jobs N] [--json FILE]
 
-A case is MODEL:SIZES:DTYPE, such as bert-base:1x128:float16, and has fixed shapes unless it ends in
-:dynamic. The suite `zoo` has eight architectures with dynamic shapes; `race` has the cases that are
-compared with torch.compile. Exits with 1 if a result is wrong.
+A case is MODEL:SIZES:DTYPE, such as bert-base:1x128:float16, and has fixed shapes unless :dynamic
+follows. It runs in eager PyTorch and in planish, or in the engines named after it, as in
+resnet50:1:float16=planish,max-autotune. docs/performance.md gives the suites and the method.
+Exits with 1 if an engine fails or a result of planish's is wrong.
 """
 
 import argparse
-import contextlib
-import copy
-import fcntl
 import json
 import multiprocessing
-import os
 import statistics
 import sys
 import tempfile
 import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
-import torch._inductor.config
-from models import MODELS, export
+from engines import ENGINES, PEERS, Case, Engine
 
-import planish
-
-ZOO = [name for name in MODELS if name not in ("bert-large", "unet-sd15")]
-RACE = ["unet-sd15:2", "bert-large:1x384", "bert-base:1x128", "bert-base:32x128"]
-RACE += ["distilgpt2:1x128", "resnet50:1", "resnet50:32", "vit-base:8"]
+ZOO = ["minilm", "bert-base", "distilgpt2", "resnet50", "mobilenet-v2", "vit-base"]
+ZOO += ["whisper-tiny-encoder", "unet-small"]
+RACE = ["unet-sd15:2", "bert-large:1x384", "resnet50:32", "resnet50:1", "vit-base:8"]
+RACE += ["bert-base:32x128", "bert-base:1x128", "distilgpt2:1x128"]
+RACERS = ",".join([*PEERS, "planish,planish-warm,planish-saved,planish-export"])
 SUITES = {
     "zoo": [f"{name}:1:{dtype}:dynamic" for name in ZOO for dtype in ("float32", "float16")],
-    "race": [f"{case}:float16" for case in RACE],
+    "race": [f"{case}:float16={RACERS}" for case in RACE],
+    "backend": [
+        f"{case}:float16=planish,planish-torch,planish-torch-frozen"
+        for case in ("bert-base:32x128", "bert-base:1x128", "resnet50:1")
+    ],
+    "sdxl": ["unet-sdxl:2:float16=reduce-overhead,planish-export"],
 }
-MODES = {
-    "reduce-overhead": {"mode": "reduce-overhead"},
-    "max-autotune": {"mode": "max-autotune"},
-    "planish-torch": {"backend": "planish"},
-    "planish-torch-frozen": {"backend": "planish", "options": {"freeze": True}},
-}
-"""Arguments of torch.compile."""
+RESTARTS = ("planish-warm", "planish-saved")
+"""They start from what `planish` left, and end after their first results."""
 FLOAT32_TOLERANCE = 1e-4
+TURNS = 5
 
 
-@contextlib.contextmanager
-def holding(folder, kind):
-    """Cases are prepared side by side, but each is timed alone."""
-    with open(folder / "lock", "w") as file:
-        fcntl.flock(file, kind)
-        yield
+class FailedError(Exception):
+    pass
 
 
-def error_of(got, want):
-    return float((got.double() - want.double()).norm() / want.double().norm())
+def _serve(pipe):
+    engine = Engine()
+    while True:
+        method, arguments = pipe.recv()
+        try:
+            pipe.send((method(engine, *arguments), None))
+        except Exception:
+            pipe.send((None, traceback.format_exc()))
 
 
-def milliseconds(engine, input_sets):
-    """Return the median time of a whole call, from an idle GPU until it is idle again."""
-    times, deadline = [], time.perf_counter() + 0.3
-    while len(times) < 20 or time.perf_counter() < deadline:
-        inputs = input_sets[len(times) % len(input_sets)]
-        start = time.perf_counter()
-        engine(*inputs)
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return round(statistics.median(times[5:]) * 1000, 4)
+class Process:
+    """An `Engine` in another process."""
+
+    def __init__(self):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=[theirs])
+        self._process.start()
+        theirs.close()
+
+    def call(self, method, *arguments, deadline=None):
+        try:
+            self._pipe.send((method, arguments))
+            is_done = self._pipe.poll(deadline and max(deadline - time.monotonic(), 0))
+            result, failure = self._pipe.recv() if is_done else (None, "out of time")
+        except (EOFError, OSError):
+            result, failure = None, "its process died"
+        if failure:
+            self.close()
+            raise FailedError(failure)
+        return result
+
+    def close(self):
+        self._process.kill()
+        self._process.join()
 
 
-def planish_engine(path, names):
-    program = planish.compile(path, device="cuda")
-    return lambda *inputs: program.run(dict(zip(names, inputs, strict=True)))["output"]
+class Heat:
+    """One case, and its engines."""
+
+    def __init__(self, name, engines, folder, kept, deadline):
+        self.case = Case(name, Path(tempfile.mkdtemp(dir=folder)))
+        self.lock, self.kept, self.deadline = folder / "lock", kept, deadline
+        self.figures = {engine: {} for engine in ENGINES if engine in {"eager", *engines}}
+        self.processes = {}
+
+    def chains(self):
+        """Return lists of engines. Those of one list must start in order."""
+        from_onnx = [name for name in self.figures if name in ("eager", "planish", *RESTARTS)]
+        return [from_onnx, *([name] for name in self.figures if name not in from_onnx)]
+
+    def start(self, chain):
+        for name in chain:
+            try:
+                self._start(name)
+            except FailedError as failure:
+                self.figures[name]["failure"] = str(failure)
+            print(self.case.name, name, self.figures[name], file=sys.stderr, flush=True)
+
+    def _start(self, name):
+        case, deadline = self.case, self.deadline
+        if deadline and time.monotonic() > deadline:
+            raise FailedError("out of time")
+        if name == "planish":
+            self._process("eager").call(Engine.write_onnx, case, deadline=deadline)
+        if name == "planish-saved":
+            self._process("planish").call(Engine.save, case, deadline=deadline)
+        cache = case.folder / name.removesuffix("-warm")
+        if name == "max-autotune" and self.kept:
+            cache = self.kept.resolve() / case.name.replace(":", "-")
+        is_cold = name == "planish-warm" or not cache.exists()
+        process = Process()
+        seconds = process.call(Engine.start, name, case, cache, self.lock, deadline=deadline)
+        self.figures[name]["first_result_s" if is_cold else "first_result_kept_s"] = seconds
+        if name in RESTARTS:
+            self.figures[name] |= process.call(Engine.figures, case)
+            process.close()
+        else:
+            self.processes[name] = process
+
+    def _process(self, name):
+        if name not in self.processes:
+            raise FailedError(f"it needs {name}")
+        return self.processes[name]
+
+    def run(self):
+        """The engines take turns, while nothing else runs."""
+        times = {name: [] for name in self.processes}
+        for turn in range(TURNS):
+            for name, process in list(self.processes.items()):
+                try:
+                    times[name] += process.call(Engine.turn)
+                    if turn == TURNS - 1:
+                        self.figures[name] |= process.call(Engine.figures, self.case)
+                        self.figures[name]["ms"] = round(statistics.median(times[name]) * 1000, 4)
+                except FailedError as failure:
+                    self.figures[name]["failure"] = str(failure)
+                    del self.processes[name]
+
+    def result(self, limits):
+        figures = self.figures
+        if any("failure" in each for each in figures.values()):
+            return {"case": self.case.name, "right": False, "engines": figures}
+        allowed = max(2 * figures["eager"]["error"], FLOAT32_TOLERANCE)
+        ours = [each for name, each in figures.items() if name.startswith("planish")]
+        result = {"case": self.case.name, "right": all(each["error"] <= allowed for each in ours)}
+        peers = [figures[name]["ms"] for name in PEERS if name in figures]
+        if ours and peers:
+            result["speed_up"] = round(min(peers) / ours[0]["ms"], 3)
+        if ours and self.case.name.split(":")[2] != "float32":
+            work = torch.load(self.case.folder / "work.pt")
+            floors = {kind: count / limits[f"{kind}_per_ms"] for kind, count in work.items()}
+            bound = max(floors, key=floors.get)
+            result |= {"bound_by": bound, "share_of_limit": round(floors[bound] / ours[0]["ms"], 3)}
+        return result | {"engines": figures}
 
 
-def prepare(case, modes, folder):
-    """Return the engines by name, inputs for them, and the float32 result."""
-    name, sizes, dtype, *dynamic = case.split(":")
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model = MODELS[name](*map(int, sizes.split("x")))
-    dtype = getattr(torch, dtype)
-    model.inputs = {n: x.to(dtype) if x.is_floating_point() else x for n, x in model.inputs.items()}
-    inputs = list(model.inputs.values())
-    exact = copy.deepcopy(model.module.to(dtype)).float()
-    want = exact(*(x.float() if x.is_floating_point() else x for x in inputs))
-    path = folder / f"{case}.onnx"
-    export(model, path, bool(dynamic))
-    makers = {"planish": partial(planish_engine, path, list(model.inputs))}
-    makers["eager"] = lambda: model.module
-    makers |= {mode: partial(torch.compile, model.module, **MODES[mode]) for mode in modes}
-    return makers, inputs, want
+def engines_by_case(names):
+    cases = {}
+    for case in (case for name in names for case in SUITES.get(name, [name])):
+        name, _, engines = case.partition("=")
+        cases.setdefault(name, set()).update((engines or "planish").split(","))
+        if unknown := cases[name] - ENGINES.keys():
+            sys.exit(f"{', '.join(unknown)} is none of {', '.join(ENGINES)}")
+    return cases
 
 
-@torch.no_grad()
-def measure(case, modes, folder):
-    os.environ["PLANISH_CACHE"] = tempfile.mkdtemp(dir=folder)
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
-    os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
-    torch.backends.cudnn.allow_tf32 = False
-    torch._inductor.config.freezing = True
-    engines, figures = {}, {}
-    with holding(folder, fcntl.LOCK_SH):
-        makers, inputs, want = prepare(case, modes, folder)
-        # Inputs take turns at two addresses, so that no engine can count on where they are.
-        input_sets = [inputs, [x.clone() for x in inputs]]
-        for name, make in makers.items():
-            start = time.perf_counter()
-            engine = engines[name] = make()
-            errors = [error_of(engine(*inputs), want)]
-            seconds = round(time.perf_counter() - start, 1)
-            errors += [error_of(engine(*each), want) for each in input_sets * 2]
-            worst = float(torch.tensor(errors).max())
-            figures[name] = {"first_result_s": seconds, "error": worst}
-    with holding(folder, fcntl.LOCK_EX):
-        for name, engine in engines.items():
-            figures[name]["ms"] = milliseconds(engine, input_sets)
-    allowed = max(2 * figures["eager"]["error"], FLOAT32_TOLERANCE)
-    return {"case": case, "right": figures["planish"]["error"] <= allowed, "engines": figures}
-
-
-def attempt(case, modes, folder):
+def race(heats, jobs):
+    """Yield the limits of the GPU, and then each case's result."""
+    meter = Process()
     try:
-        result = measure(case, modes, folder)
-    except Exception:
-        result = {"case": case, "right": False, "engines": {}, "failure": traceback.format_exc()}
-    cells = [
-        f"{name} {x['ms']:.3f} ms (error {x['error']:.1e}, first {x['first_result_s']} s)"
-        for name, x in result["engines"].items()
-    ]
-    verdict = "ok" if result["right"] else "WRONG " + result.get("failure", "")
-    print(case, *cells, verdict, sep=" | ", flush=True)
-    return result
+        with ThreadPoolExecutor(jobs) as pool:
+            started = [pool.submit(heat.start, chain) for heat in heats for chain in heat.chains()]
+        for future in started:
+            future.result()
+        yield (limits := meter.call(Engine.limits))
+        for heat in heats:
+            heat.run()
+            yield heat.result(limits)
+    finally:
+        for process in (meter, *(p for heat in heats for p in heat.processes.values())):
+            process.close()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", default=["zoo"])
-    parser.add_argument("--against", nargs="*", default=[], choices=MODES)
-    parser.add_argument("--jobs", type=int, default=1, help="cases to prepare at once")
+    parser.add_argument("cases", nargs="*", default=["race"])
+    parser.add_argument("--jobs", type=int, default=1, help="engines that compile at once")
     parser.add_argument("--json", type=Path, default=Path("gpu.json"))
+    parser.add_argument("--keep", type=Path, help="a folder for max-autotune's tuning to last in")
+    parser.add_argument("--patience", type=float, help="seconds after which compiles are given up")
     arguments = parser.parse_args()
-    cases = [case for name in arguments.cases for case in SUITES.get(name, [name])]
-    spawning = multiprocessing.get_context("spawn")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(arguments.jobs, spawning, max_tasks_per_child=1) as pool,
-    ):
-        one = partial(attempt, modes=arguments.against, folder=Path(folder))
-        results = list(pool.map(one, cases))
-    machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
-    arguments.json.write_text(json.dumps(machine | {"results": results}, indent=1))
+    deadline = arguments.patience and time.monotonic() + arguments.patience
+    with tempfile.TemporaryDirectory() as folder:
+        heats = [
+            Heat(name, engines, Path(folder), arguments.keep, deadline)
+            for name, engines in engines_by_case(arguments.cases).items()
+        ]
+        outcomes, results = race(heats, arguments.jobs), []
+        report = next(outcomes) | {name: version(name) for name in ("torch", "triton")}
+        for result in outcomes:
+            results.append(result)
+            arguments.json.write_text(json.dumps(report | {"results": results}, indent=1))
+            times = (f"{name} {x['ms']}" for name, x in result["engines"].items() if "ms" in x)
+            verdict = "ok" if result["right"] else "FAILED"
+            print(result["case"], *times, verdict, sep=" | ", flush=True)
+    if speed_ups := [result["speed_up"] for result in results if "speed_up" in result]:
+        mean = statistics.geometric_mean(speed_ups)
+        print(f"speed-up in {len(speed_ups)} cases: mean {mean:.2f}, lowest {min(speed_ups):.2f}")
     return 0 if all(result["right"] for result in results) else 1
 
 
