@@ -85,6 +85,36 @@ def test_pools_keep_nan_and_ignore_padding(op):
     source.check(feeds)
 
 
+@pytest.mark.parametrize(
+    ("channels", "window", "dtype"),
+    [
+        (32, windows(3, dilation=4, pad=4), "float32"),
+        (16, windows(3, stride=2, dilation=3, pad=2), "float32"),
+        (16, windows(2, stride=3, pad=1), "float16"),
+        (4200, windows(3, pad=1), "float32"),
+    ],
+)
+def test_depthwise_padding_is_zeros_at_any_step_and_depth(channels, window, dtype):
+    def layer(x):
+        size = window[0].size
+        return linear.conv(x, weight(x, channels, 1, size, size), window, channels)
+
+    Built(between_layers(layer), x=(dtype, [2, 5, 27, channels])).check(tolerance=1e-3)
+
+
+def test_layers_that_differ_only_in_size_share_code():
+    def network(x):
+        for seed, width in enumerate([64, 128, 320, 192, 64]):
+            x = linear.conv(x, weight(x, width, x.shape[1], 1, 1, seed=seed), windows(1))
+            x = linear.conv(x, weight(x, width, 1, 3, 3, seed=seed), windows(3, pad=1), width)
+        return x
+
+    program = Built(between_layers(network), x=["b", 6, 13, 24]).check({"b": 2}, {"b": 0})
+    [code] = (x for x in program._variants[0].code.values() if not x.segment.prepares)
+    assert len(code.plan.steps) == 10
+    assert len({step.function for step in code.plan.steps}) <= 3
+
+
 def test_convolutions_of_one_shape_keep_their_own_weights():
     def twins(x, fed):
         filters = [weight(x, 32, 32, 3, 3, seed=1), weight(x, 32, 32, 3, 3, seed=2), fed]

@@ -1,60 +1,165 @@
-"""Kernels whose speed hardly matters take their sizes as arguments, so that fewer are compiled.
+"""Kernels take sizes as arguments where that costs no speed, so that fewer are compiled.
 
-A network packs weights of dozens of shapes, with two or three loop nests between them.
+A network packs weights of dozens of shapes, with two or three loop nests between them. Its
+pointwise and depthwise convolutions differ in little but their sizes, too.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from planish.backends.cpu.schedules import windows
+from planish.backends.cpu.schedules.matmul import deepest_block
+from planish.backends.cpu.target import Target
+from planish.backends.cpu.tiles import Tile
 from planish.backends.kernel import Kernel
-from planish.ir import dims
+from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index, Symbol
-from planish.ir.expr import Apply, Position
+from planish.ir.dtypes import DType
+from planish.ir.expr import Apply, Const, Expr, Load, Position
+from planish.ir.reductions import Dot, Reduce, Reduction, anchor_of, reductions_in
 from planish.ir.scalar import COMPARISONS
-from planish.ir.terms import Term, Visit, rewrite, walk
+from planish.ir.terms import Term, Visit, rewrite, variables_of, walk
 
 _LARGEST_KEPT = 4
 """Such sizes and strides decide how a loop is vectorised."""
 _MOST_LANES = 16
 
+Generalised = tuple[Kernel, Mapping[Symbol, Dim]]
 
-def generalised(kernel: Kernel) -> tuple[Kernel, dict[Symbol, int]]:
-    """Return a kernel with symbols for its extents and strides, and the value of each."""
-    if kernel.kind != "map" or not all(map(_is_plain, walk(kernel.target, kernel.body))):
+
+def generalised(kernel: Kernel, target: Target, *, runs_once: bool) -> Generalised:
+    """Return a kernel with symbols for some extents and strides, and the value of each."""
+    if kernel.kind == "map" and kernel.indices:
+        anchor = anchor_of(kernel.body)
+        if type(anchor) is Dot:
+            return _product(kernel, anchor, target)
+        if anchor is None and (window := windows.window_of(kernel, target)) is not None:
+            return _sliding(kernel, window, target)
+        if runs_once and not kernel.body.loops and _is_plain(kernel):
+            return _copy(kernel)
+    return kernel, {}
+
+
+def _copy(kernel: Kernel) -> Generalised:
+    sizes, (*outer, last) = _Sizes(), kernel.indices
+    extents = {index: sizes.lifted(index.extent, 1) for index in outer}
+    if outer and dims.mod(last.extent, _MOST_LANES) == 0:
+        extents[last] = sizes.multiple(last.extent, _MOST_LANES)
+    else:
+        extents[last] = sizes.lifted(last.extent, _MOST_LANES if outer else 1)
+    return sizes.applied(kernel, extents)
+
+
+def _product(kernel: Kernel, dot: Dot, target: Target) -> Generalised:
+    """Only a plain matrix product in whole panels."""
+    batch, rows, columns = dot.roles(kernel.indices)
+    right, depth = dot.right, dot.over[-1]
+    if batch or len(columns) != 1 or len(dot.over) != 1 or not isinstance(right, Load):
         return kernel, {}
-    values: dict[Symbol, int] = {}
+    [column] = columns
+    tile = Tile.choose(target, column.extent, DType.float32)
 
-    def lifted(size: Dim, largest_kept: int = _LARGEST_KEPT) -> Dim:
-        if not isinstance(size, int) or size <= largest_kept:
-            return size
-        symbol = Symbol(f"c{len(values)}", False)
-        values[symbol] = size
+    def in_panels(column: Index, depth: Index) -> Expr:
+        step = column // tile.width * depth.extent + depth
+        return expr.load(right.value, [step * tile.width + column % tile.width])
+
+    is_whole = dims.mod(column.extent, tile.width) == 0 and right is in_panels(column, depth)
+    is_fixed = right.value.dtype is DType.float32 and isinstance(column.extent, int)
+    if not (is_whole and is_fixed and isinstance(depth.extent, int) and _is_plain(kernel, right)):
+        return kernel, {}
+    sizes, deepest = _Sizes(), deepest_block(tile)
+    extents = {index: sizes.symbol(index.extent) for index in rows}
+    extents[column] = sizes.multiple(column.extent, tile.width)
+    if 0 < depth.extent <= deepest:  # The schedule must still see that it is one block.
+        extents[depth] = 1 + dims.minimum(sizes.symbol(depth.extent - 1), deepest - 1)
+
+    def packed(term: Term, visit: Visit) -> Expr | None:
+        return in_panels(visit(column), visit(depth)) if term is right else None
+
+    return sizes.applied(kernel, extents, packed)
+
+
+def _sliding(kernel: Kernel, window: Reduce, target: Target) -> Generalised:
+    *outer, x, channel = kernel.indices
+    count, lanes = channel.extent, target.lanes()
+    if not (isinstance(count, int) and count % lanes == 0 and _is_plain(kernel)):
+        return kernel, {}
+    sizes = _Sizes()
+    extents = {index: sizes.symbol(index.extent) for index in outer}
+    extents[channel] = sizes.multiple(count, lanes)
+    if isinstance(x.extent, int) and x.extent > _LARGEST_KEPT:
+        together = windows.outputs_together(x.extent, target)
+        extents[x] = together + sizes.symbol(x.extent - together)
+    # Neighbouring windows share a load only if they spell its place alike.
+    sizes.units = dict.fromkeys([(x,), (window.over[-1],)], (count, extents[channel]))
+    return sizes.applied(kernel, extents)
+
+
+class _Sizes:
+    def __init__(self) -> None:
+        self.values: dict[Symbol, Dim] = {}
+        self.units: dict[dims.Monomial, tuple[int, Dim]] = {}
+        """For some indices, a size that their strides are multiples of, and its new form."""
+
+    def symbol(self, size: Dim) -> Dim:
+        symbol = Symbol(f"c{len(self.values)}", False)
+        self.values[symbol] = size
         return symbol
 
-    def loop(index: Index) -> Index:
-        is_row = index is kernel.indices[-1] and len(kernel.indices) > 1
-        if is_row and isinstance(index.extent, int) and index.extent % _MOST_LANES == 0:
-            return Index(index.number, lifted(index.extent // _MOST_LANES, 0) * _MOST_LANES)
-        return Index(index.number, lifted(index.extent, _MOST_LANES if is_row else 1))
+    def lifted(self, size: Dim, largest_kept: int = _LARGEST_KEPT) -> Dim:
+        if not isinstance(size, int) or abs(size) <= largest_kept:
+            return size
+        return self.symbol(size) if size > 0 else -self.symbol(-size)
 
-    indices = {index: loop(index) for index in kernel.indices}
+    def multiple(self, size: Dim, factor: int) -> Dim:
+        return self.symbol(size // factor) * factor
 
-    def rule(term: Term, visit: Visit) -> Any:
-        if isinstance(term, dims.Sum):
-            return dims.total(
-                dims.product(map(visit, atoms)) * lifted(n) for atoms, n in term.terms
-            )
-        return indices[term] if isinstance(term, Index) else None
+    def _stride(self, atoms: dims.Monomial, stride: int) -> Dim:
+        old, new = self.units.get(atoms, (1, 1))
+        return self.lifted(stride) if old == 1 or stride % old else stride // old * new
 
-    target, body = rewrite(kernel.target, rule), rewrite(kernel.body, rule)
-    loops, symbols = tuple(indices.values()), (*kernel.symbols, *values)
-    return replace(kernel, indices=loops, target=target, body=body, symbols=symbols), values
+    def applied(
+        self,
+        kernel: Kernel,
+        extents: Mapping[Index, Dim],
+        special: Callable[[Term, Visit], Any] = lambda *_: None,
+    ) -> Generalised:
+        """Give loops these extents, and lift every stride and bound."""
+        new = {index: Index(index.number, extent) for index, extent in extents.items()}
+
+        def rule(term: Term, visit: Visit) -> Any:
+            match term:
+                case dims.Sum():
+                    return dims.total(
+                        dims.product(map(visit, atoms)) * self._stride(atoms, stride)
+                        for atoms, stride in term.terms
+                    )
+                case Reduction():
+                    return term.rebind([*map(visit, term.over)], [*map(visit, term.children)])
+                case Apply(operands=(Position() as place, Const(value=bound))):
+                    return expr.apply(term.op, visit(place), self.lifted(bound))
+                case Index():
+                    return new.get(term, term)
+            return special(term, visit)
+
+        target, body = rewrite(kernel.target, rule), rewrite(kernel.body, rule)
+        indices = tuple(new.get(index, index) for index in kernel.indices)
+        loops = (*indices, *(i for r in reductions_in(body) for i in r.over))
+        used = variables_of(target, body, *(index.extent for index in loops))
+        symbols = (*(symbol for symbol in kernel.symbols if symbol in used), *self.values)
+        general = replace(kernel, indices=indices, target=target, body=body, symbols=symbols)
+        return general, self.values
 
 
-def _is_plain(term: Term) -> bool:
+def _is_plain(kernel: Kernel, but: Load | None = None) -> bool:
     """Divisions need their constants, and so does the proof that arithmetic on positions fits."""
-    if isinstance(term, Apply) and term.op not in COMPARISONS:
-        return not any(isinstance(operand, Position) for operand in term.operands)
-    return not (term.loops or isinstance(term, dims.Binary))
+
+    def is_plain(term: Term) -> bool:
+        if isinstance(term, Apply) and term.op not in COMPARISONS:
+            return not any(isinstance(operand, Position) for operand in term.operands)
+        return not isinstance(term, dims.Binary)
+
+    return all(map(is_plain, walk(kernel.target, kernel.body, enter=lambda x: x is not but)))

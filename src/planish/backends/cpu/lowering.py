@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from planish.backends import integers, splitting
@@ -12,9 +12,8 @@ from planish.backends.cpu import caches, generic, objects, pool, products, sched
 from planish.backends.cpu.frame import Generated
 from planish.backends.cpu.plan import Plan, Step
 from planish.backends.cpu.target import Target
-from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel, Launch
-from planish.ir.dims import Symbol
+from planish.ir.dims import Dim, Symbol
 from planish.ir.graph import Graph, Segment
 from planish.ir.terms import substitute
 
@@ -48,7 +47,7 @@ def _pool_sources(target: Target) -> tuple[str, str]:
 class _Planned(NamedTuple):
     place: int
     launch: Launch
-    constants: Mapping[Symbol, int]
+    constants: Mapping[Symbol, Dim]
     made: Generated
 
 
@@ -58,14 +57,13 @@ def plans(segments: Sequence[Segment], target: Target) -> list[tuple[Plan, list[
     generated: dict[Kernel, list[Generated]] = {}
     planned: list[list[_Planned]] = [[] for _ in segments]
     cached = [caches.caches_of(segment) for segment in segments]
-    generalised = cache(generic.generalised)
+    generalised = cache(partial(generic.generalised, target=target))
 
     def sources() -> Iterator[str]:
         yield from (runner, worker)
         for segment, groups, found in zip(segments, cached, planned, strict=True):
             for place, launch in caches.launches_of(segment, groups):
-                kernel = launch.kernel
-                kernel, constants = generalised(kernel) if segment.prepares else (kernel, {})
+                kernel, constants = generalised(launch.kernel, runs_once=segment.prepares)
                 if kernel not in generated:
                     generated[kernel] = schedules.alternatives(kernel, target)
                     for new in generated[kernel]:
@@ -75,10 +73,10 @@ def plans(segments: Sequence[Segment], target: Target) -> list[tuple[Plan, list[
 
     code = objects.compile_all(sources(), target)
 
-    def step(place: int, launch: Launch, constants: Mapping[Symbol, int], made: Generated) -> Step:
+    def step(place: int, launch: Launch, constants: Mapping[Symbol, Dim], made: Generated) -> Step:
         routines, work = (code[made.source], code.get(made.helper or "")), made.work
-        if constants and isinstance(work, PlainWork):
-            work = PlainWork(substitute(work.units, constants), substitute(work.cycles, constants))
+        if constants:
+            work = replace(work, **{k: substitute(x, constants) for k, x in vars(work).items()})  # type: ignore[type-var]
         sizes = tuple(constants.get(symbol, symbol) for symbol in launch.kernel.symbols)
         return Step(*routines, work, launch.values, sizes, place, launch.node.origins)
 

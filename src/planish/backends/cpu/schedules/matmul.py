@@ -11,7 +11,7 @@ from planish.backends.cpu.integer_units import FLOATS, LONGEST_FLOAT_SUM
 from planish.backends.cpu.schedules.panels import DEEPEST_BLOCK, PanelSchedule, Places
 from planish.backends.cpu.scope import Scope
 from planish.backends.cpu.target import Target
-from planish.backends.cpu.tiles import Copy
+from planish.backends.cpu.tiles import Copy, Tile
 from planish.backends.cpu.work import MOST_BLOCK_ROWS, ProductWork
 from planish.backends.kernel import Kernel
 from planish.ir import dims, expr
@@ -28,14 +28,18 @@ _MOST_TAPS = 64
 _MOST_UNROLLED_TAPS = 9
 
 
+def deepest_block(tile: Tile) -> int:
+    longest = LONGEST_FLOAT_SUM if tile.units == FLOATS else DEEPEST_BLOCK
+    return min(longest, _BLOCK_BYTES // tile.widened.step_bytes)
+
+
 class Product(PanelSchedule):
     settings = 3
 
     def __init__(self, kernel: Kernel, dot: Dot, target: Target) -> None:
         super().__init__(kernel, dot, dot.right, target)
         self.height, self.taps = dims.extent_of(self.rows), dims.extent_of(self.dot.over[:-1])
-        longest = LONGEST_FLOAT_SUM if self.tile.units == FLOATS else DEEPEST_BLOCK
-        self.block_depth = deepest = min(longest, _BLOCK_BYTES // self.tile.widened.step_bytes)
+        self.block_depth = deepest = deepest_block(self.tile)
         self.depth_blocks = dims.ceildiv(self.depth, deepest)
         if isinstance(self.depth, int) and isinstance(self.depth_blocks, int):
             self.block_depth = -(-self.depth // self.depth_blocks)

@@ -43,7 +43,8 @@ class PanelSchedule:
         else:
             packed = loads_in(packed)[0]
             dtype = DType.bfloat16 if packed.value.dtype is DType.uint16 else packed.value.dtype
-            self.tile = tiles.Tile.choose(target, self.width, dtype)
+            panel_width = dims.stride_along(packed.index[0], dot.over[-1])
+            self.tile = tiles.Tile.choose(target, panel_width or self.width, dtype)
         assert isinstance(packed, Load)
         self.kernel, self.dot, self.packed = kernel, dot, packed
         self.depth = dot.over[-1].extent

@@ -6,11 +6,11 @@ windows that hold it, and their sums do not wait for each other.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from planish.backends.cpu.frame import Generated, fixed_places, kernel_frame
 from planish.backends.cpu.llvm import Module
 from planish.backends.cpu.reducing import reduce_together
+from planish.backends.cpu.schedules.panels import Places
+from planish.backends.cpu.schedules.pixels import MOST_CHANNELS, PixelTable, slides_in
 from planish.backends.cpu.scope import Given, Scope, is_contiguous
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import PlainWork
@@ -43,41 +43,53 @@ def window_of(kernel: Kernel, target: Target) -> Reduce | None:
 
 def generate(kernel: Kernel, window: Reduce, target: Target) -> Generated:
     *outer, x, channel = kernel.indices
-    together = _best_count(x.extent, target.registers // 4)
+    together = outputs_together(x.extent, target)
+    chunk = Index(-2, dims.ceildiv(channel.extent, MOST_CHANNELS))
     block = Index(-1, dims.ceildiv(x.extent, together))
-    units = dims.extent_of([*outer, block])
+    units = dims.extent_of([*outer, chunk, block])
     module = Module()
-    with (
-        kernel_frame(module, kernel, target.lanes()) as (frame, root),
-        frame.units(root, units) as (unit, number),
-    ):
-        at = fixed_places(unit, number, [*outer, block])
-        start = at.pop(block) * together
-        with unit.when(expr.at_most(together, x.extent)) as scope:
-            # The last block steps back over the one before it, and stores the same values there.
-            first = scope.fixed(dims.minimum(start, x.extent - together), x.extent - together + 1)
-            _outputs(scope, kernel, window, [at | {x: first + n} for n in range(together)])
-        if not isinstance(x.extent, int):
-            with unit.when(expr.less(x.extent, together)) as few, few.loop(x.extent) as (scope, n):
-                _outputs(scope, kernel, window, [at | {x: n}])
-    cycles = units * together * dims.ceildiv(channel.extent, target.lanes()) * window.extent
-    return Generated(str(module), PlainWork(units, cycles))
+    with kernel_frame(module, kernel, target.lanes()) as (frame, root):
+        slide = next(slides_in(window, x, channel), None)
+        table = PixelTable(frame, root, window, slide, together) if slide else None
+        with frame.units(root, units) as (unit, number):
+            at = fixed_places(unit, number, [*outer, chunk, block])
+            start, at[channel] = at.pop(block) * together, at.pop(chunk) * MOST_CHANNELS
+            with unit.when(expr.at_most(together, x.extent)) as scope:
+                # The last block steps back over the one before it, and stores the same values.
+                last = x.extent - together
+                first = scope.fixed(dims.minimum(start, last), last + 1)
+                _outputs(scope, kernel, window, table, at | {x: first}, together)
+            if not dims.at_most(together, x.extent):
+                is_narrow = expr.less(x.extent, together)
+                with unit.when(is_narrow) as few, few.loop(x.extent) as (scope, n):
+                    _outputs(scope, kernel, window, table, at | {x: n}, 1)
+    vectors = dims.ceildiv(dims.minimum(channel.extent, MOST_CHANNELS), target.lanes())
+    return Generated(str(module), PlainWork(units, units * together * vectors * window.extent))
 
 
-def _best_count(width: Dim, most: int) -> int:
-    if not isinstance(width, int):
-        return most
-    return -(-width // -(-width // most))
+def outputs_together(width: Dim, target: Target) -> int:
+    most = target.registers // 4
+    if isinstance(width, int):
+        return -(-width // -(-width // most))
+    # As many as there are sure to be, if that is enough.
+    return next((n for n in range(most, most // 2, -1) if dims.at_most(n, width)), most)
 
 
 def _outputs(
-    outer: Scope, kernel: Kernel, window: Reduce, places: Sequence[dict[Index, Dim]]
-) -> None:
-    channel, result = kernel.indices[-1], Given("result", window.dtype)
+    outer: Scope, kernel: Kernel, window: Reduce, table: PixelTable | None, corner: Places,
+    count: int,
+) -> None:  # fmt: skip
+    """Compute a chunk of the channels of `count` neighbours."""
+    *_, x, channel = kernel.indices
+    result = Given("result", window.dtype)
     epilogue = rewrite(kernel.body, lambda term, _: result if term is window else None)
-    for vector, position, active in outer.vectors(channel.extent):
-        every = [at | {channel: position} for at in places]
-        totals = reduce_together(vector, [vector.at(window, at, active) for at in every])
-        for at, total in zip(every, totals, strict=True):
+    windows = [table.window_of(n) if table else window for n in range(count)]
+    outer = table.fill(outer, corner) if table else outer
+    start, vectors = corner[channel] // outer.lanes, dims.ceildiv(channel.extent, outer.lanes)
+    stop = dims.minimum(start + MOST_CHANNELS // outer.lanes, vectors)
+    for vector, position, active in outer.vectors(channel.extent, start, stop):
+        every = [corner | {x: corner[x] + n, channel: position} for n in range(count)]
+        placed = [vector.at(each, at, active) for each, at in zip(windows, every, strict=True)]
+        for at, total in zip(every, reduce_together(vector, placed), strict=True):
             scope = vector.given(result, total)
             scope.store(scope.at(kernel.target, at, active), scope[scope.at(epilogue, at, active)])
