@@ -24,9 +24,9 @@ def _type_of(array: Array) -> int:
     return element_type_of(DType.of(array.dtype))
 
 
-def table(nodes: Nodes, layer: Layer) -> None:
+def table(nodes: Nodes, layer: Layer, least_scale: Array | float = 0) -> None:
     """An embedding in int8, with a scale for each row. Only the rows that are read are decoded."""
-    codes, scale = rounding.per_channel(layer.weight, 0, DType.int8)
+    codes, scale = rounding.per_channel(layer.weight, 0, DType.int8, least_scale)
     rows = nodes.add("Cast", nodes.repeat(layer.node, codes), to=_type_of(scale))
     nodes.add("Mul", rows, nodes.add("Gather", scale[:, None], layer.node.input[1]))
 
@@ -59,8 +59,8 @@ def _dequantized(
     return _decoded(nodes, layer, stored, scale, *zero, axis=axis), scale
 
 
-def weights_only(nodes: Nodes, layer: Layer, dtype: DType) -> None:
-    nodes.repeat(layer.node, *layer.inputs, _dequantized(nodes, layer, dtype)[0])
+def weights_only(nodes: Nodes, layer: Layer, dtype: DType, least_scale: Array | float = 0) -> None:
+    nodes.repeat(layer.node, *layer.inputs, _dequantized(nodes, layer, dtype, least_scale)[0])
 
 
 def calibrated(nodes: Nodes, layer: Layer, dtype: DType, grids: Mapping[str, Grid]) -> None:

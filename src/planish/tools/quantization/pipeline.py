@@ -98,7 +98,7 @@ def quantize(
     if original.is_old:
         _check_conversion(compile_draft(draft, target), before, measured_on[:1])
     draft = fold_batch_norms(draft)
-    task = Task(draft, calibrated_on, measured_on, method, int(block_size), target)
+    task = Task(draft, calibrated_on, source, measured_on, method, int(block_size), target)
     replacements = _carry_out(SCHEMES[to].plan(task), draft)
     if not replacements:
         raise ModelError(

@@ -48,7 +48,7 @@ def per_channel(
 def in_blocks(weight: Array, size: int, dtype: DType, energy: Array | None) -> Coded:
     """Give each `size` rows of a matrix's column the scale and zero point that lose least.
 
-    `energy` is the mean square of the input that each row multiplies, if that is known.
+    `energy`, if known, is the sum of squares of the input that each row multiplies.
     """
     *batch, rows, columns = weight.shape
     count, size = -(-rows // size), min(size, rows)
@@ -77,13 +77,13 @@ def _search(block: Array, dtype: DType, energy: Array | None) -> Coded:
     unit = np.maximum(np.abs(x).max(0), 1e-30)
     x /= unit
     importance = _importance(x, energy)
-    weighted = importance * x
     best_gain = np.full(x.shape[1], -1, np.float32)
     best_scale, best_zero = np.ones_like(best_gain), np.zeros_like(best_gain)
     for scale, zero in _grids(x, dtype):
         steps = _nearest(x / scale, zero, dtype)
-        along = np.einsum("ij,ij->j", weighted, steps)
-        fitted = along / np.maximum(np.einsum("ij,ij,ij->j", importance, steps, steps), 1e-30)
+        weighted = importance * steps
+        along = np.einsum("ij,ij->j", weighted, x)
+        fitted = along / np.maximum(np.einsum("ij,ij->j", weighted, steps), 1e-30)
         gain = fitted * along  # What the squared error falls by.
         is_better = gain > best_gain
         for best, new in ((best_gain, gain), (best_scale, fitted), (best_zero, zero)):
@@ -111,6 +111,10 @@ def _grids(x: Array, dtype: DType) -> Iterator[tuple[Array, Array]]:
         for reach in np.linspace(0.6 * top, 1.2 * top, 13, dtype=np.float32):
             yield np.asarray(1 / reach), np.zeros((), np.float32)
         return
+    if dtype is DType.int8:
+        for reach in np.linspace(0.93 * top, top, 10, dtype=np.float32):
+            yield np.asarray(1 / reach), np.zeros((), np.float32)
+        return
     low, high = np.minimum(x.min(0), 0), np.maximum(x.max(0), 0)
     for reach in np.linspace(top - 1.5, top + 1.5, 11, dtype=np.float32):
         scale = np.maximum(high - low, 1) / reach
@@ -122,7 +126,8 @@ def _nearest(steps: Array, zero: Array, dtype: DType) -> Array:
     top = largest(dtype)
     if dtype.is_integer:
         np.rint(steps, out=steps)
-        return np.minimum(np.maximum(steps, -zero, out=steps), top - zero, out=steps)
+        bottom = -top if dtype is DType.int8 else -zero
+        return np.minimum(np.maximum(steps, bottom, out=steps), top - zero, out=steps)
     np.clip(steps, -top, top, out=steps)
     binade = np.maximum((steps.view(np.uint32) & 0x7F800000).view(np.float32), 1)
     rounded: Array = np.rint(2 * steps / binade) * (binade / 2)

@@ -10,9 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from planish.backends.device import Device
-from planish.errors import InputError
+from planish.errors import InputError, PlanishError
 from planish.ir.dtypes import Array, DType
+from planish.ir.signature import Source
 from planish.tools.engines.job import Feeds
+from planish.tools.feeds.generation import make_inputs
 from planish.tools.quantization import forms, rounding
 from planish.tools.quantization.draft import Draft, Nodes, attribute_of
 from planish.tools.quantization.layers import Layer, weighted_layers, with_links
@@ -22,6 +24,8 @@ from planish.tools.quantization.statistics import Statistic, energy, extremes, h
 Plan = dict[Layer, Callable[[Nodes, Layer], None]]
 """The form of each layer that is to change."""
 
+_IMAGINED_ROWS = 16
+
 _HALF_PEAKS = (2.0**-10, 2.0**12)
 """A tensor whose largest magnitude is between these has precision and room to grow in float16."""
 
@@ -30,6 +34,7 @@ _HALF_PEAKS = (2.0**-10, 2.0**12)
 class Task:
     draft: Draft
     calibration: Sequence[Feeds]
+    source: Source
     examples: Sequence[Feeds]
     """Inputs of some kind, made up if need be."""
     method: str
@@ -118,17 +123,47 @@ def _grids(task: Task, layers: Sequence[Layer], dtype: DType) -> dict[str, forms
 
 def _four_bits(task: Task, dtype: DType) -> Plan:
     layers = weighted_layers(task.draft)
-    products = [layer for layer in layers if layer.is_product and not layer.is_tied]
+    products = [layer for layer in layers if layer.is_product]
     wanted = {
         layer: energy(layer.inputs[0], np.moveaxis(layer.weight, layer.channel_axis, -1).shape[-2])
         for layer in products
-        if task.calibration and not attribute_of(layer.node, "transA", 0)
+        if not attribute_of(layer.node, "transA", 0)
     }
-    seen = task.calibrate(wanted.values())
-    energies = {layer: seen[statistic] for layer, statistic in wanted.items()}
+    seen = task.calibrate(wanted.values()) if task.calibration else _guessed(task, wanted.values())
+    energies = {layer: _steadied(seen[each]) for layer, each in wanted.items() if each in seen}
     form = partial(forms.blocked, dtype=dtype, size=task.block_size)
-    blocked: Plan = {layer: partial(form, energy=energies.get(layer)) for layer in products}
-    return _uncalibrated(layers, DType.int8) | blocked
+    plan = _uncalibrated(layers, DType.int8)
+    for layer in products:
+        if not layer.is_tied:
+            plan[layer] = partial(form, energy=energies.get(layer))
+        elif layer in energies:
+            plan |= _with_searched_scales(plan, layer, energies[layer])
+    return plan
+
+
+def _with_searched_scales(plan: Plan, head: Layer, squares: Array) -> Plan:
+    """A few huge channels reach an output layer, so even in int8 it matters how they round."""
+    columns = head.rows.T
+    [scale] = rounding.in_blocks(columns, len(columns), DType.int8, squares).scale
+    tables = [x for x in plan if x.operator == "Gather" and np.array_equal(x.rows, head.rows)]
+    product = partial(forms.weights_only, dtype=DType.int8, least_scale=scale)
+    return {head: product, **dict.fromkeys(tables, partial(forms.table, least_scale=scale))}
+
+
+def _guessed(task: Task, wanted: Collection[Statistic]) -> dict[Statistic, Array]:
+    """Which channels are large depends more on the weights than on the inputs, so noise will do."""
+    try:
+        seen = task.observe(wanted, [make_inputs(task.source, {}, 1, seed=1)])
+    except PlanishError:
+        return {}
+    return {statistic: sums for statistic, sums in seen.items() if np.isfinite(sums).all()}
+
+
+def _steadied(sums: Array) -> Array:
+    """Add some rows in which all channels are alike, lest a few real ones mislead."""
+    squares, count = sums[:-1], max(sums[-1], 1)
+    steadied: Array = squares + np.median(squares) / count * _IMAGINED_ROWS
+    return steadied
 
 
 def _float16(task: Task) -> Plan:

@@ -68,7 +68,10 @@ Histogram (tensor) => (counts) {{
 Energy (tensor) => (sums) {{
     x = Cast <to = 1> (tensor)
     rows = Flatten <axis = -1> (x)
-    sums = ReduceSumSquare <axes = [0], keepdims = 0> (rows)
+    squares = ReduceSumSquare <axes = [0], keepdims = 0> (rows)
+    height = Shape <end = 1> (rows)
+    count = Cast <to = 1> (height)
+    sums = Concat <axis = 0> (squares, count)
 }}
 
 Largest (rows) => (row) {{
@@ -104,8 +107,8 @@ def histogram(tensor: str) -> Statistic:
 
 
 def energy(tensor: str, channels: int) -> Statistic:
-    """The sum of squares at each index of the last axis."""
-    return Statistic("Energy", tensor, channels)
+    """The sum of squares at each index of the last axis, and then how many each sum has."""
+    return Statistic("Energy", tensor, channels + 1)
 
 
 def observe(
