@@ -6,7 +6,6 @@ python scripts/list_operators.py > docs/operators.md
 import textwrap
 from collections import defaultdict
 
-import planish.frontends.onnx.operators
 import planish.frontends.torch.operators  # noqa: F401
 from planish.frontends.mxnet.source import REGISTRY as MXNET
 from planish.frontends.mxnet.symbols import VARIABLE

@@ -10,6 +10,7 @@ import enum
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -235,10 +236,16 @@ class Computed(dims.Ranged):
 
 
 def const(value: Number | Array, dtype: DType) -> Const:
+    return _whole_const(value, dtype) if type(value) is int else _const(value, dtype)
+
+
+def _const(value: Number | Array, dtype: DType) -> Const:
     with np.errstate(all="ignore"):
         array = np.asarray(value).astype(dtype.compute.numpy)
     return Const(array.tobytes(), dtype.compute)
 
+
+_whole_const = lru_cache(maxsize=1024)(_const)
 
 TRUE = const(True, DType.bool)
 FALSE = const(False, DType.bool)
@@ -272,11 +279,13 @@ def load(value: Value, index: Sequence[Dim], mask: Expr = TRUE) -> Expr:
 
 def _expressions(operands: Sequence[Operand]) -> tuple[Expr, ...]:
     """Give numbers and dims the type of the expressions beside them."""
-    dtype = next((x.dtype for x in operands if isinstance(x, Expr)), DType.int64)
-    result = tuple(as_expr(x, dtype) for x in operands)
-    if any(x.dtype is not dtype for x in result):
-        raise TypeError(f"operands of types {[x.dtype for x in result]}")
-    return result
+    given = [x for x in operands if isinstance(x, Expr)]
+    dtype = given[0].dtype if given else DType.int64
+    result = given if len(given) == len(operands) else [as_expr(x, dtype) for x in operands]
+    for x in result:
+        if x.dtype is not dtype:
+            raise TypeError(f"operands of types {[x.dtype for x in result]}")
+    return tuple(result)
 
 
 def as_expr(x: Operand, dtype: DType) -> Expr:

@@ -3,6 +3,8 @@
 So `is` compares structure, common subexpressions are found for free, and a term can key a cache.
 """
 
+# ruff: noqa: F821 - it takes a function that is deleted after its last call for one that is missing
+
 from __future__ import annotations
 
 import operator
@@ -128,7 +130,7 @@ def rewrite(root: T, rule: Callable[[Any, Visit], Any]) -> T:
         return result
 
     rewritten: T = visit(root)
-    done.clear()  # `visit` refers to itself, so it lives until the collector comes.
+    del visit  # It refers to itself, and would keep all it has seen until the collector came.
     return rewritten
 
 
@@ -154,5 +156,5 @@ def substitute(root: T, replacements: Mapping[Any, Any]) -> T:
         return result
 
     substituted: T = visit(root)
-    done.clear()
+    del visit
     return substituted

@@ -88,8 +88,9 @@ class _Fuser:
         self.pinned = pinned_values(graph)
         self.weights = weight_values(graph)
         self.uses: dict[Value, dict[_Use, None]] = defaultdict(dict)
-        self.inlined: dict[Value, Map] = {}
-        self.element = cache(lambda load: self.inlined[load.value].inlined(load))
+        inlined: dict[Value, Map] = {}
+        self.inlined = inlined
+        self.element = cache(lambda load: inlined[load.value].inlined(load))
         self.expansion_cost: dict[Value, int] = {}
         self.decoding_cost: dict[Value, int] = {}
         """Of what is made from one tensor of 8-bit codes, which is less to store."""

@@ -115,6 +115,7 @@ def test_one_error_lists_every_unsupported_operator():
 
 
 def test_an_operator_with_no_decoder_is_built_from_its_schema(monkeypatch):
+    registry.import_all()
     for name in ("LeakyRelu", "Pack"):
         monkeypatch.delitem(registry._decoders, ("", name), raising=False)
     source = read(model("a = LeakyRelu<alpha = 0.5>(x) y = LeakyRelu(a)"))

@@ -10,7 +10,6 @@ import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
 _FLOAT_NAMES = {"half": "f16", "float": "f32", "double": "f64"}
@@ -44,8 +43,7 @@ class Type(NamedTuple):
 I32, I64, PTR, VOID = Type("i32"), Type("i64"), Type("ptr"), Type("void")
 
 
-@dataclass(frozen=True)
-class Reg:
+class Reg(NamedTuple):
     """An SSA value or a constant."""
 
     name: str
@@ -125,6 +123,8 @@ class Block:
 
     def alike(self, *operands: Reg | float) -> list[Reg]:
         regs = [x for x in operands if isinstance(x, Reg)]
+        if len(regs) == len(operands) and len({x.type.lanes for x in regs}) == 1:
+            return regs
         type_ = Type(regs[0].type.element, max(x.type.lanes for x in regs))
         return [
             self.splat(x, type_.lanes) if isinstance(x, Reg) else constant(x, type_)
@@ -292,8 +292,7 @@ class Block:
             yield then
 
 
-@dataclass(frozen=True)
-class Variable:
+class Variable(NamedTuple):
     """A mutable value. LLVM keeps it in a register."""
 
     address: Reg

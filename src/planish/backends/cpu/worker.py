@@ -12,6 +12,7 @@ import time
 from typing import IO
 
 _IDLE_SECONDS = 10
+_NICENESS = 3
 _WATCH_SECONDS = 0.5
 
 
@@ -35,6 +36,8 @@ def _end_with(parent: int) -> None:
 
 
 def _serve() -> None:
+    # Workers wait for the caller's sources, so it should not have to share its core with them.
+    os.nice(_NICENESS)
     import llvmlite.binding as llvm
 
     llvm.initialize_all_targets()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from planish.errors import InputError, ModelError
-from planish.frontends.onnx import operators, registry  # noqa: F401 - a user's decoder comes last
+from planish.frontends.onnx import registry
 from planish.frontends.onnx.importer import Scope
 from planish.frontends.onnx.model import Node
 from planish.ops.builder import Builder, Tensor
@@ -46,6 +46,7 @@ def register_operator(
         context = inspect.Parameter("node", inspect.Parameter.KEYWORD_ONLY)
         parameters = sorted([*own, context], key=lambda parameter: parameter.kind)
         vars(decoder)["__signature__"] = inspect.Signature(parameters)
+        registry.import_all()  # A user's decoder comes last.
         registry.operator(name, since=since, domain=domain)(decoder)
         return function
 

@@ -10,8 +10,11 @@ an array, and a graph as an `importer.Subgraph`.
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 from planish.frontends.decoders import Decoder
@@ -55,10 +58,21 @@ def operator(
 
 
 def find(domain: str, name: str, opset: int) -> Decoder | None:
+    if (domain, name) not in _decoders:
+        import_all()
     versions = _decoders.get((domain, name), {})
     return versions.get(max((since for since in versions if since <= opset), default=0))
 
 
 def operators() -> list[tuple[str, str]]:
     """Return the domain and the name of each operator that has a decoder."""
+    import_all()
     return list(_decoders)
+
+
+@cache
+def import_all() -> None:
+    """Register every decoder. All the opsets of an operator must be in one module."""
+    package = importlib.import_module("planish.frontends.onnx.operators")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")

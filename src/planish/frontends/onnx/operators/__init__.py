@@ -1,7 +1,18 @@
-"""Decoders of ONNX operators, a module for each family. Importing a module registers its own."""
+"""Decoders of ONNX operators, a module for each family. Importing a module registers its own.
 
-import importlib
-import pkgutil
+These are what most networks are made of. The registry imports the others when it needs them.
+"""
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+from planish.frontends.onnx.operators import (  # noqa: F401
+    activations,
+    arithmetic,
+    casts,
+    creation,
+    indexing,
+    linear,
+    normalization,
+    padding,
+    pooling,
+    reduction,
+    views,
+)
