@@ -1,6 +1,7 @@
 """Every family of kernels compiles for NVIDIA and AMD, which needs no GPU."""
 
 import re
+from dataclasses import replace
 
 import ml_dtypes
 import pytest
@@ -71,6 +72,8 @@ def test_images_from_a_worker_open_as_kernels(target, monkeypatch):
         kernel = build.opened(source, image, target)
         assert kernel.kernel.startswith(b"\x7fELF")
         assert kernel.metadata.shared == build.compiled(source, target).metadata.shared
+        alone = build.opened(replace(source, alone=True), image, target)
+        assert target.shared_bytes / 2 < alone.metadata.shared <= target.shared_bytes
 
 
 def test_descriptors_that_ptxas_miscompiles_are_noticed():

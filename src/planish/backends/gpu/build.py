@@ -6,6 +6,7 @@ Run as a program, it is a worker: it compiles the sources that it is sent, on ev
 from __future__ import annotations
 
 import contextlib
+import json
 import linecache
 import os
 import pickle
@@ -16,6 +17,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -100,7 +102,7 @@ def _abbreviated(dtype: DType) -> str:
 
 
 def image_key(source: Source, target: Target) -> str:
-    return key_of(_toolchain(), repr(target), repr(source))
+    return key_of(_toolchain(), repr(target), repr(replace(source, alone=False)))
 
 
 @cache
@@ -145,8 +147,12 @@ def _compile_elsewhere(sources: Sequence[Source], target: Target, folder: str) -
 def opened(source: Source, image: bytes, target: Target) -> Any:
     """Return Triton's compiled kernel, which it can make only of files. This needs no GPU."""
     names = "kernel.json", "kernel.cubin" if target.backend == "cuda" else "kernel.hsaco"
+    text, code = image.split(b"\0", 1)
+    metadata = json.loads(text)
+    if source.alone:
+        metadata["shared"] = max(metadata["shared"], target.shared_bytes // 2 + 1024)
     with tempfile.TemporaryDirectory(prefix="planish-") as folder:
-        for name, content in zip(names, image.split(b"\0", 1), strict=True):
+        for name, content in zip(names, (json.dumps(metadata).encode(), code), strict=True):
             Path(folder, name).write_bytes(content)
         files = {name: f"{folder}/{name}" for name in names}
         return CompiledKernel(_described(source), files, image_key(source, target))

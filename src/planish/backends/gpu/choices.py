@@ -67,7 +67,7 @@ class Choices:
     def call(self, kernel: Kernel, sizes: Sizes, ready: Callable[[Call], Work]) -> Call:
         """Return how to run a kernel. `sizes` has LENGTH and AHEAD too.
 
-        `ready` gives a call real operands, in case of a race.
+        `ready` makes a call into what a race times.
         """
         loops = [dims.evaluate(index.extent, sizes) for index in kernel.indices]
         if min(loops, default=1) <= 0:
@@ -94,9 +94,9 @@ class Choices:
     def _compile(self, jobs: Sequence[Job]) -> None:
         fresh = {job: self._remaining_plans(job) for job in jobs}
         keys = {s: image_key(s, self._hardware.target) for s in _sources(fresh.values())}
-        missing = [source for source, key in keys.items() if self._get(key) is None]
-        for source, image in zip(missing, self._hardware.compile(missing), strict=True):
-            self._put(keys[source], image)
+        missing = {key: source for source, key in keys.items() if self._get(key) is None}
+        for key, image in zip(missing, self._hardware.compile([*missing.values()]), strict=True):
+            self._put(key, image)
         images = {source: self._entries[key] for source, key in keys.items()}
         self._binaries.update(zip(images, self._hardware.load(images), strict=True))
         self._plans.update(fresh)
@@ -105,6 +105,7 @@ class Choices:
         plans = plans_for(job)
         if len(plans) == 1:
             return plans
+        plans += _one_to_a_processor(job, plans)
         described = (repr((plan.routines, plan.splits)) for plan in plans)
         key = self._races[job] = key_of(self._hardware.model, *described)
         winner = self._get(key)
@@ -129,6 +130,22 @@ class Choices:
             steps.append((self._binaries[routine.source], value(routine.programs), arguments))
             known[AHEAD] = 0
         return Call(tuple(steps), value(plan.scratch_bytes))
+
+
+def _one_to_a_processor(job: Job, plans: Sequence[Plan]) -> list[Plan]:
+    """Return a rival, of the same code, to each plan that has no more programs than processors.
+
+    Programs that start while another kernel runs can land two on one processor, and none on others.
+    """
+    if job.kernel.symbols or not job.target.overlaps_launches:
+        return []
+    rivals = []
+    for plan in plans:
+        first, *rest = plan.routines
+        if dims.evaluate(first.programs, {SPLITS: plan.splits}) <= job.target.processors:
+            alone = replace(first, source=replace(first.source, alone=True))
+            rivals.append(replace(plan, routines=(alone, *rest)))
+    return rivals
 
 
 def _sources(groups: Iterable[Sequence[Plan]]) -> list[Source]:

@@ -22,10 +22,10 @@ Binary = Callable[[int, Sequence[Any], Sequence[int | Matrix]], None]
 Work = Callable[[], None]
 
 _capturing = threading.Lock()
-_LAUNCHES_PER_TIMING = 16
+_LAUNCHES_PER_TIMING = 8
 
 
-def _take(steps: Sequence[Work]) -> None:
+def take(steps: Sequence[Work]) -> None:
     for step in steps:
         step()
 
@@ -49,7 +49,7 @@ class Hardware:
 
     def record(self, steps: Sequence[Work]) -> Work:
         """Return a quick way to launch the same kernels again, on the same addresses."""
-        return partial(_take, steps)
+        return partial(take, steps)
 
     def seconds(self, work: Work) -> float:
         """Return how long some launches take, which may be made many times."""
@@ -124,7 +124,7 @@ class Card(Hardware):
         with _capturing, torch.cuda.stream(self._recording_stream):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
-                _take(steps)
+                take(steps)
             finally:
                 graph.capture_end()
         replay: Work = graph.replay

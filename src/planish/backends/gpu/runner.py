@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,7 @@ import torch
 from planish.backends.device import Runner
 from planish.backends.gpu import tensors
 from planish.backends.gpu.choices import Call, Choices
-from planish.backends.gpu.hardware import Hardware, Work
+from planish.backends.gpu.hardware import Hardware, Work, take
 from planish.backends.gpu.slices import SlicedLaunch
 from planish.backends.gpu.writer import AHEAD, LENGTH, Sizes
 from planish.backends.kernel import Launch
@@ -32,6 +32,8 @@ MOST_SHAPES = 32
 """How many graphs a segment keeps. They share one arena, which is as big as the biggest needs."""
 _FEWEST_LAUNCHES = 3
 """For fewer, a graph saves less than its copies of inputs and results cost."""
+_LAUNCHES_BEFORE_TRIAL = 2
+"""Kernels overlap, so a race times each plan after those that it follows in the model."""
 _ALIGNMENT = 256
 _MOST_BYTES_AHEAD = 12 << 20
 
@@ -159,6 +161,7 @@ class _Runner:
         live = self.weights | dict(zip(self.fed, inputs, strict=True))
         last_use = {value: x for x in self.code.launches for value in x.values}
         results = set(self.segment.results)
+        latest: deque[Work] = deque(maxlen=0 if self.segment.prepares else _LAUNCHES_BEFORE_TRIAL)
         for number, launch in enumerate(self.code.launches):
             output = launch.values[0]
             if output not in live:
@@ -168,8 +171,12 @@ class _Runner:
             ready = partial(self._ready, number, live, None)
             if number == len(calls):
                 own = {LENGTH: live[output].numel(), AHEAD: len(self.ahead[number])}
-                calls.append(self.code.choices.call(launch.kernel, {**sizes, **own}, ready))
-            run(launch, ready(calls[number]))
+                trial = partial(_after, tuple(latest), ready)
+                calls.append(self.code.choices.call(launch.kernel, {**sizes, **own}, trial))
+            run(launch, work := ready(calls[number]))
+            latest.append(work)
+            if launch.kernel.kind == "scatter":  # It would add its updates again.
+                latest.clear()
             if number + 1 == self.fallible:
                 self.checkpoint.mark()
             for value in launch.values:
@@ -235,6 +242,10 @@ class _Runner:
                 raise ExecutionError(fault.describe(origins))
             flagged = [name for kind, names in faults if kind is fault for name in names]
             raise NarrowingOverflowError(flagged, results)
+
+
+def _after(earlier: Sequence[Work], ready: Callable[[Call], Work], call: Call) -> Work:
+    return partial(take, [*earlier, ready(call)])
 
 
 def _can_fail(launch: Launch) -> bool:

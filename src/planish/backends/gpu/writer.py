@@ -51,6 +51,8 @@ class Source:
     """Of each `Matrix`."""
     warps: int
     stages: int
+    alone: bool = False
+    """Whether a program claims over half of the shared memory, so that two never share it."""
 
 
 @dataclass(frozen=True)

@@ -168,7 +168,8 @@ class _Product:
                 for piece, edge in zip(pieces, edges, strict=True)
                 for factor in self.rights
             ]
-            for right, total in zip(rights, itertools.chain(*totals), strict=True):
+            # The widest goes last, so that it runs while the next loads are issued.
+            for right, total in reversed([*zip(rights, itertools.chain(*totals), strict=True)]):
                 added = emitter.multiply(left, right, total.inside(step.block))
                 step.block.do("{} = {}", total, added)
         stored = in_memory(self.target.value.dtype)

@@ -59,7 +59,7 @@ _HALF = (
     Tiling(64, 32, 128, warps=4, stages=4),
     Tiling(64, 64, 64, warps=4, stages=5),
     Tiling(128, 128, 64, warps=8, stages=3),
-    Tiling(128, 128, 64, warps=4, stages=3, bulk=True),
+    Tiling(128, 128, 64, warps=4, stages=3, bulk=True, stores_in_bulk=True),
     Tiling(128, 64, 64, warps=4, stages=4, bulk=True),
     Tiling(128, 256, 64, warps=8, stages=3),
     Tiling(128, 192, 64, warps=8, stages=4, bulk=True),
@@ -67,7 +67,7 @@ _HALF = (
     Tiling(128, 96, 64, warps=8, stages=4),
     Tiling(64, 16, 128, warps=4, stages=5),
     Tiling(128, 256, 64, warps=8, stages=3, bulk=True, stores_in_bulk=True, resident=1),
-    Tiling(128, 192, 64, warps=8, stages=4, bulk=True, stores_in_bulk=True, resident=1),
+    Tiling(128, 128, 64, warps=8, stages=4, bulk=True, stores_in_bulk=True, resident=1),
 )
 _SINGLE = (
     Tiling(32, 32, 32, warps=4, stages=3),
@@ -78,7 +78,7 @@ _SINGLE = (
 _FOR_ANY_SIZE = 3
 """The first few tilings are all that a product of unknown sizes gets."""
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
-_MOST_RACED = 4
+_MOST_RACED = 5
 _WORTH_RACING = 1 << 22
 """Multiplications."""
 
@@ -93,7 +93,7 @@ def options(problem: Problem) -> list[tuple[Tiling, int]]:
         (tiling, splits)
         for tiling in dict.fromkeys(_fitted(problem, tiling) for tiling in listed)
         for splits in _SPLITS
-        if splits == 1 or _can_split(problem, tiling, splits)
+        if (splits == 1 or _can_split(problem, tiling, splits)) and _can_stay(problem, tiling)
     ]
     if not isinstance(work, int):
         return every
@@ -123,6 +123,11 @@ def _fitted(problem: Problem, tiling: Tiling) -> Tiling:
     return Tiling(height, width, depth, warps, stages, bulk, tiling.stores_in_bulk, tiling.resident)
 
 
+def _can_stay(problem: Problem, tiling: Tiling) -> bool:
+    """Programs gain by staying only if some get a second tile."""
+    return not tiling.resident or dims.estimate(problem.tiles(tiling)) > problem.target.processors
+
+
 def _can_split(problem: Problem, tiling: Tiling, splits: int) -> bool:
     tiles = problem.tiles(tiling)
     if tiling.resident:
@@ -149,6 +154,8 @@ def cost(problem: Problem, tiling: Tiling, splits: int, sizes: Sizes) -> float:
     loading = (height + width) * problem.itemsize / 85
     rereading = (len(powers_in(tiling.width)) * problem.sums - 1) * height / 140
     program = depth * (max(multiplying, loading) + rereading) + height * width / 7 + 170
+    if tiling.resident:  # Only the first tile waits for its loads, and the last for its store.
+        return rounds * (program - height * width / 14) + 1000
     shared_bytes = (height + width) * tiling.depth * problem.itemsize * tiling.stages
     if rounds > 1 and 2 * shared_bytes <= problem.target.shared_bytes:
         program *= 0.87  # One program's epilogue overlaps with another's loop.
