@@ -81,8 +81,12 @@ def _compiled(case, **arguments):
 
 def _by_inductor(case, mode):
     from torch._inductor import config
+    from torch._inductor.async_compile import AsyncCompile
 
     config.freezing = True
+    if mode == "max-autotune":
+        # Until its workers are up it compiles in threads, which slow the one that times kernels.
+        AsyncCompile.wait_pool_ready()
     return _compiled(case, mode=mode)
 
 
@@ -141,6 +145,8 @@ class Engine:
         original = getattr(owner, method)
 
         def alone(*arguments, **keywords):
+            if name in PEERS and arguments:
+                arguments[0]()  # The first call may compile, which nobody need wait for.
             with open(lock, "w") as file:
                 start = time.perf_counter()
                 fcntl.flock(file, fcntl.LOCK_EX)

@@ -9,8 +9,11 @@ Exits with 1 if an engine fails or a result of planish's is wrong.
 """
 
 import argparse
+import contextlib
 import json
 import multiprocessing
+import os
+import signal
 import statistics
 import sys
 import tempfile
@@ -48,6 +51,7 @@ class FailedError(Exception):
 
 
 def _serve(pipe):
+    os.setpgrp()
     engine = Engine()
     while True:
         method, arguments = pipe.recv()
@@ -80,6 +84,10 @@ class Process:
         return result
 
     def close(self):
+        """Its compilers end with it."""
+        if self._process.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
         self._process.join()
 
