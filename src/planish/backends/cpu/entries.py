@@ -79,7 +79,8 @@ class Entries:
         else:
             units, tasks, settings = part.partition(size, self._threads)
             words = (units, tasks, *settings)
-        if words[0] >= 1 << 62:
+        # A symbol alone may be anything that was fed, such as the end of a slice.
+        if words[0] >= 1 << 62 and not isinstance(part, Symbol):
             raise MemoryError("a tensor is too large to address")
         return words
 
