@@ -15,19 +15,24 @@ assert not any(map(shutil.which, ["cc", "gcc", "clang", "ld"]))
 assert not any(map(importlib.util.find_spec, ["torch", "onnxruntime", "ray"]))
 
 MODEL = """<ir_version: 10, opset_import: ["": 21]>
-g (float[n, 8, 6, 6] x, float[4, 8, 6, 6] w) => (float[n, 4, 1, 1] y) {
+g (float[n, 8, 6, 6] x, float[4, 8, 6, 6] w, uint8[64, 64] a, int8[64, 64] b)
+=> (float[n, 4, 1, 1] y, int32[64, 64] c) {
+    c = MatMulInteger(a, b)
     scores = Conv(x, w)
     y = Softmax<axis = 1>(scores)
 }"""
 onnx.save(onnx.parser.parse_model(MODEL), "model.onnx")
 random = np.random.default_rng(0)
 x, w = (random.random((count, 8, 6, 6), np.float32) / 2 for count in (3, 4))
+a = random.integers(256, size=(64, 64), dtype=np.uint8)
+b = a.view(np.int8)
 weights = np.exp(np.einsum("nchw,kchw->nk", x, w))
 
 program = assert_type(planish.compile("model.onnx"), planish.Program)
 program.save("model.planish")
 for each in (program, assert_type(planish.load("model.planish"), planish.Program)):
-    results = assert_type(each.run({"x": x, "w": w}), dict[str, Any])
+    results = assert_type(each.run({"x": x, "w": w, "a": a, "b": b}), dict[str, Any])
+    np.testing.assert_array_equal(results["c"], a.astype(int) @ b)
     np.testing.assert_allclose(results["y"].squeeze(), weights / weights.sum(1)[:, None], 1e-4)
 
 for command in ["run", "verify", "inspect"]:
