@@ -97,6 +97,7 @@ PRODUCTS = {
     "int4 in blocks across": (dequantized(ml_dtypes.int4, 40, 96, 32, axis=1), 4, 1),
     "fp4": (dequantized(ml_dtypes.float4_e2m1fn, 96, 70, 16), 4, 16),
     "uint8 by channel": (dequantized(np.uint8, 1101, 35, axis=1, zero=True), 8, 1101),
+    "int8 by row": (dequantized(np.int8, 45, 20, zero=True), 8, 1),
     "fp8 by channel": (dequantized(ml_dtypes.float8_e4m3fn, 64, 48, axis=1), 8, 64),
     "int8 in a Gemm": (transposed_gemm(50, 20), 8, 50),
     "int8 that is cast": (widened(np.int8, 30, 20), 8, 30),

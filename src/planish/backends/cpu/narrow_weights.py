@@ -19,7 +19,8 @@ from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Cast, Const, Expr, Load
 from planish.ir.quantized import Quantized
-from planish.ir.reductions import Dot
+from planish.ir.reductions import Dot, reduce
+from planish.ir.scalar import Op
 from planish.ir.terms import substitute, variables_of
 
 _WORD = DType.uint32
@@ -101,13 +102,13 @@ class _Packer:
         """Return the word that holds a step's code."""
         [number] = dims.fresh_indices([self.step.extent // self.per_word])
 
-        def field(place: int) -> Expr:
+        def field(place: Dim) -> Expr:
             at = number * self.per_word + place
             code = substitute(self.weight.codes, {self.depth: at})
             bits = narrow.to_bits(expr.branch(expr.less(at, self.length), code, 0), self.type)
             return expr.cast(bits, _WORD) << place * self.bits
 
-        word = sum(map(field, range(1, self.per_word)), field(0))
+        word = reduce(Op.add, [self.per_word], field)
         stored = self._strips(word, [number], _WORD)
         return _at(stored, number, self.step // self.per_word)
 

@@ -33,6 +33,8 @@ MOST_DIRECT_ROWS = 3
 _CHAINS = 4
 """Sums that advance side by side, so that none waits for its last addition."""
 _RUNS_AHEAD = 16
+_BLOCK_BYTES, _SHALLOWEST_BLOCK = 16 << 10, 128
+"""An unpacked block stays in the L1 cache, yet is deep enough to repay the loading of its sums."""
 _LEVEL = Given("level", DType.float32)
 
 
@@ -155,7 +157,8 @@ class UnpackedPanels(Product):
         plain = Dot(dot.over, dot.left, element(Value(dot.dtype, (0,)), offset), dot.precision)
         body = rewrite(kernel.body, lambda term, _: plain if term is dot else None)
         super().__init__(replace(kernel, body=body), plain, target)
-        self.block_depth += -self.block_depth % dot.packing.run
+        self.block_depth = max(_SHALLOWEST_BLOCK, _BLOCK_BYTES // self.tile.step_bytes)
+        self.block_depth -= self.block_depth % dot.packing.run
         self.depth_blocks = dims.ceildiv(self.depth, self.block_depth)
 
     def emit(self, frame: KernelFrame, root: Scope) -> None:
@@ -165,11 +168,11 @@ class UnpackedPanels(Product):
 
     def multiply(
         self, scope: Scope, shape: tuple[Dim, Dim, Dim], weights: Dim, sums: Reg, resumes: Dim,
-        turn: Dim, *_: Any,
+        turn: Dim, prefetch_step: Dim, *rest: Any,
     ) -> None:  # fmt: skip
         with scope.when(expr.equal(turn, 0)) as first:
             self._unpack(first, first.named(first[weights // self.tile.width]), shape[2])
-        super().multiply(scope, shape, 0, sums, resumes, turn, 0)
+        super().multiply(scope, shape, 0, sums, resumes, turn, 0, *rest)
 
     def _unpack(self, block: Scope, start: Dim, depth: Dim) -> None:
         """`start` counts the steps of depth in all the panels before this block."""
