@@ -89,6 +89,20 @@ def test_two_continuations_of_one_cache_keep_apart(concat):
         assert_same(results.values(), right.values(), 0)
 
 
+def test_one_cache_of_two_grows_in_place(concat):
+    first = concat.run(start(), donate=["k"])
+    feeds = following(first, noise(2, 2, 3, 20))
+    second = concat.run(feeds, donate=["k"])
+    assert [np.shares_memory(second[f"{name}_out"], feeds[name]) for name in BOTH] == [True, False]
+    assert_same(second.values(), concat.run(feeds).values(), 0)
+
+
+def test_caches_that_change_places_are_copied(concat):
+    first = concat.run(start(), donate=BOTH)
+    feeds = {"x": noise(2, 2, 1, 20), "k": first["v_out"], "v": first["k_out"]}
+    assert_same(concat.run(feeds, donate=BOTH).values(), concat.run(feeds).values(), 0)
+
+
 def test_a_cache_that_is_cut_back_leaves_the_longer_one_alone(concat):
     longer = concat.run(start(), donate=BOTH)
     before = copied(longer)

@@ -1,21 +1,20 @@
-"""How the runtime hands a runner an input that the caller has given up."""
+"""How the runtime hands a runner the inputs that a caller has given up."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import NamedTuple, Protocol, runtime_checkable
+from collections.abc import Collection, Mapping, Sequence, Set
+from typing import Any, Protocol, runtime_checkable
 
-from planish.ir.dtypes import Array
+from planish.ir.dims import Symbol
 from planish.ir.expr import Value
-
-
-class Donated(NamedTuple):
-    """It may have any strides. Nothing else in the call reads its memory."""
-
-    array: Array
 
 
 @runtime_checkable
 class ReusingRunner(Protocol):
     reusable: Collection[Value]
-    """The inputs that it takes as `Donated`, to make a result in their place."""
+    """The inputs that it can make a result in the place of."""
+
+    def reusing(
+        self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int], donated: Set[Value]
+    ) -> Sequence[Any]:
+        """Like a call. What is `donated` may have any strides, and no other node reads it."""

@@ -41,6 +41,16 @@ def accept(
     }
 
 
+def donated_names(donate: Collection[str], source: Source) -> set[str]:
+    ports = source.inputs + source.overridable
+    names, donated = {port.name for port in ports}, set(donate)
+    if not donated <= names:
+        donated = {own_name(name, ports) for name in donated}
+        for name in donated - names:
+            raise InputError(f"donate names {name!r}, but the inputs are {sorted(names)}")
+    return donated
+
+
 def _by_own_names(feeds: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]:
     renamed = {own_name(name, ports): fed for name, fed in feeds.items()}
     if len(renamed) < len(feeds):

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from planish.backends.device import Device
 from planish.errors import ExecutionError, ModelError
 from planish.ir.assumptions import Assumptions, NeedsExampleError
@@ -22,8 +24,7 @@ from planish.ir.precision import NarrowingOverflowError, Precision
 from planish.ir.requirements import check_requirements
 from planish.ir.signature import Port, Source
 from planish.runtime.collector import collector_paused
-from planish.runtime.donation import donated_names, offered
-from planish.runtime.feeds import accept, check_shapes
+from planish.runtime.feeds import accept, check_shapes, donated_names
 from planish.runtime.overflow import for_survey, survey
 from planish.runtime.saving import save
 from planish.runtime.shortcut import Shortcut, likeness, shortcut
@@ -129,7 +130,7 @@ class Program:
     def _run_checked(
         self, feeds: Mapping[str, Any], donate: Collection[str], key: object
     ) -> dict[str, Any]:
-        donated = donated_names(donate, self.inputs + self._source.overridable)
+        donated = donated_names(donate, self._source) if donate else set()
         tensors = accept(feeds, self._source, self._device, donated)
         shapes = None
         if len(tensors) == self._plain_input_count:
@@ -138,8 +139,11 @@ class Program:
         if match is None or not match.variant.assumptions.hold_for_values(tensors):
             match = self._match(tensors)
             _remember(self._matches, shapes, match)
-        inputs = offered(tensors, donated, match.variant) if donated else list(tensors.values())
-        results = match.variant.run(inputs, match.sizes, match.undecided)
+        reused = donated.intersection(match.variant.reusable) if donated else donated
+        for name in donated - reused:
+            if isinstance(tensors.get(name), np.ndarray):
+                tensors[name] = np.asarray(tensors[name], order="C")
+        results = match.variant.run(list(tensors.values()), match.sizes, match.undecided, reused)
         if not all(map(is_on_host, results)) and all(map(is_on_host, tensors.values())):
             results = [x if is_on_host(x) else self._device.download(x) for x in results]
         names = [port.name for port in self.outputs]

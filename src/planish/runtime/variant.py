@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -51,15 +51,18 @@ class Variant:
         ]
 
     @cached_property
-    def reusable(self) -> set[str]:
+    def _reusing(self) -> dict[Node, ReusingRunner]:
+        """A nested segment may run many times, so it gets nothing to keep."""
+        runners: dict[Node, object] = {node: self.runners.get(node) for node in self.graph.nodes}
+        return {node: x for node, x in runners.items() if isinstance(x, ReusingRunner)}
+
+    @cached_property
+    def reusable(self) -> dict[str, Value]:
         """The inputs that one segment alone reads, and can make a result in the place of."""
         graph = self.graph
         users = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
-        taken: set[Value] = set()
-        for node in graph.nodes:
-            if isinstance(runner := self.runners.get(node), ReusingRunner):
-                taken.update(runner.reusable)
-        return {value.name for value in graph.inputs if value in taken and users[value] == 1}
+        taken = {value for runner in self._reusing.values() for value in runner.reusable}
+        return {value.name: value for value in graph.inputs if value in taken and users[value] == 1}
 
     @staticmethod
     def compile(
@@ -110,11 +113,18 @@ class Variant:
         return sizes if holds else None
 
     def run(
-        self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], undecided: Sequence[Requirement]
+        self,
+        inputs: Sequence[Any],
+        sizes: Mapping[Symbol, int],
+        undecided: Sequence[Requirement],
+        donated: Set[str] = frozenset(),
     ) -> list[Any]:
+        """`donated` names inputs that are `reusable`."""
         tensors = _Tensors(zip(self.graph.inputs, inputs, strict=True))
         tensors.weights = self.weights
-        results = _Run(self, tensors, dict(sizes)).resume(self.graph, undecided)
+        results = _Run(
+            self, tensors, dict(sizes), {self.reusable[name] for name in donated}
+        ).resume(self.graph, undecided)
         for place in self.shared_outputs:
             results[place] = self._copy(results[place])
         return results
@@ -138,13 +148,20 @@ class _Tensors(dict[Value, Any]):
 
 class _Run(Interpreter):
     def __init__(
-        self, variant: Variant, tensors: dict[Value, Any], sizes: dict[Symbol, int]
+        self,
+        variant: Variant,
+        tensors: dict[Value, Any],
+        sizes: dict[Symbol, int],
+        donated: Set[Value],
     ) -> None:
         super().__init__(tensors, sizes)
-        self.variant = variant
+        self.variant, self.donated = variant, donated
 
     def compute(self, node: Compute | Segment) -> None:
-        results = self.variant.runners[node](self.tensors, self.sizes)
+        if self.donated and node in self.variant._reusing:
+            results = self.variant._reusing[node].reusing(self.tensors, self.sizes, self.donated)
+        else:
+            results = self.variant.runners[node](self.tensors, self.sizes)
         self.tensors.update(zip(node.outputs, results, strict=True))
 
     def download(self, tensor: Any) -> Array:

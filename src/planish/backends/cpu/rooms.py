@@ -1,24 +1,26 @@
 """Where the caches of a call lie: copied to new arrays, or changed in place if they are donated.
 
-A cache that grows lives in a mapping with room for more rows, and the caller gets a view of the
-rows in use. Only the latest view of a mapping may grow, or it would overwrite a later result.
+Caches that grow share a mapping with room for more rows, and the caller gets views of the rows in
+use. Only the latest views of a mapping may grow, or they would overwrite a later result.
 """
 
 from __future__ import annotations
 
 import math
 import mmap
+import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
+from planish.backends.cpu.memory import address_of
 from planish.backends.cpu.plan import Caches
-from planish.backends.donation import Donated
 from planish.ir import dims
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array
+from planish.ir.expr import Value
 
 _LEAST_ROOM = 256
 _GROWTH = 2
@@ -29,7 +31,7 @@ class _Mapping(mmap.mmap):
 
     axis: int
     room: int
-    latest: weakref.ref[Array]
+    latest: Sequence[weakref.ref[Array]]
 
 
 def when_copied(groups: Sequence[Caches], sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
@@ -41,49 +43,91 @@ def when_copied(groups: Sequence[Caches], sizes: Mapping[Symbol, int]) -> dict[S
     return found
 
 
-def in_place(group: Caches, pasts: Sequence[Any], sizes: dict[Symbol, int]) -> list[Array]:
-    """Return presents that already hold their pasts, and change the caches' sizes to suit."""
-    axis, form = group.axis, group.pairs[0][1]
-    shape, dtype = [dims.evaluate(size, sizes) for size in form.shape], form.dtype.numpy
-    before, after = sizes[group.past_room], shape[axis]
-    rooms = [_claim(x.array, axis) if isinstance(x, Donated) else -1 for x in pasts]
-    room = max(rooms)
-    if room < after:
-        room = after if after == before else max(_LEAST_ROOM, _GROWTH * after)
+def in_place(
+    group: Caches, tensors: Mapping[Value, Any], donated: Set[Value], sizes: dict[Symbol, int]
+) -> dict[Value, Array]:
+    """Return for each past an array that holds it and can become its present, if any is donated.
+
+    The caches' `sizes` are changed to suit. They share one room, so the others move as well.
+    """
+    given = {past: tensors[past] for past, _ in group.pairs if past in donated}
+    if not given:
+        return {}
+    kept = {past: tensors[past] for past, _ in group.pairs if past not in donated}
+    before, after = sizes[group.past_room], sizes[group.present_room]
+    pasts, axis = list(given.values()), group.axis
+    # Strided inputs that are not donated have been copied, so only dense ones can be shared.
+    shared = _sharing_memory(tensors.values()) if pasts[0].flags.c_contiguous else set()
+    home = _claimed(pasts, axis) if shared.isdisjoint(map(id, pasts)) else None
+    if home is not None and home.room >= after:
+        room, presents = home.room, _views(home, pasts, after)
+    elif after == before:
+        shared = shared or _sharing_memory(tensors.values())
+        room, presents = after, [x if _is_free(x, shared) else x.copy() for x in pasts]
+    else:
+        room = max(_LEAST_ROOM, _GROWTH * after)
+        presents = _moved(pasts, axis, after, room)
     sizes |= {group.past_room: room, group.present_room: room, group.filled: after - before}
-    whole = [*shape[:axis], room, *shape[axis + 1 :]]
-    strides = [math.prod(whole[n + 1 :]) * dtype.itemsize for n in range(len(whole))]
-    presents = []
-    for given, held in zip(pasts, rooms, strict=True):
-        past = given.array if isinstance(given, Donated) else given
-        if held == room and not isinstance(past.base, _Mapping):
-            presents.append(past)
-            continue
-        home: Any = past.base if held == room else _mapping(whole[0] * strides[0], axis, room)
-        present = np.ndarray(shape, dtype, home, 0, strides)
-        if held != room:
-            present[(slice(None),) * axis + (slice(before),)] = past
-        home.latest = weakref.ref(present)
-        presents.append(present)
+    presents += _moved(list(kept.values()), axis, after, room) if kept else []
+    return dict(zip([*given, *kept], presents, strict=True))
+
+
+def _claimed(pasts: Sequence[Array], axis: int) -> _Mapping | None:
+    """Return the mapping of which these are the latest views, and see that no one else gets it."""
+    home = _home_of(pasts[0])
+    if home is None or home.axis != axis:
+        return None
+    latest = vars(home).pop("latest", ())  # In one step, so two threads cannot both have them.
+    is_same = len(latest) == len(pasts) and all(
+        map(operator.is_, map(operator.call, latest), pasts)
+    )
+    return home if is_same else None
+
+
+def _home_of(x: Array) -> _Mapping | None:
+    owner = x.base.base if isinstance(x.base, np.ndarray) else x.base
+    return owner if isinstance(owner, _Mapping) else None
+
+
+def _is_free(x: Array, shared: Set[int]) -> bool:
+    flags = x.flags
+    return flags.writeable and flags.c_contiguous and id(x) not in shared and _home_of(x) is None
+
+
+def _views(home: _Mapping, pasts: Sequence[Array], rows: int) -> list[Array]:
+    like, axis = pasts[0], home.axis
+    shape = (len(pasts), *like.shape[:axis], home.room, *like.shape[axis + 1 :])
+    views = list(np.ndarray(shape, like.dtype, home)[_first(rows, axis + 1)])
+    home.latest = list(map(weakref.ref, views))
+    return views
+
+
+def _moved(pasts: Sequence[Array], axis: int, rows: int, room: int) -> list[Array]:
+    shape = pasts[0].shape
+    size = len(pasts) * math.prod((*shape[:axis], room, *shape[axis + 1 :])) * pasts[0].itemsize
+    try:
+        home = _Mapping(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError(f"no room for {size} bytes") from None
+    home.axis, home.room = axis, room
+    presents = _views(home, pasts, rows)
+    for past, present in zip(pasts, presents, strict=True):
+        present[_first(shape[axis], axis)] = past
     return presents
 
 
-def _claim(x: Array, axis: int) -> int:
-    """Return how many rows an array has room for, or -1 if it must be left as it is."""
-    flags = x.flags
-    if not flags.writeable:
-        return -1
-    if isinstance(x.base, _Mapping):
-        # One step takes it away, so two threads cannot both have it.
-        latest = vars(x.base).pop("latest", None)
-        return x.base.room if latest is not None and latest() is x and x.base.axis == axis else -1
-    return int(x.shape[axis]) if flags.c_contiguous else -1
+def _first(rows: int, axis: int) -> tuple[slice, ...]:
+    return (*[slice(None)] * axis, slice(rows))
 
 
-def _mapping(size: int, axis: int, room: int) -> _Mapping:
-    try:
-        mapping = _Mapping(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
-        raise MemoryError(f"no room for {size} bytes") from None
-    mapping.axis, mapping.room = axis, room
-    return mapping
+def _sharing_memory(tensors: Iterable[Any]) -> set[int]:
+    """Return the ids of arrays that overlap. One array of zeros often stands for every cache."""
+    arrays = (x for x in tensors if isinstance(x, np.ndarray) and x.size and x.flags.c_contiguous)
+    shared: set[int] = set()
+    end = last = 0
+    for start, size, name in sorted((address_of(x), x.nbytes, id(x)) for x in arrays):
+        if start < end:
+            shared |= {name, last}
+        if start + size > end:
+            end, last = start + size, name
+    return shared

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,11 +18,10 @@ from planish.backends.cpu.memory import Reserves, Workspace, address_of
 from planish.backends.cpu.plan import Plan
 from planish.backends.cpu.threads import POOL
 from planish.backends.device import Runner
-from planish.backends.donation import Donated
 from planish.errors import DeviceError, ExecutionError
 from planish.ir import dims
-from planish.ir.dims import Dim, Symbol
-from planish.ir.dtypes import Array
+from planish.ir.dims import Dim, Shape, Symbol
+from planish.ir.dtypes import Array, DType
 from planish.ir.expr import Fault, Value
 from planish.ir.graph import Segment
 
@@ -49,6 +48,19 @@ class CpuCode(NamedTuple):
         return listings
 
 
+class _Forms(NamedTuple):
+    """The distinct shapes and types of a segment's results, and which of them each one has."""
+
+    distinct: Sequence[tuple[Shape, DType]]
+    numbers: Sequence[int]
+
+    @staticmethod
+    def of(results: Sequence[Value]) -> _Forms:
+        found: dict[tuple[Shape, DType], int] = {}
+        numbers = [found.setdefault((x.shape, x.dtype), len(found)) for x in results]
+        return _Forms(list(found), numbers)
+
+
 class _BoundSegment:
     def __init__(self, code: CpuCode, weights: Mapping[Value, Array]) -> None:
         self._code, self._segment = code, code.segment
@@ -67,18 +79,20 @@ class _BoundSegment:
         self._symbols = [*code.segment.symbols, *(s for x in self._caches for s in x.symbols)]
         self._calls: dict[tuple[int, ...], _Call] = {}
         self._entries: Entries | None = None
+        self._forms = _Forms.of(code.segment.results)
 
     def __call__(self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int]) -> list[Array]:
-        if not self._caches:
-            return self._call(sizes).run(self._inputs(tensors))
+        sizes = rooms.when_copied(self._caches, sizes) if self._caches else sizes
+        return self._call(sizes).run(self._inputs(tensors))
+
+    def reusing(
+        self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int], donated: Set[Value]
+    ) -> list[Array]:
         sizes = rooms.when_copied(self._caches, sizes)
         placed: dict[Value, Array] = {}
         for group in self._caches:
-            pasts = [tensors[past] for past, _ in group.pairs]
-            if Donated in map(type, pasts):
-                presents = rooms.in_place(group, pasts, sizes)
-                for (past, present), array in zip(group.pairs, presents, strict=True):
-                    placed[past] = placed[present] = array
+            if moved := rooms.in_place(group, tensors, donated, sizes):
+                placed |= moved | {present: moved[past] for past, present in group.pairs}
         inputs = [placed[v] if v in placed else np.asarray(tensors[v], order="C") for v in self.fed]
         return self._call(sizes).run(inputs, placed)
 
@@ -118,7 +132,7 @@ class _BoundSegment:
             raise DeviceError(f"this machine cannot run code for {self._code.plan.target}")
         if self._entries is None:
             self._entries = Entries(self._code.plan, self._code.threads, self._places, link, sizes)
-        return _Call(self._code, self._weights, self._entries.for_sizes(sizes), sizes)
+        return _Call(self._code, self._weights, self._forms, self._entries.for_sizes(sizes), sizes)
 
 
 class _Call:
@@ -128,6 +142,7 @@ class _Call:
         self,
         code: CpuCode,
         weights: Mapping[Value, Array],
+        forms: _Forms,
         entries: Array,
         sizes: Mapping[Symbol, int],
     ) -> None:
@@ -139,13 +154,12 @@ class _Call:
         self._workspaces, self._arena_bytes = code.reserves.workspaces, size(segment.arena_bytes)
         self._tensors = len(segment.inputs) - len(weights) + len(segment.results)
         self._results = segment.results
-        forms = [(value.shape, value.dtype) for value in segment.results]
-        concrete = {form: (tuple(map(size, form[0])), form[1].numpy) for form in set(forms)}
-        makers = {form: code.reserves.maker(*made) for form, made in concrete.items()}
-        self._makers = [makers[form] for form in forms]
+        made = [(tuple(map(size, shape)), dtype.numpy) for shape, dtype in forms.distinct]
+        makers = [code.reserves.maker(*form) for form in made]
+        self._makers = [makers[number] for number in forms.numbers]
         if segment.prepares:  # It runs once, so its arena is not kept.
             self._workspaces = []
-            self._makers = [x.view for x in memory.end_to_end([concrete[form] for form in forms])]
+            self._makers = [x.view for x in memory.end_to_end([made[n] for n in forms.numbers])]
 
     def run(
         self, inputs: Sequence[Array], placed: Mapping[Value, Array] | None = None
