@@ -176,6 +176,18 @@ class Block:
         result = Type(a.type.element, len(picks))
         return self.emit(result, f"shufflevector {a}, {b}, {sequence(picks, 'i32')}")
 
+    def lane_of(self, x: Reg, lane: Reg | int) -> Reg:
+        lane = constant(lane, I32) if isinstance(lane, int) else lane
+        return self.emit(Type(x.type.element), f"extractelement {x}, {lane}")
+
+    def permute(self, x: Reg, picks: Reg) -> Reg:
+        """Shuffle by lanes that are known only at run time. LLVM makes one instruction of it."""
+        result = Reg("poison", x.type)
+        for lane in range(x.type.lanes):
+            picked = self.lane_of(x, self.lane_of(picks, lane))
+            result = self.emit(x.type, f"insertelement {result}, {picked}, i32 {lane}")
+        return result
+
     # Calls
 
     def call(self, function: str | Reg, result: Type, *arguments: Reg) -> Reg:

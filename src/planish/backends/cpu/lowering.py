@@ -36,7 +36,13 @@ def after_fusion(target: Target) -> Sequence[Callable[[Graph], Graph]]:
     def split_reductions(graph: Graph) -> Graph:
         return splitting.split_reductions(graph, _ENOUGH_REDUCTIONS)
 
-    return (storage.widen_activations, pack_operands, split_reductions, storage.lay_along_vectors)
+    return (
+        storage.widen_activations,
+        pack_operands,
+        split_reductions,
+        storage.lay_along_vectors,
+        storage.tabulate_positions,
+    )
 
 
 @cache

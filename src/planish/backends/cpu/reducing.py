@@ -113,4 +113,4 @@ class _Accumulator:
             count //= 2
             upper = b.shuffle(x, x, [(lane + count) % x.type.lanes for lane in range(x.type.lanes)])
             x = arithmetic.apply(b, self.term.op, self.dtype, [x, upper])
-        return b.emit(Type(x.type.element), f"extractelement {x}, i32 0")
+        return b.lane_of(x, 0)

@@ -325,6 +325,8 @@ class Scope:
             return arithmetic.widen(
                 self.block, self._load_strided(place, stride), place.value.dtype
             )
+        if stride is None and place.mask is TRUE and place.value.dtype is DType.float32:
+            return self._load_scattered(place)
         b, (pointer, type_) = self.block, self._access(place)
         mask = None if place.mask is TRUE else self[place.mask]
         if mask is not None and mask.type.lanes == pointer.type.lanes == 1:
@@ -344,6 +346,25 @@ class Scope:
             Type(arithmetic.stored_element_of(place.value.dtype), len(span)), start, mask
         )
         return b.shuffle(whole, whole, spots)
+
+    def _load_scattered(self, place: Load) -> Reg:
+        """Lanes that read close together, as in a padded or enlarged row, need no gather."""
+        b, [offset], type_ = self.block, place.index, Type("float", self.lanes)
+        parts = dims.terms_of(offset)
+        varying = dims.from_terms(x for x in parts if self.lane in variables_of(*x[0]))
+        start, spots = self.address(place.value, offset - varying), self[varying]
+        first, last = (b.lane_of(spots, lane) for lane in (0, self.lanes - 1))
+        picks, reach = b.sub(spots, first), b.sub(last, first)
+        is_near = b.compare("ult", reach, self.lanes)
+        is_astray = b.any(b.compare("ugt", picks, b.select(is_near, reach, 0)))
+        result = b.variable(constant(0, type_))
+        with b.either(is_astray) as (far, near):
+            result.set(far, far.load(type_, far.offset(start, spots, "float")))
+            count = near.convert("trunc", reach, "i32")
+            wanted = near.compare("ule", sequence(range(self.lanes), "i32"), count)
+            run = near.load(type_, near.offset(start, first, "float"), wanted)
+            result.set(near, near.permute(run, near.convert("trunc", picks, "i32")))
+        return result.get(b)
 
     def load_from(self, pointer: Reg, place: Load) -> Reg:
         """Load from a buffer that starts wherever `pointer` says."""

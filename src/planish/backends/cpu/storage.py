@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from planish.backends.staging import Stager
-from planish.ir import dims
+from planish.ir import dims, expr
 from planish.ir.analysis import pinned_values, replace_loads, weight_values
-from planish.ir.dims import Index
+from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Load, Value, loads_in
 from planish.ir.graph import Compute, Graph, Map, Node
 from planish.ir.reductions import Attend, anchor_of
-from planish.ir.terms import substitute
+from planish.ir.terms import substitute, variables_of
 
 _SHORTEST_ROW = 16
 _FEWEST_REUSES = 16
@@ -77,6 +77,43 @@ def lay_along_vectors(graph: Graph) -> Graph:
         return replace_loads(node, copied)
 
     return stager.rewritten(relaid)
+
+
+def tabulate_positions(graph: Graph) -> Graph:
+    """Work out once, for all its rows, where each pixel of a resized or mirrored row comes from."""
+    stager = Stager(graph)
+
+    def tabulated(node: Map) -> Map:
+        axes = dims.indices_in(node.axes)
+        if len(axes) < 2 or node.body.loops or stager.is_weight(node.body):
+            return node
+        last, rows = axes[-1], dims.estimate(dims.extent_of(axes[:-1]))
+        if rows < _FEWEST_REUSES or dims.estimate(last.extent) < _SHORTEST_ROW:
+            return node
+
+        def place(position: Dim, size: Dim) -> Dim:
+            if dims.indices_in(variables_of(position)) != (last,) or not _resamples(position, last):
+                return position
+            return expr.computed(stager.staged([last], expr.position(position)), size)
+
+        def through_tables(load: Load) -> Expr:
+            return Load(load.value, tuple(map(place, load.index, load.value.shape)), load.mask)
+
+        return replace_loads(node, through_tables)
+
+    return stager.rewritten(tabulated)
+
+
+def _resamples(position: Dim, index: Index) -> bool:
+    """A reshape divides too, but leaves long runs that vectors can follow."""
+
+    def breaks_runs(atom: dims.Atom) -> bool:
+        if isinstance(atom, dims.FloorDiv | dims.Mod) and dims.stride_along(atom.left, index) == 1:
+            is_wrapped = atom.left is not index and not isinstance(atom.right, int)
+            return is_wrapped or dims.estimate(atom.right) < _SHORTEST_ROW // 2
+        return isinstance(atom, dims.Binary) and index in atom.variables
+
+    return not loads_in(position) and any(map(breaks_runs, dims.atoms_of(position)))
 
 
 def _with_bias_along_queries(node: Map, attend: Attend, stager: Stager) -> Map:
