@@ -44,6 +44,14 @@ def test_entry_point():
     assert EntryPoint("planish", target, "torch_dynamo_backends").load() is backend.backend
 
 
+def test_graph_that_dynamo_did_not_make():
+    layer, x = nn.Linear(3, 2), torch.randn(4, 3)
+    graph = torch.fx.symbolic_trace(nn.Sequential(layer, nn.ReLU()))
+    graph.graph.output_node().args = (graph.graph.output_node().args,)
+    graph.recompile()
+    assert_same(backend.backend(graph, [x], {"fallback": False})(x), layer(x).relu())
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
 def test_memory_is_shared(dtype):
     x = torch.ones(3, 4, dtype=dtype)
@@ -280,6 +288,7 @@ def test_same_memory_read_another_way(freeze, dynamo_holds_weights):
 def test_live_weights_that_move_or_have_gaps():
     model, x = network(), torch.randn(4, 6)
     model[3].weight.data = torch.randn(3, 16)[:, ::2]
+    model[3].bias.data = torch.randn(7)[4:]
     for moves in (True, True, False, False, True, False):
         if moves:
             memory = weakref.ref(model[0].weight.untyped_storage())

@@ -16,6 +16,8 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._functorch._aot_autograd.schemas import PlainTensorMeta
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from planish.errors import InputError
@@ -45,7 +47,7 @@ def backend(
         return lambda *_: Options.of(options)
     try:
         _refuse_gradients(graph)
-        with collector_paused():
+        with collector_paused(), tracing(TracingContext.try_get() or _context_for(example_inputs)):
             return _traced(graph, example_inputs, settings)
     except (RestartAnalysis, SkipFrame):  # Dynamo's own control flow.
         raise
@@ -53,6 +55,12 @@ def backend(
         return _in_pytorch(graph, settings, _NEEDS_GRADIENTS)
     except Exception as error:
         return _in_pytorch(graph, settings, f"a graph that cannot be traced ({describe(error)})")
+
+
+def _context_for(example_inputs: Sequence[Any]) -> TracingContext:
+    """A graph may be handed over by a caller other than Dynamo."""
+    mode = detect_fake_mode(example_inputs) or FakeTensorMode(allow_non_fake_inputs=True)
+    return TracingContext(mode)
 
 
 def _traced(graph: Any, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
@@ -66,7 +74,7 @@ def _traced(graph: Any, example_inputs: Sequence[Any], options: Options) -> Call
         fw_compiler=_refuse_training, inference_compiler=compiler, decompositions=decompositions()
     )(graph, example_inputs)
     # Dynamo passes no weights if it was told to hold them, as Inductor's `freezing` does.
-    held = torch._guards.TracingContext.get().params_flat or []
+    held = TracingContext.get().params_flat or []
     if len(made) == 1 and made[0].stands_for([*held, *example_inputs]):
         return partial(made[0].call, *held)
     return wrapped
@@ -102,7 +110,7 @@ class _Compiled:
 
     def __init__(self, graph: Any, options: Options) -> None:
         self._graph, self._options = graph, options
-        self._traced = torch._guards.TracingContext.get().fw_metadata
+        self._traced = TracingContext.get().fw_metadata
         self._argument_count = len(graph.graph.find_nodes(op="placeholder"))
         self._weight_places = self._unchanged_weights()
         self._run: Callable[..., Any] | None = None

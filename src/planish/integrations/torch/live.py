@@ -74,5 +74,8 @@ class Live:
 
 def _unowned(x: Any) -> Any:
     """Return a tensor at the same address that does not keep an unloaded model's memory alive."""
-    memory = torch._C._construct_storage_from_data_pointer(x.data_ptr(), x.device, x.nbytes)
-    return torch.empty(0, dtype=x.dtype, device=x.device).set_(memory, 0, x.shape)
+    storage = x.untyped_storage()  # All of it, for an allocator knows only where that starts.
+    memory = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), x.device, storage.nbytes()
+    )
+    return torch.empty(0, dtype=x.dtype, device=x.device).set_(memory, x.storage_offset(), x.shape)
