@@ -26,6 +26,7 @@ from planish.ir.terms import Term, Visit, rewrite, variables_of, walk
 _LARGEST_KEPT = 4
 """Such sizes and strides decide how a loop is vectorised."""
 _MOST_LANES = 16
+_BEYOND_ANY_SIZE = 1 << 48
 
 Generalised = tuple[Kernel, Mapping[Symbol, Dim]]
 
@@ -110,7 +111,7 @@ class _Sizes:
         return symbol
 
     def lifted(self, size: Dim, largest_kept: int = _LARGEST_KEPT) -> Dim:
-        if not isinstance(size, int) or abs(size) <= largest_kept:
+        if not isinstance(size, int) or not largest_kept < abs(size) < _BEYOND_ANY_SIZE:
             return size
         return self.symbol(size) if size > 0 else -self.symbol(-size)
 

@@ -71,9 +71,9 @@ def generate(kernel: Kernel, window: Reduce, target: Target) -> Generated:
 def outputs_together(width: Dim, target: Target) -> int:
     most = target.registers // 4
     if isinstance(width, int):
-        # If two counts divide it, the odd one also divides its halves, and they can share code.
-        is_odd_enough = most > _FEWEST_TOGETHER and width % (most - 1) == 0
-        return most - 1 if is_odd_enough else -(-width // -(-width // most))
+        # An odd count that divides a width divides its halves too, so a pyramid shares one kernel.
+        takes_odd = most > _FEWEST_TOGETHER and width % (most - 1) == 0
+        return most - 1 if takes_odd else -(-width // -(-width // most))
     # As many as there are sure to be, if that is enough.
     return next((n for n in range(most, most // 2, -1) if dims.at_most(n, width)), most)
 
