@@ -25,6 +25,7 @@ from planish.ir.terms import walk
 
 _NARROW_LIMIT = (1 << 31) - (1 << 20)
 """Leaves room for the lanes past an extent."""
+_TIE_SECONDS = 1.5e-7
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,9 @@ class Choices:
         return settle(min(plans, key=lambda plan: plan.cost(sizes)))
 
     def _race(self, rivals: Iterable[Work]) -> int:
+        """A race finds its weights in the cache, as a model does not. A tie goes to the first."""
         times = [*map(self._hardware.seconds, rivals)]
-        return times.index(min(times))
+        return next(n for n, time in enumerate(times) if time <= min(times) + _TIE_SECONDS)
 
     def _job(self, kernel: Kernel, sizes: Sizes, length: int = 0) -> Job:
         wide = max(_reach(kernel, sizes), length) >= _NARROW_LIMIT
@@ -105,7 +107,7 @@ class Choices:
         plans = plans_for(job)
         if len(plans) == 1:
             return plans
-        plans += _one_to_a_processor(job, plans)
+        plans = [rival for plan in plans for rival in _placements(job, plan)]
         described = (repr((plan.routines, plan.splits)) for plan in plans)
         key = self._races[job] = key_of(self._hardware.model, *described)
         winner = self._get(key)
@@ -132,20 +134,18 @@ class Choices:
         return Call(tuple(steps), value(plan.scratch_bytes))
 
 
-def _one_to_a_processor(job: Job, plans: Sequence[Plan]) -> list[Plan]:
-    """Return a rival, of the same code, to each plan that has no more programs than processors.
+def _placements(job: Job, plan: Plan) -> list[Plan]:
+    """If there is a processor for each program, put first a rival that gives each its own.
 
     Programs that start while another kernel runs can land two on one processor, and none on others.
     """
+    first, *rest = plan.routines
     if job.kernel.symbols or not job.target.overlaps_launches:
-        return []
-    rivals = []
-    for plan in plans:
-        first, *rest = plan.routines
-        if dims.evaluate(first.programs, {SPLITS: plan.splits}) <= job.target.processors:
-            alone = replace(first, source=replace(first.source, alone=True))
-            rivals.append(replace(plan, routines=(alone, *rest)))
-    return rivals
+        return [plan]
+    if dims.evaluate(first.programs, {SPLITS: plan.splits}) > job.target.processors:
+        return [plan]
+    alone = replace(first, source=replace(first.source, alone=True))
+    return [replace(plan, routines=(alone, *rest)), plan]
 
 
 def _sources(groups: Iterable[Sequence[Plan]]) -> list[Source]:
