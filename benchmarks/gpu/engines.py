@@ -3,6 +3,7 @@
 import copy
 import fcntl
 import gc
+import itertools
 import os
 import time
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import torch
 import planish
 
 _TURN_SECONDS = 0.1
+_PAUSE_CYCLES = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,23 @@ ENGINES = {
 PEERS = ("max-autotune", "reduce-overhead")
 
 
+def _with_host_ahead(measure, launch, **keywords):
+    """Inductor takes a kernel's least time, which on a busy host includes its launch.
+
+    That would rule out cuBLAS and cuDNN, whose launches take longest. So the GPU pauses now and
+    then, and the launches that follow are queued before it needs them, as on an idle host.
+    """
+    launch()  # The first may compile, which nobody need wait for.
+    count = itertools.count()
+
+    def launch_or_pause():
+        if next(count) % 50 == 10:
+            torch.cuda._sleep(_PAUSE_CYCLES)
+        return launch()
+
+    return measure(launch_or_pause, **keywords)
+
+
 class Engine:
     """What a process holds. race.py calls its methods."""
 
@@ -137,23 +156,24 @@ class Engine:
 
     def _tune_alone(self, name, lock):
         """Engines compile side by side, but take turns to time the kernels they choose from."""
-        if name in PEERS:
-            from torch._inductor.runtime.benchmarking import benchmarker as owner
-        else:
-            from planish.backends.gpu.choices import Choices as owner
-        method = "benchmark_gpu" if name in PEERS else "_race"
-        original = getattr(owner, method)
 
-        def alone(*arguments, **keywords):
-            if name in PEERS and arguments:
-                arguments[0]()  # The first call may compile, which nobody need wait for.
+        def alone(measure, *arguments, **keywords):
             with open(lock, "w") as file:
                 start = time.perf_counter()
                 fcntl.flock(file, fcntl.LOCK_EX)
                 self.waited += time.perf_counter() - start
-                return original(*arguments, **keywords)
+                return measure(*arguments, **keywords)
 
-        setattr(owner, method, alone)
+        if name in PEERS:
+            from torch._inductor.runtime.benchmarking import benchmarker
+
+            measure = partial(alone, benchmarker.benchmark_gpu)
+            benchmarker.benchmark_gpu = partial(_with_host_ahead, measure)
+        else:
+            from planish.backends.gpu.choices import Choices
+
+            race = Choices._race
+            Choices._race = lambda *arguments: alone(race, *arguments)
 
     @torch.no_grad()
     def write_onnx(self, case):
