@@ -10,7 +10,7 @@ from support.built import Built, assert_close
 from planish.backends.device import open_device
 from planish.errors import DeviceError, ExecutionError
 from planish.ir.scalar import Op
-from planish.ops import elementwise, indexing, linear, reduction, views
+from planish.ops import elementwise, indexing, linear, reduction, scatter, views
 
 torch = pytest.importorskip("torch")
 
@@ -159,3 +159,12 @@ def test_no_c_compiler(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with pytest.raises(DeviceError, match="needs a C compiler"):
         open_device("cuda")
+
+
+def test_a_race_does_not_repeat_the_scatter_before_it(card):
+    def scattered(x, w):
+        places = x.graph.weight(np.arange(256) % 7)
+        sums = scatter.scatter(x, x, lambda row, i: (places[row], i), Op.add)
+        return linear.matmul(sums, w), sums
+
+    Built(scattered, x=[256, 256], w=[256, 256]).check(device=card)

@@ -104,6 +104,8 @@ def test_products(check_every_plan, monkeypatch, dtype, rows):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_programs_that_take_tile_after_tile(gpu, check_every_plan, monkeypatch, dtype):
+    if dtype == "bfloat16" and gpu.hardware.target.interpreted:
+        pytest.skip("only a card's bulk stores tell it from float16")
     staying = [tiling for tiling in tilings._HALF if tiling.resident]
     monkeypatch.setattr(tilings, "_HALF", staying)
     monkeypatch.setattr(tilings, "_MOST_RACED", None)

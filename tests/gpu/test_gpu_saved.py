@@ -3,14 +3,17 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 from support.built import assert_close
 from support.onnx_text import parse
 
 import planish
 from planish.tools.cli import main
 
-TABLE, W = np.random.default_rng(0).standard_normal((2, 256, 256)).astype(np.float16) / 4
-IDS = np.arange(100)
+# On a card, the product is big enough to be raced.
+WIDTH = 256 if torch.cuda.is_available() else 16
+TABLE, W = np.random.default_rng(0).standard_normal((2, WIDTH, WIDTH)).astype(np.float16) / 4
+IDS = np.arange(WIDTH // 2)
 
 
 @pytest.fixture
@@ -18,7 +21,7 @@ def model(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", str(int(gpu.hardware.target.interpreted)))
     monkeypatch.setenv("PLANISH_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-    model = parse("""g (int64[n] ids) => (float16[n, 256] y) {
+    model = parse("""g (int64[n] ids) => (float16[n, m] y) {
         rows = Gather(table, ids)  hidden = MatMul(rows, w)  y = Softmax(hidden)
     }""")
     model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (TABLE, W), ("table", "w")))
@@ -40,9 +43,9 @@ def forbid_compiling(gpu, monkeypatch):
     monkeypatch.setattr(type(gpu.hardware), "seconds", None)
 
 
-@pytest.mark.parametrize("shapes", [None, {"ids": [100]}])
-def test_a_saved_program_compiles_and_tunes_nothing(gpu, model, shapes, monkeypatch):
-    program = planish.compile(model, "cuda", shapes)
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_a_saved_program_compiles_and_tunes_nothing(gpu, model, is_fixed, monkeypatch):
+    program = planish.compile(model, "cuda", {"ids": IDS.shape} if is_fixed else None)
     before = program.run({"ids": IDS})["y"]
     program.save("model.planish")
     monkeypatch.setenv("PLANISH_CACHE", "empty")
@@ -53,16 +56,16 @@ def test_a_saved_program_compiles_and_tunes_nothing(gpu, model, shapes, monkeypa
         loaded = planish.load("again.planish")
         for _ in range(3):
             with pytest.raises(planish.PlanishError, match="index out of range"):
-                loaded.run({"ids": IDS + 200})
+                loaded.run({"ids": IDS + WIDTH - 1})
             np.testing.assert_array_equal(loaded.run({"ids": IDS})["y"], before)
     assert_right(before, IDS)
     assert_right(planish.load("model.planish", "cpu").run({"ids": IDS})["y"], IDS)
 
 
 def test_a_warm_cache_compiles_and_tunes_nothing(card, model, monkeypatch):
-    planish.compile(model, "cuda", {"ids": [100]}).run({"ids": IDS})
+    planish.compile(model, "cuda", {"ids": IDS.shape}).run({"ids": IDS})
     forbid_compiling(card, monkeypatch)
-    assert_right(planish.compile(model, "cuda", {"ids": [100]}).run({"ids": IDS})["y"], IDS)
+    assert_right(planish.compile(model, "cuda", {"ids": IDS.shape}).run({"ids": IDS})["y"], IDS)
 
 
 def test_compile_and_run(model):
