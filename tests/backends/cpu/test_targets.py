@@ -11,6 +11,7 @@ from support.random_graphs import random_graph
 from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.target import Target, host_target, named_target
 from planish.errors import DeviceError, ExecutionError, InputError
+from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ops import elementwise, indexing
 
@@ -93,6 +94,14 @@ def test_float16_converts_exactly(device):
 def test_float16_weights(device):
     source = Built(lambda x: dense(x, 50), x=("float16", ["n", 70]))
     source.check({"n": 9}, device=device, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("width", [2, 3])
+def test_a_partial_vector_of_short_rows_is_not_read_whole(device, width):
+    def layer(x):
+        return x.graph.map(x.shape, x.dtype, lambda row, at: x[row, at] + expr.as_expr(at, x.dtype))
+
+    Built(layer, x=[33, width]).check(device=device)
 
 
 def test_bad_index_is_reported(device):

@@ -11,6 +11,7 @@ from planish.backends.cpu.abi import CACHE_LINE, Base, Entry
 from planish.backends.cpu.llvm import I64, PTR, Module, Reg
 from planish.backends.cpu.reducing import reduce
 from planish.backends.cpu.scope import Frame, Scope
+from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import Work
 from planish.backends.kernel import Kernel
 from planish.ir import dims
@@ -57,13 +58,15 @@ class KernelFrame(Frame):
 
 @contextmanager
 def kernel_frame(
-    module: Module, kernel: Kernel, lanes: int, settings: int = 0
+    module: Module, kernel: Kernel, target: Target, lanes: int, settings: int = 0
 ) -> Iterator[tuple[KernelFrame, Scope]]:
     with module.function(abi.KERNEL_NAME, PTR, PTR, I64, I64, PTR) as (b, arguments):
         frame = KernelFrame(arguments, lanes)
         root = Scope(frame, b)
         words = (b.word(frame.entry, number) for number in range(Entry.arguments, 1 << 30))
         frame.zeros = b.word(frame.bases, Base.zeros, PTR)
+        if target.has("avx") and not target.has("avx512vl"):
+            frame.veil = b.compare("ne", b.word(frame.bases, Base.absolute), 0)
         for buffer in kernel.buffers:
             frame.pointers[buffer] = b.offset(b.word(frame.bases, next(words), PTR), next(words))
         for symbol in kernel.symbols:

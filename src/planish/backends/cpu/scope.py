@@ -44,6 +44,8 @@ class Frame:
         self.lane = Index(next(self.numbers), lanes)
         self.pointers: dict[Value, Reg] = {}
         self.zeros = Reg("null", PTR)
+        self.veil: Reg | None = None
+        """False, though LLVM cannot tell. Only some targets need it."""
 
     def reduce(self, scope: Scope, reduction: Reduction) -> Reg:
         raise NotImplementedError
@@ -331,7 +333,16 @@ class Scope:
         mask = None if place.mask is TRUE else self[place.mask]
         if mask is not None and mask.type.lanes == pointer.type.lanes == 1:
             pointer, mask = b.select(mask, pointer, self.frame.zeros), None
-        return arithmetic.widen(b, b.load(type_, pointer, mask), place.value.dtype)
+        is_constant = mask is not None and place.mask.variables <= {self.lane}
+        load = self._constantly_masked_load if is_constant else b.load
+        return arithmetic.widen(b, load(type_, pointer, mask), place.value.dtype)
+
+    def _constantly_masked_load(self, type_: Type, pointer: Reg, mask: Reg | None) -> Reg:
+        """Without AVX-512, LLVM takes an unused lane of a constant mask to be on, and if the first
+        and the last are on it loads them all: past the end of a buffer."""
+        if mask is not None and self.frame.veil is not None:
+            mask = self.block.binary("xor", mask, self.frame.veil)
+        return self.block.load(type_, pointer, mask)
 
     def _load_strided(self, place: Load, stride: int) -> Reg:
         """Masked loads of the whole span and a shuffle are much quicker than a gather."""
@@ -342,7 +353,7 @@ class Scope:
         off = constant(0, wanted.type)
         mask = b.shuffle(wanted, off, [spots.index(n) if n in spots else self.lanes for n in span])
         start = self.address(place.value, place.index[0] - stride * self.lane + lowest)
-        whole = b.load(
+        whole = self._constantly_masked_load(
             Type(arithmetic.stored_element_of(place.value.dtype), len(span)), start, mask
         )
         return b.shuffle(whole, whole, spots)

@@ -42,7 +42,7 @@ class Attention:
         self.queries = dims.extent_of(self.rows)
         self.depth = dims.estimate(self.product.extent)
         self.width = dims.estimate(dims.extent_of(self.columns))
-        self.lanes = target.lanes()
+        self.target, self.lanes = target, target.lanes()
         self.zero = constant(0, Type("float", self.lanes))
         self.tile_rows, self.vectors = (8, 2) if target.registers >= 32 else (4, 3)
         self.panel = self.vectors * self.lanes
@@ -65,7 +65,8 @@ class Attention:
 
     def generate(self) -> Generated:
         module = Module()
-        with kernel_frame(module, self.kernel, self.lanes, settings=1) as (frame, root):
+        frames = kernel_frame(module, self.kernel, self.target, self.lanes, settings=1)
+        with frames as (frame, root):
 
             def scratch(count: int) -> Value:
                 return frame.scratch(root, count, DType.float32)

@@ -35,6 +35,7 @@ def generate(kernel: Kernel, attend: Attend, target: Target) -> Generated:
 
 class _FewQueries:
     def __init__(self, kernel: Kernel, attend: Attend, target: Target) -> None:
+        self.target = target
         self.kernel, self.attend, self.product = kernel, attend, attend.product
         batch, rows, self.columns = attend.roles(kernel.indices)
         self.outer, [self.key], self.lanes = (*batch, *rows), attend.over, target.lanes()
@@ -47,7 +48,7 @@ class _FewQueries:
 
     def generate(self) -> Generated:
         module, units = Module(), dims.extent_of(self.outer)
-        with kernel_frame(module, self.kernel, self.lanes) as (frame, root):
+        with kernel_frame(module, self.kernel, self.target, self.lanes) as (frame, root):
             sizes = (self.depth, self.width, _BLOCK_KEYS, self.lanes**2)
             self.query, self.out, self.weights, self.parts = (
                 frame.scratch(root, size + self.lanes, DType.float32) for size in sizes

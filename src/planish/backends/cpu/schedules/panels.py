@@ -46,7 +46,7 @@ class PanelSchedule:
             panel_width = dims.stride_along(packed.index[0], dot.over[-1])
             self.tile = tiles.Tile.choose(target, panel_width or self.width, dtype)
         assert isinstance(packed, Load)
-        self.kernel, self.dot, self.packed = kernel, dot, packed
+        self.kernel, self.dot, self.packed, self.target = kernel, dot, packed, target
         self.depth = dot.over[-1].extent
         self.panels = dims.ceildiv(self.width, self.tile.width)
 
@@ -58,7 +58,8 @@ class PanelSchedule:
 
     def generate(self) -> Generated:
         module = Module()
-        with kernel_frame(module, self.kernel, self.tile.lanes, self.settings) as (frame, root):
+        frames = kernel_frame(module, self.kernel, self.target, self.tile.lanes, self.settings)
+        with frames as (frame, root):
             self._multiplier = root.block.word(frame.entry, Entry.helper, PTR)
             self._table = frame.scratch(root, self.most_taps * self.tile.rows, DType.int64)
             self._padding = self._filled_run(frame, root)

@@ -35,7 +35,7 @@ def generate(kernel: Kernel, target: Target) -> Generated:
         terms = (kernel.target, kernel.body)
         indices, (place, body) = split_divided(kernel.indices, terms, target.lanes() // 2)
         kernel = replace(kernel, indices=indices, target=place, body=body)
-    with kernel_frame(module, kernel, target.vector_bytes // widest) as (frame, root):
+    with kernel_frame(module, kernel, target, target.vector_bytes // widest) as (frame, root):
         nest = _Nest(kernel, root.lanes)
         with frame.units(root, nest.units) as (scope, unit):
             nest.emit_unit(scope, unit)

@@ -24,7 +24,7 @@ def generate(kernel: Kernel, target: Target) -> Generated:
     counters = [Index(-1, dims.ceildiv(i.extent, lanes)) if i is across else i for i in rows]
     module = Module()
     with (
-        kernel_frame(module, kernel, lanes) as (frame, root),
+        kernel_frame(module, kernel, target, lanes) as (frame, root),
         frame.units(root, dims.extent_of(counters)) as (scope, unit),
     ):
         at = fixed_places(scope, unit, counters)

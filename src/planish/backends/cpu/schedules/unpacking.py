@@ -112,7 +112,7 @@ def direct(kernel: Kernel, dot: UnpackingDot, target: Target) -> Generated:
     total = Given("sum", dot.dtype)
     epilogue = rewrite(kernel.body, lambda term, _: total if term is dot else None)
     with (
-        kernel_frame(module, kernel, strips.lanes) as (frame, root),
+        kernel_frame(module, kernel, target, strips.lanes) as (frame, root),
         frame.units(root, units) as (outer, unit),
     ):
         at = fixed_places(outer, unit // strips.count, strips.batch)

@@ -49,7 +49,7 @@ def generate(kernel: Kernel, window: Reduce, target: Target) -> Generated:
     block = Index(-1, dims.ceildiv(x.extent, together))
     units = dims.extent_of([*outer, chunk, block])
     module = Module()
-    with kernel_frame(module, kernel, target.lanes()) as (frame, root):
+    with kernel_frame(module, kernel, target, target.lanes()) as (frame, root):
         slide = next(slides_in(window, x, channel), None)
         table = PixelTable(frame, root, window, slide, together) if slide else None
         with frame.units(root, units) as (unit, number):
