@@ -156,3 +156,8 @@ def test_a_sum_of_too_many_symbolic_sizes_is_a_clear_error():
     model = make_model(f"y = Concat<axis=0>({', '.join(feeds)})", feeds)
     with pytest.raises(planish.PlanishError, match="nested too deeply"):
         planish.compile(model)
+
+
+def test_a_computed_zero_copies_its_axis_too():
+    nodes = "last = Shape<start=2>(x) shape = Concat<axis=0>(rest, last) y = Reshape(x, shape)"
+    agree(nodes, *shaped((4, 3, 2), (4, 3, 0)), rest=[-1])

@@ -59,7 +59,7 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 def reshape_by(x: Tensor, shape: Tensor, *, zero_copies: bool) -> Tensor:
     """Reshape to the elements of a tensor. With `zero_copies`, a 0 keeps that axis of `x`.
 
-    A computed size that can only be 0 if `x` is empty is taken at its word.
+    A computed 0 is taken at its word where the copy would not fit, or where data decides it.
     """
     graph = x.graph
     require_rank(shape, 1, 1)
@@ -68,11 +68,15 @@ def reshape_by(x: Tensor, shape: Tensor, *, zero_copies: bool) -> Tensor:
     if sizes is None or not all(isinstance(n, int) or graph.presume_nonnegative(n) for n in sizes):
         return reshape(x, as_shape(graph, _resolved_at_run_time(x, shape, copied)))
     sizes = [n if isinstance(n, int) else graph.clamp_size(n) for n in sizes]
+    by_rule = list(sizes)
     for k, (size, old) in enumerate(zip(sizes, copied, strict=False)):
-        is_factor = size != 0 and dims.divide(x.size, size)[1] == 0
-        if not is_factor and graph.decide(expr.equal(size, 0), likely=False):
-            sizes[k] = old
-    return reshape(x, sizes)
+        if size != old and graph.decide(expr.equal(size, 0), likely=False):
+            by_rule[k] = old
+            sizes[k] = old if isinstance(size, int) else size
+    if by_rule == sizes or -1 in by_rule:
+        return reshape(x, by_rule)
+    fits = graph.decide(expr.equal(dims.product(by_rule), x.size), likely=True)
+    return reshape(x, by_rule if fits else sizes)
 
 
 def _resolved_at_run_time(x: Tensor, shape: Tensor, copied: Shape) -> list[Dim]:
