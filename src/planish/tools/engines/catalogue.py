@@ -50,6 +50,8 @@ def _onnxruntime(job: Job) -> Session:
     options.intra_op_num_threads = job.threads or usable_cores()
     if not job.optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # Without this, its products of uint8 and int8 saturate on AVX2.
+        options.add_session_config_entry("session.x64quantprecision", "1")
     kind, _, number = job.device.partition(":")
     provider = "CPUExecutionProvider" if kind == "cpu" else "CUDAExecutionProvider"
     if provider not in ort.get_available_providers():
