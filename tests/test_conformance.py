@@ -1,12 +1,10 @@
 """The node tests that ship with onnx, through `planish.backend`."""
 
 import re
-import warnings
 
 import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
-from onnx.backend.test.loader import load_model_tests
+from support.node_tests import node_tests, plain
 
 import planish
 
@@ -26,10 +24,7 @@ KNOWN_FAILURES = {
 
 
 def cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        tests = load_model_tests(kind="node")
-    for test in sorted(tests, key=lambda test: test.name):
+    for test in node_tests():
         name = test.name.removeprefix("test_")
         marks = [
             # A random test passes now and then.
@@ -38,14 +33,6 @@ def cases():
             if re.fullmatch(pattern, name)
         ]
         yield pytest.param(test, id=name, marks=marks)
-
-
-def plain(value):
-    if isinstance(value, list):
-        return [plain(item) for item in value]
-    if isinstance(value, TensorProto):
-        return numpy_helper.to_array(value)
-    return None if value is None else np.asarray(value)
 
 
 def assert_matches(got, want, rtol, atol):

@@ -14,6 +14,8 @@ from planish.ops.builder import Builder
 from planish.ops.inputs import declare_inputs
 from planish.passes.pipeline import optimise
 
+_LIBC = ctypes.CDLL(None)
+
 
 class Built:
     """A source whose graph is `function(**tensors)`. An input is a shape, or (dtype, shape)."""
@@ -60,19 +62,22 @@ class Built:
         for call in calls or [{}]:
             is_sizes = all(isinstance(x, int) for x in call.values())
             feeds = self.feeds(**call) if is_sizes else call
-            results = program.run({name: before_a_guard_page(x) for name, x in feeds.items()})
+            results = program.run({name: beside_guard_pages(x) for name, x in feeds.items()})
             for got, want in zip(results.values(), self.expected(feeds), strict=True):
                 assert_close(got, want, tolerance)
         return program
 
 
-def before_a_guard_page(array):
-    """Return a copy that ends where memory does, so that a stray vector access is a crash."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    guard = ctypes.c_void_p(pages.ctypes.data + size)
-    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    copy = pages[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+def beside_guard_pages(array, at_end=True):
+    """Return a copy that ends, or starts, where memory does, so that a stray access is a crash."""
+    page = mmap.PAGESIZE
+    size = -(-array.nbytes // page) * page
+    pages = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for guard in (0, page + size):
+        address = ctypes.c_void_p(pages.ctypes.data + guard)
+        assert _LIBC.mprotect(address, ctypes.c_size_t(page), 0) == 0
+    start = page + (size - array.nbytes if at_end else 0)
+    copy = pages[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
 

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 from onnx import helper
-from support.built import assert_close, before_a_guard_page
+from support.built import assert_close, beside_guard_pages
 from support.onnx_models import attributes, make_model, noise
 from support.onnx_text import evaluated, read
 
@@ -14,7 +14,7 @@ def check_product(made, x, run):
     """Compare with the model's own graph. It rounds float16 weights, which a kernel need not."""
     x = x.astype(read(made).inputs[0].dtype)
     tolerance = 2e-6 if x.dtype == np.float32 else 2e-3
-    assert_close(run(before_a_guard_page(x)), *evaluated(read(made), x=x), tolerance)
+    assert_close(run(beside_guard_pages(x)), *evaluated(read(made), x=x), tolerance)
 
 
 def check(made, device, *row_counts):

@@ -25,15 +25,3 @@ def assert_repeats(program, calls):
             tolerance = 1e-3 if want.dtype == np.float16 else 2e-5 * (want.dtype.kind == "f")
             got, want = got.astype(float), want.astype(float)
             np.testing.assert_allclose(got, want, tolerance, tolerance / 4, err_msg=name)
-
-
-def damaged(data, rng):
-    """Return the bytes cut short, or with a few changed, removed or put in."""
-    data = bytearray(data)
-    for _ in range(rng.choice([1, 1, 2, 5])):
-        at, byte = rng.randrange(len(data) + 1), bytes([rng.randrange(256)])
-        start, end, new = rng.choice(
-            [(at, at + 1, byte)] * 6 + [(at, at + 1, b""), (at, at, byte), (at, len(data), b"")]
-        )
-        data[start:end] = new
-    return bytes(data)

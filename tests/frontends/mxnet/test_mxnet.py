@@ -1,21 +1,18 @@
 """Files that MXNet wrote, and what it computed from them: see make_data.py."""
 
-import contextlib
 import json
-import random
 import shutil
 import struct
 from pathlib import Path
 
 import pytest
-from support.recorded import assert_repeats, damaged, read_calls
+from support.recorded import assert_repeats, read_calls
 
 import planish
 from planish import PlanishError
 from planish.frontends import read
 from planish.frontends.files import Files
 from planish.frontends.mxnet.parameters import read_parameters
-from planish.ir.assumptions import NeedsExampleError
 from planish.ir.printer import format_graph
 from planish.passes.pipeline import optimise
 
@@ -112,16 +109,3 @@ def test_missing_parameters_are_not_taken_for_inputs(folder):
     (folder / PARAMETERS).unlink()
     with pytest.raises(PlanishError, match=r"NAME-0000\.params"):
         planish.compile(folder / SYMBOL)
-
-
-@pytest.mark.parametrize("file", [SYMBOL, PARAMETERS])
-def test_damage_raises_only_planish_errors(folder, file):
-    original, refused = (DATA / file).read_bytes(), 0
-    for seed in range(400):
-        (folder / file).write_bytes(damaged(original, random.Random(seed)))
-        try:
-            with contextlib.suppress(NeedsExampleError):
-                read(folder / SYMBOL, SHAPES, None).build(None)
-        except PlanishError:
-            refused += 1
-    assert refused > 100

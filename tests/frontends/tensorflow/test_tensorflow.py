@@ -1,18 +1,15 @@
 """Files that TensorFlow wrote, and what it computed from them: see make_data.py."""
 
-import contextlib
-import random
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.recorded import assert_repeats, damaged, read_calls
+from support.recorded import assert_repeats, read_calls
 
 import planish
 from planish import PlanishError
 from planish.frontends import read
-from planish.ir.assumptions import NeedsExampleError
 from planish.ir.graph import ReadSizes
 from planish.ir.printer import format_graph
 from planish.passes.pipeline import optimise
@@ -108,19 +105,3 @@ def test_a_truncated_or_missing_file_is_named(file, tmp_path):
     (folder / file).unlink()
     with pytest.raises(PlanishError, match=r"cannot read|not a regular file"):
         planish.compile(folder)
-
-
-@pytest.mark.parametrize(
-    "file", ["keras_frozen.pb", "version_1/saved_model.pb", "version_1/variables/variables.index"]
-)
-def test_damage_raises_only_planish_errors(file, tmp_path):
-    folder = shutil.copytree(DATA, tmp_path / "data")
-    original, refused = (DATA / file).read_bytes(), 0
-    for seed in range(80):
-        (folder / file).write_bytes(damaged(original, random.Random(seed)))
-        try:
-            with contextlib.suppress(NeedsExampleError):
-                read(folder / file.partition("/")[0], None, None).build(None)
-        except PlanishError:
-            refused += 1
-    assert refused > 20

@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from planish.tools.values import describe_port
 _NUMBERED = re.compile(r"input_(\d+)\.pb")
 _ELEMENT = re.compile(r"(.+)\[\d+\]")
 _DAMAGE = (ValueError, EOFError, NotImplementedError, RuntimeError, zipfile.BadZipFile, zlib.error)
+_BAD_HEADER = (SyntaxError, TokenError, OverflowError, MemoryError)
+"""NumPy parses the header of an array as Python, and trusts its shape."""
 
 
 def read_inputs(
@@ -96,6 +99,8 @@ class _Reader:
             return list(self._file(path, name))
         except OSError as error:
             reason = error.strerror or str(error)
+        except _BAD_HEADER:
+            reason = "an array's header is damaged, or asks for more memory than there is"
         except _DAMAGE as error:
             reason = str(error)
         raise InputError(f"cannot read inputs from {str(path)!r}: {reason}")

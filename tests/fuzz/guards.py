@@ -1,0 +1,48 @@
+"""A CPU on which a stray access is a crash."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from support.built import beside_guard_pages
+
+from planish.backends.cpu.device import CpuDevice
+from planish.backends.cpu.memory import Reserves
+
+
+class GuardedDevice(CpuDevice):
+    """Runs each segment as usual, and then with every buffer, inner ones too, at the start and at
+    the end of pages of its own. The three must agree to the bit."""
+
+    def compile(self, segments):
+        return [*map(_Guarded, super().compile(segments))]
+
+
+class _Guarded:
+    def __init__(self, code):
+        self.code = code
+
+    def bind(self, weights):
+        return partial(self._run, self.code.bind(weights), weights)
+
+    def _run(self, usual, weights, tensors, sizes):
+        segment, results = self.code.segment, usual(tensors, sizes)
+        every = tuple(node.output for node in segment.nodes)
+        apart = replace(segment, results=every, prepares=False, offsets={}, arena_bytes=0)
+        for at_end in (False, True):
+            given = {v: beside_guard_pages(tensors[v], at_end) for v in segment.inputs}
+            runner = self.code._replace(segment=apart, reserves=_Pages(at_end)).bind({})
+            made = dict(zip(every, runner(given, sizes), strict=True))
+            for value, result in zip(segment.results, results, strict=True):
+                assert made[value].tobytes() == result.tobytes(), "it depends on where buffers lie"
+        return results
+
+
+class _Pages(Reserves):
+    def __init__(self, at_end):
+        super().__init__()
+        self.at_end = at_end
+
+    def maker(self, shape, dtype):
+        junk = np.full(int(np.prod(shape)) * dtype.itemsize, 0xFF, np.uint8)
+        return partial(beside_guard_pages, junk.view(dtype).reshape(shape), self.at_end)
