@@ -64,7 +64,7 @@ def test_a_bad_index_leaves_the_gpu_usable(place, fallback):
 
 def test_an_unknown_operator_runs_in_pytorch(place):
     def function(x):
-        return torch.fft.rfft(x.sin()).abs().cos()
+        return torch.special.bessel_j0(x.sin()).cos()
 
     fast, x = compiled(function, fallback=True), torch.randn(4, 4, device=place)
     with planish_warnings() as said:
