@@ -55,11 +55,29 @@ def cluster(tmp_path, monkeypatch):
 def test_on_a_cluster_of_two_nodes(cluster, tmp_path):
     model, meaning = encoder(width=256, layers=4)
     onnx.save(model, "model.onnx")
-    program = planish.compile("model.onnx")
-    check_workers_share_a_program(program, tmp_path)
-    check_map_batches(program, meaning)
+    check_workers_share_a_program(planish.compile(model), tmp_path)
+    check_map_batches(model, meaning)
     check_serving(meaning)
     check_the_command_outlives_a_worker_and_a_node(cluster)
+    check_the_command_names_a_bad_row(cluster)
+
+
+def test_an_address_where_nobody_listens_is_refused(tmp_path):
+    onnx.save(encoder()[0], tmp_path / "model.onnx")
+    pq.write_table(pa.table({"ids": [[1]]}), tmp_path / "in.parquet")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = "{}:{}".format(*deaf.getsockname())
+        assert f"cannot reach Ray at '{address}'" in refusal("in.parquet", address, tmp_path)
+
+
+def refusal(inputs, address, folder=None):
+    arguments = ["run", "model.onnx", "--inputs", inputs, "--output", "none", "--ray", address]
+    command = [sys.executable, "-m", "planish", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 2
+    assert "Traceback" not in done.stderr
+    return done.stderr
 
 
 def check_workers_share_a_program(program, folder):
@@ -88,17 +106,16 @@ def check_workers_share_a_program(program, folder):
         assert len(set(files)) == 1
 
 
-def check_map_batches(program, meaning):
+def check_map_batches(model, meaning):
     import ray
 
     rows = sentences(40)
     items = [{"id": place, "ids": np.array(ids)} for place, ids in enumerate(rows)]
     mapped = ray.data.from_items(items, override_num_blocks=2).map_batches(
         planish.Predictor,
-        fn_constructor_args=[ray.put(program)],
+        fn_constructor_args=[ray.remote(planish.compile).remote(model.SerializeToString())],
         batch_size=16,
         num_cpus=1,
-        compute=ray.data.ActorPoolStrategy(size=1),
     )
     found = sorted(mapped.take_all(), key=lambda row: row["id"])
     assert [row["id"] for row in found] == list(range(len(rows)))
@@ -115,8 +132,8 @@ def check_serving(meaning):
     def post(row):
         try:
             answer = opener.open(f"http://127.0.0.1:{port}", json.dumps(row).encode(), 120)
-        except urllib.error.HTTPError as refusal:
-            answer = refusal
+        except urllib.error.HTTPError as error:
+            answer = error
         with answer:
             return answer.status, json.load(answer)
 
@@ -156,6 +173,11 @@ def check_the_command_outlives_a_worker_and_a_node(cluster):
     assert sorted(os.listdir("out")) == sorted(os.listdir("in"))
     assert pq.read_table("out")["id"].to_pylist() == list(range(FILES * ROWS))
     assert pq.read_table("out").equals(pq.read_table("alone"))
+
+
+def check_the_command_names_a_bad_row(cluster):
+    pq.write_table(pa.table({"ids": [*sentences(300), [WORDS]]}), "bad.parquet")
+    assert "error: 'bad.parquet', row 300: " in refusal("bad.parquet", cluster.address)
 
 
 def stop_a_busy_worker(node, job):

@@ -131,10 +131,15 @@ def test_a_damaged_file_is_found_before_any_work(run):
     assert not Path("out").exists()
 
 
-def test_a_folder_of_calls(run):
+@pytest.mark.parametrize(
+    "store",
+    [np.savez, np.save, lambda name, x: Path(f"{name}.json").write_text(str(x.tolist()))],
+    ids=["npz", "npy", "json"],
+)
+def test_a_folder_of_calls(run, store):
     Path("in").mkdir()
     for count in (1, 3):
-        np.savez(f"in/{count}.npz", x=X[:count])
+        store(f"in/{count}", X[:count])
     assert run(DOUBLE, "in").out == "out: 2 calls in 2 files\n"
     for count in (1, 3):
         np.testing.assert_array_equal(np.load(f"out/{count}.npz")["y"], 2 * X[:count])

@@ -6,11 +6,13 @@ import contextlib
 import itertools
 import logging
 import os
+import socket
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import ray
 
@@ -24,6 +26,7 @@ _PARTS_PER_WORKER = 4
 _PARTS_PER_COUNT = 64
 """How often the workers are counted again."""
 _MOST_RETRIES = 10
+_CONNECT_SECONDS = 20
 
 
 @contextlib.contextmanager
@@ -49,9 +52,14 @@ def cluster(address: str, program: Program, device: str, threads: int | None) ->
 
 
 def _join(address: str | None) -> bool:
+    if address == "local":  # Ray's word for a new cluster.
+        return False
     try:
+        place = urlsplit(f"//{(address or '').removeprefix('ray://')}")
+        if place.hostname and place.port:  # Ray would try a wrong address for many minutes.
+            socket.create_connection((place.hostname, place.port), _CONNECT_SECONDS).close()
         ray.init(address or "auto", logging_level=logging.ERROR)
-    except (ConnectionError, RuntimeError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         if address is None and isinstance(error, ConnectionError):
             return False
         raise DeviceError(f"cannot reach Ray at {address or 'auto'!r}: {error}") from None

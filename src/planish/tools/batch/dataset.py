@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from planish.errors import InputError
 from planish.extras import needing
+from planish.ir.signature import Source
 from planish.runtime.program import Program
 from planish.tools.batch.calls import CallFile
 
@@ -40,14 +41,19 @@ class File(Protocol):
         """Write its parts' results, all or none."""
 
 
-def is_dataset(specs: Sequence[str]) -> bool:
-    """A folder with .npy files or ONNX's test data in it is the inputs of one call."""
-    for path in map(Path, specs):
-        suffixes = {x.suffix.lower() for x in _walk(path)} if path.is_dir() else set()
-        is_many = suffixes & {*_PARQUET, ".npz"} and not suffixes & {".npy", ".pb"}
-        if is_many or path.suffix.lower() in _PARQUET:
-            return True
-    return False
+def is_dataset(specs: Sequence[str], source: Source) -> bool:
+    """Tell a dataset from the inputs of one call."""
+    paths = list(map(Path, specs))
+    if any(path.suffix.lower() in _PARQUET for path in paths):
+        return True
+    inside = [each for path in paths if path.is_dir() for each in _walk(path)]
+    if any(each.suffix.lower() == ".pb" for each in inside):
+        return False
+    if arrays := {each.stem for each in inside if each.suffix.lower() == ".npy"}:
+        # They are one call's if they are named after its inputs.
+        names = {port.name for port in source.inputs + source.overridable}
+        return len(source.inputs) == 1 and len(arrays - names) > 1
+    return any(each.suffix.lower() in suffixes for each in inside for suffixes in _KINDS)
 
 
 def open_files(specs: Sequence[str], program: Program, batch_size: int) -> dict[Path, File]:

@@ -10,6 +10,7 @@ import argparse
 import contextlib
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -60,11 +61,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> Status:
-    if arguments.ray is not None or is_dataset(arguments.inputs):
+    feeds = None if arguments.ray is not None else _inputs_of_one_call(arguments)
+    if feeds is None:
         _run_dataset(arguments)
     else:
-        _run_once(arguments)
+        _run_once(arguments, feeds)
     return Status.success
+
+
+def _inputs_of_one_call(arguments: argparse.Namespace) -> dict[str, Any] | None:
+    with busy("reading"):
+        source = read(arguments.model, None, None)
+        if is_dataset(arguments.inputs, source):
+            return None
+        return options.inputs_from(arguments, source)
 
 
 def _run_dataset(arguments: argparse.Namespace) -> None:
@@ -90,13 +100,11 @@ def _run_dataset(arguments: argparse.Namespace) -> None:
     print(printable(f"{folder}: {done} in {counted(len(files), 'file')}"))
 
 
-def _run_once(arguments: argparse.Namespace) -> None:
+def _run_once(arguments: argparse.Namespace, feeds: dict[str, Any]) -> None:
     try:
         output = arguments.output and options.writable(arguments.output)
     except argparse.ArgumentTypeError as error:
         raise InputError(f"argument -o/--output: {error}") from None
-    with busy("reading"):
-        feeds = options.inputs_from(arguments, read(arguments.model, None, None))
     if feeds and not arguments.inputs:
         print(options.describe_inputs(arguments, feeds), flush=True)
     with busy("compiling"):
