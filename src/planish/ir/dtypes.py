@@ -88,6 +88,10 @@ class DType(enum.Enum):
         return DType.string if dtype.kind in "OUST" else DType[dtype.name]
 
 
+FLOAT8 = (DType.float8_e4m3fn, DType.float8_e4m3fnuz, DType.float8_e5m2, DType.float8_e5m2fnuz)
+"""Those that values are quantised to. float16 holds each of them exactly."""
+
+
 class Container(enum.StrEnum):
     """What may hold tensors: a list, something that may be None, or a dict."""
 

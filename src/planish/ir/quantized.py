@@ -50,6 +50,9 @@ class Quantized:
             level = expr.cast(code, DType.float32)
         else:
             level = expr.load(self.table, [expr.computed(code, self.table.size)])
+        return self.less_zero(level)
+
+    def less_zero(self, level: Expr) -> Expr:
         return level if self.zero is _ZERO else level - self.zero
 
     @property
@@ -61,22 +64,27 @@ class Quantized:
 
         The last may be short. It is 1 where blocks run another way, or are picked by data.
         """
-        shared, length = (self.zero, self.scale), dims.estimate(depth.extent)
-        if depth not in variables_of(*shared):
-            return length
-        divisors = (
-            term.right
-            for term in walk(*shared)
-            if isinstance(term, dims.FloorDiv) and depth in term.variables
-        )
-        common = math.gcd(*(size for size in divisors if isinstance(size, int))) or 1
-        # Blocks that run on from one column into the next start afresh at a smaller step.
-        for size in (common, math.gcd(common, length)):
-            number, place = dims.fresh_indices([-(-length // size), size])
-            at = {depth: number * size + place}
-            if place not in variables_of(*(substitute(x, at) for x in shared)):
-                return size
-        return 1
+        return run_length(depth, self.zero, self.scale)
+
+
+def run_length(depth: Index, *shared: Expr) -> int:
+    """Return the length of the runs of `depth` over which some expressions stay the same."""
+    length = dims.estimate(depth.extent)
+    if depth not in variables_of(*shared):
+        return length
+    divisors = (
+        term.right
+        for term in walk(*shared)
+        if isinstance(term, dims.FloorDiv) and depth in term.variables
+    )
+    common = math.gcd(*(size for size in divisors if isinstance(size, int))) or 1
+    # Blocks that run on from one column into the next start afresh at a smaller step.
+    for size in (common, math.gcd(common, length)):
+        number, place = dims.fresh_indices([-(-length // size), size])
+        at = {depth: number * size + place}
+        if place not in variables_of(*(substitute(x, at) for x in shared)):
+            return size
+    return 1
 
 
 def _seen_through(x: Expr, look: Look) -> Expr:

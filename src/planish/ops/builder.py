@@ -14,7 +14,7 @@ from planish.ir import dims, expr
 from planish.ir.assumptions import Assumptions, NeedsExampleError
 from planish.ir.control import HostCall
 from planish.ir.dims import Dim, Shape, Symbol
-from planish.ir.dtypes import Array, DType
+from planish.ir.dtypes import FLOAT8, Array, DType
 from planish.ir.evaluator import Evaluator
 from planish.ir.expr import FALSE, TRUE, Const, Expr, Load, Operand, Value
 from planish.ir.forms import Form, boxed
@@ -28,7 +28,7 @@ MOST_KNOWN_ELEMENTS = 32
 """Tensors up to this size carry their elements as expressions, so shape arithmetic vanishes."""
 
 _MOST_TRACED_STEPS = 16
-_CODE_TYPES = (DType.int8, DType.uint8)
+_CODE_TYPES = (DType.int8, DType.uint8, *FLOAT8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +127,7 @@ class Builder:
         array = self._constants[tensor.value]
         if array.size <= MOST_KNOWN_ELEMENTS and tensor.dtype is not DType.string:
             self.known[tensor.value] = tuple(expr.const(x, tensor.dtype) for x in array.flat)
-        elif array.ndim == 1 and tensor.dtype in _CODE_TYPES and (array == array[0]).all():
+        elif array.ndim == 1 and tensor.dtype in _CODE_TYPES and not np.ptp(array.view(np.uint8)):
             # Symmetric quantisation still spells out a zero point for each channel.
             return self.map(array.shape, tensor.dtype, lambda _: expr.const(array[0], tensor.dtype))
         return tensor

@@ -16,11 +16,14 @@ _JUMPY = (Op.sin, Op.cos, Op.tan, Op.floor, Op.ceil, Op.trunc, Op.rint, Op.rem)
 def counted_values(graph: Graph, weights: set[Value], outer: set[Value]) -> set[Value]:
     """Return `outer`, and the floats made of integers or codes with no other activation mixed in.
 
-    They are positions, tables of them, and whatever has been dequantised.
+    They are positions, tables of them, and whatever has been dequantised, but for a product's sums.
     """
     counted = set(outer)
+    sums = {node.output for node in graph.nodes if isinstance(node, Compute) and _is_product(node)}
     for node in graph.nodes:
         if isinstance(node, Compute) and node.output.dtype.is_float and not _is_product(node):
+            if not sums.isdisjoint(node.inputs):
+                continue
             is_from_counts = any(_is_count(x, counted) for x in _floats_in(node.body))
             if is_from_counts and all(_is_exact(x, counted) for x in _activations(node, weights)):
                 counted.add(node.output)
@@ -28,10 +31,13 @@ def counted_values(graph: Graph, weights: set[Value], outer: set[Value]) -> set[
 
 
 def delicate_values(graph: Graph, weights: set[Value]) -> set[Value]:
-    """Return the values that, with no other activation mixed in, become angles or are rounded."""
+    """Return the values that, with no other activation mixed in, become angles or are rounded.
+
+    Rounding to 8 bits does not count, for its steps are coarser than those of 16.
+    """
     delicate: set[Value] = set()
     for node in reversed(graph.nodes):
-        if not isinstance(node, Compute) or node.body.loops:
+        if not isinstance(node, Compute) or node.body.loops or node.output.dtype.bits == 8:
             continue
         sources = _activations(node, weights)
         if any(map(_jumps, walk(node.body))) or (node.output in delicate and len(sources) == 1):

@@ -9,8 +9,8 @@ from planish import progress
 from planish.ir.graph import Graph
 from planish.ir.precision import Precision
 from planish.passes.attention import recognise_attention
+from planish.passes.codes import recognise_products_of_codes
 from planish.passes.fusion import fuse
-from planish.passes.integers import recognise_integer_products
 from planish.passes.layout import choose_layouts
 from planish.passes.memory import plan_memory
 from planish.passes.precision import narrow_products
@@ -36,7 +36,7 @@ def stages(
         stabilise_variance,
         trim_unread,
         recognise_attention,
-        recognise_integer_products,
+        recognise_products_of_codes,
         keep_weights_quantized,
         *before_fusion,
     ):

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from planish.disk import release_pages
 from planish.errors import ExecutionError
 from planish.ir import dims, expr
@@ -22,6 +24,7 @@ from planish.ir.evaluator import evaluate
 from planish.ir.expr import TRUE, Apply, Const, Expr, Fault, Load, Value
 from planish.ir.graph import Graph, Map, Node
 from planish.ir.precision import NARROWING, Precision
+from planish.ir.quantized import Quantized
 from planish.ir.reductions import Attend, Dot, anchor_of, reduce
 from planish.ir.scalar import Op
 from planish.ir.terms import rewrite, variables_of
@@ -73,6 +76,14 @@ class _Narrower:
     def _product(self, dot: Dot, node: Map) -> Expr:
         left, right, dtype = dot.left, dot.right, self.precision.dtype
         _, rows, columns = dot.roles(dims.indices_in(node.axes))
+        if (
+            self.precision.activations
+            and rows
+            and columns
+            and self._fit_of_codes(right) is Fit.good
+        ):
+            is_narrow = self._fit(left) is Fit.good
+            return Dot(dot.over, self._narrowed(left), right, dtype) if is_narrow else dot
         if not (columns and isinstance(right, Load)) or self._is_counted(left):
             return dot
         if not (self.precision.activations and rows):
@@ -156,6 +167,28 @@ class _Narrower:
         fit = RANGES[self.precision.dtype].fit_of(array)
         release_pages(array)
         return fit
+
+    def _fit_of_codes(self, x: Expr) -> Fit:
+        """A quantised weight is rounded as it is decoded. Its scales tell how large it can be."""
+        found = Quantized.of(x)
+        if found is None or not self.weights.issuperset(load.value for load in expr.loads_in(x)):
+            return Fit.bad
+
+        def magnitudes(parameter: Expr) -> Array:
+            if isinstance(parameter, Const):
+                return np.abs(parameter.array)
+            return np.abs(self._evaluated(expr.loads_in(parameter)[0].value).astype(np.float32))
+
+        dtype = found.codes.value.dtype
+        codes = np.arange(1 << dtype.bits, dtype=np.uint8).view(dtype.numpy)
+        try:
+            table = codes if found.table is None else self._evaluated(found.table)
+            levels = np.abs(table.astype(np.float32))
+            reach = levels[np.isfinite(levels)].max() + magnitudes(found.zero).max()
+            peaks = magnitudes(found.scale) * reach
+        except ExecutionError:
+            return Fit.bad
+        return RANGES[self.precision.dtype].fit_of(np.stack([peaks, -peaks]))
 
     def _evaluated(self, weight: Value) -> Array:
         graphs = [each.graph for each in self._chain()][::-1]

@@ -1,6 +1,7 @@
-"""Recognise products of two tensors of 8-bit codes, and make each an integer `Dot`.
+"""Recognise products of two tensors of 8-bit codes, and make each a `Dot` of the codes.
 
 That covers integer operators, and float ones between dequantisations, whose scales move outside.
+Integers are summed in int32, and float8 in float32.
 """
 
 from __future__ import annotations
@@ -11,44 +12,47 @@ from dataclasses import replace
 from planish.backends.staging import Stager
 from planish.ir import dims, expr
 from planish.ir.dims import Index
-from planish.ir.dtypes import DType
+from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.expr import TRUE, Apply, Cast, Const, Expr, Load
 from planish.ir.graph import Graph, Map
-from planish.ir.reductions import Dot, Reduce
+from planish.ir.reductions import Dot, Reduce, Reduction
 from planish.ir.scalar import Op
 from planish.ir.steps import NOTHING, Steps
 from planish.passes.matching import Matcher
 
-_CODE_TYPES = (DType.int8, DType.uint8)
+_INTEGER_TYPES = (DType.int8, DType.uint8)
 _LONGEST_SUM = 2**31 // 255**2
 """An integer operator may wrap, but a float one must not."""
 _MOST_STEPS_FROM_CODES = 8
 
 
-def recognise_integer_products(graph: Graph) -> Graph:
-    if not any(value.dtype.compute in _CODE_TYPES for n in graph.nodes for value in n.inputs):
+def recognise_products_of_codes(graph: Graph) -> Graph:
+    types = {value.dtype for node in graph.nodes for value in node.inputs}
+    if not any(dtype.compute in _INTEGER_TYPES or dtype in FLOAT8 for dtype in types):
         return graph
     stager = Stager(graph)
-    return stager.rewritten(_IntegerMatcher(graph, stager).recognised)
+    return stager.rewritten(_CodeMatcher(graph, stager).recognised)
 
 
-class _IntegerMatcher(Matcher):
+class _CodeMatcher(Matcher):
     def __init__(self, graph: Graph, stager: Stager) -> None:
         super().__init__(graph)
         self.stager = stager
 
+    def behind(self, x: Expr) -> Expr:
+        return x if _is_float8(x) else super().behind(x)
+
     def recognised(self, node: Map) -> Map:
         match body := node.body:
-            case Dot() if body.dtype.is_float and dims.at_most(body.extent, _LONGEST_SUM):
+            case Dot() if body.dtype.is_float:
                 factors = body.children
             case Reduce(op=Op.add, body=Apply(op=Op.mul), dtype=DType.int32):
                 factors = body.body.children
             case _:
                 return node
         left, right = (self._dequantised(factor, body.over) for factor in factors)
-        if left is None or right is None:
+        if left is None or right is None or (sums := _product(body, left[0], right[0])) is None:
             return node
-        sums = Dot(body.over, left[0].as_type(), right[0].as_type(), DType.int8)
         if not body.dtype.is_float:
             return replace(node, body=sums)
         scale = left[1] * right[1]
@@ -72,19 +76,36 @@ class _IntegerMatcher(Matcher):
         offset = NOTHING
         if isinstance(x, Apply) and x.op is Op.sub:
             x, offset = map(self.behind, x.operands)
-        if not _is_widened_code(x):
+        if _is_float8(x):
+            codes, zero = x, NOTHING if offset in (NOTHING, expr.const(0, x.dtype)) else None
+        elif _is_widened_code(x):
+            codes, zero = x.children[0], _zero_point(offset, x.children[0].dtype)
+        else:
             return None
-        codes = x.children[0]
-        zero = _zero_point(offset, codes.dtype)
         varying = {*over, *dims.indices_in(inside.variables)}
         if zero is None or scale.loops or not varying.isdisjoint(zero.variables | scale.variables):
             return None
         return Steps(expr.only_if(inside, codes), zero, inside), scale
 
 
+def _product(original: Reduction, left: Steps, right: Steps) -> Dot | None:
+    codes = left.codes, right.codes
+    types = {x.value.dtype for x in codes if isinstance(x, Load)}
+    if all(x.dtype.is_float for x in codes):
+        return Dot(original.over, *codes, types.pop() if len(types) == 1 else DType.float16)
+    may_wrap = original.dtype.is_float and not dims.at_most(original.extent, _LONGEST_SUM)
+    if may_wrap or any(x.dtype.is_float for x in codes):
+        return None
+    return Dot(original.over, left.as_type(), right.as_type(), DType.int8)
+
+
+def _is_float8(x: Expr) -> bool:
+    return isinstance(x, Load) and x.value.dtype in FLOAT8
+
+
 def _is_widened_code(x: Expr) -> bool:
     is_exact = isinstance(x, Cast) and x.to.bits >= 16
-    return is_exact and isinstance(x.children[0], Load) and x.children[0].dtype in _CODE_TYPES
+    return is_exact and isinstance(x.children[0], Load) and x.children[0].dtype in _INTEGER_TYPES
 
 
 def _zero_point(x: Expr, dtype: DType) -> Expr | None:
