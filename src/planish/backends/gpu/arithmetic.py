@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 
+from planish.backends.gpu.conversions import FLOAT8_NAMES, before_quantizing
+from planish.backends.gpu.terms import Kept
 from planish.backends.kernel import Kernel
 from planish.ir.dtypes import DType
 from planish.ir.expr import Apply, Bitcast, Cast, Const, Expr, apply, const
-from planish.ir.reductions import Reduction
+from planish.ir.reductions import Dot, Reduce, Reduction, anchor_of
 from planish.ir.scalar import TRANSCENDENTALS, Op
 from planish.ir.terms import Term, walk
 
@@ -62,6 +64,8 @@ _LOG_ERFC = (
 
 
 def type_name(dtype: DType) -> str:
+    if dtype in FLOAT8_NAMES:
+        return f"tl.float8{FLOAT8_NAMES[dtype]}"
     return "tl.int1" if dtype is DType.bool else f"tl.{dtype.name}"
 
 
@@ -152,15 +156,24 @@ def _scalar(value: float, dtype: DType) -> str:
 
 
 def hides_last_bits(kernel: Kernel) -> bool:
-    """Tell whether a kernel is inexact anyway, and rounds what it makes to float16."""
-    if kernel.target.value.dtype is not DType.float16:
+    """Tell whether a kernel is inexact anyway, and rounds what it makes to float16 or to codes."""
+    stored, anchor = kernel.target.value.dtype, anchor_of(kernel.body)
+    is_half = stored is DType.float16
+    result = (
+        kernel.body if is_half else before_quantizing(kernel.body) if stored.bits == 8 else None
+    )
+    operands = anchor.children if isinstance(anchor, Dot) else ()  # They are decoded exactly.
+    terms = list(walk(result, enter=lambda term: term not in operands))
+    if any(isinstance(x, Kept) and x.target.value.dtype is not DType.float16 for x in terms):
         return False
-    terms = list(walk(kernel.body))
-    return any(map(_is_inexact, terms)) and not any(map(_jumps, terms))
+    return any(_is_inexact(x, is_half) for x in terms) and not any(map(_jumps, terms))
 
 
-def _is_inexact(term: Term) -> bool:
-    return isinstance(term, Reduction) or (isinstance(term, Apply) and term.op in TRANSCENDENTALS)
+def _is_inexact(term: Term, is_half: bool) -> bool:
+    """Integer sums are exact, and so are most plain sums of what has been dequantised."""
+    if isinstance(term, Reduction):
+        return term.dtype.is_float and (is_half or not isinstance(term, Reduce))
+    return isinstance(term, Apply) and term.op in TRANSCENDENTALS
 
 
 def _jumps(term: Term) -> bool:

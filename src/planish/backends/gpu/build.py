@@ -33,6 +33,7 @@ from triton.runtime.cache import triton_key
 
 from planish.backends.cache import cache_folder, key_of
 from planish.backends.gpu import lanes
+from planish.backends.gpu.conversions import FLOAT8_NAMES
 from planish.backends.gpu.target import Target
 from planish.backends.gpu.writer import Source
 from planish.ir.dtypes import DType
@@ -98,6 +99,8 @@ def misleads_ptxas(ptx: str) -> bool:
 def _abbreviated(dtype: DType) -> str:
     if dtype is DType.bfloat16:
         return "bf16"
+    if dtype in FLOAT8_NAMES:
+        return f"fp8{FLOAT8_NAMES[dtype]}"
     return {"float": "fp", "int": "i", "uint": "u"}[dtype.kind] + str(dtype.bits)
 
 

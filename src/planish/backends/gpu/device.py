@@ -11,15 +11,18 @@ import torch
 from planish.backends import splitting
 from planish.backends.device import Code
 from planish.backends.gpu import tensors
+from planish.backends.gpu.arguments import with_arguments
 from planish.backends.gpu.choices import Choices
+from planish.backends.gpu.copies import copy_at_the_source, paired_launches, quantize_before_views
 from planish.backends.gpu.gates import fuse_gates
 from planish.backends.gpu.hardware import Hardware
+from planish.backends.gpu.integers import recode_left_operands, remove_zero_points
 from planish.backends.gpu.moments import pair_moments
 from planish.backends.gpu.packing import pack_weights
 from planish.backends.gpu.runner import GpuCode
 from planish.backends.gpu.siblings import merge_sibling_products
 from planish.backends.gpu.slices import SlicedLaunch, sliced
-from planish.backends.kernel import launches
+from planish.backends.gpu.words import pack_codes
 from planish.disk import release_pages
 from planish.errors import InputError
 from planish.ir.dtypes import Array, DType
@@ -33,14 +36,25 @@ def split_reductions(graph: Graph) -> Graph:
     return splitting.split_reductions(graph, _ENOUGH_REDUCTIONS)
 
 
+def lowered(segment: Segment) -> list[SlicedLaunch]:
+    return with_arguments([*map(sliced, paired_launches(segment.nodes))], prepares=segment.prepares)
+
+
 class GpuDevice:
     multiplies_narrow = True
-    before_fusion: Sequence[Callable[[Graph], Graph]] = (merge_sibling_products,)
+    before_fusion: Sequence[Callable[[Graph], Graph]] = (
+        merge_sibling_products,
+        quantize_before_views,
+        recode_left_operands,
+    )
     after_fusion: Sequence[Callable[[Graph], Graph]] = (
+        remove_zero_points,
+        pack_codes,
         pack_weights,
         fuse_gates,
         split_reductions,
         pair_moments,
+        copy_at_the_source,
     )
 
     def __init__(self, hardware: Hardware) -> None:
@@ -48,13 +62,11 @@ class GpuDevice:
         self.name = f"cuda:{hardware.place.index or 0}"
 
     def compile(self, segments: Sequence[Segment]) -> Sequence[Code]:
-        lowered = [
-            [sliced(x) for node in segment.nodes for x in launches(node)] for segment in segments
-        ]
-        choices = Choices((x.kernel for group in lowered for x in group), self.hardware, {})
+        groups = [*map(lowered, segments)]
+        choices = Choices((x.kernel for group in groups for x in group), self.hardware, {})
         return [
             GpuCode(segment, group, choices, self.hardware)
-            for segment, group in zip(segments, lowered, strict=True)
+            for segment, group in zip(segments, groups, strict=True)
         ]
 
     def export(self, code: Code) -> _Exported:

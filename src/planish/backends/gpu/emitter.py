@@ -13,8 +13,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any
 
-from planish.backends.gpu import arithmetic
+from planish.backends.gpu import arithmetic, conversions
 from planish.backends.gpu.arithmetic import type_name
+from planish.backends.gpu.terms import Argument, Kept
 from planish.backends.gpu.writer import (
     Block,
     Tile,
@@ -27,7 +28,7 @@ from planish.backends.gpu.writer import (
 from planish.backends.kernel import offset_of
 from planish.ir import dims, expr, narrow, scalar
 from planish.ir.dims import Dim, Index, Symbol
-from planish.ir.dtypes import DType
+from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.expr import TRUE, Apply, Bitcast, Cast, Check, Const, Expr, Load, Position, Select
 from planish.ir.reductions import Attend, Dot, Reduce, Reduction, reductions_in
 from planish.ir.scalar import Op
@@ -36,6 +37,8 @@ from planish.ir.terms import Term, substitute, variables_of, walk
 MOST_UNROLLED = 32
 _LONGEST_FLOAT32_SUM = 64
 """A loop of more steps adds in float64: a long running sum of similar numbers drifts."""
+_LONGEST_FLOAT8_SUM = 128
+"""Hopper keeps only 14 bits of a sum of float8 products, so longer ones go on in float32."""
 
 
 def flattened(indices: Sequence[Index], *terms: Any) -> tuple[Index, tuple[Any, ...]]:
@@ -77,12 +80,12 @@ class Emitter:
         return whole
 
     def pieces(
-        self, index: Index, axis: int, count: int, chunk: Tile | None = None
+        self, index: Index, axis: int, count: int, chunk: Tile | None = None, parts: int = 1
     ) -> list[Emitter]:
         """Like `spanning`, with an emitter for each power of two in `count`, as 128 and 32."""
         is_whole = index.extent == count if chunk is None else dims.mod(index.extent, count) == 0
         start, result = 0, []
-        for width in powers_in(count):
+        for width in powers_in(count // parts) * parts:
             at = self.writer.lanes(width, axis)
             at = self.writer.let("{} + {}", at, start) if start else at
             at = at if chunk is None else self.writer.let("{} * {} + {}", chunk, count, at)
@@ -188,7 +191,7 @@ class Emitter:
 
     def of(self, x: Expr) -> Tile:
         if x not in self._done:
-            self._done[x] = self._expression(x)
+            self._done[x] = conversions.quickly(self, x) or self._expression(x)
         return self._done[x]
 
     def _expression(self, x: Expr) -> Tile:
@@ -196,6 +199,12 @@ class Emitter:
         match x:
             case Const():
                 return let(arithmetic.constant(x))
+            case Argument():
+                bits = let("{}.to(tl.int32)", self.writer.size(x.symbol))
+                return let(arithmetic.reinterpretation(x.dtype), bits)
+            case Kept():
+                self.store(x.target, self.of(x.bits))
+                return self.of(x.result)
             case Position():
                 return let("tl.cast({}, tl.int64)", self.dim(x.dim))
             case Load():
@@ -271,19 +280,20 @@ class Emitter:
 
     def load(self, x: Load, view: DType | None = None) -> Tile:
         """Return the elements in the type they are stored in."""
-        return self.read(self.address(x, view), self.live(x, where=x.mask))
+        zero = 0.0 if view in FLOAT8 else 0  # Triton converts no integer to float8.
+        return self.read(self.address(x, view), self.live(x, where=x.mask), zero)
 
     def preload(self, x: Expr) -> None:
         """Start the loads that need no reduction, so that they arrive while reductions run."""
         for load in outer_loads(x):
             self.load(load)
 
-    def read(self, address: Tile, live: Tile | None) -> Tile:
+    def read(self, address: Tile, live: Tile | None, other: float = 0) -> Tile:
         self.writer.wait_for_memory()
         if live is None:
             return self.writer.let("tl.load({})", address)
         address = self.writer.broadcast(address, common_shape(address, live))
-        return self.writer.let("tl.load({}, mask={}, other=0)", address, live)
+        return self.writer.let("tl.load({}, mask={}, other={})", address, live, other)
 
     def store(self, target: Load, tile: Tile) -> None:
         stored = type_name(in_memory(target.value.dtype))
@@ -299,7 +309,7 @@ class Emitter:
     # Matrix products
 
     def factor_type(self, precision: DType) -> DType:
-        if precision.bits > 16 or precision is DType.float16:
+        if precision is not DType.bfloat16:
             return precision
         # Triton's interpreter multiplies the bits of a bfloat16.
         return DType.float32 if self.writer.job.target.interpreted else DType.bfloat16
@@ -312,16 +322,22 @@ class Emitter:
         dtype = self.factor_type(precision)
         load = bare_load(x, dtype)
         if load is not None and depth in load.variables:
-            tile = self.load(load, None if load is x else dtype)
+            tile = self.load(load, None if load.value.dtype is dtype else dtype)
         else:
             tile = self.or_else(self.of(x), depth, expr.const(0, x.dtype))
             tile = self.writer.let("{}.to({})", tile, type_name(dtype))
         return self.writer.broadcast(tile, (self.count(row), self.count(column)))
 
-    def multiply(self, left: Tile, right: Tile, total: Tile | None) -> Tile:
+    def multiply(
+        self, left: Tile, right: Tile, total: Tile | None, precision: DType = DType.float32
+    ) -> Tile:
+        option = 'input_precision="ieee"'
+        if precision.is_integer:
+            option = "out_dtype=tl.int32"
+        elif precision.bits == 8:
+            option = f"max_num_imprecise_acc={min(left.shape[1], _LONGEST_FLOAT8_SUM)}"
         shape = left.shape[0], right.shape[1]
-        template = 'tl.dot({}, {}, {}, input_precision="ieee")'
-        return self.writer.let(template, left, right, total, shape=shape)
+        return self.writer.let("tl.dot({}, {}, {}, {})", left, right, total, option, shape=shape)
 
     # Plain reductions
 
@@ -370,6 +386,7 @@ def outer_loads(x: Expr) -> list[Load]:
 
 def bare_load(x: Expr, dtype: DType) -> Load | None:
     """Return the load if `x` is nothing but an element that is stored as `dtype`."""
+    x = x.operand if isinstance(x, Cast) and dtype is DType.int8 else x
     for load in expr.loads_in(x)[:1]:
         if load.value.dtype is narrow.storage(dtype) and narrow.decode(load, dtype) is x:
             return load

@@ -7,6 +7,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -132,6 +133,10 @@ class _Runner:
             self.timeline.follow(self._memory())
             self._step_through([], [given[value] for value in self.fed], sizes, timed)
             self.faults_on_host[:] = 0  # A scatter that is repeated may add up to a bad index.
+        launched = {launch.node for launch in self.code.launches}
+        for source, copy in pairwise(self.segment.nodes):
+            if source not in launched:  # One kernel makes both.
+                seconds[source] = seconds[copy] = seconds[copy] / 2
         return list(seconds.values())
 
     def _memory(self) -> Iterator[Any]:
@@ -164,15 +169,16 @@ class _Runner:
         latest: deque[Work] = deque(maxlen=0 if self.segment.prepares else _LAUNCHES_BEFORE_TRIAL)
         for number, launch in enumerate(self.code.launches):
             output = launch.values[0]
-            if output not in live:
-                live[output] = tensors.empty(output.dtype, _shape(output, sizes), self.place)
             for value in launch.values:
+                if value not in live:
+                    live[value] = tensors.empty(value.dtype, _shape(value, sizes), self.place)
                 live[value] = tensors.on_device(live[value], self.place)
             ready = partial(self._ready, number, live, None)
             if number == len(calls):
                 own = {LENGTH: live[output].numel(), AHEAD: len(self.ahead[number])}
                 trial = partial(_after, tuple(latest), ready)
-                calls.append(self.code.choices.call(launch.kernel, {**sizes, **own}, trial))
+                known = {**sizes, **own, **launch.arguments}
+                calls.append(self.code.choices.call(launch.kernel, known, trial))
             run(launch, work := ready(calls[number]))
             latest.append(work)
             if launch.kernel.kind == "scatter":  # It would add its updates again.

@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 
 from planish.ir import dims, expr
 from planish.ir.analysis import pinned_values, replace_loads, weight_values
 from planish.ir.dims import Dim, Index
-from planish.ir.expr import Apply, Expr, Load, Value
+from planish.ir.dtypes import DType
+from planish.ir.expr import TRUE, Apply, Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
+from planish.ir.quantized import run_length
 from planish.ir.reductions import Dot
 from planish.ir.scalar import Op
-from planish.ir.terms import substitute
+from planish.ir.terms import rewrite, substitute
 
 _MOST_SIBLINGS = 32
 _WIDTH_MULTIPLE = 8
@@ -23,18 +26,45 @@ _WIDTH_MULTIPLE = 8
 
 @dataclass(frozen=True)
 class _Linear:
-    """x @ weight + bias, in terms of the product's axes and of `depth`."""
+    """x @ weight * scale + bias, in terms of the product's axes and of `depth`."""
 
-    product: Map
-    last: Map
+    nodes: tuple[Map, ...]
+    """The product first."""
     depth: Index
     left: Expr
     weight: Expr
+    """A load, or codes that are decoded by means of other loads."""
+    precision: DType
+    scale: Expr | None
     bias: Expr
 
     @property
     def width(self) -> int:
-        return dims.estimate(self.product.output.shape[-1])
+        return dims.estimate(self.nodes[0].output.shape[-1])
+
+    @property
+    def parts(self) -> list[Load]:
+        return [self.weight] if isinstance(self.weight, Load) else expr.loads_in(self.weight)
+
+    def weight_of(self, parts: Sequence[Expr]) -> Expr:
+        new = dict(zip(self.parts, parts, strict=True))
+        return rewrite(self.weight, lambda term, _: new.get(term))
+
+    @property
+    def family(self) -> object:
+        """What siblings have in common."""
+        blanks = (
+            _blank(number, part.value.dtype, run_length(self.depth, part))
+            for number, part in enumerate(self.parts)
+        )
+        first, last = self.nodes[0].output, self.nodes[-1].output
+        types = first.dtype, last.dtype, self.precision, self.scale is None
+        return self.left, self.weight_of([*blanks]), first.shape[:-1], types
+
+
+@cache
+def _blank(_number: int, dtype: DType, _run: int) -> Expr:
+    return Load(Value(dtype, ()), (), TRUE)
 
 
 def merge_sibling_products(graph: Graph) -> Graph:
@@ -46,16 +76,15 @@ def merge_sibling_products(graph: Graph) -> Graph:
     families: dict[object, list[_Linear]] = defaultdict(list)
     for node in graph.nodes:
         linear = _linear(node, weights, users) if isinstance(node, Map) else None
-        if linear is not None and pinned.isdisjoint([*node.outputs, linear.last.output]):
-            output = linear.product.output
-            families[linear.left, output.shape[:-1], output.dtype].append(linear)
+        if linear is not None and pinned.isdisjoint(x.output for x in linear.nodes):
+            families[linear.family].append(linear)
 
     before: dict[Node, list[Map]] = {}
     views: dict[Value, Map] = {}
     for family in families.values():
         for start in range(0, len(family) - 1, _MOST_SIBLINGS):
             siblings = family[start : start + _MOST_SIBLINGS]
-            before[siblings[0].product] = _merged(siblings, views)
+            before[siblings[0].nodes[0]] = _merged(siblings, views)
 
     def through_view(load: Load) -> Expr | None:
         return views[load.value].inlined(load) if load.value in views else None
@@ -80,51 +109,69 @@ def _linear(node: Map, weights: set[Value], users: dict[Value, list[Node]]) -> _
 
     def is_weight(x: Expr, *indices: object) -> bool:
         sources = (load.value for load in expr.loads_in(x))
-        return isinstance(x, Load) and x.variables == {*indices} and weights.issuperset(sources)
+        return x.variables <= {*indices} and weights.issuperset(sources)
 
     left, weight = (substitute(x, {dot.over[0]: depth}) for x in (dot.left, dot.right))
-    if not is_weight(weight, depth, column) or column in left.variables:
+    if not is_weight(weight, depth, column) or len(weight.variables) < 2:
         return None
-    if dot.precision is not output.dtype or depth not in left.variables:
+    gathers = any(expr.loads_in(*load.children) for load in expr.loads_in(weight))
+    if column in left.variables or depth not in left.variables or gathers:
         return None
-    match users[output]:
-        case [Map(body=Apply(op=Op.add, operands=operands)) as user]:
-            own = expr.load(output, node.axes)
-            bias = operands[1] if operands[0] is own else operands[0]
-            is_alike = (user.output.shape, user.output.dtype) == (output.shape, output.dtype)
-            if own in operands and is_alike and is_weight(bias, column):
-                return _Linear(node, user, depth, left, weight, bias)
-    return _Linear(node, node, depth, left, weight, expr.const(-0.0, dot.dtype))
+    nodes = [node]
+
+    def next_operand(op: Op) -> Expr | None:
+        """If the last node's only user applies `op` to it and a weight, take that node in."""
+        last = nodes[-1].output
+        match users[last]:
+            case [Map(body=Apply() as body) as user] if body.op is op:
+                own = expr.cast(expr.load(last, node.axes), body.dtype)
+                other = body.operands[body.operands[0] is own]
+                fits = user.output.shape == last.shape and body.dtype.is_float
+                if own in body.operands and fits and is_weight(other, column):
+                    nodes.append(user)
+                    return other
+        return None
+
+    scale = next_operand(Op.mul) if dot.precision.bits == 8 else None
+    if not nodes[-1].output.dtype.is_float:
+        return None
+    bias = next_operand(Op.add)
+    bias = expr.const(-0.0, nodes[-1].body.dtype) if bias is None else bias
+    return _Linear(tuple(nodes), depth, left, weight, dot.precision, scale, bias)
 
 
 def _merged(siblings: Sequence[_Linear], views: dict[Value, Map]) -> list[Map]:
     """Return the nodes of the wide product, and note each sibling as a view of it."""
-    first = siblings[0]
-    dtype, rows = first.product.output.dtype, first.product.output.shape[:-1]
+    first, bodies = siblings[0], dict[Value, Expr]()
     *starts, width = accumulate((sibling.width for sibling in siblings), initial=0)
-    origins = tuple(dict.fromkeys(o for s in siblings for o in s.product.origins + s.last.origins))
+    shape = (*first.nodes[0].output.shape[:-1], width)
+    axes, depth = dims.axes(shape), dims.indices_in(dims.fresh_indices([first.depth.extent]))
 
-    def joined(parts: Sequence[Expr], column: Dim, depth: Dim) -> Expr:
-        result: Expr = expr.const(0, dtype)
+    def joined(parts: Sequence[Expr], dtype: DType) -> Expr:
+        """Store the parts side by side, and return the load that stands for them."""
+        run = run_length(first.depth, *parts)
+        value = Value(dtype, (width, dims.ceildiv(first.depth.extent, run)))
+        column, number = dims.axes(value.shape)
+        bodies[value] = expr.const(0, dtype)
         for sibling, start, part in zip(siblings, starts, parts, strict=True):
-            part = substitute(part, {sibling.product.axes[-1]: column - start, first.depth: depth})
+            at: dict[Dim, Dim] = {sibling.nodes[0].axes[-1]: column - start}
+            part = substitute(part, at | {first.depth: number * run})
             inside = expr.in_range([column - start], [sibling.width])
-            result = expr.select(inside, expr.only_if(inside, part), result)
-        return result
+            bodies[value] = expr.select(inside, expr.only_if(inside, part), bodies[value])
+        return expr.load(value, [axes[-1], depth[0] // run])
 
-    weight, bias = Value(dtype, (width, first.depth.extent)), Value(dtype.compute, (width,))
-    product, total = Value(dtype, (*rows, width)), Value(dtype, (*rows, width))
-    axes = dims.axes(product.shape)
-    depth = dims.indices_in(dims.fresh_indices([first.depth.extent]))
+    alike = zip(*(sibling.parts for sibling in siblings), strict=True)
+    weight = first.weight_of([joined(parts, parts[0].value.dtype) for parts in alike])
+    product, total = (Value(first.nodes[n].output.dtype, shape) for n in (0, -1))
     left = substitute(first.left, {first.depth: depth[0]})
-    bodies = {
-        weight: joined([s.weight for s in siblings], *dims.axes(weight.shape)),
-        bias: joined([s.bias for s in siblings], dims.axes(bias.shape)[0], 0),
-        product: Dot(depth, left, expr.load(weight, [axes[-1], *depth]), dtype),
-        total: expr.load(product, axes) + expr.load(bias, axes[-1:]),
-    }
+    bodies[product] = Dot(depth, left, weight, first.precision)
+    result = expr.cast(expr.load(product, axes), total.dtype.compute)
+    if scales := [sibling.scale for sibling in siblings if sibling.scale is not None]:
+        result *= joined(scales, result.dtype)
+    bodies[total] = result + joined([sibling.bias for sibling in siblings], result.dtype)
     for sibling, start in zip(siblings, starts, strict=True):
-        *row, column = sibling.last.axes
-        output = sibling.last.output
+        *row, column = sibling.nodes[-1].axes
+        output = sibling.nodes[-1].output
         views[output] = Map(output, expr.load(total, [*row, column + start]))
+    origins = tuple(dict.fromkeys(o for s in siblings for x in s.nodes for o in x.origins))
     return [Map(value, body, origins=origins) for value, body in bodies.items()]

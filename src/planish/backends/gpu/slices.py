@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,8 @@ from planish.ir.terms import Term, Visit, rewrite
 class SlicedLaunch(Launch):
     starts: tuple[int, ...]
     """The element of each value at which the kernel's buffer begins."""
+    arguments: Mapping[dims.Symbol, int]
+    """The bits of each of the kernel's `Argument`s."""
 
 
 def sliced(launch: Launch) -> SlicedLaunch:
@@ -42,4 +45,4 @@ def sliced(launch: Launch) -> SlicedLaunch:
         target, body = (rewrite(term, shifted) for term in (kernel.target, kernel.body))
         assert isinstance(target, Load)
         kernel = replace(kernel, target=target, body=body)
-    return SlicedLaunch(kernel, launch.values, launch.node, tuple(starts.values()))
+    return SlicedLaunch(kernel, launch.values, launch.node, tuple(starts.values()), {})

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from planish.ir.dtypes import DType
+
 
 @dataclass(frozen=True)
 class Target:
@@ -24,6 +26,14 @@ class Target:
     def overlaps_launches(self) -> bool:
         """Whether a kernel can start while the one before it ends (dependent launch)."""
         return self.runs_ptx and int(self.arch) >= 90
+
+    @property
+    def float8(self) -> tuple[DType, ...]:
+        """The kinds that its matrix instructions take."""
+        if self.arch == "gfx942":
+            return DType.float8_e4m3fnuz, DType.float8_e5m2fnuz
+        has_them = self.runs_ptx and int(self.arch) >= 89
+        return (DType.float8_e4m3fn, DType.float8_e5m2) if has_them else ()
 
     @property
     def copies_in_bulk(self) -> bool:

@@ -192,6 +192,9 @@ class Writer:
             return tile
         return self.let("tl.broadcast_to({}, {})", tile, shape, shape=shape)
 
+    def transposed(self, tile: Tile) -> Tile:
+        return self.let("{}.T", tile, shape=tile.shape[::-1])
+
     def lanes(self, count: int, axis: int) -> Tile:
         """Return 0, 1, 2 and so on, down the rows (axis 0) or along the columns (axis 1)."""
         text = f"tl.arange(0, {count})" + ("[None, :]" if axis else "[:, None]")
@@ -235,8 +238,10 @@ class Writer:
             self.body.lines += ["cuda.gdc_wait()", "cuda.gdc_launch_dependents()"]
         self._has_waited = True
 
-    def finish(self, programs: Dim, warps: int, stages: int = 1) -> Routine:
-        if self.job.target.overlaps_launches:
+    def finish(
+        self, programs: Dim, warps: int, stages: int = 1, *, prefetches: bool = True
+    ) -> Routine:
+        if prefetches and self.job.target.overlaps_launches:
             self._prefetch(programs)
         buffers: Sequence[DType] = [in_memory(value.dtype) for value in self.job.kernel.buffers]
         parameters = [

@@ -22,8 +22,10 @@ from planish.ir.graph import Compute, Graph
 from planish.ir.reductions import Dot, reductions_in
 from planish.ir.scalar import Op
 from planish.ops.builder import Builder, Tensor
+from planish.ops.integer_products import Codes
 from planish.ops.linear import matmul
 from planish.ops.reduction import reduce
+from planish.ops.views import transpose
 from planish.passes.pipeline import optimise
 from planish.runtime.variant import Variant
 from planish.tools.graphs import all_nodes
@@ -56,7 +58,10 @@ def measure_limits(device: Device, graph: Graph) -> Limits:
     if isinstance(device, CpuDevice):
         return Limits(_fma_peak(device), stream.bytes / stream.seconds)
     matrix = Builder().input("x", _usual_precision(graph), [_MATRIX_SIDE] * 2)
-    product = _cost_of(matmul(matrix, matrix), device)
+    other = transpose(matrix, [1, 0])
+    if matrix.dtype.is_integer:
+        matrix, other = Codes(matrix).steps, Codes(other).steps
+    product = _cost_of(matmul(matrix, other), device)
     return Limits(product.operations / product.seconds, stream.bytes / stream.seconds)
 
 

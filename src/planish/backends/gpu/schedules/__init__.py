@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from planish.backends.gpu.schedules import attention, ordering, product, rows, scatter
+from planish.backends.gpu.schedules import attention, ordering, product, rows, scatter, vector
 from planish.backends.gpu.writer import Job, Plan
 from planish.ir.reductions import Attend, Dot, anchor_of
 
@@ -17,7 +17,9 @@ def plans_for(job: Job) -> list[Plan]:
         case "scatter", _:
             return [scatter.plan(job)]
         case _, Dot() as anchor if product.suits(job.kernel, anchor):
-            return product.plans(job, anchor)
+            sides = product.Product(job, anchor)
+            by_vector = vector.plans(sides) if sides.fields > 1 else []
+            return by_vector + (product.plans(sides) if sides.row.extent != 1 else [])
         case _, Attend() as anchor if attention.suits(job.kernel, anchor):
             return attention.plans(job, anchor)
     return rows.plans(job)

@@ -13,7 +13,10 @@ from functools import cache, cached_property, partial
 
 from planish.backends.gpu.arithmetic import type_name
 from planish.backends.gpu.emitter import Emitter, bare_load, flattened, outer_loads
+from planish.backends.gpu.schedules.decoding import Words
 from planish.backends.gpu.schedules.tilings import Problem, Tiling, cost, options
+from planish.backends.gpu.target import Target
+from planish.backends.gpu.words import fields_in
 from planish.backends.gpu.writer import (
     SPLITS,
     Job,
@@ -29,7 +32,7 @@ from planish.backends.gpu.writer import (
 from planish.backends.kernel import Kernel, by_falling_stride, offset_of
 from planish.ir import dims, expr
 from planish.ir.dims import Index
-from planish.ir.dtypes import DType
+from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.expr import Expr, Load
 from planish.ir.reductions import Dot, reductions_in
 from planish.ir.terms import substitute
@@ -42,11 +45,11 @@ _JOINED_AT_ONCE = 4
 def suits(kernel: Kernel, anchor: Dot) -> bool:
     roles = anchor.roles(kernel.indices)
     is_outermost = set(dims.indices_in(anchor.variables)) <= set(kernel.indices)
-    return bool(roles.rows and roles.columns) and is_outermost and anchor.dtype is DType.float32
+    has_sides = bool(roles.columns) and (bool(roles.rows) or fields_in(anchor) > 1)
+    return has_sides and is_outermost and anchor.dtype in (DType.float32, DType.int32)
 
 
-def plans(job: Job, anchor: Dot) -> list[Plan]:
-    product = _Product(job, anchor)
+def plans(product: Product) -> list[Plan]:
     routine, problem = cache(product.routine), product.problem
 
     def plan(tiling: Tiling, splits: int) -> Plan:
@@ -59,7 +62,20 @@ def plans(job: Job, anchor: Dot) -> list[Plan]:
     return [plan(*option) for option in options(problem)]
 
 
-class _Product:
+def _precision(dot: Dot, target: Target) -> DType:
+    """float16 holds a float8 that the matrix instructions do not take."""
+    dtype = dot.precision
+    is_native = dtype in target.float8 and None not in (bare_load(x, dtype) for x in dot.children)
+    return DType.float16 if dtype.is_float and dtype.bits <= 8 and not is_native else dtype
+
+
+def _starts(pieces: list[Emitter], side: Index, number: Tile) -> list[Tile]:
+    """Return where along a side each piece of tile `number` begins."""
+    *befores, size = itertools.accumulate((piece.count(side) for piece in pieces), initial=0)
+    return [pieces[0].writer.let("{} * {} + {}", number, size, before) for before in befores]
+
+
+class Product:
     """A kernel with one index for each of batch, rows, columns and depth."""
 
     def __init__(self, job: Job, anchor: Dot) -> None:
@@ -70,7 +86,8 @@ class _Product:
         self.column, (self.target, self.body) = flattened(roles.columns, *terms)
         self.dots = [r for r in reductions_in(self.body) if isinstance(r, Dot)]
         """More than one only in a gate. They share their left operand."""
-        self.precision = anchor.precision
+        self.precision, self.sum_type = _precision(anchor, job.target), anchor.dtype
+        self.fields = fields_in(anchor)
         order = by_falling_stride(anchor.over, anchor.left)
         factors = self.dots[0].left, *(dot.right for dot in self.dots)
         self.depth, (self.left, *self.rights) = flattened(order, *factors)
@@ -85,9 +102,10 @@ class _Product:
             self.column.extent,
             self.depth.extent,
             run=order[-1].extent,
-            itemsize=2 if anchor.precision.bits <= 16 else 4,
+            itemsize=self.precision.itemsize,
             has_matrices=any(self.matrices),
             sums=len(self.dots),
+            fields=self.fields,
         )
 
     def _as_matrix(self, x: Expr, side: Index) -> Matrix | None:
@@ -103,13 +121,14 @@ class _Product:
         if not (isinstance(stride, int) and isinstance(length, int)) or load.mask is not expr.TRUE:
             return None
         start = offset_of(load) - down * stride - along
-        if not isinstance(start, int) or stride < length or stride % 8 or start % 8:
+        unit = 16 // dtype.itemsize
+        if not isinstance(start, int) or stride < length or stride % unit or start % unit:
             return None
         slot = self.job.kernel.buffers.index(load.value)
-        return Matrix(slot, dtype, start, down.extent, length, stride) if dtype.bits == 16 else None
+        return Matrix(slot, dtype, start, down.extent, length, stride) if dtype.bits <= 16 else None
 
     def routine(self, tiling: Tiling, is_split: bool) -> Routine:
-        writer = Writer(self.job)
+        writer = Writer(self.job, self.sum_type)
         emitter = Emitter(writer)
         programs = tiles = self.problem.tiles(tiling) * (SPLITS if is_split else 1)
         if tiling.resident:
@@ -123,8 +142,12 @@ class _Product:
 
     def _overlaps_turns(self, tiling: Tiling) -> bool:
         """In any other merged loop, each matrix instruction would wait for the one before."""
-        is_single = len(self.dots) == len(powers_in(tiling.width)) == 1
+        is_single = len(self.dots) == len(powers_in(tiling.width)) == self._bands(tiling) == 1
         return tiling.resident > 0 and is_single and tiling.bulk and all(self.matrices)
+
+    def _bands(self, tiling: Tiling) -> int:
+        """A float8 product's instructions overlap only if each warp has 16 rows of it."""
+        return max(1, tiling.height // (16 * tiling.warps)) if self.precision in FLOAT8 else 1
 
     def _preloaded(self, tiling: Tiling) -> list[Load]:
         """Return those of the epilogue's operands for which there are registers to spare."""
@@ -143,13 +166,11 @@ class _Product:
             item, part, x, y = emitter.program(*outer, along, down, number=number)
         else:
             item, part, y, x = emitter.program(*outer, down, along, number=number)
-        emitter = emitter.given(self.batch, item).spanning(self.row, 0, tiling.height, y)
-        pieces = emitter.pieces(self.column, 1, tiling.width, x)
-        top = writer.let("{} * {}", y, tiling.height)
-        edges = [
-            writer.let("{} * {} + {}", x, tiling.width, before)
-            for before in itertools.accumulate(powers_in(tiling.width)[:-1], initial=0)
-        ]
+        emitter = emitter.given(self.batch, item)
+        bands = emitter.pieces(self.row, 0, tiling.height, y, self._bands(tiling))
+        grid = [band.pieces(self.column, 1, tiling.width, x) for band in bands]
+        pieces = [*itertools.chain(*grid)]
+        tops, edges = _starts(bands, self.row, y), _starts(grid[0], self.column, x)
         first, last = writer.literal(0), emitter.dim(steps)
         if is_split:
             share = "({} + {}) * {} // {}"
@@ -158,33 +179,47 @@ class _Product:
             for piece, load in itertools.product(pieces, self._preloaded(tiling)):
                 piece.load(load)
 
-        shapes = [(tiling.height, width) for width in powers_in(tiling.width)]
-        totals = [[writer.filled(block, s, 0, DType.float32) for _ in self.dots] for s in shapes]
+        sides = (self.column, self.row) if self.problem.is_turned else (self.row, self.column)
+        shapes = [tuple(map(piece.count, sides)) for piece in pieces]
+        totals = [[writer.filled(block, s, 0, self.sum_type) for _ in self.dots] for s in shapes]
         with writer.loop(block, first, last) as step:
-            left = self._operand(emitter, tiling, self.left, self.row, top, step)
             # Loads that come together share one barrier.
+            lefts = [
+                self._operand(band, tiling, self.left, self.row, top, step)
+                for band, top in zip(bands, tops, strict=True)
+            ]
             rights = [
                 self._operand(piece, tiling, factor, self.column, edge, step)
-                for piece, edge in zip(pieces, edges, strict=True)
+                for piece, edge in zip(grid[0], edges, strict=True)
                 for factor in self.rights
             ]
+            terms = zip(itertools.product(lefts, rights), itertools.chain(*totals), strict=True)
             # The widest goes last, so that it runs while the next loads are issued.
-            for right, total in reversed([*zip(rights, itertools.chain(*totals), strict=True)]):
-                added = emitter.multiply(left, right, total.inside(step.block))
+            for (left, right), total in reversed([*terms]):
+                if self.problem.is_turned:
+                    left, right = writer.transposed(right), writer.transposed(left)
+                added = emitter.multiply(left, right, total.inside(step.block), self.precision)
                 step.block.do("{} = {}", total, added)
-        stored = in_memory(self.target.value.dtype)
-        output = self._matrix(self.target, stored, self.row, self.column)
-        for piece, edge, sums in zip(pieces, edges, totals, strict=True):
+        corners = itertools.product(tops, edges)
+        for piece, corner, sums in zip(pieces, corners, totals, strict=True):
+            sums = [*map(writer.transposed, sums)] if self.problem.is_turned else sums
             if is_split:
                 piece.write(self._share(piece, part), sums[0], piece.live(self.row, self.column))
-            elif tiling.stores_in_bulk and output is not None:
-                name = writer.matrix(
-                    replace(output, block=(tiling.height, piece.count(self.column)))
-                )
-                result = writer.let("{}.to({})", self._result(piece, sums), type_name(stored))
-                block.do("{}.store([{}, {}], {})", name, top, edge, result)
             else:
-                piece.store(self.target, self._result(piece, sums))
+                self._store(piece, tiling, corner, sums)
+
+    def _store(
+        self, emitter: Emitter, tiling: Tiling, corner: tuple[Tile, Tile], sums: list[Tile]
+    ) -> None:
+        writer, stored = emitter.writer, in_memory(self.target.value.dtype)
+        output = self._matrix(self.target, stored, self.row, self.column)
+        if tiling.stores_in_bulk and output is not None:
+            block = emitter.count(self.row), emitter.count(self.column)
+            name = writer.matrix(replace(output, block=block))
+            result = writer.let("{}.to({})", self.result(emitter, sums), type_name(stored))
+            result.block.do("{}.store([{}, {}], {})", name, *corner, result)
+        else:
+            emitter.store(self.target, self.result(emitter, sums))
 
     def _operand(
         self, emitter: Emitter, tiling: Tiling, x: Expr, side: Index, start: Tile, step: Tile
@@ -201,9 +236,12 @@ class _Product:
                 tiling.depth,
                 shape=(count, tiling.depth),
             )
-            return block if is_left else writer.let("{}.T", block, shape=block.shape[::-1])
+            return block if is_left else writer.transposed(block)
         # With depth as a step and a lane, the divisions that find a tap are done on scalars.
         number, lane = Index(-2, self.problem.counts(tiling)[2]), Index(-3, tiling.depth)
+        if self.fields > 1 and not is_left:
+            words = Words(self.depth, side, self.fields, self.precision)
+            return words.decoded(emitter.given(number, step), x, number, tiling.depth)
         at = number * tiling.depth + lane
         inner = emitter.given(number, step).spanning(lane, int(is_left), tiling.depth)
         if dims.mod(self.depth.extent, tiling.depth) != 0:
@@ -220,7 +258,7 @@ class _Product:
 
     @cached_property
     def joining(self) -> Routine:
-        writer, columns = Writer(self.job), self.column.extent
+        writer, columns = Writer(self.job, self.sum_type), self.column.extent
         emitter, let = Emitter(writer), writer.let
         width = 64 if not isinstance(columns, int) else min(64, power_of_two(columns))
         height = 512 // width
@@ -234,7 +272,7 @@ class _Product:
         emitter = emitter.spanning(self.column, 1, width, x)
         emitter.preload(self.body)
         inside = emitter.live(self.row, self.column) or emitter.of(expr.TRUE)
-        total = writer.filled(writer.body, (height, width), 0, DType.float32)
+        total = writer.filled(writer.body, (height, width), 0, self.sum_type)
         with writer.loop(
             writer.body, 0, emitter.dim(dims.ceildiv(SPLITS, _JOINED_AT_ONCE))
         ) as group:
@@ -244,10 +282,10 @@ class _Product:
                     "{} & {}", inside, writer.condition("{} < {}", part, writer.size(SPLITS))
                 )
                 group.block.do("{} += {}", total, emitter.read(self._share(emitter, part), live))
-        emitter.store(self.target, self._result(emitter, [total]))
+        emitter.store(self.target, self.result(emitter, [total]))
         return writer.finish(dims.product(counts), warps=4)
 
-    def _result(self, emitter: Emitter, sums: list[Tile]) -> Tile:
+    def result(self, emitter: Emitter, sums: list[Tile]) -> Tile:
         for dot, total in zip(self.dots, sums, strict=True):
             emitter = emitter.given(dot, total)
         return emitter.of(self.body)

@@ -39,6 +39,13 @@ class Problem:
     has_matrices: bool
     sums: int
     """How many products share the left operand. Each gets its part of a tile's width."""
+    fields: int
+    """How many of the right operand's elements share a word, if they are packed codes."""
+
+    @property
+    def is_turned(self) -> bool:
+        """Whether the operands change places: only the first can come from Hopper's registers."""
+        return self.fields > 1 and self.itemsize == 2
 
     @property
     def outputs(self) -> Dim:
@@ -69,6 +76,21 @@ _HALF = (
     Tiling(128, 256, 64, warps=8, stages=3, bulk=True, stores_in_bulk=True, resident=1),
     Tiling(128, 128, 64, warps=8, stages=4, bulk=True, stores_in_bulk=True, resident=1),
 )
+_BYTE = (
+    Tiling(64, 32, 128, warps=4, stages=4),
+    Tiling(64, 64, 128, warps=4, stages=4),
+    Tiling(128, 128, 128, warps=4, stages=3, bulk=True),
+    Tiling(128, 128, 128, warps=4, stages=3, bulk=True, stores_in_bulk=True),
+    Tiling(128, 64, 128, warps=4, stages=4, bulk=True),
+    Tiling(64, 128, 128, warps=4, stages=3, bulk=True),
+    Tiling(256, 64, 128, warps=8, stages=3),
+)
+_PACKED = (
+    Tiling(16, 128, 256, warps=8, stages=3),
+    Tiling(64, 128, 256, warps=8, stages=3, bulk=True),
+    Tiling(256, 128, 128, warps=8, stages=3, bulk=True),
+    Tiling(16, 64, 256, warps=4, stages=3),
+)
 _SINGLE = (
     Tiling(32, 32, 32, warps=4, stages=3),
     Tiling(64, 64, 16, warps=4, stages=3),
@@ -86,9 +108,8 @@ _WORTH_RACING = 1 << 22
 def options(problem: Problem) -> list[tuple[Tiling, int]]:
     """Return the tilings that are worth compiling, each with its likely numbers of splits."""
     work = problem.outputs * problem.depth
-    listed = (_HALF if problem.itemsize == 2 else _SINGLE)[
-        : None if isinstance(work, int) else _FOR_ANY_SIZE
-    ]
+    kinds = {1: _BYTE, 2: _HALF if problem.fields == 1 else _PACKED, 4: _SINGLE}
+    listed = kinds[problem.itemsize][: None if isinstance(work, int) else _FOR_ANY_SIZE]
     every = [
         (tiling, splits)
         for tiling in dict.fromkeys(_fitted(problem, tiling) for tiling in listed)
@@ -109,18 +130,27 @@ def _fitted(problem: Problem, tiling: Tiling) -> Tiling:
     def at_most(side: int, extent: Dim) -> int:
         return min(side, max(16, power_of_two(extent))) if isinstance(extent, int) else side
 
-    height = at_most(tiling.height, problem.rows)
-    width = at_most(max(tiling.width // problem.sums // 16 * 16, 16), problem.columns)
-    depth = at_most(tiling.depth, problem.depth)
+    height, width = tiling.height, max(tiling.width // problem.sums // 16 * 16, 16)
+    if problem.is_turned:
+        height, width = min(height, 256 // problem.sums), tiling.width
+    height, width = at_most(height, problem.rows), at_most(width, problem.columns)
+    depth = max(at_most(tiling.depth, problem.depth), 32 // problem.itemsize, 4 * problem.fields)
     if isinstance(problem.run, int) and problem.run % 32 == 0:
         depth = math.gcd(depth, problem.run)
-    stage_bytes = (height + width * problem.sums) * depth * problem.itemsize
+    elif problem.itemsize == 1 and dims.mod(problem.run, 16) != 0:
+        depth = 32  # Each byte is a load of its own, and takes a register.
+    stage_bytes = _bytes_of_step(problem, height, width * problem.sums) * depth
     stages = max(1, min(tiling.stages, problem.target.shared_bytes // stage_bytes))
     if isinstance(problem.depth, int) and not tiling.resident:
         stages = min(stages, 1 + -(-problem.depth // depth))
-    warps = tiling.warps if height >= 128 else 4
+    warps = tiling.warps if (width if problem.is_turned else height) >= 128 else 4
     bulk = tiling.bulk and problem.has_matrices
     return Tiling(height, width, depth, warps, stages, bulk, tiling.stores_in_bulk, tiling.resident)
+
+
+def _bytes_of_step(problem: Problem, height: int, width: int) -> int:
+    """Packed codes come to about a byte each, with their scales."""
+    return height * problem.itemsize + width * (problem.itemsize if problem.fields == 1 else 1)
 
 
 def _can_stay(problem: Problem, tiling: Tiling) -> bool:
@@ -150,13 +180,14 @@ def cost(problem: Problem, tiling: Tiling, splits: int, sizes: Sizes) -> float:
     rounds = -(-programs // problem.target.processors)
     height, width = tiling.height, tiling.width * problem.sums
     depth = -(-dims.evaluate(problem.counts(tiling)[2], sizes) // splits) * tiling.depth
-    multiplying = height * width / (6000 if problem.itemsize == 2 else 150)
-    loading = (height + width) * problem.itemsize / 85
+    multiplying = height * width / {1: 10000, 2: 6000, 4: 150}[problem.itemsize]
+    loading = _bytes_of_step(problem, height, width) / 85
     rereading = (len(powers_in(tiling.width)) * problem.sums - 1) * height / 140
-    program = depth * (max(multiplying, loading) + rereading) + height * width / 7 + 170
+    decoding = width / 30 if problem.fields > 1 else 0
+    program = depth * (max(multiplying, loading) + rereading + decoding) + height * width / 7 + 170
     if tiling.resident:  # Only the first tile waits for its loads, and the last for its store.
         return rounds * (program - height * width / 14) + 1000
-    shared_bytes = (height + width) * tiling.depth * problem.itemsize * tiling.stages
+    shared_bytes = _bytes_of_step(problem, height, width) * tiling.depth * tiling.stages
     if rounds > 1 and 2 * shared_bytes <= problem.target.shared_bytes:
         program *= 0.87  # One program's epilogue overlaps with another's loop.
     joining = 1060 + dims.evaluate(problem.outputs, sizes) * splits / 590 if splits > 1 else 0

@@ -1,0 +1,115 @@
+"""Have the kernel that makes a value make its narrow copy too: its codes, or its 16-bit floats.
+
+Fusion sees to that where the copy is the value's only user, and has its shape.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from planish.backends.gpu.emitter import stand_in
+from planish.backends.gpu.terms import Kept
+from planish.backends.kernel import Launch, encoded, launches
+from planish.ir import expr
+from planish.ir.analysis import pinned_values, replace_loads, weight_values
+from planish.ir.expr import TRUE, Expr, Load, Value
+from planish.ir.graph import Compute, Graph, Map, Node
+from planish.ir.reductions import Reduction, anchor_of
+from planish.ir.terms import rewrite, walk
+
+
+def quantize_before_views(graph: Graph) -> Graph:
+    """Make codes in the shape of the product that they come from, such as attention's heads."""
+    users = Counter([*pinned_values(graph), *(x for node in graph.nodes for x in node.inputs)])
+    views: dict[Value, Map] = {}
+
+    def sole_source(x: Expr) -> tuple[Load, Map] | None:
+        match expr.loads_in(x):
+            case [load] if load.mask is TRUE and users[load.value] == 1:
+                source = graph.producers.get(load.value)
+                is_pointwise = not _replaced(x, load, stand_in(load.dtype)).variables
+                return (load, source) if isinstance(source, Map) and is_pointwise else None
+        return None
+
+    def moved(node: Map) -> list[Map]:
+        body, origins = node.body, node.origins
+        while (found := sole_source(body)) and found[0].value.size == node.output.size:
+            load, source = found
+            if load.index != node.axes and anchor_of(source.body) is not None:
+                codes = replace(node.output, shape=load.value.shape)
+                views[node.output] = Map(node.output, expr.load(codes, load.index))
+                body = _replaced(body, load, expr.load(load.value, source.axes))
+                return [Map(codes, body, origins=origins), views[node.output]]
+            if source.body.loops:
+                break
+            body, origins = _replaced(body, load, source.inlined(load)), source.origins + origins
+        return [node]
+
+    def through_view(load: Load) -> Expr | None:
+        return views[load.value].inlined(load) if load.value in views else None
+
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if isinstance(node, Compute) and not views.keys().isdisjoint(node.inputs):
+            node = replace_loads(node, through_view)
+        is_codes = isinstance(node, Map) and node.output.dtype.bits == 8 and not node.body.loops
+        nodes += moved(node) if isinstance(node, Map) and is_codes else [node]
+    return graph.with_nodes(nodes)
+
+
+def copy_at_the_source(graph: Graph) -> Graph:
+    """Put each narrow copy right after its source, and have it compute the source afresh.
+
+    The memory plan then holds for one kernel that stores both, which `paired_launches` makes.
+    """
+    weights = weight_values(graph)
+    copies: dict[Node, Map] = {}
+    moved: set[Value] = set()
+    for node in graph.nodes:
+        if not isinstance(node, Map) or node.body.loops or node.output in weights:
+            continue
+        match [load for load in node.loads if load.value not in graph.constants]:
+            case [load] if load.mask is TRUE and load.index == node.axes:
+                source = graph.producers.get(load.value)
+                is_free = source not in copies and load.value not in moved
+                if isinstance(source, Map) and is_free and _is_narrower(node, source):
+                    body = _replaced(node.body, load, source.body)
+                    copies[source] = replace(node, body=body, origins=source.origins + node.origins)
+                    moved.add(node.output)
+    stays = [node for node in graph.nodes if moved.isdisjoint(node.outputs)]
+    return graph.with_nodes(x for node in stays for x in (node, copies.get(node)) if x is not None)
+
+
+def paired_launches(nodes: Sequence[Compute]) -> Iterator[Launch]:
+    """A node that the next one computes anyway gets no launch: that one's stores it too."""
+    sources = {second: first for first, second in pairwise(nodes) if _is_copy(second, first)}
+    sources = {copy: source for copy, source in sources.items() if source not in sources}
+    covered = set(sources.values())
+    for node in nodes:
+        if (source := sources.get(node)) is not None:
+            x, value = source.body, source.output
+            kept = Kept(x, encoded(x, value.dtype), expr.load(value, source.axes))
+            [launch] = launches(replace(node, body=_replaced(node.body, x, kept)))
+            yield replace(launch, node=node)
+        elif node not in covered:
+            yield from launches(node)
+
+
+def _is_narrower(copy: Compute, source: Compute) -> bool:
+    a, b = copy.output, source.output
+    return a.shape == b.shape and b.dtype.is_float and 8 <= a.dtype.bits < b.dtype.bits
+
+
+def _is_copy(node: Compute, source: Compute) -> bool:
+    if not (isinstance(node, Map) and isinstance(source, Map) and _is_narrower(node, source)):
+        return False
+    x = source.body
+    on_top = walk(node.body, enter=lambda t: t is x or not isinstance(t, Reduction | Load))
+    return x.reads_memory and x in on_top and source.output not in node.inputs
+
+
+def _replaced(x: Expr, old: Expr, new: Expr) -> Expr:
+    return rewrite(x, lambda term, _: new if term is old else None)

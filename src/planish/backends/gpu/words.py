@@ -1,0 +1,148 @@
+"""Packs quantised weights in 32-bit words, from which a product decodes them in registers.
+
+Neighbouring columns have neighbouring words. Four words make a span of depth, in which each holds
+every fourth pair of codes: just those that one thread gives to a matrix instruction. The operand
+stays a plain expression, whose shifts become literals once a schedule fixes the field.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from planish.backends.kernel import offset_of
+from planish.backends.staging import Stager
+from planish.ir import dims, expr, narrow
+from planish.ir.dims import Dim, Index
+from planish.ir.dtypes import DType
+from planish.ir.expr import Const, Expr
+from planish.ir.graph import Graph, Map
+from planish.ir.quantized import Quantized, run_length
+from planish.ir.reductions import Dot, anchor_of
+from planish.ir.terms import rewrite, substitute, walk
+
+_LEAST_RUN = 32
+_WORD = DType.uint32
+_FEWEST_SHARERS = 4
+"""A scale for each shorter run of depth would take more room than the codes."""
+
+
+def pack_codes(graph: Graph) -> Graph:
+    stager = Stager(graph)
+
+    def change(node: Map) -> Map:
+        dot = anchor_of(node.body)
+        if not isinstance(dot, Dot) or dot.precision.bits <= 8 or len(dot.over) != 1:
+            return node
+        found = Quantized.of(dot.right) if stager.is_weight(dot.right) else None
+        batch, _, columns = dot.roles(dims.indices_in(node.axes))
+        is_fixed = isinstance(dims.extent_of([*batch, *dot.over, *columns]), int)
+        if found is None or not (columns and is_fixed and dot.over[0] in found.codes.variables):
+            return node
+        new = _Packer(stager, dot, found, dims.indices_in(node.axes)).product()
+        return replace(node, body=rewrite(node.body, lambda term, _: new if term is dot else None))
+
+    return stager.rewritten(change)
+
+
+def fields_in(dot: Dot) -> int:
+    """Return how many codes each word of a kernel's right operand holds, or 1 if it has none."""
+    offsets = [offset_of(x) for x in expr.loads_in(dot.right) if x.value.dtype is _WORD]
+    found = (term for term in walk(*offsets) if isinstance(term, dims.FloorDiv))
+    spans = [dims.estimate(x.right) for x in found if dot.over == (x.left,) and x.right != 2]
+    return spans[0] // 4 if spans else 1
+
+
+def depth_multiple(fields: int) -> int:
+    """Return what the depth is padded to. It is a whole number of spans."""
+    return max(4 * fields, _LEAST_RUN)
+
+
+def place_of(span: Dim, word: Dim, field: int, fields: int) -> Dim:
+    """Return the step of depth that is in a field of one of a span's four words."""
+    return span * 4 * fields + field // 2 * 8 + word * 2 + field % 2
+
+
+class _Packer:
+    def __init__(self, stager: Stager, dot: Dot, found: Quantized, axes: Sequence[Index]) -> None:
+        self.stager, self.dot, self.found, [self.old] = stager, dot, found, dot.over
+        self.batch, _, self.columns = dot.roles(axes)
+        bits = found.codes.value.dtype.bits
+        self.width = bits if bits in (2, 4) else 8
+        self.fields = _WORD.bits // self.width
+        unit = depth_multiple(self.fields)
+        # With two units or more, an offset shows how long a span is.
+        padded = max(dims.estimate(dims.ceildiv(self.old.extent, unit)), 2) * unit
+        [self.depth] = dims.indices_in(dims.fresh_indices([padded]))
+
+    def product(self) -> Expr:
+        depth, found, span = self.depth, self.found, 4 * self.fields
+        dtype = found.codes.value.dtype
+        bits = narrow.to_bits(found.codes, dtype)
+        # With their sign flipped, signed codes count up from the least.
+        bits = bits ^ -dtype.limits[0] if dtype.kind == "int" else bits
+        [number] = dims.fresh_indices([depth.extent // self.fields])
+        places = (place_of(number // 4, number % 4, n, self.fields) for n in range(self.fields))
+        fields = [
+            expr.cast(self._at(bits, at), _WORD) << n * self.width for n, at in enumerate(places)
+        ]
+        which = depth // span * 4 + depth // 2 % 4
+        word = self._stored(sum(fields[1:], fields[0]), _WORD, number, which)
+        found = replace(found, zero=self._shared(found.zero), scale=self._shared(found.scale))
+        steps = _steps(found, word, depth % span // 8 * 2 + depth % 2, self.width)
+        left = self._at(self.dot.left, depth)
+        if depth in found.scale.variables:
+            return Dot((depth,), left, steps * found.scale, self.dot.precision)
+        return Dot((depth,), left, steps, self.dot.precision) * found.scale
+
+    def _at(self, x: Expr, depth: Dim) -> Expr:
+        return expr.branch(expr.less(depth, self.old.extent), substitute(x, {self.old: depth}), 0)
+
+    def _stored(self, x: Expr, dtype: DType, number: Dim, at: Dim) -> Expr:
+        """Store `x`, and return the load of its element whose `number` is `at`."""
+        order = [i for i in (*self.batch, number, *self.columns) if i in x.variables]
+        value = self.stager.store(order, x, dtype)
+        return expr.load(value, [at if i is number else i for i in order])
+
+    def _shared(self, parameter: Expr) -> Expr:
+        """Lay out a scale or a zero point as the words are."""
+        if self.old not in parameter.variables:
+            return parameter
+        run = run_length(self.old, parameter)
+        if run < _FEWEST_SHARERS:
+            return self._at(parameter, self.depth)
+        load = expr.loads_in(parameter)[0]
+        [number] = dims.fresh_indices([dims.ceildiv(self.depth.extent, run)])
+        element = self._at(load, number * run)
+        stored = self._stored(element, load.value.dtype, number, self.depth // run)
+        return expr.cast(stored, DType.float32)
+
+
+def _steps(found: Quantized, word: Expr, field: Dim, width: int) -> Expr:
+    """Return `level - zero`. Masks are quicker than a conversion from an integer."""
+    dtype, mask = found.codes.value.dtype, expr.const((1 << width) - 1, _WORD)
+    if dtype is DType.float4_e2m1fn:
+        # In the low bits of a float32's exponent, and under its sign, a code is its level, scaled.
+        on_top = expr.bitcast(word << 28 - field * width, DType.int32)
+        tiny = expr.bitcast(on_top >> 6, _WORD) & 0x81C00000
+        return found.less_zero(expr.bitcast(tiny, DType.float32) * 2.0**126)
+    if dtype.is_float or found.table is not None:
+        bits = expr.cast((word >> field * width) & mask, DType.uint8)
+        return found.steps(narrow.from_bits(bits, dtype))
+    # A code that lies in a float32's fraction needs no shift, if the exponent makes it count 1.
+    # With ones above the codes, a single mask picks out both.
+    in_half = 16 // width
+    half, place = (word >> field // in_half * 16) | 0xFFFF0000, field % in_half * width
+    exponent = expr.as_expr(150 - place, _WORD) << 23
+    raised = expr.bitcast(half & (exponent | (mask << place)), DType.float32)
+    base = expr.bitcast(exponent, DType.float32) - dtype.limits[0]
+    if _is_small_and_whole(found.zero):
+        return raised - (base + found.zero)
+    return found.less_zero(raised - base)
+
+
+def _is_small_and_whole(zero: Expr) -> bool:
+    if isinstance(zero, Const):
+        return zero.value in range(-256, 256)
+    dtype = expr.loads_in(zero)[0].value.dtype
+    return dtype.is_integer and dtype.bits <= 8
