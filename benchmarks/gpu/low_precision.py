@@ -33,7 +33,7 @@ from onnx import helper, numpy_helper
 
 import planish
 
-CASES = ["bert-large:32x128:fp8", "bert-large:32x128:int8", "bert-large:32x128:fp8:float32"]
+CASES = ["bert-large:32x128:fp8", "bert-large:32x128:int8", "bert-base:32x128:fp8:float32"]
 CASES += ["resnet50:32:int8", "matmul:1x4096x14336:int4", "matmul:1x14336x4096:int4"]
 CASES += ["matmul:1x4096x14336:fp4", "matmul:16x4096x14336:int4"]
 MATRICES = 8
@@ -137,7 +137,7 @@ def _matmul_model(x, columns, decoding, constants):
 
 @contextlib.contextmanager
 def holding(folder, kind):
-    """Cases are prepared side by side, but each is tuned and timed alone."""
+    """Cases are prepared side by side, but each is timed alone."""
     with open(folder / "lock", "w") as file:
         fcntl.flock(file, kind)
         yield
@@ -161,12 +161,11 @@ def measure(case, folder):
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
     with holding(folder, fcntl.LOCK_SH):
-        os.environ["PLANISH_CACHE"] = str(own / "quantizing")
+        os.environ["PLANISH_CACHE"] = str(own / "cache")
         if name == "matmul":
             makers, inputs, want = matmuls(*sizes, scheme)
         else:
             makers, inputs, want = network(name, sizes, scheme, getattr(torch, dtype), own)
-        os.environ["PLANISH_CACHE"] = str(own / "running")
         engines = {label: make() for label, make in makers.items()}
     input_sets, figures = [inputs, [x.clone() for x in inputs]], {}
     with holding(folder, fcntl.LOCK_EX):
