@@ -43,6 +43,7 @@ ADVICE = {
     "run model.onnx --device cuda": "planish[gpu]",
     "run model.pt2": "planish[torch]",
     "verify model.pt2": "planish[torch]",
+    "inspect model.pt2": "planish[torch]",
     "run model.onnx --inputs in.parquet --output out --ray": "planish[ray]",
     "run model.onnx --inputs in.parquet --output out": "planish[parquet]",
     "run pattern.onnx --inputs in.json": "planish[host]",

@@ -91,6 +91,17 @@ def test_verify_against_eager_mode(tmp_path):
     assert main(["verify", str(tmp_path / "model.pt2"), "--against", "torch"]) == 0
 
 
+@pytest.mark.parametrize("name", ["model.pt2", "model.planish"])
+def test_inspect_names_nodes_and_kernels(name, tmp_path, capsys):
+    exported = export(nn.Sequential(nn.Linear(3, 2), nn.Tanh()), (torch.ones(4, 3),))
+    torch.export.save(exported, tmp_path / "model.pt2")
+    planish.compile(exported).save(tmp_path / "model.planish")
+    assert main(["inspect", str(tmp_path / name)]) == 0
+    said = capsys.readouterr().out
+    assert "PyTorch, " in said and "32 B of weights" in said
+    assert "float32[4, 3]" in said and "tanh (tanh)" in said
+
+
 def test_saved_graph_is_compiled_again(tmp_path):
     class Model(nn.Module):
         def __init__(self):

@@ -41,6 +41,11 @@ class Node:
     attributes: Mapping[str, Any]
 
     @property
+    def full_operator(self) -> str:
+        """The operator with its domain, unless that is the default one."""
+        return f"{self.domain}.{self.operator}" if self.domain else self.operator
+
+    @property
     def graphs(self) -> list[Graph]:
         return [value for value in self.attributes.values() if isinstance(value, Graph)]
 

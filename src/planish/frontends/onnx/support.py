@@ -56,7 +56,7 @@ class _Survey:
 
 def _lack(node: Node, opset: int | None) -> str | None:
     """Name the node's operator if it is not supported."""
-    name = f"{node.domain}.{node.operator}" if node.domain else node.operator
+    name = node.full_operator
     if opset is None:
         return f"{name} (the model imports no opset of its domain)"
     newest = registry.NEWEST_OPSETS.get(node.domain, opset)

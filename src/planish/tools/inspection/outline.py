@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from planish.errors import ModelError
+from planish.extras import needing
 from planish.frontends import read
 from planish.frontends.dataflow import saved as dataflow
 from planish.frontends.dataflow.model import Function
 from planish.frontends.formats import framework_of
 from planish.frontends.onnx import saved
-from planish.frontends.onnx.model import Graph, Node, load
+from planish.frontends.onnx.model import Graph, load
 from planish.ir.assumptions import NeedsExampleError
 from planish.ir.precision import NARROWING
 from planish.ir.signature import Describable, Port
 from planish.saved.archive import Archive, is_archive
+from planish.saved.schema import too_new
 
 _DATAFLOW = {"tensorflow": "TensorFlow", "mxnet": "MXNet"}
 
@@ -39,28 +41,17 @@ class Outline:
 
     @staticmethod
     def of(path: str) -> Outline:
-        is_saved, unsupported = is_archive(path), None
-        kind = Archive(path)["program"]["front_end"] if is_saved else framework_of(path)
+        file = Archive(path) if is_archive(path) else None
+        kind = framework_of(path) if file is None else file["program"]["front_end"]
         if kind in _DATAFLOW:
-            return _of_dataflow(path, "a saved program of " * is_saved + _DATAFLOW[kind])
-        model = saved.restore(Archive(path)["model"]) if is_saved else load(path)
-        try:
-            read(path, None, None)
-        except ModelError as error:
-            unsupported = str(error)
-        graph, graphs = model.graph, list(_graphs(model.graph))
-        nodes = [node for each in graphs for node in each.nodes]
-        opsets = (f"{domain or 'opset'} {version}" for domain, version in model.opsets.items())
-        return Outline(
-            path,
-            "a saved program of " * is_saved + f"ONNX ({', '.join(opsets)})",
-            [port for port in graph.inputs if port.name not in graph.weights],
-            graph.outputs,
-            sum(array.nbytes for each in graphs for array in each.weights.values()),
-            dict(Counter(map(_operator, nodes)).most_common()),
-            {node.label: node.operator for node in nodes},
-            unsupported,
-        )
+            outline = _of_dataflow(path, _DATAFLOW[kind])
+        elif kind == "torch":
+            outline = _of_exported(path, file)
+        elif kind in (None, "onnx"):
+            outline = _of_onnx(path, file)
+        else:
+            raise too_new(f"a model of the kind {kind!r}")
+        return replace(outline, format="a saved program of " * (file is not None) + outline.format)
 
     def operator_of(self, origin: str) -> str:
         """A node inside a function is named after the call, then a slash, then itself."""
@@ -69,6 +60,45 @@ class Outline:
         while origin and origin not in self.operators:
             origin = origin.rpartition("/")[0]
         return self.operators.get(origin, "?")
+
+
+def _of_onnx(path: str, file: Archive | None) -> Outline:
+    model, unsupported = load(path) if file is None else saved.restore(file["model"]), None
+    try:
+        read(path, None, None)
+    except ModelError as error:
+        unsupported = str(error)
+    graph, graphs = model.graph, list(_graphs(model.graph))
+    nodes = [node for each in graphs for node in each.nodes]
+    opsets = (f"{domain or 'opset'} {version}" for domain, version in model.opsets.items())
+    return Outline(
+        path,
+        f"ONNX ({', '.join(opsets)})",
+        [port for port in graph.inputs if port.name not in graph.weights],
+        graph.outputs,
+        sum(array.nbytes for each in graphs for array in each.weights.values()),
+        _counts(node.full_operator for node in nodes),
+        {node.label: node.operator for node in nodes},
+        unsupported,
+    )
+
+
+def _of_exported(path: str, file: Archive | None) -> Outline:
+    """Its nodes are those that PyTorch's decompositions leave."""
+    with needing("torch", f"inspecting {path!r}"):
+        from planish.frontends.torch import exported
+        from planish.frontends.torch.saved import restore
+        from planish.frontends.torch.source import ExportedSource
+
+    if file is None:
+        model, shapes = exported.Exported.of(exported.load(path), None), {}
+    else:
+        model, shapes = restore(file["model"]), dict(file["model"]["shapes"])
+    source = ExportedSource(model, shapes)
+    calls = (node for node in model.module.graph.nodes if node.op == "call_function")
+    operators = {node.name: node.target.__name__.partition(".")[0] for node in calls}
+    size, counts = sum(x.nbytes for x in model.weights.values()), _counts(operators.values())
+    return Outline(path, "PyTorch", source.inputs, source.outputs, size, counts, operators, None)
 
 
 def _of_dataflow(path: str, format: str) -> Outline:
@@ -89,7 +119,7 @@ def _of_dataflow(path: str, format: str) -> Outline:
     nodes = [node for each in (model.main, *model.functions.values()) for node in each.nodes]
     values = [value for node in nodes for value in node.attributes.values()]
     size = sum(value.nbytes for value in values if isinstance(value, np.ndarray))
-    counts = dict(Counter(operators.values()).most_common())
+    counts = _counts(operators.values())
     return Outline(path, format, source.inputs, source.outputs, size, counts, operators, None)
 
 
@@ -100,5 +130,5 @@ def _graphs(graph: Graph) -> Iterator[Graph]:
             yield from _graphs(inner)
 
 
-def _operator(node: Node) -> str:
-    return f"{node.domain}.{node.operator}" if node.domain else node.operator
+def _counts(operators: Iterable[str]) -> dict[str, int]:
+    return dict(Counter(operators).most_common())
