@@ -63,8 +63,8 @@ def random(
     draw: Callable[..., Tensor], shape: Tensor, *, dtype: str, seed: int = 0, seed2: int = 0
 ) -> Tensor:
     """The numbers are not those that TensorFlow would draw."""
-    graph = shape.graph
-    return draw(graph, graph.sizes(shape), dtype_named(dtype), 0, 1, (seed ^ seed2) or None)
+    graph, both = shape.graph, seed ^ seed2 if seed or seed2 else None
+    return draw(graph, graph.sizes(shape), dtype_named(dtype), 0, 1, both)
 
 
 operator("Range")(creation.arange)
