@@ -49,6 +49,12 @@ def test_ids_span_the_vocabulary_and_masks_are_real():
     assert padded == sorted(padded, reverse=True) and set(padded) == {0, 1}
 
 
+def test_dimensions_called_by_a_question_mark_are_not_one():
+    text = 'g (float["?", 3, "?", "?"] x) => (float[a, b, c, d] y) { y = Neg(x) }'
+    assert made(text)["x"].shape == (2, 3, 224, 224)
+    assert made(text, {"x": (1, 3, 5, 7)})["x"].shape == (1, 3, 5, 7)
+
+
 def test_the_seed_decides():
     first, again, other = (text_inputs(seed=seed)["a"] for seed in (1, 1, 2))
     assert (first == again).all() and (first != other).any()

@@ -19,6 +19,8 @@ def read(
     """Read a model with the front end for its format, which is imported only now."""
     if isinstance(outputs, str) or (outputs is not None and not outputs):
         raise InputError(f"outputs must be a list of names, not {outputs!r}")
+    if shapes and not isinstance(shapes, Mapping):
+        raise InputError(f"shapes must be a dict of shapes by input, not {shapes!r}")
     if is_archive(model):
         if shapes or outputs is not None:
             raise InputError("the shapes and outputs of a saved program cannot be changed")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 
@@ -35,6 +35,11 @@ class Port:
         pairs = zip(self.shape, shape, strict=False)
         fixed = all(size == actual for size, actual in pairs if isinstance(size, int))
         return fixed and len(shape) == len(self.shape)
+
+
+def is_named(size: int | str | None) -> TypeGuard[str]:
+    """Exporters call any dimension "?", so those that are called so need not be equal."""
+    return isinstance(size, str) and size != "?"
 
 
 def own_name(name: str, ports: Sequence[Port]) -> str:

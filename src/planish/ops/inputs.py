@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Value
 from planish.ir.forms import Boxed, Form, shapes_in
 from planish.ir.graph import Graph
-from planish.ir.signature import Port, own_name
+from planish.ir.signature import Port, is_named, own_name
 from planish.ops.builder import Builder, Tensor
 
 
@@ -24,7 +25,10 @@ def pin_shapes(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> tu
         name = own_name(given, ports)
         if name not in pinned:
             raise InputError(f"shapes names {name!r}, but the inputs are {list(pinned)}")
-        sizes = tuple(int(size) for size in shape)
+        try:
+            sizes = tuple(map(operator.index, shape))
+        except TypeError:
+            raise InputError(f"the shape of {name!r} must be integers, not {shape!r}") from None
         if min(sizes, default=0) < 0 or not pinned[name].admits(sizes):
             expected = list(pinned[name].shape or ())
             raise InputError(f"input {name!r} has shape {expected}, so it cannot be {list(sizes)}")
@@ -42,7 +46,7 @@ def declare_inputs(
         if isinstance(declared, int):
             return declared
         actual = None if example is None else example[port.name].shape[axis]
-        key = (declared, actual) if declared not in (None, "?") else (port.name, axis, actual)
+        key = (declared, actual) if is_named(declared) else (port.name, axis, actual)
         return symbols.setdefault(key, Symbol(f"s{len(symbols)}", False))
 
     tensors = {}

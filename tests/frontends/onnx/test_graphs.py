@@ -194,3 +194,10 @@ def test_graphs_nested_too_deep(depth):
     for form in (nested, nested.SerializeToString()):
         with pytest.raises(ModelError, match="nested more than 30 deep"):
             read(form)
+
+
+@pytest.mark.parametrize("shapes", [{"x": 3}, {"x": (None,)}, {"x": ("n",)}, {"x": (1.5,)}, [(3,)]])
+def test_shapes_that_are_not_integers_by_name_are_refused(shapes):
+    model = parse("g (float[n] x) => (float[n] y) { y = Neg(x) }")
+    with pytest.raises(planish.PlanishError, match=r"shapes? .*must be"):
+        planish.compile(model, shapes=shapes)

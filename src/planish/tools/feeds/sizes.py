@@ -13,7 +13,7 @@ from planish.ir.assumptions import NeedsExampleError
 from planish.ir.dims import Symbol
 from planish.ir.graph import Requirement
 from planish.ir.requirements import holds
-from planish.ir.signature import Port, Source
+from planish.ir.signature import Port, Source, is_named
 from planish.ops.inputs import pin_shapes
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
@@ -62,12 +62,15 @@ def candidate_shapes(
 def _keys(port: Port, asked: Mapping[str, Sequence[int]]) -> list[_Key | int]:
     """An input of unknown rank is taken for a matrix."""
     shape = [None] * len(asked.get(port.name, (0, 0))) if port.shape is None else port.shape
-    return [(port.name, axis) if size is None else size for axis, size in enumerate(shape)]
+    return [
+        size if isinstance(size, int) or is_named(size) else (port.name, axis)
+        for axis, size in enumerate(shape)
+    ]
 
 
 def _pinned(ports: Sequence[Port], asked: Mapping[str, Sequence[int]]) -> dict[_Key, int]:
     inputs = {port.name: port for port in ports}
-    dimensions = {size: None for p in ports for size in p.shape or () if isinstance(size, str)}
+    dimensions = {size: None for p in ports for size in p.shape or () if is_named(size)}
     pinned: dict[_Key, int] = {}
     for name, sizes in asked.items():
         if name in inputs:
