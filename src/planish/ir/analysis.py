@@ -40,8 +40,9 @@ def cost_of(x: Expr) -> int:
     return sum(map(own, walk(x, enter=lambda term: not isinstance(term, Load | dims.Symbolic))))
 
 
-def has_checks(x: Expr) -> bool:
-    return any(isinstance(term, Check) for term in walk(x, enter=lambda term: term.reads_memory))
+def has_checks(*terms: Any) -> bool:
+    found = walk(*terms, enter=lambda term: term.reads_memory)
+    return any(isinstance(term, Check) for term in found)
 
 
 def replace_loads(node: C, replacement: Callable[[Load], Expr | None]) -> C:

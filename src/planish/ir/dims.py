@@ -538,6 +538,9 @@ def stride_along(dim: Dim, index: Index) -> Dim | None:
     return None if varies else slope
 
 
+# Values
+
+
 def evaluate(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
     """Return the value of a size."""
     if isinstance(dim, int):

@@ -29,15 +29,7 @@ from planish.ir.expr import (
     Position,
     Select,
 )
-from planish.ir.graph import (
-    Compute,
-    Graph,
-    Map,
-    Scan,
-    Scatter,
-    Segment,
-    Sort,
-)
+from planish.ir.graph import Compute, Graph, Map, Scan, Scatter, Segment, Sort
 from planish.ir.interpreter import Interpreter
 from planish.ir.reductions import Attend, Dot, Reduce
 from planish.ir.scalar import Op

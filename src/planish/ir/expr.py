@@ -424,6 +424,11 @@ def maximum(a: Operand, b: Operand) -> Expr:
     return apply(Op.max, a, b)
 
 
+def clip(x: Operand, low: Operand, high: Operand) -> Expr:
+    """A NaN stays. If the bounds cross, `high` wins."""
+    return minimum(maximum(x, low), high)
+
+
 def is_nan(x: Expr) -> Expr:
     return ~equal(x, x)
 

@@ -12,6 +12,8 @@ from planish.ops.builder import Tensor
 from planish.ops.checks import float_dtype, same_shape
 from planish.ops.elementwise import pointwise
 
+SELU_ALPHA, SELU_GAMMA = 1.6732632423543772, 1.0507009873554805
+
 
 def activate(function: Callable[..., Expr], x: Tensor, **parameters: float) -> Tensor:
     """Apply one of this module's functions to a tensor of floats."""
@@ -46,7 +48,7 @@ def elu(x: Expr, alpha: float) -> Expr:
     return expr.select(x < 0, expr.apply(Op.expm1, x) * alpha, x)
 
 
-def selu(x: Expr, alpha: float, gamma: float) -> Expr:
+def selu(x: Expr, alpha: float = SELU_ALPHA, gamma: float = SELU_GAMMA) -> Expr:
     return elu(x, alpha) * gamma
 
 

@@ -93,7 +93,7 @@ def join(x: Tensor, axis: int, *, new_axis: bool) -> Tensor:
     """Concatenate the items, or stack them."""
     form, items = _sequence_form(x).opened(), _items(x)
     if items and len(form.shapes) == 1 and form.dtype is not DType.string:
-        return views.concat([views.unsqueeze(i, [axis]) if new_axis else i for i in items], axis)
+        return views.stack(items, axis) if new_axis else views.concat(items, axis)
 
     def joined(shape: Pattern) -> Pattern:
         along = axis_of(axis, len(shape) + new_axis)

@@ -10,7 +10,7 @@ from planish.ir import dims, expr, narrow
 from planish.ir.dims import Dim, Shape
 from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr, Fault, Operand
-from planish.ir.scalar import TRANSCENDENTALS, Op
+from planish.ir.scalar import COMPARISONS, TRANSCENDENTALS, Op
 from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import as_shape, common_dtype, float_dtype, only_element, simpler
 
@@ -127,7 +127,7 @@ def apply(op: Op, *operands: Tensor) -> Tensor:
     dtype = common_dtype(*operands)
     if dtype.kind not in _KINDS.get(op, (dtype.kind,)):
         raise ModelError(f"{op.strip('_')} does not take {dtype}")
-    result = DType.bool if op in (Op.eq, Op.lt, Op.le) else dtype
+    result = DType.bool if op in COMPARISONS else dtype
     return pointwise(lambda *x: expr.apply(op, *x), *operands, dtype=result)
 
 

@@ -132,7 +132,7 @@ def coupled_probabilities(
 
     def chance(score: Expr, slope: Expr, offset: Expr) -> Expr:
         p = activations.sigmoid(-(score * slope + offset))
-        return expr.minimum(expr.maximum(p, _TINY), 1 - _TINY)
+        return expr.clip(p, _TINY, 1 - _TINY)
 
     platt = (graph.constant(each, real) for each in (slopes, offsets))
     r = _against(pointwise(chance, scores, *platt), classes)
@@ -166,6 +166,6 @@ def coupled_probabilities(
         go_on = reduction.reduce(Op.max, unsettled, [0, 1])
         return control.Step([elementwise.where(unsettled, swept, p)], go_on=go_on)
 
-    return control.loop(graph, max(100, classes), [full(graph, shape, real, 1 / classes)], sweep)[
-        0
-    ][0]
+    even = full(graph, shape, real, 1 / classes)
+    [settled], _ = control.loop(graph, max(100, classes), [even], sweep)
+    return settled

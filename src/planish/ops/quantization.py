@@ -151,11 +151,9 @@ def fake_quantize(x: Tensor, low: Tensor, high: Tensor, first: int, last: int) -
 
     def element(a: Expr, least: Expr, most: Expr) -> Expr:
         step = (most - least) / (last - first)
-        zero = round_half_away(expr.minimum(expr.maximum(first - least / step, first), last))
+        zero = round_half_away(expr.clip(first - least / step, first, last))
         start, end = (first - zero) * step, (last - zero) * step
-        steps = (expr.minimum(expr.maximum(a, start), end) - start) * (
-            (last - first) / (most - least)
-        )
+        steps = (expr.clip(a, start, end) - start) * ((last - first) / (most - least))
         rounded = (expr.apply(Op.floor, steps + 0.5) + (first - zero)) * step
         return expr.select(expr.equal(least, 0) & expr.equal(most, 0), 0, rounded)
 

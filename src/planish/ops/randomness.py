@@ -11,7 +11,7 @@ from planish.ir import dims, expr, reductions
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Operand
-from planish.ir.forms import Form
+from planish.ir.forms import tensor_form
 from planish.ir.scalar import Op
 from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import as_shape, float_dtype, require_rank
@@ -33,7 +33,7 @@ def _mixed(state: Expr, count: Dim) -> Expr:
 def _key(graph: Builder, seed: float | None) -> Tensor:
     """With a seed, every call has the same keys: one for each trip of the loops around."""
     if seed is None:
-        return graph.call("fresh_key", [], Form(DType.uint64, ((),)))[0]
+        return graph.call("fresh_key", [], tensor_form(DType.uint64, ()))[0]
     key = expr.as_expr(int.from_bytes(struct.pack("<d", seed), "little"), DType.uint64)
     key = _mixed(key, 0)
     for trip in graph.trips:

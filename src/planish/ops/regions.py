@@ -180,6 +180,6 @@ def _spans(regions: Tensor, side: int, bins: int, size: Dim, scale: float) -> Te
         first, last = (rounded(regions[region, column] * scale) for column in (side, side + 2))
         at = expr.maximum(last - first + 1, 1) / bins * (bin_ + end)
         at = expr.select(expr.equal(end, 0), expr.apply(Op.floor, at), expr.apply(Op.ceil, at))
-        return expr.minimum(expr.maximum(expr.cast(first + at, _INDEX), 0), size)
+        return expr.clip(expr.cast(first + at, _INDEX), 0, size)
 
     return regions.graph.map((regions.shape[0], bins, 2), _INDEX, element)

@@ -177,7 +177,7 @@ def interpolate(
         if dtype.is_float:
             return a
         low, high = dtype.limits
-        return expr.cast(expr.minimum(expr.maximum(expr.apply(Op.rint, a), low), high), dtype)
+        return expr.cast(expr.clip(expr.apply(Op.rint, a), low, high), dtype)
 
     return pointwise(narrowed, x, dtype=dtype)
 

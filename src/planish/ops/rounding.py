@@ -21,7 +21,7 @@ _LARGEST = {
 def saturated(x: Expr, dtype: DType) -> Expr:
     """Cast a float that has been clamped to what a float8 holds."""
     if dtype in _LARGEST:
-        x = expr.minimum(expr.maximum(x, -_LARGEST[dtype]), _LARGEST[dtype])
+        x = expr.clip(x, -_LARGEST[dtype], _LARGEST[dtype])
     return expr.cast(x, dtype)
 
 
@@ -56,7 +56,7 @@ def _power_of_two(x: Expr, saturate: bool, rounding: str) -> Expr:
     bits = (expr.bitcast(magnitude, DType.int64) + carry) & ~fraction
     power = expr.select(expr.is_nan(x), magnitude, expr.bitcast(bits, DType.float64))
     if saturate:
-        power = expr.minimum(expr.maximum(power, least), largest)
+        power = expr.clip(power, least, largest)
     else:
         power = expr.select((magnitude < least) | (power > largest), float("nan"), power)
     return expr.cast(power, DType.float32)

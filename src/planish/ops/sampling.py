@@ -46,7 +46,7 @@ def grid_sample(
         if outside is Outside.reflection:
             at = _reflected(at, 0, size - 1) if align_corners else _reflected(at, 0.5, size)
         margin = int(outside is Outside.zeros)
-        return expr.minimum(expr.maximum(at, -margin), size - 1 + margin)
+        return expr.clip(at, -margin, size - 1 + margin)
 
     def element(item: Dim, channel: Dim, *position: Dim) -> Expr:
         point = []

@@ -6,31 +6,31 @@ from collections import Counter
 from dataclasses import replace
 from itertools import groupby
 
-from planish.ir import expr
+from planish.ir.analysis import has_checks
+from planish.ir.expr import Value
 from planish.ir.graph import Compute, Graph, Node, Segment
-from planish.ir.terms import walk
 
 
 def hoist_weights(graph: Graph) -> Graph:
     """Move the work on weights, in nested graphs too, to the front and mark it to run once."""
     hoisted: list[Compute] = []
 
-    def without_weights(inner: Graph, outer_weights: frozenset[expr.Value]) -> Graph:
+    def runs_once(node: Compute, weights: set[Value]) -> bool:
+        """A check in a nested graph stays: a branch that is never taken must not fail the model."""
+        if not weights.issuperset(node.inputs) or node.symbols:
+            return False
+        return node.output in graph.producers or not has_checks(*node.terms)
+
+    def without_weights(inner: Graph, outer_weights: frozenset[Value]) -> Graph:
         weights = set(outer_weights)
         nodes: list[Node] = []
         for node in inner.nodes:
-            is_fixed = isinstance(node, Compute) and weights.issuperset(node.inputs)
-            if isinstance(node, Compute) and is_fixed and not node.symbols and not _can_fail(node):
+            if isinstance(node, Compute) and runs_once(node, weights):
                 weights.add(node.output)
                 hoisted.append(node)
             else:
                 nodes.append(node.with_graphs(lambda g: without_weights(g, frozenset(weights))))
         return replace(inner, nodes=tuple(nodes))
-
-    def _can_fail(node: Compute) -> bool:
-        """A branch that is never taken must not fail the model."""
-        nested = node.output not in graph.producers
-        return nested and any(isinstance(term, expr.Check) for term in walk(*node.terms))
 
     rest = without_weights(graph, frozenset(graph.constants))
     used = {*rest.outputs, *(value for node in rest.nodes for value in node.inputs)}

@@ -1,4 +1,4 @@
-"""Walking through graphs that have others nested in them."""
+"""What tools ask of a graph: the nodes nested in it, and its share of a call's inputs."""
 
 from __future__ import annotations
 

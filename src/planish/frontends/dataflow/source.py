@@ -13,14 +13,13 @@ from planish.frontends.dataflow.model import Function, Model
 from planish.frontends.dataflow.registry import Registry
 from planish.frontends.files import Files
 from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_supported
-from planish.ir.assumptions import Assumptions, NeedsExampleError
-from planish.ir.graph import Graph
+from planish.frontends.source import FileSource
 from planish.ir.signature import Port
-from planish.ops.builder import Builder
-from planish.ops.inputs import declare_inputs, describe_outputs, pin_shapes
+from planish.ops.builder import Builder, Tensor
+from planish.ops.inputs import pin_shapes
 
 
-class DataflowSource:
+class DataflowSource(FileSource):
     def __init__(
         self, model: Model, registry: Registry, files: Files, shapes: Mapping[str, Sequence[int]]
     ) -> None:
@@ -31,23 +30,11 @@ class DataflowSource:
         self._registry, self._files = registry, files
         self.outputs = tuple(Port(name, None, None) for name in model.outputs)
 
-    def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Assumptions]:
-        model, builder = self._model, Builder(example)
-        self._files.check_unchanged()
-        ports = [*self.inputs, *(port for port in self.overridable if port.name in (example or ()))]
-        fed = declare_inputs(builder, ports, example)
+    def _results(self, builder: Builder, fed: Mapping[str, Tensor]) -> list[Tensor]:
+        model = self._model
         parameters = zip(self.inputs + self.overridable, model.main.parameters, strict=True)
         given = {label: fed[port.name] for port, label in parameters if port.name in fed}
-        try:
-            results = Scope(builder, self._registry, model.functions).build(model.main, given)
-        except ModelError:
-            if example is None and builder.has_guessed_branch:
-                raise NeedsExampleError from None  # Real inputs may take the other branch.
-            raise
-        graph = builder.finish(results)
-        if example is None:
-            self.outputs = describe_outputs(self.outputs, graph, ports)
-        return graph, builder.assumptions
+        return Scope(builder, self._registry, model.functions).build(model.main, given)
 
     def describe(self) -> tuple[str, Any]:
         self._files.check_unchanged()

@@ -11,14 +11,7 @@ from planish.errors import ModelError
 from planish.frontends.decoders import building, check_arguments
 from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_size
 from planish.frontends.onnx import registry, schemas
-from planish.frontends.onnx.model import (
-    Function,
-    Functions,
-    Graph,
-    Node,
-    Reference,
-    function_for,
-)
+from planish.frontends.onnx.model import Function, Functions, Graph, Node, Reference, function_for
 from planish.frontends.onnx.strings import decode_on_strings
 from planish.ir.dtypes import DType
 from planish.ir.forms import Boxed, form_of

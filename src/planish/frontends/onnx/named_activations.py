@@ -17,14 +17,14 @@ _tanh = partial(expr.apply, Op.tanh)
 _ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
     # The function, and the defaults of its parameters.
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1, 0)),
-    "clip": (lambda x, low, high: expr.minimum(expr.maximum(x, low), high), (-math.inf, math.inf)),
+    "clip": (expr.clip, (-math.inf, math.inf)),
     "elu": (activations.elu, (1,)),
     "hardsigmoid": (activations.hard_sigmoid, (0.2, 0.5)),
     "hardswish": (activations.hard_swish, ()),
     "leakyrelu": (activations.leaky_relu, (0.01,)),
     "relu": (activations.relu, ()),
     "scaledtanh": (lambda x, alpha, beta: _tanh(x * beta) * alpha, (1, 1)),
-    "selu": (activations.selu, (1.6732632423543772, 1.0507009873554805)),
+    "selu": (activations.selu, (activations.SELU_ALPHA, activations.SELU_GAMMA)),
     "sigmoid": (activations.sigmoid, ()),
     "softplus": (activations.softplus, ()),
     "softsign": (activations.softsign, ()),

@@ -11,13 +11,12 @@ from planish.frontends.onnx import operators, saved  # noqa: F401 - registers th
 from planish.frontends.onnx.importer import Scope, present
 from planish.frontends.onnx.model import Model, load
 from planish.frontends.onnx.support import check_support
-from planish.ir.assumptions import Assumptions, NeedsExampleError
-from planish.ir.graph import Graph
-from planish.ops.builder import Builder
-from planish.ops.inputs import declare_inputs, describe_outputs, pin_shapes
+from planish.frontends.source import FileSource
+from planish.ops.builder import Builder, Tensor
+from planish.ops.inputs import pin_shapes
 
 
-class OnnxSource:
+class OnnxSource(FileSource):
     def __init__(
         self, model: Any, shapes: Mapping[str, Sequence[int]], outputs: Sequence[str] | None
     ) -> None:
@@ -38,27 +37,14 @@ class OnnxSource:
             if port.name in graph.weights
         )
         self.outputs = tuple(graph.outputs)
-        self.about = self._model.about
+        self.about, self._files = self._model.about, self._model.files
 
-    def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Assumptions]:
+    def _results(self, builder: Builder, fed: Mapping[str, Tensor]) -> list[Tensor]:
         model = self._model
-        model.files.check_unchanged()
-        builder = Builder(example)
-        ports = [*self.inputs, *(port for port in self.overridable if port.name in (example or ()))]
-        inputs = declare_inputs(builder, ports, example)
-        try:
-            results = Scope(builder, model.functions, model.opsets).build(model.graph, inputs)
-        except ModelError:
-            if example is None and builder.has_guessed_branch:
-                raise NeedsExampleError from None  # Real inputs may take the other branch.
-            raise
-        graph = builder.finish(present(results))
-        if example is None:
-            self.outputs = describe_outputs(self.outputs, graph, ports)
-        return graph, builder.assumptions
+        return present(Scope(builder, model.functions, model.opsets).build(model.graph, fed))
 
     def describe(self) -> tuple[str, Any]:
-        self._model.files.check_unchanged()
+        self._files.check_unchanged()
         return "onnx", saved.store(self._model)
 
 

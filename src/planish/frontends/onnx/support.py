@@ -7,14 +7,7 @@ from collections.abc import Mapping
 from planish.errors import ModelError
 from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_supported
 from planish.frontends.onnx import registry, schemas
-from planish.frontends.onnx.model import (
-    Function,
-    Functions,
-    Graph,
-    Model,
-    Node,
-    function_for,
-)
+from planish.frontends.onnx.model import Function, Functions, Graph, Model, Node, function_for
 
 
 def check_support(model: Model) -> None:

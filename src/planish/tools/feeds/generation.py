@@ -14,9 +14,10 @@ import numpy as np
 
 from planish.errors import InputError, PlanishError
 from planish.ir import dims
+from planish.ir.analysis import has_checks
 from planish.ir.dtypes import Array, Container, DType
 from planish.ir.evaluator import Evaluator
-from planish.ir.expr import Apply, Check, Computed, Value, loads_in
+from planish.ir.expr import Apply, Computed, Value, loads_in
 from planish.ir.graph import Compute, Graph
 from planish.ir.reductions import anchor_of
 from planish.ir.requirements import check_requirements
@@ -112,7 +113,7 @@ def _check_indices(graph: Graph, feeds: Mapping[str, Any]) -> None:
             is_ready = all(value in cheap or value in evaluator.tensors for value in node.inputs)
             if is_ready and anchor_of(node.body) is None:
                 cheap[node.output] = node
-    checking = [v for v, n in cheap.items() if any(isinstance(t, Check) for t in walk(*n.terms))]
+    checking = [value for value, node in cheap.items() if has_checks(*node.terms)]
     for node in Graph((), tuple(cheap.values()), tuple(checking)).pruned().nodes:
         evaluator.execute(node)
 

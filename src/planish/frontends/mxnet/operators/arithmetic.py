@@ -96,7 +96,7 @@ def leaky_relu(
         "leaky": partial(activations.leaky_relu, alpha=slope),
         "rrelu": partial(activations.leaky_relu, alpha=(lower_bound + upper_bound) / 2),
         "elu": partial(activations.elu, alpha=slope),
-        "selu": partial(activations.selu, alpha=1.6732632423543772, gamma=1.0507009873554805),
+        "selu": activations.selu,
         "gelu": activations.gelu,
     }
     return activations.activate(choice("act_type", act_type, kinds), x)

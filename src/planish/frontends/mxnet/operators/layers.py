@@ -179,32 +179,25 @@ def pool(
         windows = _windows(x, kernel=kernel, stride=stride, pad=pad)
         windows = [replace(w, overhang=pooling_convention == "full") for w in windows]
     counts_padding = count_include_pad is None or bool(count_include_pad)
+    empty: float = 0
     if pool_type == "avg":
-        y, empty = (
-            pooling.average_pool(x, windows, count_padding=counts_padding),
-            0 if counts_padding else math.nan,
-        )
+        y = pooling.average_pool(x, windows, count_padding=counts_padding)
+        empty = 0 if counts_padding else math.nan
     elif pool_type == "lp":
-        y, empty = pooling.lp_pool(x, windows, p_value or 0), 0
+        y = pooling.lp_pool(x, windows, p_value or 0)
     else:
-        y, empty = (
-            pooling.pool(op, x, windows),
-            creation.finite_limits(x.dtype)[0] if op is Op.max else 0,
-        )
+        y = pooling.pool(op, x, windows)
+        empty = creation.finite_limits(x.dtype)[0] if op is Op.max else 0
     return views.move_axis(_with_last_window(y, x, windows, empty), 1, channels)
 
 
 def _with_last_window(y: Tensor, x: Tensor, windows: Sequence[Window], empty: float) -> Tensor:
     """The "full" convention keeps even a last window that starts past the data."""
-    missing = {
-        axis: (
-            0,
-            replace(w, after=w.after + w.stride - 1, overhang=False).count(x.graph, x.shape[axis])
-            - y.shape[axis],
-        )
-        for axis, w in enumerate(windows, 2)
-        if w.overhang and not dims.at_most(w.after + w.stride, w.size)
-    }
+    missing: dict[int, tuple[Dim, Dim]] = {}
+    for axis, w in enumerate(windows, 2):
+        if w.overhang and not dims.at_most(w.after + w.stride, w.size):
+            every = replace(w, after=w.after + w.stride - 1, overhang=False)
+            missing[axis] = 0, every.count(x.graph, x.shape[axis]) - y.shape[axis]
     return padding.pad(y, missing, fill=empty) if missing else y
 
 

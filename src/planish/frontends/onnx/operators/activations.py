@@ -40,7 +40,7 @@ def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @operator("Selu")
 def selu(
-    x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+    x: Tensor, *, alpha: float = activations.SELU_ALPHA, gamma: float = activations.SELU_GAMMA
 ) -> Tensor:
     return activate(activations.selu, x, alpha=alpha, gamma=gamma)
 

@@ -74,7 +74,7 @@ operator("Where")(elementwise.where)
 def clip_by_attributes(
     x: Tensor, *, min: float = -3.4028234663852886e38, max: float = 3.4028234663852886e38
 ) -> Tensor:
-    return pointwise(lambda a: expr.minimum(expr.maximum(a, min), max), x)
+    return pointwise(lambda a: expr.clip(a, min, max), x)
 
 
 @operator("Clip", since=11)

@@ -24,12 +24,12 @@ from planish.ops.indexing import gather
 from planish.ops.normalization import rms_norm
 from planish.ops.scatter import append
 from planish.ops.views import (
-    concat,
     reshape,
     sliced,
     split,
     split_evenly,
     squeeze,
+    stack,
     strided,
     unsqueeze,
 )
@@ -114,7 +114,7 @@ def _attend_projected(
     past_length = key.shape[2] - query.shape[2]
     results = [merge_heads(_attend(query, key, value, mask, bias, past_length, **plain).output)]
     if node.output_count > 1:
-        results.append(concat([unsqueeze(key, [0]), unsqueeze(value, [0])], 0))
+        results.append(stack([key, value], 0))
     return results
 
 

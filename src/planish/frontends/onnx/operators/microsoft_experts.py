@@ -59,7 +59,7 @@ def mixture(
     values = gated and experts.expert_linear(tokens, gated, gated_bias, chosen)
 
     def swiglu(gate: Expr, value: Expr) -> Expr:
-        value = expr.minimum(expr.maximum(value, -swiglu_limit), swiglu_limit) + activation_beta
+        value = expr.clip(value, -swiglu_limit, swiglu_limit) + activation_beta
         return activations.swish(expr.minimum(gate, swiglu_limit), activation_alpha) * value
 
     if activation_type == "swiglu":

@@ -95,7 +95,7 @@ def _layer(
 def _clipped(function: Activation, clip: float | None) -> Activation:
     if clip is None:
         return function
-    return lambda x: function(expr.minimum(expr.maximum(x, -clip), clip))
+    return lambda x: function(expr.clip(x, -clip, clip))
 
 
 @operator("RNN", since=7)

@@ -44,7 +44,7 @@ def rounding(op: Op, x: Tensor) -> Tensor:
         "Softplus": activations.softplus,
         "Softsign": activations.softsign,
         "Elu": partial(activations.elu, alpha=1),
-        "Selu": partial(activations.selu, alpha=1.6732632423543772, gamma=1.0507009873554805),
+        "Selu": activations.selu,
     }
 )
 def of_floats(function: Callable[[Expr], Expr], x: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def equal(negated: bool, a: Tensor, b: Tensor, *, incompatible_shape_error: bool
 @family({"LeftShift": Op.shl, "RightShift": Op.shr})
 def shift(op: Op, x: Tensor, count: Tensor) -> Tensor:
     most = x.dtype.bits - 1
-    return apply(op, x, pointwise(lambda n: expr.minimum(expr.maximum(n, 0), most), count))
+    return apply(op, x, pointwise(lambda n: expr.clip(n, 0, most), count))
 
 
 @operator("Div", "RealDiv")

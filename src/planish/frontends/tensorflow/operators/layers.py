@@ -133,12 +133,9 @@ def depthwise_conv(
 ) -> Tensor:
     require_rank(weight, 4, 4)
     *taps, channels, multiplier = weight.shape
-    given = x.shape[Layout.named(data_format).channels]
-    same_size(x.graph, given, channels, "the channels of input and weights")
-    layout, weight = (
-        Layout.named(data_format),
-        views.reshape(weight, [*taps, 1, channels * multiplier]),
-    )
+    layout = Layout.named(data_format)
+    same_size(x.graph, x.shape[layout.channels], channels, "the channels of input and weights")
+    weight = views.reshape(weight, [*taps, 1, channels * multiplier])
     x = layout.enter(x)
     windows = layout.windows(x.shape[2:], taps, **sliding)
     return layout.leave(linear.conv(x, _filters_first(weight), windows, x.graph.static(channels)))

@@ -1,0 +1,44 @@
+"""What the sources of ONNX's, TensorFlow's and MXNet's models share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from planish.errors import ModelError
+from planish.frontends.files import Files
+from planish.ir.assumptions import Assumptions, NeedsExampleError
+from planish.ir.graph import Graph
+from planish.ir.signature import Port
+from planish.ops.builder import Builder, Tensor
+from planish.ops.inputs import declare_inputs, describe_outputs
+
+
+class FileSource(ABC):
+    """A source whose weights may still lie in `_files`."""
+
+    inputs: tuple[Port, ...]
+    overridable: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    _files: Files
+
+    def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Assumptions]:
+        self._files.check_unchanged()
+        builder = Builder(example)
+        ports = [*self.inputs, *(port for port in self.overridable if port.name in (example or ()))]
+        fed = declare_inputs(builder, ports, example)
+        try:
+            results = self._results(builder, fed)
+        except ModelError:
+            if example is None and builder.has_guessed_branch:
+                raise NeedsExampleError from None  # Real inputs may take the other branch.
+            raise
+        graph = builder.finish(results)
+        if example is None:
+            self.outputs = describe_outputs(self.outputs, graph, ports)
+        return graph, builder.assumptions
+
+    @abstractmethod
+    def _results(self, builder: Builder, fed: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        """Build the model's nodes on these inputs, which are by the names of their ports."""
