@@ -1,5 +1,7 @@
 """The same kernels for other instruction sets: run here where they can be, else emulated."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import quantised, quantized_weights
@@ -13,7 +15,7 @@ from planish.backends.cpu.target import Target, host_target, named_target
 from planish.errors import DeviceError, ExecutionError, InputError
 from planish.ir import expr
 from planish.ir.dtypes import DType
-from planish.ops import elementwise, indexing
+from planish.ops import elementwise, indexing, views
 
 LEVELS = ["x86-64", "sandybridge", "x86-64-v3", "x86-64-v4"]
 INTEGER_LEVELS = ["x86-64-v2", "alderlake", "cascadelake", "neoverse-n1"]
@@ -102,6 +104,11 @@ def test_a_partial_vector_of_short_rows_is_not_read_whole(device, width):
         return x.graph.map(x.shape, x.dtype, lambda row, at: x[row, at] + expr.as_expr(at, x.dtype))
 
     Built(layer, x=[33, width]).check(device=device)
+
+
+def test_tiny_matrices_in_two_lanes():
+    source = Built(lambda x: views.transpose(x, [0, 2, 1]), x=("float64", ["n", 4, 3]))
+    source.check({"n": 5}, device=CpuDevice(1, replace(host_target(), vector_bytes=16)))
 
 
 def test_bad_index_is_reported(device):

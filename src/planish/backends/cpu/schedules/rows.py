@@ -51,7 +51,7 @@ def _is_woven(kernel: Kernel, lanes: int) -> bool:
     along, last = kernel.indices[-2:]
     strides = [dims.stride_along(kernel.target.index[0], index) for index in (along, last)]
     is_short = last.extent in range(2, _SHORTEST_VECTOR + 1) and strides == [last.extent, 1]
-    return is_short and dims.estimate(along.extent) >= lanes
+    return is_short and dims.estimate(along.extent) >= max(lanes, _SHORTEST_VECTOR)
 
 
 class _Nest:
