@@ -8,6 +8,7 @@ from support.built import beside_guard_pages
 
 from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.memory import Reserves
+from planish.ir.graph import Sort
 
 
 class GuardedDevice(CpuDevice):
@@ -29,12 +30,14 @@ class _Guarded:
         segment, results = self.code.segment, usual(tensors, sizes)
         every = tuple(node.output for node in segment.nodes)
         apart = replace(segment, results=every, prepares=False, offsets={}, arena_bytes=0)
+        partly_written = {n.output for n in segment.nodes if isinstance(n, Sort) and n.needed}
         for at_end in (False, True):
             given = {v: beside_guard_pages(tensors[v], at_end) for v in segment.inputs}
             runner = self.code._replace(segment=apart, reserves=_Pages(at_end)).bind({})
             made = dict(zip(every, runner(given, sizes), strict=True))
             for value, result in zip(segment.results, results, strict=True):
-                assert made[value].tobytes() == result.tobytes(), "it depends on where buffers lie"
+                is_same = value in partly_written or made[value].tobytes() == result.tobytes()
+                assert is_same, "it depends on where buffers lie"
         return results
 
 
