@@ -1,20 +1,110 @@
+"""The manual is true: its examples run, its names exist, and its links lead somewhere."""
+
+import ast
+import inspect
+import os
 import re
+import subprocess
+import sys
+import tomllib
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 from onnx import numpy_helper
 from support.onnx_text import parse, read
+from support.pages import blocks, commands, prose, runnable
 
+import planish
 from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.target import named_target
+from planish.ir.precision import Precision
 from planish.ir.printer import format_graph
 from planish.passes.pipeline import stages
+from planish.tools import cli
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ARCHITECTURE = ROOT / "docs/architecture.md"
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.stem)
+
+
+@each([page for page in PAGES if any(map(runnable, blocks(page)))])
+def test_examples_run(page, tmp_path):
+    """In a process of their own, for some register operators or patch other libraries."""
+    path = os.pathsep.join([str(ROOT / "tests"), str(Path(planish.__file__).parents[1])])
+    done = subprocess.run(
+        [sys.executable, "-m", "support.pages", page],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": path, "ORT_DISABLE_TELEMETRY": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@each(PAGES)
+def test_calls_fit_their_signatures(page):
+    for block in blocks(page):
+        assert block.language or not block.code.startswith("planish "), "mark it as sh"
+        for node in ast.walk(ast.parse(block.code if block.language == "python" else "")):
+            if isinstance(node, ast.Call) and re.fullmatch(r"planish\.\w+", ast.unparse(node.func)):
+                signature = inspect.signature(getattr(planish, node.func.attr))
+                signature.bind(*node.args, **{word.arg: word for word in node.keywords})
+    used = re.findall(r"(?<![\w.])(?<!from )planish\.([a-zA-Z]\w*)", page.read_text())
+    assert set(used) <= set(planish.__all__)
+
+
+@each(PAGES)
+def test_commands_and_their_flags_exist(page):
+    shell = [words for x in blocks(page) if x.language == "sh" for words in commands(x)]
+    for words in shell:
+        if words[0] == "planish":
+            cli._parser(words[1:]).parse_args(words[1:])
+    for words in shell + [span.split() for span in spans(page)]:
+        flags = [word for word in words if word.startswith("--")]
+        if words[0] == "planish" and words[1:]:
+            assert set(flags) <= flags_of(words[1]), words
+        elif words[0] == "python" and words[1].endswith(".py"):
+            script = (ROOT / words[1]).read_text()
+            assert all(f'"{flag}"' in script for flag in flags), words
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    for named in re.findall(r'"\.\[([\w,]+)]"', page.read_text()):
+        assert set(named.split(",")) <= set(extras)
+
+
+@each(PAGES)
+def test_links_and_source_files_exist(page):
+    text = re.sub(r"`[^`]+`", "", prose(page))
+    for path, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+    for name in filter(re.compile(r"[\w./]+\.py").fullmatch, spans(page)):
+        assert any(path.match(name) for path in source_files()), name
+
+
+def test_the_readme_leads_to_every_page_and_example():
+    readme = PAGES[0].read_text()
+    for path in [*PAGES[1:], *ROOT.glob("examples/*.py")]:
+        assert f"({path.relative_to(ROOT)})" in readme
+
+
+def test_the_architecture_page_has_every_folder():
+    listing = blocks(ARCHITECTURE)[0].code
+    package = ROOT / "src/planish"
+    found = [*package.glob("*/__init__.py"), *package.glob("*/*/__init__.py")]
+    assert set(re.findall(r"(?<= )(\w+)/", listing)) == {path.parent.name for path in found}
 
 
 def test_the_architecture_page_shows_what_the_passes_make():
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = ARCHITECTURE.read_text()
     model = parse(re.search(r"^classifier .*?^}", page, re.M | re.S)[0])
     for name, shape in {"w": (64, 48), "b": (48,)}.items():
         model.graph.initializer.append(numpy_helper.from_array(np.ones(shape, np.float32), name))
@@ -25,8 +115,36 @@ def test_the_architecture_page_shows_what_the_passes_make():
     assert len(shown) == 3
     for stage, text in shown:
         assert text in format_graph(graphs[stage])
+    every = stages(
+        graph, device.before_fusion, device.after_fusion, Precision.named("float16", False)
+    )
+    table = page.partition("## The passes")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)`", table, re.M) == [name for name, _ in every]
 
 
 def test_ci_runs_the_test_command_of_the_readme():
     command = re.search(r"^pip install .*pytest.*$", (ROOT / "README.md").read_text(), re.M)[0]
     assert command in (ROOT / ".ci/run").read_text().splitlines()
+
+
+def spans(page):
+    """Return what stands between backquotes."""
+    return re.findall(r"`([^`]+)`", prose(page))
+
+
+def anchors(page):
+    """Return those that GitHub makes of the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@cache
+def flags_of(command):
+    subparser = cli._parser([command])._subparsers._group_actions[0].choices[command]
+    return set(subparser._option_string_actions)
+
+
+@cache
+def source_files():
+    folders = ("src", "tests", "benchmarks", "examples", "scripts", ".github")
+    return [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
