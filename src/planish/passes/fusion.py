@@ -179,7 +179,11 @@ class _Fuser:
 
     def _is_worth_recomputing(self, node: Map, uses: list[_Use]) -> bool:
         """It is if it is cheap, and reads no more than the value itself would be read."""
-        if node.output in self.after_anchor or len(_full_inputs(node)) > 1 or has_checks(node.body):
+        full = _full_inputs(node)
+        if node.output in self.after_anchor or len(full) > 1 or has_checks(node.body):
+            return False
+        is_shared = len({use.kernel for use in uses}) > 1
+        if is_shared and any(x.dtype.bits > node.output.dtype.bits >= 8 for x in full):
             return False
         if len(uses) > _MOST_RECOMPUTATIONS or not all(
             u.is_once or u.place is _Place.staged for u in uses
