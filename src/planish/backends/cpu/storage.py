@@ -8,7 +8,7 @@ from planish.backends.staging import Stager
 from planish.ir import dims, expr
 from planish.ir.analysis import pinned_values, replace_loads, weight_values
 from planish.ir.dims import Dim, Index
-from planish.ir.dtypes import DType
+from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.expr import TRUE, Expr, Load, Value, loads_in
 from planish.ir.graph import Compute, Graph, Map, Node
 from planish.ir.reductions import Attend, anchor_of
@@ -19,7 +19,7 @@ _FEWEST_REUSES = 16
 
 
 def widen_activations(graph: Graph) -> Graph:
-    """Keep 16-bit activations in float32, which is what the CPU computes in."""
+    """Keep narrow float activations in float32, which is what the CPU computes in."""
     kept = pinned_values(graph) | weight_values(graph)
     wide: dict[Value, Value] = {}
 
@@ -32,9 +32,13 @@ def widen_activations(graph: Graph) -> Graph:
             if not wide.keys().isdisjoint(node.inputs):
                 node = replace_loads(node, widened)
             output = node.output
-            if output.dtype in (DType.float16, DType.bfloat16) and output not in kept:
+            is_float8 = isinstance(node, Map) and output.dtype in FLOAT8
+            if (
+                is_float8 or output.dtype in (DType.float16, DType.bfloat16)
+            ) and output not in kept:
                 wide[output] = replace(output, dtype=DType.float32)
-                node = replace(node, output=wide[output])
+                body = expr.cast(node.body, output.dtype) if is_float8 else node.body
+                node = replace(node, output=wide[output], body=body)
         nodes.append(node)
     return graph.with_nodes(nodes)
 
