@@ -29,14 +29,17 @@ class Tiling:
     runs: int
     """At a time."""
     warps: int
+    fenced: bool = False
+    """Whether a barrier keeps the loads at the start of a step, which takes more registers."""
 
 
 _TILINGS = (
     Tiling(32, 32, warps=4),
-    Tiling(32, 64, warps=8),
+    Tiling(16, 64, warps=8, fenced=True),
     Tiling(16, 64, warps=8),
     Tiling(16, 128, warps=16),
     Tiling(32, 16, warps=4),
+    Tiling(32, 64, warps=16, fenced=True),
 )
 """The first three are for ever fewer columns."""
 _MOST_ROWS = 16
@@ -91,6 +94,8 @@ def routine(product: Product, tiling: Tiling) -> Routine:
         onward = writer.let("{} + {}", inner.dim(run), lanes)
         later = emitter.given(run, onward, writer.let("{} < {}", onward, run.extent))
         coming = [*map(later.load, loads)]
+        if tiling.fenced:
+            step.block.do("tl.debug_barrier()")
         for x, tile in zip(loads, held, strict=True):
             inner = inner.given(x, emitter.convert(tile.inside(step.block), x.value.dtype, x.dtype))
         for total, weights in zip(totals, rights, strict=True):
