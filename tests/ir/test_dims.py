@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from planish.ir import dims
+from planish.ir import dims, row_major
 from planish.ir.dims import Index, Symbol
 from planish.ir.terms import substitute
 
@@ -50,12 +50,12 @@ def test_simplification_and_proofs_agree_with_plain_arithmetic(seed):
 @pytest.mark.parametrize("shape", list(itertools.permutations([A, A + B, 12])))
 def test_a_reshape_and_its_inverse_cancel(shape):
     index = dims.axes(shape)
-    assert dims.unflatten(dims.flatten(index, shape), shape) == index
+    assert row_major.unflatten(row_major.flatten(index, shape), shape) == index
 
 
 def test_splitting_a_position_and_joining_it_cancels():
     [position] = dims.axes([A * B * 5])
-    assert dims.flatten(dims.unflatten(position, [A, B, 5]), [A, B, 5]) is position
+    assert row_major.flatten(row_major.unflatten(position, [A, B, 5]), [A, B, 5]) is position
 
 
 def test_a_vector_inside_one_head_is_contiguous():

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, Literal
 
-from planish.ir import dims, expr, narrow
+from planish.ir import dims, expr, narrow, row_major
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Cast, Expr, Load, Position, Value
@@ -86,7 +86,7 @@ def _lower(node: Compute, draft: Kernel) -> Launch:
     def flat(load: Load, visit: Visit) -> Load:
         value = load.value
         buffer = buffers.setdefault(value, _buffer(len(buffers), narrow.storage(value.dtype)))
-        offset = dims.flatten([*map(visit, load.index)], value.shape)
+        offset = row_major.flatten([*map(visit, load.index)], value.shape)
         return Load(buffer, (offset,), visit(load.mask))
 
     def rule(term: Term, visit: Visit) -> Any:
@@ -179,7 +179,7 @@ def _with_merged_reductions(body: Expr) -> Expr:
 
 def stride_in(x: Expr, indices: Sequence[Index]) -> Callable[[Index], float]:
     """Return about how far each index steps through the main tensor that `x` reads."""
-    offsets = [dims.flatten(load.index, load.value.shape) for load in expr.loads_in(x)]
+    offsets = [row_major.flatten(load.index, load.value.shape) for load in expr.loads_in(x)]
     widest = max(offsets, key=lambda at: len(variables_of(at) & set(indices)), default=0)
 
     def stride(index: Index) -> float:

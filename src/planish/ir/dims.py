@@ -219,11 +219,6 @@ def extent_of(indices: Iterable[Index]) -> Dim:
     return product(index.extent for index in indices)
 
 
-def spread(position: Dim, indices: Sequence[Index]) -> dict[Index, Dim]:
-    """Return what each index is when one row-major `position` counts through them all."""
-    return dict(zip(indices, unflatten(position, [i.extent for i in indices]), strict=True))
-
-
 def terms_of(dim: Dim) -> Sequence[tuple[Monomial, int]]:
     if isinstance(dim, int):
         return (((), dim),) if dim else ()
@@ -409,6 +404,32 @@ def mod(a: Dim, b: Dim) -> Dim:
     return Mod(rest, b)
 
 
+@_remember
+def recombine(dim: Dim) -> Dim:
+    """Turn (x // n)*n + x % n back into x."""
+
+    def divisions(dim: Dim) -> int:
+        return sum(isinstance(atom, FloorDiv | Mod) for atom in atoms_of(dim))
+
+    for atom in atoms_of(dim):
+        if isinstance(atom, Mod):
+            slope, rest = divide(dim, atom)
+            joined = rest + slope * (atom.left - floordiv(atom.left, atom.right) * atom.right)
+            if divisions(joined) < divisions(dim):
+                return recombine(joined)
+    return dim
+
+
+@_remember
+def stride_along(dim: Dim, index: Index) -> Dim | None:
+    """Return how much `dim` grows with each step of `index`, or None if that varies."""
+    if isinstance(dim, int) or index not in dim.variables:
+        return 0
+    slope, rest = divide(dim, index)
+    varies = any(isinstance(part, Term) and index in part.variables for part in (slope, rest))
+    return None if varies else slope
+
+
 # Proofs. False means "not proved", never "proved false".
 
 
@@ -481,61 +502,6 @@ def _has_counterexample(dim: Symbolic) -> bool:
         evaluate(dim, dict(zip(symbols, itertools.cycle(sizes)))) < 0
         for sizes in ((0,), (1,), (97,), (3, 250, 41), (250, 0, 7, 1))
     )
-
-
-# Shapes and positions
-
-
-def strides(shape: Sequence[Dim]) -> Shape:
-    return _strides(tuple(shape))
-
-
-@_remember
-def _strides(shape: Shape) -> Shape:
-    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
-    """Return the row-major position of an element."""
-    return _flatten(tuple(index), tuple(shape))
-
-
-@_remember
-def _flatten(index: Shape, shape: Shape) -> Dim:
-    pairs = zip(index, _strides(shape), strict=True)
-    return recombine(total([i * stride for i, stride in pairs]))
-
-
-def unflatten(position: Dim, shape: Sequence[Dim]) -> Shape:
-    """Return the index of the element at a row-major position."""
-    index = [floordiv(position, stride) for stride in strides(shape)]
-    return tuple(mod(i, shape[axis]) if axis else i for axis, i in enumerate(index))
-
-
-@_remember
-def recombine(dim: Dim) -> Dim:
-    """Turn (x // n)*n + x % n back into x."""
-
-    def divisions(dim: Dim) -> int:
-        return sum(isinstance(atom, FloorDiv | Mod) for atom in atoms_of(dim))
-
-    for atom in atoms_of(dim):
-        if isinstance(atom, Mod):
-            slope, rest = divide(dim, atom)
-            joined = rest + slope * (atom.left - floordiv(atom.left, atom.right) * atom.right)
-            if divisions(joined) < divisions(dim):
-                return recombine(joined)
-    return dim
-
-
-@_remember
-def stride_along(dim: Dim, index: Index) -> Dim | None:
-    """Return how much `dim` grows with each step of `index`, or None if that varies."""
-    if isinstance(dim, int) or index not in dim.variables:
-        return 0
-    slope, rest = divide(dim, index)
-    varies = any(isinstance(part, Term) and index in part.variables for part in (slope, rest))
-    return None if varies else slope
 
 
 # Values

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from planish.errors import ExecutionError
-from planish.ir import dims, scalar
+from planish.ir import dims, row_major, scalar
 from planish.ir.dims import Index, Symbol
 from planish.ir.dtypes import Array, DType
 from planish.ir.expr import (
@@ -79,7 +79,7 @@ class Evaluator(Interpreter):
     def _scatter(self, node: Scatter, result: Array, elements: _Elements) -> Array:
         if any(elements.extent(index) == 0 for index in node.over):
             return result
-        offset = dims.flatten(node.target, node.output.shape)
+        offset = row_major.flatten(node.target, node.output.shape)
         mask, offsets, updates = (
             elements.dense(term, node.over).ravel() for term in (node.mask, offset, node.update)
         )

@@ -1,4 +1,7 @@
-"""The operands of an integer `Dot`: 8-bit codes, each less its zero point."""
+"""The operands of an integer `Dot`: 8-bit codes, each less its zero point.
+
+Both operands are codes here. `quantized.py` is about codes that multiply floats.
+"""
 
 from __future__ import annotations
 

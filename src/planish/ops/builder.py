@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from planish.errors import ModelError
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.assumptions import Assumptions, NeedsExampleError
 from planish.ir.control import HostCall
 from planish.ir.dims import Dim, Shape, Symbol
@@ -184,7 +184,7 @@ class Builder:
 
         def known_element(term: Term, visit: Visit) -> Any:
             if isinstance(term, Load) and (elements := self.known.get(term.value)):
-                at = dims.flatten([visit(i) for i in term.index], term.value.shape)
+                at = row_major.flatten([visit(i) for i in term.index], term.value.shape)
                 if isinstance(at, int) or len(set(elements)) == 1:
                     element = elements[at % len(elements) if isinstance(at, int) else 0]
                     return expr.select(visit(term.mask), element, 0)
@@ -312,7 +312,7 @@ class Builder:
         node = ReadSizes(source.value, tuple(symbols))
         self._readers |= dict.fromkeys(symbols, node)
         self.emit(node)
-        flat = (dims.unflatten(position, tensor.shape) for position in range(count))
+        flat = (row_major.unflatten(position, tensor.shape) for position in range(count))
         traced = (as_size(self._traced(tensor[index])) for index in flat)
         return [new if old is None else old for old, new in zip(traced, symbols, strict=True)]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from planish.errors import ModelError
-from planish.ir import dims, expr
+from planish.ir import expr, row_major
 from planish.ir.dims import Dim, Shape
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Fault
@@ -77,7 +77,7 @@ def _evenly_spaced(indices: Tensor, size: Dim, from_end: bool) -> Callable[[Shap
         return None
     for i, at in ((known[0], first), (known[-1], positions[-1])):
         graph.require(expr.in_range([at], [size]), "index {} is out of range for size {}", i, size)
-    return lambda index: first + step * dims.flatten(index, indices.shape)
+    return lambda index: first + step * row_major.flatten(index, indices.shape)
 
 
 def gather_batched(x: Tensor, indices: Tensor, axis: int, batch_rank: int) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from planish.ir import dims, expr, reductions, scalar
+from planish.ir import dims, expr, reductions, row_major, scalar
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
@@ -98,13 +98,13 @@ def max_pool_indices(
             source = [*map(Window.source, windows, index[2:], tap)]
             matches = same_value(under_windows(x, windows, index, tap), largest[index])
             found = expr.in_range(source, spatial) & matches
-            return expr.select(found, dims.flatten(source, spatial), area)
+            return expr.select(found, row_major.flatten(source, spatial), area)
 
         return reductions.reduce(Op.min, [window.size for window in windows], candidate)
 
     def transposed(position: Expr) -> Dim:
-        index = dims.unflatten(expr.computed(position, area + 1), spatial)
-        return dims.flatten(index[::-1], spatial[::-1])
+        index = row_major.unflatten(expr.computed(position, area + 1), spatial)
+        return row_major.flatten(index[::-1], spatial[::-1])
 
     positions = x.graph.map(largest.shape, DType.int64, first_match)
     return pointwise(transposed, positions) if column_major else positions

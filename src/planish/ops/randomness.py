@@ -7,7 +7,7 @@ import struct
 from collections.abc import Sequence
 
 from planish.errors import ModelError
-from planish.ir import dims, expr, reductions
+from planish.ir import expr, reductions, row_major
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Operand
@@ -49,7 +49,7 @@ def _shares(graph: Builder, shape: Sequence[Dim], dtype: DType, seed: float | No
     digits, whole = (53, DType.int64) if dtype is DType.float64 else (24, DType.int32)
 
     def element(*index: Dim) -> Expr:
-        bits = _mixed(key[()], dims.flatten(index, shape)) >> (64 - digits)
+        bits = _mixed(key[()], row_major.flatten(index, shape)) >> (64 - digits)
         return expr.cast(expr.cast(bits, whole), dtype.compute) * 2.0**-digits
 
     return graph.map(shape, dtype.compute, element)

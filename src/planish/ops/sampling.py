@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable, Sequence
 
 from planish.errors import ModelError
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
@@ -144,7 +144,7 @@ def deform_conv(
 
     def sample(item: Dim, channel: Dim, tap: Dim, *position: Dim) -> Expr:
         slot = dims.floordiv(channel, members) * taps + tap
-        sources = map(Window.source, windows, position, dims.unflatten(tap, sizes))
+        sources = map(Window.source, windows, position, row_major.unflatten(tap, sizes))
         point = [offsets[item, slot * rank + a, *position] + at for a, at in enumerate(sources)]
         pixel = _blend(x, (item, channel), point)
         return pixel if mask is None else pixel * mask[item, slot, *position]

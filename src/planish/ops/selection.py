@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from planish.ir import dims, expr, reductions
+from planish.ir import expr, reductions, row_major
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
@@ -42,7 +42,7 @@ def nonzero(x: Tensor) -> Tensor:
     positions = true_positions(x)
 
     def element(axis: Dim, k: Dim) -> Expr:
-        return pick(dims.unflatten(expr.computed(positions[k], x.size), x.shape), axis)
+        return pick(row_major.unflatten(expr.computed(positions[k], x.size), x.shape), axis)
 
     return x.graph.map((x.rank, positions.size), DType.int64, element)
 
@@ -60,7 +60,7 @@ def spread_into(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     running = cumulative(Op.add, cast(reshape(mask, [mask.size]), DType.int64), 0)
 
     def element(*index: Dim) -> Expr:
-        taken = checked_load(source, [running[dims.flatten(index, shape)] - 1])
+        taken = checked_load(source, [running[row_major.flatten(index, shape)] - 1])
         return expr.branch(mask[index], taken, x[index])
 
     return x.graph.map(shape, common_dtype(x, source), element)

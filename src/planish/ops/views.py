@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from planish.errors import ModelError
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Shape
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
@@ -48,7 +48,7 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
     def element(*index: Dim) -> Expr:
         parts = (
-            dims.unflatten(dims.flatten(index[outer], new[outer]), x.shape[inner])
+            row_major.unflatten(row_major.flatten(index[outer], new[outer]), x.shape[inner])
             for inner, outer in groups
         )
         return x[[i for part in parts for i in part]]

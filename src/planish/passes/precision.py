@@ -29,8 +29,8 @@ from planish.ir.reductions import Attend, Dot, anchor_of, reduce
 from planish.ir.scalar import Op
 from planish.ir.terms import rewrite, variables_of
 from planish.passes.exactness import counted_values, delicate_values
+from planish.passes.fit import RANGES, Fit
 from planish.passes.matching import Matcher
-from planish.passes.ranges import RANGES, Fit
 
 _LEAST_SCALE = 1e-2
 _RAISED_PEAK = 2.0**14

@@ -14,7 +14,7 @@ from planish.backends.cpu.scope import Frame, Scope
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import Work
 from planish.backends.kernel import Kernel
-from planish.ir import dims
+from planish.ir import dims, row_major
 from planish.ir.dims import Dim, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import Value
@@ -78,5 +78,5 @@ def kernel_frame(
 def fixed_places(
     scope: Scope, position: Dim, indices: Sequence[dims.Index]
 ) -> dict[dims.Index, Dim]:
-    """Like `dims.spread`, but each index is computed now and stays plain in what uses it."""
-    return {i: scope.fixed(at, i.extent) for i, at in dims.spread(position, indices).items()}
+    """Like `row_major.spread`, but each index is computed now and stays plain in what uses it."""
+    return {i: scope.fixed(at, i.extent) for i, at in row_major.spread(position, indices).items()}

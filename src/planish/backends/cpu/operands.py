@@ -12,7 +12,7 @@ from planish.backends.cpu.target import Target
 from planish.backends.cpu.tiles import Tile
 from planish.backends.kernel import by_falling_stride
 from planish.backends.staging import Stager
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import TRUE, Apply, Expr, Load
 from planish.ir.scalar import Op
@@ -32,10 +32,10 @@ class Operands:
         panel, slot = dims.fresh_indices([dims.ceildiv(count, width), width])
         column = panel * width + slot
         element = expr.branch(
-            expr.less(column, count), substitute(right, dims.spread(column, columns)), 0
+            expr.less(column, count), substitute(right, row_major.spread(column, columns)), 0
         )
         packed = self.stager.store([*batch, panel, *outer, slot, *inner], element, tile.packed)
-        column = dims.flatten(columns, [index.extent for index in columns])
+        column = row_major.flatten(columns, [index.extent for index in columns])
         return expr.load(packed, [*batch, column // width, *outer, column % width, *inner])
 
     def readable(
@@ -101,7 +101,7 @@ def _filled(x: Expr, fill: Expr | None) -> Expr:
 
 
 def _suits(load: Load, over: Sequence[Index], shortest: int = _SHORTEST_RUN) -> bool:
-    offset = dims.flatten(load.index, load.value.shape)
+    offset = row_major.flatten(load.index, load.value.shape)
     run: Dim = 1
     for index in reversed(over):
         if dims.stride_along(offset, index) != run or index in load.mask.variables:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from planish.backends.cpu import arithmetic
 from planish.backends.cpu.llvm import Block, Reg, Type, Variable, constant
 from planish.backends.cpu.scope import Scope
-from planish.ir import dims, scalar
+from planish.ir import dims, row_major, scalar
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Apply, Expr
@@ -36,7 +36,8 @@ def reduce_together(outer: Scope, terms: Sequence[Reduce]) -> list[Reg]:
     totals = [outer.block.variable(start) for _ in terms]
     with outer.loop(dims.extent_of(rest)) as (scope, step):
         places = {
-            index: scope.fixed(at, index.extent) for index, at in dims.spread(step, rest).items()
+            index: scope.fixed(at, index.extent)
+            for index, at in row_major.spread(step, rest).items()
         }
         for term, total in zip(terms, totals, strict=True):
             so_far = total.get(scope.block)
@@ -76,7 +77,7 @@ class _Accumulator:
         if self.across and len(over) == 1:
             self._along_lanes(scope, over[0], body)
         elif not self.across and len(extents) == len(over) and math.prod(extents) <= _MOST_UNROLLED:
-            places = (dims.spread(step, over) for step in range(math.prod(extents)))
+            places = (row_major.spread(step, over) for step in range(math.prod(extents)))
             self._add(scope, [substitute(body, at) for at in places])
         else:
             with scope.loop(over[0].extent) as (inner, at):

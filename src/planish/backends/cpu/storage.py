@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from planish.backends.staging import Stager
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.analysis import pinned_values, replace_loads, weight_values
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import FLOAT8, DType
@@ -64,7 +64,7 @@ def lay_along_vectors(graph: Graph) -> Graph:
             if not isinstance(position, Index) or loads_in(*load.children) or load.mask is not TRUE:
                 return None
             offset = substitute(
-                dims.flatten(load.index, load.value.shape), dims.spread(position, last)
+                row_major.flatten(load.index, load.value.shape), row_major.spread(position, last)
             )
             if dims.stride_along(dims.recombine(offset), position) in (0, 1):
                 return None

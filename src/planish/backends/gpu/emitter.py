@@ -26,7 +26,7 @@ from planish.backends.gpu.writer import (
     powers_in,
 )
 from planish.backends.kernel import offset_of
-from planish.ir import dims, expr, narrow, scalar
+from planish.ir import dims, expr, narrow, row_major, scalar
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.expr import TRUE, Apply, Bitcast, Cast, Check, Const, Expr, Load, Position, Select
@@ -44,7 +44,7 @@ _LONGEST_FLOAT8_SUM = 128
 def flattened(indices: Sequence[Index], *terms: Any) -> tuple[Index, tuple[Any, ...]]:
     """Return one index that counts through all of these, and the terms in terms of it."""
     flat = Index(indices[0].number if indices else -1, dims.extent_of(indices))
-    spread = dims.spread(flat, indices)
+    spread = row_major.spread(flat, indices)
     return flat, tuple(substitute(term, spread) for term in terms)
 
 

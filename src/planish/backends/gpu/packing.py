@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from planish.backends.kernel import by_falling_stride
 from planish.backends.staging import Stager
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.expr import Expr, Load
 from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Dot, anchor_of
@@ -26,8 +26,8 @@ def pack_weights(graph: Graph) -> Graph:
         size = dims.extent_of(order)
         if not isinstance(size, int) or len(order) < len(load.variables):
             return load
-        wanted = dims.flatten(order, [index.extent for index in order])
-        is_packed = dims.flatten(load.index, load.value.shape) == wanted
+        wanted = row_major.flatten(order, [index.extent for index in order])
+        is_packed = row_major.flatten(load.index, load.value.shape) == wanted
         if is_packed or size > dims.estimate(load.value.size):
             return load
         return expr.load(stager.store(order, load, load.value.dtype), order)

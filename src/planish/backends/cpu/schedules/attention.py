@@ -18,7 +18,7 @@ from planish.backends.cpu.scope import Given, Scope, element
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import MOST_QUERY_PANELS, AttentionWork
 from planish.backends.kernel import Kernel
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load, Value
@@ -121,7 +121,7 @@ class Attention:
     ) -> None:
         """Copy one query, key or value into the row of scratch that starts at `to`."""
         for inner, position, active in scope.vectors(dims.extent_of(along)):
-            row = inner.at(x, at | dims.spread(position, along), active)
+            row = inner.at(x, at | row_major.spread(position, along), active)
             inner.store(element(to.value, to.index[0] + position), inner.vector(row))
 
     def _stage_keys(self, block: Scope, start: Dim, keys: Dim) -> None:
@@ -162,7 +162,7 @@ class Attention:
                 (self.product.left, self.next_at, self.next_first, self.product.over),
             ):
                 row = first + panel * self.panel + n
-                _prefetch(each, x, at | dims.spread(row, self.rows), along)
+                _prefetch(each, x, at | row_major.spread(row, self.rows), along)
 
     def _lanes_of(self, scope: Scope, buffer: Value, room: int, group: Dim, row: Dim) -> Load:
         """Return one vector of queries in a buffer of panels with `room` rows each."""
@@ -189,7 +189,7 @@ class Attention:
         """Lay a vector's worth of queries along the lanes; past the last one, it is repeated."""
         with scope.loop(self.lanes) as (inner, n):
             row = self.first + dims.minimum(group * self.lanes + n, self.count - 1)
-            at = self.at | dims.spread(inner.fixed(row, self.queries), self.rows)
+            at = self.at | row_major.spread(inner.fixed(row, self.queries), self.rows)
             to = element(self.staged, n * self.depth_room)
             self._stage(inner, self.product.left, at, self.product.over, to)
         self._transpose(scope, self.q, self.depth_room, group, inwards=True)
@@ -221,7 +221,11 @@ class Attention:
                 inner = vector.given(
                     self.result, vector.load(element(self.staged, n * room + column))
                 )
-                at = self.at | dims.spread(row, self.rows) | dims.spread(column, self.columns)
+                at = (
+                    self.at
+                    | row_major.spread(row, self.rows)
+                    | row_major.spread(column, self.columns)
+                )
                 result = inner[inner.at(self.epilogue, at, active)]
                 inner.store(inner.at(self.kernel.target, at, active), result)
 
@@ -264,7 +268,7 @@ class Attention:
                 key = scope.fixed(start + dims.minimum(top + row, keys - 1), self.key.extent)
                 for v, (dot, peak) in enumerate(zip(vectors, peaks, strict=True)):
                     query = self.first + panel * self.panel + v * self.lanes + scope.lane
-                    at = self.at | dims.spread(query, self.rows) | {self.key: key}
+                    at = self.at | row_major.spread(query, self.rows) | {self.key: key}
                     inner = scope.given(self.dot, dot)
                     score = inner[inner.at(self.score, at, expr.less(query, self.queries))]
                     scope.store(self._lanes_of(scope, self.weights, 0, v, top + row), score)
@@ -351,5 +355,5 @@ def _prefetch(scope: Scope, x: Expr, at: dict[Index, Dim], along: Sequence[Index
         is_row = bool(along) and dims.stride_along(offset, along[-1]) == 1
         if is_row and not isinstance(offset, int) and not offset.reads_memory:
             for step in range(0, dims.estimate(dims.extent_of(along)), _LINE_FLOATS):
-                place = substitute(offset, at | dims.spread(step, along))
+                place = substitute(offset, at | row_major.spread(step, along))
                 scope.block.prefetch(scope.address(load.value, place))

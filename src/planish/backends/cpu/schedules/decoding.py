@@ -16,7 +16,7 @@ from planish.backends.cpu.scope import Given, Scope, element
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load, Value
@@ -81,7 +81,7 @@ class _FewQueries:
         """Return one vector of a query, a key or a value, with zeros past its end."""
         place = start + scope.lane
         active = expr.less(place, dims.extent_of(along))
-        piece = scope.at(x, at | dims.spread(place, along), active)
+        piece = scope.at(x, at | row_major.spread(place, along), active)
         return scope.vector(expr.select(active, piece, 0))
 
     def _score(self, block: Scope, start: Dim, keys: Dim, peak: Variable) -> None:
@@ -148,7 +148,7 @@ class _FewQueries:
                 result = b.emit(Type("float"), f"extractelement {result}, i32 0")
             scope, at = (
                 vector.given(self.result, result),
-                self.at | dims.spread(column, self.columns),
+                self.at | row_major.spread(column, self.columns),
             )
             stored = scope[scope.at(self.epilogue, at, active)]
             scope.store(scope.at(self.kernel.target, at, active), stored)

@@ -14,7 +14,7 @@ from planish.backends.cpu.target import Target
 from planish.backends.cpu.tiles import Copy, Tile
 from planish.backends.cpu.work import MOST_BLOCK_ROWS, ProductWork
 from planish.backends.kernel import Kernel
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
@@ -70,7 +70,9 @@ class Product(PanelSchedule):
     def _unit(self, unit: Scope, at: Places, panel: Dim, first: Dim, count: Dim) -> None:
         tile, taps = self.tile, self.most_taps
         steps = self.taps // taps * self.depth_blocks
-        corner = dims.spread(panel * tile.width, self.columns) | dict.fromkeys(self.dot.over, 0)
+        corner = row_major.spread(panel * tile.width, self.columns) | dict.fromkeys(
+            self.dot.over, 0
+        )
         panel_start = substitute(self.packed.index[0], at | corner)
         # With no depth at all, one step still clears the sums and runs the epilogue.
         with unit.loop(dims.maximum(steps, 1)) as (block, step):
@@ -88,7 +90,7 @@ class Product(PanelSchedule):
                 self.multiply(scope, shape, weights, to, step, turn, self.prefetch_step, *copy)
                 is_last = expr.at_most(steps - 1, step)
                 with scope.when(is_last) as last, last.loop(tile.rows, 0, rows) as (row, slot):
-                    place = dims.spread(row.fixed(top + slot, self.height), self.rows)
+                    place = row_major.spread(row.fixed(top + slot, self.height), self.rows)
                     self.finish_row(row, at | place, panel, self.sums, sums + slot * tile.width)
 
     def _use_of_copy(self, rows: Dim, turn: Dim) -> Expr | int:
@@ -105,10 +107,10 @@ class Product(PanelSchedule):
         """Rows past the last repeat it, so that a taller tile reads nothing it should not."""
         with tile.loop(self.tile.rows) as (row, slot):
             number = row.fixed(top + dims.minimum(slot, rows - 1), self.height)
-            at = at | dims.spread(number, self.rows)
+            at = at | row_major.spread(number, self.rows)
             self.prefetch_row(row, at, panel)
             for scope, tap in row.steps(self.most_taps, _MOST_UNROLLED_TAPS):
                 place = substitute(
-                    self.dot.left, at | dims.spread(first_tap + tap, self.dot.over[:-1])
+                    self.dot.left, at | row_major.spread(first_tap + tap, self.dot.over[:-1])
                 )
                 self.set_row(scope, tap, slot, self.pointer_to(scope, place))

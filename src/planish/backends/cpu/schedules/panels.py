@@ -12,7 +12,7 @@ from planish.backends.cpu.scope import Given, Scope, element
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import Work
 from planish.backends.kernel import Kernel
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Load, Value, loads_in
@@ -125,7 +125,7 @@ class PanelSchedule:
         full = [x for x in loads_in(self._epilogue) if x.variables.issuperset(self.kernel.indices)]
         for place in (self.kernel.target, *full):
             if place.mask is TRUE and not loads_in(*place.children):
-                places = at | dims.spread(panel * self.tile.width, self.columns)
+                places = at | row_major.spread(panel * self.tile.width, self.columns)
                 start = row.address(place.value, substitute(place, places).index[0])
                 for offset in range(0, self.tile.width * place.value.dtype.itemsize, CACHE_LINE):
                     row.block.prefetch(row.block.offset(start, offset))
@@ -142,6 +142,9 @@ class PanelSchedule:
         """Run the epilogue on one row of a panel's sums, and store it."""
         for vector, column, active in self._vectors(row, panel):
             total = vector.load(element(sums, start + column - panel * self.tile.width))
-            scope, places = vector.given(self._sum, total), at | dims.spread(column, self.columns)
+            scope, places = (
+                vector.given(self._sum, total),
+                at | row_major.spread(column, self.columns),
+            )
             result = scope[scope.at(self._epilogue, places, active)]
             scope.store(scope.at(self.kernel.target, places, active), result)

@@ -13,7 +13,7 @@ from planish.backends.cpu.frame import KernelFrame, fixed_places
 from planish.backends.cpu.llvm import Reg
 from planish.backends.cpu.schedules.panels import Places
 from planish.backends.cpu.scope import Scope, element
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Load
@@ -91,7 +91,7 @@ class PixelTable:
     def window_of(self, neighbour: int) -> Reduce:
         """Return the window, reading through the table."""
         image = self.slide.image
-        row = dims.flatten(self.rows, [index.extent for index in self.rows])
+        row = row_major.flatten(self.rows, [index.extent for index in self.rows])
         entry = element(self.offsets, row * self.width + self._column(neighbour, self.tap))
         pixel = element(image.value, expr.computed(entry, _ANYWHERE) + self.slide.channel)
         return rewrite(self.window, lambda term, _: pixel if term is image else None)

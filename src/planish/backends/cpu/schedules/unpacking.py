@@ -22,7 +22,7 @@ from planish.backends.cpu.target import Target
 from planish.backends.cpu.tiles import Tile
 from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Computed, Expr, Load, Value, loads_in
@@ -52,7 +52,7 @@ class _Strips:
     def factors(self, scope: Scope, at: Places, strip: Dim) -> tuple[Expr, Expr | None]:
         """Return a strip's weights at any depth, and apart from them what scales a whole run."""
         first = strip * self.lanes
-        corner = dims.spread(first, self.columns)
+        corner = row_major.spread(first, self.columns)
 
         def in_lanes(term: Term, visit: Visit) -> Expr | None:
             if not isinstance(term, Load) or term.variables.isdisjoint(self.columns):
@@ -65,7 +65,7 @@ class _Strips:
         if self.packing.in_strips:
             right = substitute(rewrite(self._right, in_lanes), at)
         else:
-            places = at | dims.spread(first + scope.lane, self.columns)
+            places = at | row_major.spread(first + scope.lane, self.columns)
             right = scope.at(self._right, places, expr.less(first + scope.lane, self.width))
         return (
             (right.children[0], right.children[1]) if self.packing.shares_scale else (right, None)
@@ -121,7 +121,7 @@ def direct(kernel: Kernel, dot: UnpackingDot, target: Target) -> Generated:
             at |= fixed_places(row, number, strips.rows)
             scope = row.given(total, _row_times_strip(row, strips, dot.left, at, strip))
             column = strip * strips.lanes + scope.lane
-            at |= dims.spread(column, strips.columns)
+            at |= row_major.spread(column, strips.columns)
             active = expr.less(column, strips.width)
             scope.store(scope.at(kernel.target, at, active), scope[scope.at(epilogue, at, active)])
     return Generated(str(module), PlainWork(units, units * height * dot.extent * 2))
@@ -150,8 +150,8 @@ class UnpackedPanels(Product):
     def __init__(self, kernel: Kernel, dot: UnpackingDot, target: Target) -> None:
         self._strips = strips = _Strips(kernel, dot, target)
         width = Tile.choose(target, strips.width, dot.dtype).width
-        column = dims.flatten(strips.columns, [index.extent for index in strips.columns])
-        item = dims.flatten(strips.batch, [index.extent for index in strips.batch])
+        column = row_major.flatten(strips.columns, [index.extent for index in strips.columns])
+        item = row_major.flatten(strips.batch, [index.extent for index in strips.batch])
         panel = item * dims.ceildiv(strips.width, width) + column // width
         offset = (panel * dot.extent + strips.depth) * width + column % width
         plain = Dot(dot.over, dot.left, element(Value(dot.dtype, (0,)), offset), dot.precision)

@@ -16,7 +16,7 @@ from planish.backends.cpu.target import Target
 from planish.backends.cpu.winograd import FAR, NEAR, OUTPUTS, SIDE, TAPS, WinogradDot
 from planish.backends.cpu.work import WinogradWork
 from planish.backends.kernel import Kernel
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Value
@@ -144,7 +144,7 @@ class Winograd(PanelSchedule):
     def _directly(self, outer: Scope, at: Places, panel: Dim, start: Dim) -> None:
         with outer.loop(self.tile.width) as (scope, slot):
             column = dims.minimum(panel * self.tile.width + slot, self.width - 1)
-            places = at | dims.spread(scope.fixed(column, self.width), self.columns)
+            places = at | row_major.spread(scope.fixed(column, self.width), self.columns)
             total = scope[substitute(self.dot.spelled_out(), places)]
             scope.store(element(self.outputs, start + slot), total)
 

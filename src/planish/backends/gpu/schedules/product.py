@@ -30,7 +30,7 @@ from planish.backends.gpu.writer import (
     powers_in,
 )
 from planish.backends.kernel import Kernel, by_falling_stride, offset_of
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Index
 from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.expr import Expr, Load
@@ -252,7 +252,7 @@ class Product:
     def _share(self, emitter: Emitter, part: Tile) -> Tile:
         """Return where in scratch one part's sums are."""
         indices = self.batch, self.row, self.column
-        place = emitter.dim(dims.flatten(indices, [index.extent for index in indices]))
+        place = emitter.dim(row_major.flatten(indices, [index.extent for index in indices]))
         outputs = emitter.dim(self.problem.outputs)
         return emitter.writer.let("scratch + {} * {} + {}", part, outputs, place)
 

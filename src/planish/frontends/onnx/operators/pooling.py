@@ -6,7 +6,7 @@ from typing import Any
 
 from planish.frontends.onnx.registry import Context, operator
 from planish.frontends.onnx.windows import windows_of
-from planish.ir import dims
+from planish.ir import dims, row_major
 from planish.ir.scalar import Op
 from planish.ops import pooling, reduction
 from planish.ops.builder import Tensor
@@ -24,7 +24,9 @@ def max_pool(x: Tensor, *, storage_order: int = 0, node: Context, **window: Any)
     within = pooling.max_pool_indices(x, largest, windows, column_major=bool(storage_order))
     area = dims.product(x.shape[2:])
     indices = x.graph.map(
-        within.shape, within.dtype, lambda *i: within[i] + dims.flatten(i[:2], x.shape[:2]) * area
+        within.shape,
+        within.dtype,
+        lambda *i: within[i] + row_major.flatten(i[:2], x.shape[:2]) * area,
     )
     return [largest, indices]
 

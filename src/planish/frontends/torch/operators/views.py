@@ -10,7 +10,7 @@ import torch
 from planish.errors import ModelError
 from planish.frontends.torch.registry import Call, reads, scalar, with_axis
 from planish.frontends.torch.tensors import is_dense, memory_order, traced_size
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim
 from planish.ir.expr import Expr, Operand
 from planish.ops import padding, parts, views
@@ -176,7 +176,7 @@ def resize(call: Call, x: Tensor, shape: Sequence[Dim], memory_format: object = 
         raise ModelError("it is supported only from and to a tensor that fills its storage")
     memory = views.reshape(views.transpose(x, memory_order(traced)), [x.size])
     shape = as_shape(call.graph, shape)
-    return call.graph.map(shape, x.dtype, lambda *i: memory.padded([dims.flatten(i, shape)]))
+    return call.graph.map(shape, x.dtype, lambda *i: memory.padded([row_major.flatten(i, shape)]))
 
 
 def _pad(border: Border, _: Call, x: Tensor, pads: Sequence[Dim], fill: Operand = 0) -> Tensor:
