@@ -5,7 +5,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from support import quantised
+from support import integer_models
 from support.built import Built, assert_close, weight
 from support.onnx_models import make_model, noise
 from support.onnx_text import read
@@ -75,7 +75,7 @@ def dense(x, dtype, width=64, scale=1 / 8, seed=0):
 
 def convolution(x, dtype):
     weights = by_channel(x, dtype, 64, x.shape[1], 3, 3, axis=0)
-    return linear.conv(rounded(x, dtype, 1 / 8), weights, quantised.windows(3, pad=1))
+    return linear.conv(rounded(x, dtype, 1 / 8), weights, integer_models.windows(3, pad=1))
 
 
 def encoder(x, dtype, layers):
@@ -119,20 +119,22 @@ def precisions(launches):
     return [None if anchor is None else anchor.precision for anchor in anchors]
 
 
-@pytest.mark.parametrize("name", quantised.MODELS)
+@pytest.mark.parametrize("name", integer_models.MODELS)
 def test_integer_products_are_exact(gpu, name):
     skip_in_interpreter(gpu, name == "matmuls")
-    source, calls = quantised.MODELS[name]
+    source, calls = integer_models.MODELS[name]
     source.check(*calls[-1 if gpu.hardware.target.interpreted else 0 :], device=gpu)
 
 
 def test_every_integer_plan_is_exact(check_every_plan):
     def product(x):
-        right = (x.graph.weight(quantised.codes(np.uint8, *shape)) for shape in ([800, 40], [40]))
+        right = (
+            x.graph.weight(integer_models.codes(np.uint8, *shape)) for shape in ([800, 40], [40])
+        )
         return integer_products.matmul(Codes(x, x.graph.constant(77, x.dtype)), Codes(*right))
 
     source = Built(product, x=("uint8", ["n", 800]))
-    assert check_every_plan(source, quantised.feeds(source, n=9), tolerance=0) > 3
+    assert check_every_plan(source, integer_models.feeds(source, n=9), tolerance=0) > 3
 
 
 @pytest.mark.parametrize("dtype", [DType.int8, E4M3])

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+from support.arrays import noise
+from support.one_node import OneNode
 from support.onnx_text import read
-from support.peer import OneNode, noise
 
 from planish import PlanishError
 from planish.ir.graph import Map

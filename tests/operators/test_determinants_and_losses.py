@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from support.peer import OneNode, noise
+from support.arrays import noise
+from support.one_node import OneNode
 
 from planish import PlanishError
 

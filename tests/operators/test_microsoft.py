@@ -5,7 +5,8 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from support.peer import OneNode, codes, noise
+from support.arrays import codes, noise
+from support.one_node import OneNode
 
 from planish import PlanishError
 

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
-from support.peer import OneNode, codes, noise
+from support.arrays import codes, noise
+from support.one_node import OneNode
 
 from planish import PlanishError
 from planish.ops import gguf

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
+from support.one_node import OneNode
 from support.onnx_text import parse
-from support.peer import OneNode
 
 import planish
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from support.peer import OneNode, noise
+from support.arrays import noise
+from support.one_node import OneNode
 
 from planish import PlanishError
 

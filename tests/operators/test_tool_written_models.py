@@ -15,8 +15,9 @@ from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_model
+from support.arrays import noise
+from support.one_node import assert_matches_peer
 from support.onnx_models import peer
-from support.peer import assert_matches_peer, noise
 from torch import nn
 
 import planish

@@ -2,8 +2,8 @@ import weakref
 
 import numpy as np
 import pytest
+from support.arrays import noise
 from support.onnx_text import assert_same, parse
-from support.peer import noise
 
 import planish
 from planish.backends.cpu.memory import address_of

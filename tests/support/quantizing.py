@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx.reference import ReferenceEvaluator
+from support.arrays import noise
 from support.onnx_text import parse
-from support.peer import noise
 
 from planish.tools.quantization.draft import nodes_in
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.peer import noise
+from support.arrays import noise
 
 import planish
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support.built import Built, weight
-from support.quantised import MODELS, codes, feeds, windows
+from support.integer_models import MODELS, codes, feeds, windows
 
 from planish.ir.dtypes import DType
 from planish.ir.expr import Apply

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import quantised, quantized_weights
+from support import integer_models, quantized_weights
 from support.aarch64 import EmulatedDevice, Emulator
 from support.built import Built
 from support.kernels import MODELS, dense
@@ -36,9 +36,9 @@ def device(request):
 
 
 @pytest.mark.parametrize("device", [*LEVELS, "aarch64", *INTEGER_LEVELS], indirect=True)
-@pytest.mark.parametrize("name", quantised.MODELS)
+@pytest.mark.parametrize("name", integer_models.MODELS)
 def test_integer_products_are_exact(device, name):
-    source, calls = quantised.MODELS[name]
+    source, calls = integer_models.MODELS[name]
     source.check(*calls, device=device, tolerance=0)
 
 

@@ -4,7 +4,7 @@ import re
 import subprocess
 
 import pytest
-from support import quantised
+from support import integer_models
 from support.aarch64 import PREFIX, require
 from support.kernels import MODELS
 
@@ -71,6 +71,6 @@ def test_products_do_not_spill(level, model, tmp_path):
     ],
 )
 def test_integer_products_use_the_integer_units(level, instruction, tmp_path):
-    loops = product_loops(level, quantised.MODELS["dynamic"][0], tmp_path, instruction, 1 / 4)
+    loops = product_loops(level, integer_models.MODELS["dynamic"][0], tmp_path, instruction, 1 / 4)
     assert loops
     assert not [loop for loop in loops if loop[1]]

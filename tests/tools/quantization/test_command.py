@@ -5,7 +5,7 @@ import re
 import numpy as np
 import onnx
 import pytest
-from support.peer import noise
+from support.arrays import noise
 from support.quantizing import mlp, model_of, operators, weights_in
 
 import planish

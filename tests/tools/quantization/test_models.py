@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from support.peer import noise
+from support.arrays import noise
 from support.quantizing import error_of, judged, mlp, model_of, operators, weights_in
 
 import planish

@@ -7,16 +7,6 @@ from support.onnx_models import peer
 import planish
 
 
-def noise(*shape, dtype=np.float32, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
-
-
-def codes(dtype, *shape, seed=0):
-    limits = np.iinfo(dtype)
-    rng = np.random.default_rng([seed, *shape])
-    return rng.integers(limits.min, limits.max, shape, dtype, endpoint=True)
-
-
 class OneNode:
     """`inputs` are arrays, or None for one left out. Those at the positions `fed` are the model's
     inputs, with the axes `free` symbolic; the others are weights.
