@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from support.onnx_text import parse
@@ -65,3 +66,12 @@ def test_a_mask_is_no_hazard_but_a_nan_that_is_fed_is(truth):
     }"""
     result = truth(text, x=np.float16([np.nan, -99]), mask=np.float32([0, np.finfo("f").min]))
     assert result.hazards == ("The first NaN is in input 'x': 1 of 2 values, such as nan at [0].",)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("float16", "float16"), ("bfloat16", ml_dtypes.bfloat16), ("float", "f")]
+)
+def test_two_masks_add_up_to_no_overflow(truth, name, dtype):
+    mask = np.array([0, ml_dtypes.finfo(dtype).min], dtype)
+    text = f"g ({name}[2] a, {name}[2] b) => ({name}[2] y) {{ y = Add(a, b) }}"
+    assert truth(text, a=mask, b=mask).hazards == ()

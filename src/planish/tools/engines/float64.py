@@ -21,6 +21,9 @@ from planish.tools.engines.widening import widen
 from planish.tools.graphs import inputs_for
 from planish.tools.values import tensors_in, widened
 
+_MASK_TYPES = (np.float16, ml_dtypes.bfloat16, np.float32)
+_MASK_FILLS = (-np.inf, *(float(ml_dtypes.finfo(each).min) for each in _MASK_TYPES))
+
 
 def open_float64(job: Job) -> Session:
     source = read(job.model, None, job.outputs)
@@ -87,6 +90,4 @@ class _Watcher(Evaluator):
 
 
 def _holds_mask(x: Any) -> bool:
-    """Masks are filled with the least value of a type, or with -inf."""
-    fills = [-np.inf, float(np.finfo(np.float16).min), float(np.finfo(np.float32).min)]
-    return bool(x.dtype.kind == "f" and x.size and float(x.min()) in fills)
+    return bool(x.dtype.kind == "f" and x.size and float(x.min()) in _MASK_FILLS)
