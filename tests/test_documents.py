@@ -2,23 +2,22 @@
 
 import ast
 import inspect
-import os
 import re
-import subprocess
-import sys
 import tomllib
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from onnx import numpy_helper
 from support.onnx_text import parse, read
-from support.pages import blocks, commands, prose, runnable
+from support.pages import blocks, commands, prose, run, runnable
 
 import planish
 from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.target import named_target
+from planish.frontends.onnx import registry
 from planish.ir.precision import Precision
 from planish.ir.printer import format_graph
 from planish.passes.pipeline import stages
@@ -34,17 +33,13 @@ def each(pages):
 
 
 @each([page for page in PAGES if any(map(runnable, blocks(page)))])
-def test_examples_run(page, tmp_path):
-    """In a process of their own, for some register operators or patch other libraries."""
-    path = os.pathsep.join([str(ROOT / "tests"), str(Path(planish.__file__).parents[1])])
-    done = subprocess.run(
-        [sys.executable, "-m", "support.pages", page],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": path, "ORT_DISABLE_TELEMETRY": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Examples replace this class and register operators. Both are undone afterwards.
+    monkeypatch.setattr(onnxruntime, "InferenceSession", onnxruntime.InferenceSession)
+    registry.import_all()
+    monkeypatch.setattr(registry, "_decoders", dict(registry._decoders))
+    run(page)
 
 
 @each(PAGES)

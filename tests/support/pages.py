@@ -1,7 +1,7 @@
-"""The manual's examples. `python -m support.pages PAGE` runs one page's, in the current folder.
+"""Reads the manual's pages, and runs their examples in the current folder.
 
-They run in order and share their names and files. A `text` block just after one is what it prints,
-where `...` stands for anything.
+Those of a page run in order and share their names and files. A `text` block just after one is what
+it prints, where `...` stands for anything.
 """
 
 import contextlib
@@ -9,8 +9,6 @@ import doctest
 import io
 import re
 import shlex
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
 from support import stand_ins
@@ -69,7 +67,3 @@ def run(page):
             printed = output.getvalue()
             is_same = doctest.OutputChecker().check_output(block.printed, printed, doctest.ELLIPSIS)
             assert is_same, f"{page}:{block.line} printed\n{printed}"
-
-
-if __name__ == "__main__":
-    run(Path(sys.argv[1]))

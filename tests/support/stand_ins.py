@@ -64,7 +64,8 @@ def provide(code):
 
         from planish.integrations.torch.backend import backend
 
-        if not any(importlib.metadata.distributions(name="planish")):  # So it has no entry point.
+        is_installed = any(importlib.metadata.distributions(name="planish"))
+        if not is_installed and "planish" not in torch.compiler.list_backends():  # No entry point.
             torch._dynamo.register_backend(backend, name="planish")
 
         class Model(torch.nn.Linear):
