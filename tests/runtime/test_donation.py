@@ -160,3 +160,43 @@ def test_a_cache_that_is_read_again_is_not_overwritten():
     wanted = program.run(feeds)
     assert wanted["change"].any()
     assert_same(program.run(feeds, donate=["cache"]).values(), wanted.values(), 0)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "pads = Constant <value_ints=[0, 0, 2, -3]> () out = Pad(cache, pads, fill)",
+        """start = Constant <value_ints=[0]> () end = Constant <value_ints=[4]> ()
+        axis = Constant <value_ints=[1]> () part = Slice(cache, start, end, axis)
+        other = Constant <value=float[1, 4] {1, 2, 3, 4}> ()
+        out = Concat <axis=0> (part, other)""",
+        """zeros = Constant <value_ints=[0, 0]> () wanted = Constant <value_ints=[6, 8]> ()
+        shape = Shape(cache) ends = Sub(wanted, shape) pads = Concat <axis=0> (zeros, ends)
+        out = Pad(cache, pads, fill)""",
+    ],
+    ids=["padded and cropped", "sliced and joined", "padded or cut to a length"],
+)
+def test_a_result_may_keep_only_part_of_what_is_donated(body):
+    model = model_of(f"""step (float[p, 8] cache) => (float[t, w] out) {{
+        fill = Constant <value_float=2.0> () {body}
+    }}""")
+    program = planish.compile(model)
+    for length in (3, 9):
+        wanted = peer(model).run(None, {"cache": noise(length, 8)})
+        assert_same(program.run({"cache": noise(length, 8)}, donate=["cache"]).values(), wanted, 0)
+
+
+def test_a_cache_grows_in_place_though_its_sizes_are_declared_less_exactly():
+    text = """step (float[b, h, p, d] k, float[2, 2, 1, 20] x) => (float[b, h, t, d] out) {
+        out = Concat <axis=2> (k, x)
+    }"""
+    program, x = planish.compile(model_of(text)), noise(2, 2, 1, 20)
+    first = program.run({"k": noise(2, 2, 3, 20), "x": x}, donate=["k"])["out"]
+    second = program.run({"k": first, "x": -x}, donate=["k"])["out"]
+    assert np.shares_memory(first, second)
+    np.testing.assert_array_equal(second, np.concatenate([noise(2, 2, 3, 20), x, -x], 2))
+
+
+def test_a_bare_name_is_not_taken_for_its_letters(concat):
+    with pytest.raises(planish.PlanishError, match="list of names"):
+        concat.run(start(), donate="kv")

@@ -42,6 +42,8 @@ def accept(
 
 
 def donated_names(donate: Collection[str], source: Source) -> set[str]:
+    if isinstance(donate, str):
+        raise InputError(f"donate takes a list of names, such as [{donate!r}]")
     ports = source.inputs + source.overridable
     names, donated = {port.name for port in ports}, set(donate)
     if not donated <= names:

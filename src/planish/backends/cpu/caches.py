@@ -34,8 +34,8 @@ def recognise_appends(graph: Graph) -> Graph:
             return node
         for axis, (at, length) in enumerate(zip(node.axes, past.value.shape, strict=True)):
             is_first_part = node.body.condition is past.mask is expr.less(at, length)
-            if is_first_part and isinstance(length, Symbol):
-                shape = node.output.shape
+            shape = node.output.shape
+            if is_first_part and _grows(length, shape[axis]):
                 new = dims.fresh_indices(_with(shape, axis, shape[axis] - length))
                 target = _with(new, axis, length + new[axis])
                 update = node.inlined(Load(node.output, target, TRUE))
@@ -44,6 +44,11 @@ def recognise_appends(graph: Graph) -> Graph:
         return node
 
     return graph.with_nodes(map(recognised, graph.nodes))
+
+
+def _grows(before: Dim, after: Dim) -> bool:
+    """Padding to a set length may as well cut."""
+    return isinstance(before, Symbol) and dims.at_most(before, after)
 
 
 def caches_of(segment: Segment) -> list[Caches]:

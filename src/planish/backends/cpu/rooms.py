@@ -51,7 +51,7 @@ def in_place(
     The caches' `sizes` are changed to suit. They share one room, so the others move as well.
     """
     given = {past: tensors[past] for past, _ in group.pairs if past in donated}
-    if not given:
+    if not given or _is_cropped(group, sizes):
         return {}
     kept = {past: tensors[past] for past, _ in group.pairs if past not in donated}
     before, after = sizes[group.past_room], sizes[group.present_room]
@@ -70,6 +70,16 @@ def in_place(
     sizes |= {group.past_room: room, group.present_room: room, group.filled: after - before}
     presents += _moved(list(kept.values()), axis, after, room) if kept else []
     return dict(zip([*given, *kept], presents, strict=True))
+
+
+def _is_cropped(group: Caches, sizes: Mapping[Symbol, int]) -> bool:
+    """Sizes that are spelled differently are often equal, so only a call can tell."""
+    past, present = group.pairs[0]
+    return any(
+        before != after and dims.evaluate(before, sizes) != dims.evaluate(after, sizes)
+        for axis, (before, after) in enumerate(zip(past.shape, present.shape, strict=True))
+        if axis != group.axis
+    )
 
 
 def _claimed(pasts: Sequence[Array], axis: int) -> _Mapping | None:
