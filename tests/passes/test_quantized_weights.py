@@ -48,7 +48,8 @@ def test_a_table_stays_packed(dtype):
     made = make_model(nodes, {"ids": ids}, 23, q=table, s=noise(500, 2))
     program = planish.compile(made)
     assert_close(program.run({"ids": ids})["y"], *evaluated(read(made), ids=ids), 0)
-    held = sum(x.nbytes for x in program._variants[0].weights.values())
+    # A kernel may also keep a table of the positions in one row.
+    held = sum(x.nbytes for x in program._variants[0].weights.values() if x.size > 65)
     assert held == 500 * (8 + (65 if dtype is np.int8 else 33))
     with pytest.raises(planish.PlanishError, match="index out of range"):
         program.run({"ids": ids + 1})
