@@ -200,3 +200,25 @@ def test_a_cache_grows_in_place_though_its_sizes_are_declared_less_exactly():
 def test_a_bare_name_is_not_taken_for_its_letters(concat):
     with pytest.raises(planish.PlanishError, match="list of names"):
         concat.run(start(), donate="kv")
+
+
+@pytest.mark.parametrize("case", ["strided view", "item of a sequence"])
+def test_an_input_that_overlaps_a_donated_one_is_unchanged(case):
+    text = """step (float[2, 6, 3] cache, float[2, 1, 3] new, seq(float[2, 6, 3]) earlier)
+        => (float[2, 6, 3] out, float[n, 6, 3] history) {
+        out = TensorScatter(cache, new)
+        history = ConcatFromSequence <axis=0> (earlier)
+    }"""
+    program, cache = planish.compile(model_of(text, 24)), noise(2, 6, 3)
+    feeds = {"cache": cache, "new": noise(2, 1, 3) + 1, "earlier": [cache.copy()]}
+    feeds |= {"new": cache[::-1, :1]} if case == "strided view" else {"earlier": [cache]}
+    wanted = program.run(feeds)
+    found = program.run(feeds, donate=["cache"])
+    assert_same([*found.values(), cache], [*wanted.values(), noise(2, 6, 3)], 0)
+
+
+def test_a_grown_cache_that_is_made_read_only_is_copied(concat):
+    first = concat.run(start(), donate=BOTH)
+    first["v_out"].flags.writeable = False
+    second = concat.run(following(first, noise(2, 2, 1, 20)), donate=BOTH)
+    assert not np.shares_memory(first["v_out"], second["v_out"])

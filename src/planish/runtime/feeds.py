@@ -53,6 +53,27 @@ def donated_names(donate: Collection[str], source: Source) -> set[str]:
     return donated
 
 
+def overlapping(donated: Collection[str], feeds: Mapping[str, Any], source: Source) -> set[str]:
+    """Return the donated inputs that share memory with one that a runner cannot see for itself.
+
+    Those are the items of sequences, and strided arrays, of which it gets a copy.
+    """
+    ports = source.inputs + source.overridable
+    unseen = [
+        x
+        for name, fed in feeds.items()
+        if name not in donated and own_name(name, ports) not in donated
+        for x in (fed if isinstance(fed, list | tuple) else [fed])
+        if isinstance(x, np.ndarray) and not (x is fed and x.flags.c_contiguous)
+    ]
+    return {
+        own_name(name, ports)
+        for x in unseen
+        for name, fed in feeds.items()
+        if isinstance(fed, np.ndarray) and np.may_share_memory(x, fed)
+    }.intersection(donated)
+
+
 def _by_own_names(feeds: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]:
     renamed = {own_name(name, ports): fed for name, fed in feeds.items()}
     if len(renamed) < len(feeds):

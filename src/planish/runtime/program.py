@@ -24,7 +24,7 @@ from planish.ir.precision import NarrowingOverflowError, Precision
 from planish.ir.requirements import check_requirements
 from planish.ir.signature import Port, Source
 from planish.runtime.collector import collector_paused
-from planish.runtime.feeds import accept, check_shapes, donated_names
+from planish.runtime.feeds import accept, check_shapes, donated_names, overlapping
 from planish.runtime.overflow import for_survey, survey
 from planish.runtime.saving import save
 from planish.runtime.shortcut import Shortcut, likeness, shortcut
@@ -140,6 +140,8 @@ class Program:
             match = self._match(tensors)
             _remember(self._matches, shapes, match)
         reused = donated.intersection(match.variant.reusable) if donated else donated
+        if reused:
+            reused -= overlapping(donated, feeds, self._source)
         for name in donated - reused:
             if isinstance(tensors.get(name), np.ndarray):
                 tensors[name] = np.asarray(tensors[name], order="C")

@@ -91,7 +91,7 @@ def _claimed(pasts: Sequence[Array], axis: int) -> _Mapping | None:
     is_same = len(latest) == len(pasts) and all(
         map(operator.is_, map(operator.call, latest), pasts)
     )
-    return home if is_same else None
+    return home if is_same and all(x.flags.writeable for x in pasts) else None
 
 
 def _home_of(x: Array) -> _Mapping | None:
