@@ -61,6 +61,16 @@ def test_products_use_matrix_instructions(target, function, dtype, shape):
 
 
 @on_each_target
+def test_programs_that_stay_use_matrix_instructions(target, monkeypatch):
+    monkeypatch.setattr("planish.backends.gpu.schedules.tilings._MOST_RACED", None)
+    [node] = Built(dense, x=("float16", [1 << 16, 512])).kernels()
+    plans = plans_for(Job(launches(node)[0].kernel, target, wide=False))
+    staying = next(plan for plan in plans if "tl.range" in plan.routines[0].source.text)
+    code = build.compiled(staying.routines[0].source, target).asm
+    assert MATRIX_INSTRUCTIONS[target] in code["ptx" if target is H100 else "amdgcn"]
+
+
+@on_each_target
 def test_images_from_a_worker_open_as_kernels(target, monkeypatch):
     monkeypatch.setattr(build, "_SOURCES_PER_WORKER", 1)
     monkeypatch.setattr(build, "_cores", lambda: 2)
