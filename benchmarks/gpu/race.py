@@ -4,7 +4,7 @@
 
 A case is MODEL:SIZES:DTYPE, such as bert-base:1x128:float16, and has fixed shapes unless :dynamic
 follows. It runs in eager PyTorch and in planish, or in the engines named after it, as in
-resnet50:1:float16=planish,max-autotune. docs/performance.md gives the suites and the method.
+resnet50:1:float16=planish,max-autotune. docs/performance.md gives the method.
 Exits with 1 if an engine fails or a result of planish's is wrong.
 """
 
@@ -53,12 +53,13 @@ class FailedError(Exception):
 def _serve(pipe):
     os.setpgrp()
     engine = Engine()
-    while True:
-        method, arguments = pipe.recv()
-        try:
-            pipe.send((method(engine, *arguments), None))
-        except Exception:
-            pipe.send((None, traceback.format_exc()))
+    with contextlib.suppress(EOFError):
+        while True:
+            method, arguments = pipe.recv()
+            try:
+                pipe.send((method(engine, *arguments), None))
+            except Exception:
+                pipe.send((None, traceback.format_exc()))
 
 
 class Process:
@@ -155,20 +156,22 @@ class Heat:
                     del self.processes[name]
 
     def result(self, limits):
+        """An engine that failed makes the case not right, but costs only the figures it is in."""
         figures = self.figures
-        if any("failure" in each for each in figures.values()):
-            return {"case": self.case.name, "right": False, "engines": figures}
-        allowed = max(2 * figures["eager"]["error"], FLOAT32_TOLERANCE)
+        result = {"case": self.case.name, "right": False}
         ours = [each for name, each in figures.items() if name.startswith("planish")]
-        result = {"case": self.case.name, "right": all(each["error"] <= allowed for each in ours)}
-        peers = [figures[name]["ms"] for name in PEERS if name in figures]
-        if ours and peers:
-            result["speed_up"] = round(min(peers) / ours[0]["ms"], 3)
-        if ours and self.case.name.split(":")[2] != "float32":
+        if not any("failure" in each for each in figures.values()):
+            allowed = max(2 * figures["eager"]["error"], FLOAT32_TOLERANCE)
+            result["right"] = all(each["error"] <= allowed for each in ours)
+        ms = ours[0].get("ms") if ours else None
+        peers = [figures[name].get("ms") for name in PEERS if name in figures]
+        if ms and peers and all(peers):
+            result["speed_up"] = round(min(peers) / ms, 3)
+        if ms and "ms" in figures["eager"] and self.case.name.split(":")[2] != "float32":
             work = torch.load(self.case.folder / "work.pt")
             floors = {kind: count / limits[f"{kind}_per_ms"] for kind, count in work.items()}
             bound = max(floors, key=floors.get)
-            result |= {"bound_by": bound, "share_of_limit": round(floors[bound] / ours[0]["ms"], 3)}
+            result |= {"bound_by": bound, "share_of_limit": round(floors[bound] / ms, 3)}
         return result | {"engines": figures}
 
 
