@@ -22,7 +22,8 @@ from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array
 from planish.ir.expr import Value
 
-_LEAST_ROOM = 256
+_FIRST_ROWS, _FIRST_BYTES = 256, 256 << 20
+"""The least room: so many rows, or fewer if they are large."""
 _GROWTH = 2
 
 
@@ -65,7 +66,8 @@ def in_place(
         shared = shared or _sharing_memory(tensors.values())
         room, presents = after, [x if _is_free(x, shared) else x.copy() for x in pasts]
     else:
-        room = max(_LEAST_ROOM, _GROWTH * after)
+        row_bytes = max(1, _bytes_of(pasts, axis, 1))
+        room = max(min(_FIRST_ROWS, _FIRST_BYTES // row_bytes), _GROWTH * after)
         presents = _moved(pasts, axis, after, room)
     sizes |= {group.past_room: room, group.present_room: room, group.filled: after - before}
     presents += _moved(list(kept.values()), axis, after, room) if kept else []
@@ -113,8 +115,7 @@ def _views(home: _Mapping, pasts: Sequence[Array], rows: int) -> list[Array]:
 
 
 def _moved(pasts: Sequence[Array], axis: int, rows: int, room: int) -> list[Array]:
-    shape = pasts[0].shape
-    size = len(pasts) * math.prod((*shape[:axis], room, *shape[axis + 1 :])) * pasts[0].itemsize
+    size = _bytes_of(pasts, axis, room)
     try:
         home = _Mapping(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
@@ -122,8 +123,13 @@ def _moved(pasts: Sequence[Array], axis: int, rows: int, room: int) -> list[Arra
     home.axis, home.room = axis, room
     presents = _views(home, pasts, rows)
     for past, present in zip(pasts, presents, strict=True):
-        present[_first(shape[axis], axis)] = past
+        present[_first(past.shape[axis], axis)] = past
     return presents
+
+
+def _bytes_of(pasts: Sequence[Array], axis: int, rows: int) -> int:
+    shape = pasts[0].shape
+    return len(pasts) * math.prod((*shape[:axis], rows, *shape[axis + 1 :])) * pasts[0].itemsize
 
 
 def _first(rows: int, axis: int) -> tuple[slice, ...]:
