@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,3 +85,17 @@ def test_python_dash_m_passes_the_status_on(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2
     assert done.stderr.startswith("planish: error: cannot read the model file")
+
+
+@pytest.mark.parametrize(
+    ("command", "flag"),
+    [("run", "-o"), ("compile", "-o"), ("inspect", "--html"), ("bench", "--json")],
+)
+@pytest.mark.parametrize("victim", ["link.onnx", "in.npz"])
+def test_no_command_writes_over_what_it_reads(cli, save, command, flag, victim):
+    np.savez("in.npz", a=A, b=B)
+    os.link(model := save(ADD), "link.onnx")
+    before = Path(victim).read_bytes()
+    outcome = cli(command, model, "--inputs", "in.npz", flag, victim)
+    assert outcome.status == 2 and "would overwrite the input" in outcome.err
+    assert Path(victim).read_bytes() == before

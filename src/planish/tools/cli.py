@@ -36,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A model's names can be anything.
     try:
         options.recover_model(arguments)
+        options.spare_inputs(arguments)
         status: Status = arguments.main(arguments)
         sys.stdout.flush()
         return status

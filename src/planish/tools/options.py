@@ -13,8 +13,10 @@ from typing import Any
 from planish.errors import InputError
 from planish.ir.precision import PRECISIONS
 from planish.ir.signature import Source
+from planish.saved.archive import is_archive
 from planish.tools.feeds.files import read_inputs
 from planish.tools.feeds.generation import make_inputs
+from planish.tools.overwriting import refuse_overwriting
 from planish.tools.values import describe_all
 from planish.tools.versions import version_of
 
@@ -67,6 +69,19 @@ def recover_model(arguments: argparse.Namespace) -> None:
         if len(vars(arguments).get("inputs", ())) < 2:
             raise InputError(f"MODEL is missing; see `planish {arguments.command} --help`")
         arguments.model = arguments.inputs.pop()
+
+
+def spare_inputs(arguments: argparse.Namespace) -> None:
+    """Refuse to write over a file that the command reads. A saved program may replace itself."""
+    given = vars(arguments)
+    models = [x for x in given.get("models") or [given["model"]] if not _is_saved_again(x, given)]
+    read = [*models, *(spec.rpartition("=")[2] for spec in given.get("inputs") or ())]
+    written = filter(None, map(given.get, ("output", "json", "trace", "html")))
+    refuse_overwriting(map(Path, written), map(Path, read))
+
+
+def _is_saved_again(model: str, given: Mapping[str, Any]) -> bool:
+    return given["command"] == "compile" and is_archive(model)
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:

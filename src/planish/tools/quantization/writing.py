@@ -15,6 +15,7 @@ from onnx import TensorProto
 from planish.disk import replacing
 from planish.errors import InputError
 from planish.ir.dtypes import Array
+from planish.tools.overwriting import refuse_overwriting
 from planish.tools.quantization.draft import Draft, uses_in
 
 _MOST_BYTES_INSIDE = 1 << 30
@@ -35,13 +36,7 @@ def check_output(output: Path, inputs: Iterable[Path]) -> None:
         raise InputError(f"there is no folder {str(output.parent)!r}")
     if not os.access(output.parent, os.W_OK):
         raise InputError(f"the folder {str(output.parent)!r} cannot be written to")
-    for path in filter(Path.exists, inputs):
-        for written in filter(Path.exists, (output, data_file(output))):
-            if written.samefile(path):
-                raise InputError(
-                    f"writing {str(written)!r} would overwrite the input {str(path)!r}; "
-                    "name another output"
-                )
+    refuse_overwriting((output, data_file(output)), inputs)
 
 
 def write(draft: Draft, path: Path) -> int:
