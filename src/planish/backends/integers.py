@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from planish.backends.staging import Stager
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
@@ -13,6 +12,7 @@ from planish.ir.expr import Expr, Load, Value
 from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import Dot, Reduce
 from planish.ir.scalar import Op
+from planish.ir.staging import Stager
 from planish.ir.steps import NOTHING, Steps, recode
 
 

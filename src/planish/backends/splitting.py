@@ -11,12 +11,12 @@ from dataclasses import replace
 from typing import Any
 
 from planish.backends.kernel import stride_in
-from planish.backends.staging import Stager
 from planish.ir import dims, expr, scalar
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import Expr
 from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Reduce, anchor_of
+from planish.ir.staging import Stager
 from planish.ir.terms import Term, Visit, rewrite, substitute, walk, with_children
 
 _SHORTEST_SPLIT = 256

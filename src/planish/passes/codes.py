@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from planish.backends.staging import Stager
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import FLOAT8, DType
@@ -17,6 +16,7 @@ from planish.ir.expr import TRUE, Apply, Cast, Const, Expr, Load
 from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Dot, Reduce, Reduction
 from planish.ir.scalar import Op
+from planish.ir.staging import Stager
 from planish.ir.steps import NOTHING, Steps
 from planish.passes.matching import Matcher
 

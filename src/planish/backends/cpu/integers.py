@@ -11,13 +11,13 @@ from planish.backends.cpu.integer_units import LONGEST_FLOAT_SUM
 from planish.backends.cpu.operands import Operands
 from planish.backends.cpu.tiles import Tile
 from planish.backends.integers import excess
-from planish.backends.staging import Stager
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Load, Select
 from planish.ir.reductions import Dot, Reduce
 from planish.ir.scalar import Op
+from planish.ir.staging import Stager
 from planish.ir.steps import NOTHING, Steps
 from planish.ir.terms import substitute
 

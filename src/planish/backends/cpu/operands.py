@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.tiles import Tile
 from planish.backends.kernel import by_falling_stride
-from planish.backends.staging import Stager
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import TRUE, Apply, Expr, Load
 from planish.ir.scalar import Op
+from planish.ir.staging import Stager
 from planish.ir.terms import substitute, variables_of
 
 _SHORTEST_RUN = 8

@@ -9,13 +9,13 @@ from planish.backends.cpu import integers, narrow_weights, winograd
 from planish.backends.cpu.operands import Operands, is_read_in_place
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.tiles import Tile
-from planish.backends.staging import Stager
 from planish.ir import dims
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load
 from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Dot, anchor_of
+from planish.ir.staging import Stager
 from planish.ir.terms import rewrite
 
 _FEWEST_COLUMNS = 2

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from planish.backends.staging import Stager
 from planish.ir import dims, expr, row_major
 from planish.ir.analysis import pinned_values, replace_loads, weight_values
 from planish.ir.dims import Dim, Index
@@ -12,6 +11,7 @@ from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.expr import TRUE, Expr, Load, Value, loads_in
 from planish.ir.graph import Compute, Graph, Map, Node
 from planish.ir.reductions import Attend, anchor_of
+from planish.ir.staging import Stager
 from planish.ir.terms import substitute, variables_of
 
 _SHORTEST_ROW = 16

@@ -11,12 +11,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from planish.backends.staging import Stager
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load
 from planish.ir.reductions import Dot
+from planish.ir.staging import Stager
 from planish.ir.terms import substitute
 
 NEAR, FAR = 0.625, 1.5

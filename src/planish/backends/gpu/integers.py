@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from planish.backends import integers
 from planish.backends.kernel import by_falling_stride
-from planish.backends.staging import Stager
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
@@ -15,6 +14,7 @@ from planish.ir.expr import TRUE, Expr
 from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Dot, Reduce, anchor_of
 from planish.ir.scalar import Op
+from planish.ir.staging import Stager
 from planish.ir.steps import NOTHING, Steps
 from planish.ir.terms import rewrite
 

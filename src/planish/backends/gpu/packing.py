@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from planish.backends.kernel import by_falling_stride
-from planish.backends.staging import Stager
 from planish.ir import dims, expr, row_major
 from planish.ir.expr import Expr, Load
 from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Dot, anchor_of
+from planish.ir.staging import Stager
 from planish.ir.terms import rewrite
 
 

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from planish.backends.kernel import offset_of
-from planish.backends.staging import Stager
 from planish.ir import dims, expr, narrow
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
@@ -19,6 +18,7 @@ from planish.ir.expr import Const, Expr
 from planish.ir.graph import Graph, Map
 from planish.ir.quantized import Quantized, run_length
 from planish.ir.reductions import Dot, anchor_of
+from planish.ir.staging import Stager
 from planish.ir.terms import rewrite, substitute, walk
 
 _LEAST_RUN = 32

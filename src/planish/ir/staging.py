@@ -1,4 +1,4 @@
-"""What a device's passes share: storing part of a kernel's work in a map of its own."""
+"""Lets a pass store part of a map's work in a map of its own."""
 
 from __future__ import annotations
 
