@@ -41,7 +41,7 @@ def test_structure_that_depends_on_inputs(cli, save):
     [
         ([], "--output"),
         (["-o", "no/out.planish"], "no folder"),
-        (["-o", "model.onnx"], "the model itself"),
+        (["-o", "model.onnx"], "would overwrite the input"),
         (["-o", "out.planish", "--target", "z80"], "unknown target 'z80'"),
         (["-o", "out.planish", "--target", "native", "--device", "cuda"], "cannot go with"),
         (["-o", "out.planish", "--shape", "x=4,21"], "cannot be [4, 21]"),

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import sys
-from pathlib import Path
 
 from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.target import named_target
@@ -15,7 +14,6 @@ from planish.backends.device import open_device
 from planish.compiler import compile_source
 from planish.errors import InputError
 from planish.frontends import read
-from planish.saved.archive import is_archive
 from planish.tools import options
 from planish.tools.feeds.files import read_inputs
 from planish.tools.spinner import busy
@@ -64,9 +62,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> Status:
-    is_in_place = arguments.output.resolve() == Path(arguments.model).resolve()
-    if is_in_place and not is_archive(arguments.model):
-        raise InputError(f"{arguments.model!r} is the model itself; name another output")
     if arguments.target is None:
         device = open_device(arguments.device, arguments.threads)
     elif arguments.device == "cpu":
