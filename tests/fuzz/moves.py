@@ -405,7 +405,10 @@ def pool(g, x):
 def resize(g, x):
     require(x.rank == 4 and is_float(x) and all(each.size for each in x.values))
     scales = [1.0, 1.0, g.rng.choice([1, 2.0, 3.0]), g.rng.choice([2.0, 4.0])]
-    return g.add("Resize", x, None, scales, mode=g.rng.choice(["nearest", "linear"]))
+    y = g.add("Resize", x, None, scales, mode=g.rng.choice(["nearest", "linear"]))
+    # A third is no float32, so a source position rounds in proportion to its size.
+    rounding = max(shape[2] for shape in x.shapes) * float(np.finfo(np.float32).eps)
+    return g.with_error(y, rounding if scales[2] == 3 else 0)
 
 
 # Quantisation
