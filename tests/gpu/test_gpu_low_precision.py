@@ -12,9 +12,9 @@ from support.onnx_text import read
 from support.quantized_weights import PRODUCTS, codes
 
 import planish
+from planish.backends.gpu.plans import Job
 from planish.backends.gpu.schedules import plans_for
 from planish.backends.gpu.target import H100, Target
-from planish.backends.gpu.writer import Job
 from planish.compiler import compile_source
 from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.evaluator import evaluate
@@ -31,6 +31,7 @@ from planish.tools.inspection.profile import profile
 build = pytest.importorskip("planish.backends.gpu.build")
 choices = pytest.importorskip("planish.backends.gpu.choices")
 device = pytest.importorskip("planish.backends.gpu.device")
+lowering = pytest.importorskip("planish.backends.gpu.lowering")
 
 MI300 = Target("hip", "gfx942", warp_size=64, processors=304, shared_bytes=64 << 10)
 E4M3, E4M3_FNUZ, E5M2, _ = FLOAT8
@@ -111,7 +112,7 @@ def launches_of(source, precision=None):
     precision = precision and Precision.named(precision, activations=True)
     graph = optimise(source.build()[0], gpu.before_fusion, gpu.after_fusion, precision)
     [segment] = (x for x in graph.nodes if isinstance(x, Segment) and not x.prepares)
-    return device.lowered(segment)
+    return lowering.lowered(segment)
 
 
 def precisions(launches):

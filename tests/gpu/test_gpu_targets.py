@@ -7,9 +7,9 @@ import ml_dtypes
 import pytest
 from support.built import Built, weight
 
+from planish.backends.gpu.plans import Job
 from planish.backends.gpu.schedules import plans_for
 from planish.backends.gpu.target import H100, Target
-from planish.backends.gpu.writer import Job
 from planish.backends.kernel import launches
 from planish.ir.scalar import Op
 from planish.ops import elementwise, linear, ordering, reduction, scans, scatter, views

@@ -25,7 +25,7 @@ _MODULES = {
     *(f"backends.cpu.{name}" for name in ("integer_units", "plan", "target", "work")),
     *(f"ir.{name}" for name in ("assumptions", "control", "dims", "dtypes", "expr")),
     *(f"ir.{name}" for name in ("forms", "graph", "reductions", "scalar")),
-    *("backends.kernel", "backends.gpu.slices", "backends.gpu.terms"),
+    *("backends.kernel", "backends.gpu.lowering.slices", "backends.gpu.terms"),
 }
 """Reading makes objects of no other classes than theirs."""
 

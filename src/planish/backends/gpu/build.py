@@ -32,10 +32,10 @@ from triton.runtime import JITFunction
 from triton.runtime.cache import triton_key
 
 from planish.backends.cache import cache_folder, key_of
-from planish.backends.gpu import lanes
-from planish.backends.gpu.conversions import FLOAT8_NAMES
+from planish.backends.gpu.codegen import lanes
+from planish.backends.gpu.codegen.conversions import FLOAT8_NAMES
+from planish.backends.gpu.plans import Source
 from planish.backends.gpu.target import Target
-from planish.backends.gpu.writer import Source
 from planish.ir.dtypes import DType
 
 _SOURCES_PER_WORKER = 3

@@ -13,10 +13,10 @@ from typing import Any
 
 from planish.backends.cache import Cache, key_of
 from planish.backends.gpu.build import image_key
-from planish.backends.gpu.emitter import is_size
+from planish.backends.gpu.codegen.emitter import is_size
 from planish.backends.gpu.hardware import Binary, Hardware, Work
+from planish.backends.gpu.plans import AHEAD, LENGTH, SPLITS, Job, Matrix, Plan, Sizes, Source
 from planish.backends.gpu.schedules import plans_for
-from planish.backends.gpu.writer import AHEAD, LENGTH, SPLITS, Job, Matrix, Plan, Sizes, Source
 from planish.backends.kernel import Kernel
 from planish.ir import dims
 from planish.ir.dims import Dim

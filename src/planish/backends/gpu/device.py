@@ -11,18 +11,21 @@ import torch
 from planish.backends import splitting
 from planish.backends.device import Code
 from planish.backends.gpu import tensors
-from planish.backends.gpu.arguments import with_arguments
 from planish.backends.gpu.choices import Choices
-from planish.backends.gpu.copies import copy_at_the_source, paired_launches, quantize_before_views
-from planish.backends.gpu.gates import fuse_gates
 from planish.backends.gpu.hardware import Hardware
-from planish.backends.gpu.integers import recode_left_operands, remove_zero_points
-from planish.backends.gpu.moments import pair_moments
-from planish.backends.gpu.packing import pack_weights
+from planish.backends.gpu.lowering import lowered
+from planish.backends.gpu.lowering.slices import SlicedLaunch
+from planish.backends.gpu.passes.copies import (
+    copy_at_the_source,
+    quantize_before_views,
+)
+from planish.backends.gpu.passes.gates import fuse_gates
+from planish.backends.gpu.passes.moments import pair_moments
+from planish.backends.gpu.passes.packing import pack_weights
+from planish.backends.gpu.passes.siblings import merge_sibling_products
+from planish.backends.gpu.passes.words import pack_codes
+from planish.backends.gpu.passes.zero_points import recode_left_operands, remove_zero_points
 from planish.backends.gpu.runner import GpuCode
-from planish.backends.gpu.siblings import merge_sibling_products
-from planish.backends.gpu.slices import SlicedLaunch, sliced
-from planish.backends.gpu.words import pack_codes
 from planish.disk import release_pages
 from planish.errors import InputError
 from planish.ir.dtypes import Array, DType
@@ -34,10 +37,6 @@ _Exported = tuple[str, Sequence[SlicedLaunch], dict[str, bytes]]
 
 def split_reductions(graph: Graph) -> Graph:
     return splitting.split_reductions(graph, _ENOUGH_REDUCTIONS)
-
-
-def lowered(segment: Segment) -> list[SlicedLaunch]:
-    return with_arguments([*map(sliced, paired_launches(segment.nodes))], prepares=segment.prepares)
 
 
 class GpuDevice:

@@ -13,8 +13,8 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from planish.backends.gpu import build
+from planish.backends.gpu.plans import Matrix, Source
 from planish.backends.gpu.target import H100, Target
-from planish.backends.gpu.writer import Matrix, Source
 from planish.errors import DeviceError
 
 Binary = Callable[[int, Sequence[Any], Sequence[int | Matrix]], None]

@@ -17,8 +17,8 @@ from planish.backends.device import Runner
 from planish.backends.gpu import tensors
 from planish.backends.gpu.choices import Call, Choices
 from planish.backends.gpu.hardware import Hardware, Work, take
-from planish.backends.gpu.slices import SlicedLaunch
-from planish.backends.gpu.writer import AHEAD, LENGTH, Sizes
+from planish.backends.gpu.lowering.slices import SlicedLaunch
+from planish.backends.gpu.plans import AHEAD, LENGTH, Sizes
 from planish.backends.kernel import Launch
 from planish.errors import ExecutionError
 from planish.ir import dims

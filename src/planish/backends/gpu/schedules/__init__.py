@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from planish.backends.gpu.plans import Job, Plan
 from planish.backends.gpu.schedules import attention, ordering, product, rows, scatter, vector
-from planish.backends.gpu.writer import Job, Plan
 from planish.ir.reductions import Attend, Dot, anchor_of
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from planish.backends.gpu.arithmetic import without_scale
-from planish.backends.gpu.emitter import Emitter, flattened
-from planish.backends.gpu.writer import Job, Plan, Routine, Tile, Writer, power_of_two
+from planish.backends.gpu.codegen.arithmetic import without_scale
+from planish.backends.gpu.codegen.emitter import Emitter, flattened
+from planish.backends.gpu.codegen.writer import Tile, Writer, power_of_two
+from planish.backends.gpu.plans import Job, Plan, Routine
 from planish.backends.kernel import Kernel
 from planish.ir import dims, expr
 from planish.ir.dims import Index

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from planish.backends.gpu.emitter import Emitter, flattened, stand_in
-from planish.backends.gpu.writer import Job, Plan, Writer, power_of_two
+from planish.backends.gpu.codegen.emitter import Emitter, flattened, stand_in
+from planish.backends.gpu.codegen.writer import Writer, power_of_two
+from planish.backends.gpu.plans import Job, Plan
 from planish.backends.kernel import encoded
 from planish.ir import dims, expr, scalar
 from planish.ir.dims import Dim, Index

@@ -11,24 +11,14 @@ import itertools
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
-from planish.backends.gpu.arithmetic import type_name
-from planish.backends.gpu.emitter import Emitter, bare_load, flattened, outer_loads
-from planish.backends.gpu.schedules.decoding import Words
+from planish.backends.gpu.codegen.arithmetic import type_name
+from planish.backends.gpu.codegen.emitter import Emitter, bare_load, flattened, outer_loads
+from planish.backends.gpu.codegen.writer import Tile, Writer, in_memory, power_of_two, powers_in
+from planish.backends.gpu.passes.words import fields_in
+from planish.backends.gpu.plans import SPLITS, Job, Matrix, Plan, Routine
 from planish.backends.gpu.schedules.tilings import Problem, Tiling, cost, options
+from planish.backends.gpu.schedules.unpacking import Words
 from planish.backends.gpu.target import Target
-from planish.backends.gpu.words import fields_in
-from planish.backends.gpu.writer import (
-    SPLITS,
-    Job,
-    Matrix,
-    Plan,
-    Routine,
-    Tile,
-    Writer,
-    in_memory,
-    power_of_two,
-    powers_in,
-)
 from planish.backends.kernel import Kernel, by_falling_stride, offset_of
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Index

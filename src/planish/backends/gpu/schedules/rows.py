@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from planish.backends.gpu.emitter import MOST_UNROLLED, Emitter, flattened
-from planish.backends.gpu.writer import Job, Plan, Sizes, Writer, power_of_two
+from planish.backends.gpu.codegen.emitter import MOST_UNROLLED, Emitter, flattened
+from planish.backends.gpu.codegen.writer import Writer, power_of_two
+from planish.backends.gpu.plans import Job, Plan, Sizes
 from planish.backends.kernel import by_falling_stride, offset_of
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index

@@ -6,8 +6,9 @@ a list, and the lane at its head combines them, which serves every type and oper
 
 from __future__ import annotations
 
-from planish.backends.gpu.emitter import Emitter, flattened, stand_in
-from planish.backends.gpu.writer import LENGTH, Job, Plan, Routine, Tile, Writer
+from planish.backends.gpu.codegen.emitter import Emitter, flattened, stand_in
+from planish.backends.gpu.codegen.writer import Tile, Writer
+from planish.backends.gpu.plans import LENGTH, Job, Plan, Routine
 from planish.backends.kernel import combined, offset_of
 from planish.ir import dims, expr
 from planish.ir.scalar import Op

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from planish.backends.gpu.codegen.writer import power_of_two, powers_in
+from planish.backends.gpu.plans import Sizes
 from planish.backends.gpu.target import Target
-from planish.backends.gpu.writer import Sizes, power_of_two, powers_in
 from planish.ir import dims
 from planish.ir.dims import Dim
 

@@ -11,10 +11,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from planish.backends.gpu.emitter import Emitter
+from planish.backends.gpu.codegen.emitter import Emitter
+from planish.backends.gpu.codegen.writer import Tile, Writer, power_of_two
+from planish.backends.gpu.passes.words import depth_multiple, place_of
+from planish.backends.gpu.plans import Plan, Routine, Sizes
 from planish.backends.gpu.schedules.product import Product
-from planish.backends.gpu.words import depth_multiple, place_of
-from planish.backends.gpu.writer import Plan, Routine, Sizes, Tile, Writer, power_of_two
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType

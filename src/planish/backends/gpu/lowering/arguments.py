@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from planish.backends.gpu.slices import SlicedLaunch
+from planish.backends.gpu.lowering.slices import SlicedLaunch
 from planish.backends.gpu.terms import Argument, is_moderate, is_small
 from planish.backends.kernel import Kernel
 from planish.ir.dtypes import DType

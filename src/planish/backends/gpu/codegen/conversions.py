@@ -17,8 +17,8 @@ from planish.ir.scalar import Op
 from planish.ir.terms import Term, walk
 
 if TYPE_CHECKING:
-    from planish.backends.gpu.emitter import Emitter
-    from planish.backends.gpu.writer import Tile
+    from planish.backends.gpu.codegen.emitter import Emitter
+    from planish.backends.gpu.codegen.writer import Tile
 
 FLOAT8_NAMES = {
     DType.float8_e4m3fn: "e4nv",

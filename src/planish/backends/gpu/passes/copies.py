@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from planish.backends.gpu.emitter import stand_in
+from planish.backends.gpu.codegen.emitter import stand_in
 from planish.backends.gpu.terms import Kept
 from planish.backends.kernel import Launch, encoded, launches
 from planish.ir import expr

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from planish.backends.gpu.conversions import FLOAT8_NAMES, before_quantizing
+from planish.backends.gpu.codegen.conversions import FLOAT8_NAMES, before_quantizing
 from planish.backends.gpu.terms import Kept
 from planish.backends.kernel import Kernel
 from planish.ir.dtypes import DType

@@ -13,10 +13,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any
 
-from planish.backends.gpu import arithmetic, conversions
-from planish.backends.gpu.arithmetic import type_name
-from planish.backends.gpu.terms import Argument, Kept
-from planish.backends.gpu.writer import (
+from planish.backends.gpu.codegen import arithmetic, conversions
+from planish.backends.gpu.codegen.arithmetic import type_name
+from planish.backends.gpu.codegen.writer import (
     Block,
     Tile,
     Writer,
@@ -25,6 +24,7 @@ from planish.backends.gpu.writer import (
     power_of_two,
     powers_in,
 )
+from planish.backends.gpu.terms import Argument, Kept
 from planish.backends.kernel import offset_of
 from planish.ir import dims, expr, narrow, row_major, scalar
 from planish.ir.dims import Dim, Index, Symbol

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from planish.backends.gpu.emitter import Emitter
-from planish.backends.gpu.words import place_of
-from planish.backends.gpu.writer import Tile
+from planish.backends.gpu.codegen.emitter import Emitter
+from planish.backends.gpu.codegen.writer import Tile
+from planish.backends.gpu.passes.words import place_of
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType

@@ -1,0 +1,1 @@
+"""Writes Triton: the vocabulary that schedules are written in."""

@@ -1,0 +1,12 @@
+"""A segment as launches of kernels, of which as few as possible differ."""
+
+from __future__ import annotations
+
+from planish.backends.gpu.lowering.arguments import with_arguments
+from planish.backends.gpu.lowering.slices import SlicedLaunch, sliced
+from planish.backends.gpu.passes.copies import paired_launches
+from planish.ir.graph import Segment
+
+
+def lowered(segment: Segment) -> list[SlicedLaunch]:
+    return with_arguments([*map(sliced, paired_launches(segment.nodes))], prepares=segment.prepares)
