@@ -11,7 +11,7 @@ import pytest
 
 LONG_COMPILE = """
 import signal
-from planish.backends.cpu import objects
+from planish.backends.cpu.codegen import objects
 from planish.backends.cpu.target import host_target
 
 signal.signal(signal.SIGINT, signal.default_int_handler)

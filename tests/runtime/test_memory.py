@@ -6,7 +6,7 @@ from support.arrays import noise
 from support.onnx_text import assert_same, parse
 
 import planish
-from planish.backends.cpu.memory import address_of
+from planish.backends.cpu.running.memory import address_of
 from planish.runtime import weights
 
 STATUS = """

@@ -185,7 +185,8 @@ def test_loading_imports_no_compiler(layers, path, python):
         planish.load("model.planish").run({"x": np.ones((2, 96), np.float32)})
         print(*sys.modules)
     """).split()
-    unwanted = ("onnx", "google", "planish.passes", "planish.ops", "planish.backends.cpu.sched")
+    back_end = (f"planish.backends.cpu.{part}" for part in ("passes", "schedules", "codegen"))
+    unwanted = ("onnx", "google", "planish.passes", "planish.ops", *back_end)
     assert "planish.loader" in modules
     assert not [name for name in modules if name.startswith(unwanted)]
 

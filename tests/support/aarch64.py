@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from planish.backends.cpu import abi, rooms, threads
+from planish.backends.cpu import abi
 from planish.backends.cpu.abi import Base, Entry
 from planish.backends.cpu.device import CpuDevice
-from planish.backends.cpu.entries import Entries
+from planish.backends.cpu.running import rooms, threads
+from planish.backends.cpu.running.entries import Entries
 from planish.errors import ExecutionError
 from planish.ir import dims
 

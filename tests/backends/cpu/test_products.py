@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from support.built import Built, weight
 
-from planish.backends.cpu import objects
-from planish.backends.cpu.winograd import WinogradDot
+from planish.backends.cpu.codegen import objects
+from planish.backends.cpu.dots import WinogradDot
 from planish.ir.reductions import anchor_of
 from planish.ir.scalar import Op
 from planish.ops import activations, elementwise, linear, pooling, views

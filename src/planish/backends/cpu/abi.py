@@ -8,6 +8,7 @@ import enum
 
 KERNEL_NAME = "kernel"
 CACHE_LINE = 64
+LINE_FLOATS = CACHE_LINE // 4
 SCRATCH_BYTES = 4 << 20
 """For each thread."""
 ZERO_BYTES = 16 << 10

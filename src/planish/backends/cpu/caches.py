@@ -2,7 +2,7 @@
 
 A cache is an input that a result repeats, with some rows added or replaced. Kernels take both to
 have room for more rows than they hold, and the count of rows to fill as one more size. What those
-sizes are in a call is up to `rooms.py`.
+sizes are in a call is up to `running/rooms.py`.
 """
 
 from __future__ import annotations
@@ -16,39 +16,10 @@ from planish.backends.kernel import Launch, launches
 from planish.ir import dims, expr
 from planish.ir.analysis import replace_loads
 from planish.ir.dims import Dim, Index, Shape, Symbol
-from planish.ir.expr import TRUE, Expr, Load, Select, Value, loads_in
-from planish.ir.graph import Append, Compute, Graph, Map, Node, Scatter, Segment
+from planish.ir.expr import TRUE, Expr, Load, Value, loads_in
+from planish.ir.graph import Append, Compute, Scatter, Segment
 from planish.ir.reductions import Dot, anchor_of
 from planish.ir.terms import substitute
-
-
-def recognise_appends(graph: Graph) -> Graph:
-    """Make an `Append` of each output that is an input of any length, and then something more."""
-    inputs, outputs = set(graph.inputs), set(graph.outputs)
-
-    def recognised(node: Node) -> Node:
-        if not (isinstance(node, Map) and node.output in outputs and isinstance(node.body, Select)):
-            return node
-        past = node.body.then
-        if not (isinstance(past, Load) and past.value in inputs and past.index == node.axes):
-            return node
-        for axis, (at, length) in enumerate(zip(node.axes, past.value.shape, strict=True)):
-            is_first_part = node.body.condition is past.mask is expr.less(at, length)
-            shape = node.output.shape
-            if is_first_part and _grows(length, shape[axis]):
-                new = dims.fresh_indices(_with(shape, axis, shape[axis] - length))
-                target = _with(new, axis, length + new[axis])
-                update = node.inlined(Load(node.output, target, TRUE))
-                parts = (dims.indices_in(new), target, update, TRUE, None, axis)
-                return Append(node.output, past, *parts, origins=node.origins)
-        return node
-
-    return graph.with_nodes(map(recognised, graph.nodes))
-
-
-def _grows(before: Dim, after: Dim) -> bool:
-    """Padding to a set length may as well cut."""
-    return isinstance(before, Symbol) and dims.at_most(before, after)
 
 
 def caches_of(segment: Segment) -> list[Caches]:
@@ -92,7 +63,7 @@ def launches_of(segment: Segment, caches: Sequence[Caches]) -> Iterator[tuple[in
         for past, present in group.pairs:
             group_of[present] = group
             for value, room in ((past, group.past_room), (present, group.present_room)):
-                roomy[value] = replace(value, shape=_with(value.shape, group.axis, room))
+                roomy[value] = replace(value, shape=with_item(value.shape, group.axis, room))
     plain = {new: old for old, new in roomy.items()}
 
     def moved(load: Load) -> Expr | None:
@@ -114,13 +85,13 @@ def launches_of(segment: Segment, caches: Sequence[Caches]) -> Iterator[tuple[in
 def _fill(node: Compute, group: Caches) -> Append:
     """Return a node whose updates are the last `filled` rows of what `node` starts from."""
     shape, axis = node.output.shape, group.axis
-    index = dims.fresh_indices(_with(shape, axis, group.filled))
-    target = _with(index, axis, shape[axis] - group.filled + index[axis])
+    index = dims.fresh_indices(with_item(shape, axis, group.filled))
+    target = with_item(index, axis, shape[axis] - group.filled + index[axis])
     pairs = zip(node.axes, target, strict=True)
     element = substitute(node.body, {old: new for old, new in pairs if isinstance(old, Index)})
     parts = (dims.indices_in(index), target, element, TRUE, None, axis)
     return Append(node.output, node.body, *parts, origins=node.origins)
 
 
-def _with(shape: Shape, axis: int, item: Dim) -> Shape:
+def with_item(shape: Shape, axis: int, item: Dim) -> Shape:
     return (*shape[:axis], item, *shape[axis + 1 :])

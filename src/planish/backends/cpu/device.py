@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from planish.backends.cpu import memory
 from planish.backends.cpu.cores import usable_cores
 from planish.backends.cpu.plan import Plan
-from planish.backends.cpu.segment import CpuCode
+from planish.backends.cpu.running import memory
+from planish.backends.cpu.running.segment import CpuCode
 from planish.backends.cpu.target import Target, host_target
 from planish.backends.device import Code
 from planish.errors import InputError
@@ -29,15 +29,17 @@ class CpuDevice:
 
     @property
     def before_fusion(self) -> Sequence[Callable[[Graph], Graph]]:
-        from planish.backends.cpu import lowering
+        from planish.backends.cpu.passes import pipeline
 
-        return lowering.before_fusion(self.target)
+        return pipeline.before_fusion(self.target)
 
     @property
     def after_fusion(self) -> Sequence[Callable[[Graph], Graph]]:
-        from planish.backends.cpu import lowering
+        from planish.backends.cpu.codegen import objects
+        from planish.backends.cpu.passes import pipeline
 
-        return lowering.after_fusion(self.target)
+        objects.warm_up()
+        return pipeline.after_fusion(self.target)
 
     def compile(self, segments: Sequence[Segment]) -> list[CpuCode]:
         from planish.backends.cpu import lowering

@@ -1,48 +1,22 @@
-"""The CPU's own passes, and the way from segments to plans. A loaded program needs neither."""
+"""The way from segments to plans: kernels, their schedules, and object code."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
-from planish.backends import integers, splitting
-from planish.backends.cpu import caches, generic, objects, pool, products, schedules, storage
-from planish.backends.cpu.frame import Generated
+from planish.backends.cpu import caches, schedules
+from planish.backends.cpu.codegen import objects, pool
+from planish.backends.cpu.codegen.frame import Generated
 from planish.backends.cpu.plan import Plan, Step
+from planish.backends.cpu.schedules import generic
 from planish.backends.cpu.target import Target
 from planish.backends.kernel import Kernel, Launch
 from planish.ir.dims import Dim, Symbol
-from planish.ir.graph import Graph, Segment
+from planish.ir.graph import Segment
 from planish.ir.terms import substitute
-
-_ENOUGH_REDUCTIONS = 8
-
-
-def before_fusion(target: Target) -> Sequence[Callable[[Graph], Graph]]:
-    def recode_left_operands(graph: Graph) -> Graph:
-        return integers.recode_left_operands(graph, target.integers.left)
-
-    return (recode_left_operands, caches.recognise_appends)
-
-
-def after_fusion(target: Target) -> Sequence[Callable[[Graph], Graph]]:
-    objects.warm_up()
-
-    def pack_operands(graph: Graph) -> Graph:
-        return products.pack_operands(graph, target)
-
-    def split_reductions(graph: Graph) -> Graph:
-        return splitting.split_reductions(graph, _ENOUGH_REDUCTIONS)
-
-    return (
-        storage.widen_activations,
-        pack_operands,
-        split_reductions,
-        storage.lay_along_vectors,
-        storage.tabulate_positions,
-    )
 
 
 @cache

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planish.backends.cpu import abi, objects
+from planish.backends.cpu import abi
+from planish.backends.cpu.codegen import objects
+from planish.backends.cpu.codegen.llvm import I64, PTR, Module, Type, constant
 from planish.backends.cpu.device import CpuDevice
-from planish.backends.cpu.linker import link
-from planish.backends.cpu.llvm import I64, PTR, Module, Type, constant
+from planish.backends.cpu.running.linker import link
 from planish.backends.cpu.target import Target
 from planish.backends.device import Device
 from planish.ir import dims

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from planish.backends.cpu.frame import Generated
-from planish.backends.cpu.narrow_weights import UnpackingDot
+from planish.backends.cpu.codegen.frame import Generated
+from planish.backends.cpu.dots import PanelDot, UnpackingDot, WinogradDot
 from planish.backends.cpu.schedules import (
     attention,
     decoding,
@@ -19,11 +19,10 @@ from planish.backends.cpu.schedules import (
     winograd,
 )
 from planish.backends.cpu.target import Target
-from planish.backends.cpu.winograd import WinogradDot
 from planish.backends.cpu.work import Alternative
 from planish.backends.kernel import Kernel
 from planish.ir import dims
-from planish.ir.reductions import Attend, Dot, anchor_of
+from planish.ir.reductions import Attend, anchor_of
 
 
 def alternatives(kernel: Kernel, target: Target) -> list[Generated]:
@@ -31,7 +30,7 @@ def alternatives(kernel: Kernel, target: Target) -> list[Generated]:
     anchor = anchor_of(kernel.body) if kernel.kind == "map" else None
     for_few: Callable[[], Generated]
     if isinstance(anchor, Attend):
-        few, for_few = decoding.MOST_QUERIES, partial(decoding.generate, kernel, anchor, target)
+        few, for_few = decoding.MOST_QUERIES, decoding.FewQueries(kernel, anchor, target).generate
     elif isinstance(anchor, UnpackingDot):
         few, for_few = unpacking.MOST_DIRECT_ROWS, partial(unpacking.direct, kernel, anchor, target)
     else:
@@ -53,7 +52,7 @@ def generate(kernel: Kernel, target: Target) -> Generated:
         return winograd.Winograd(kernel, anchor, target).generate()
     if isinstance(anchor, UnpackingDot):
         return unpacking.UnpackedPanels(kernel, anchor, target).generate()
-    if isinstance(anchor, Dot):
+    if isinstance(anchor, PanelDot):
         return matmul.Product(kernel, anchor, target).generate()
     if (window := windows.window_of(kernel, target)) is not None:
         return windows.generate(kernel, window, target)

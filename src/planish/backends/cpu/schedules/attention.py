@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from planish.backends.cpu import maths, tiles
-from planish.backends.cpu.abi import CACHE_LINE
-from planish.backends.cpu.frame import Generated, fixed_places, kernel_frame
-from planish.backends.cpu.llvm import Module, Reg, Type, constant
-from planish.backends.cpu.scope import Given, Scope, element
+from planish.backends.cpu.abi import LINE_FLOATS
+from planish.backends.cpu.codegen import maths, tiles
+from planish.backends.cpu.codegen.frame import Generated, kernel_frame
+from planish.backends.cpu.codegen.llvm import Module, Reg, Type, constant
+from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import MOST_QUERY_PANELS, AttentionWork
 from planish.backends.kernel import Kernel
@@ -28,7 +28,6 @@ from planish.ir.terms import Term, Visit, rewrite, substitute
 
 _BLOCK_KEYS = 64
 _UNROLL = 4
-_LINE_FLOATS = CACHE_LINE // 4
 _LARGEST_SCALE = 1 << 16
 
 
@@ -84,7 +83,7 @@ class Attention:
             with frame.units(root, units) as (scope, unit):
                 following = scope.fixed(dims.minimum(unit + 1, units - 1), units)
                 self.at, self.next_at = (
-                    fixed_places(scope, n // blocks, self.batch) for n in (unit, following)
+                    scope.spread(n // blocks, self.batch) for n in (unit, following)
                 )
                 self.first, self.next_first = (
                     scope.named(scope[n % blocks * unit_queries]) for n in (unit, following)
@@ -116,9 +115,7 @@ class Attention:
 
     # Moving data in and out of scratch
 
-    def _stage(
-        self, scope: Scope, x: Expr, at: dict[Index, Dim], along: Sequence[Index], to: Load
-    ) -> None:
+    def _stage(self, scope: Scope, x: Expr, at: Places, along: Sequence[Index], to: Load) -> None:
         """Copy one query, key or value into the row of scratch that starts at `to`."""
         for inner, position, active in scope.vectors(dims.extent_of(along)):
             row = inner.at(x, at | row_major.spread(position, along), active)
@@ -344,7 +341,7 @@ class Attention:
                     scope.store(place, vector)
 
 
-def _prefetch(scope: Scope, x: Expr, at: dict[Index, Dim], along: Sequence[Index]) -> None:
+def _prefetch(scope: Scope, x: Expr, at: Places, along: Sequence[Index]) -> None:
     """Fetch the rows that `x` reads. Heads lie side by side, so no hardware prefetcher would.
 
     More than a few lines at a time would stall. A place past the end does no harm, as long as
@@ -354,6 +351,6 @@ def _prefetch(scope: Scope, x: Expr, at: dict[Index, Dim], along: Sequence[Index
         [offset] = load.index
         is_row = bool(along) and dims.stride_along(offset, along[-1]) == 1
         if is_row and not isinstance(offset, int) and not offset.reads_memory:
-            for step in range(0, dims.estimate(dims.extent_of(along)), _LINE_FLOATS):
+            for step in range(0, dims.estimate(dims.extent_of(along)), LINE_FLOATS):
                 place = substitute(offset, at | row_major.spread(step, along))
                 scope.block.prefetch(scope.address(load.value, place))

@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from planish.backends.cpu import maths
-from planish.backends.cpu.frame import Generated, fixed_places, kernel_frame
-from planish.backends.cpu.llvm import Block, Module, Reg, Type, Variable, constant
-from planish.backends.cpu.scope import Given, Scope, element
+from planish.backends.cpu.codegen import maths
+from planish.backends.cpu.codegen.frame import Generated, kernel_frame
+from planish.backends.cpu.codegen.llvm import Block, Module, Reg, Type, Variable, constant
+from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel
@@ -29,11 +29,7 @@ _MOST_VECTORS = 8
 """Of a value, that are summed at once."""
 
 
-def generate(kernel: Kernel, attend: Attend, target: Target) -> Generated:
-    return _FewQueries(kernel, attend, target).generate()
-
-
-class _FewQueries:
+class FewQueries:
     def __init__(self, kernel: Kernel, attend: Attend, target: Target) -> None:
         self.target = target
         self.kernel, self.attend, self.product = kernel, attend, attend.product
@@ -54,7 +50,7 @@ class _FewQueries:
                 frame.scratch(root, size + self.lanes, DType.float32) for size in sizes
             )
             with frame.units(root, units) as (scope, unit):
-                self.at = fixed_places(scope, unit, self.outer)
+                self.at = scope.spread(unit, self.outer)
                 self._unit(scope)
         cycles = (self.key.extent + 16) * (2 * (self.depth + self.width) // self.lanes + 4)
         return Generated(str(module), PlainWork(units, units * cycles))
@@ -75,9 +71,7 @@ class _FewQueries:
             self._add_values(block, first, keys, self._weigh(block, keys, earlier, peak, total))
         self._finish(unit, _across(b, b.add, total.get(b)))
 
-    def _piece(
-        self, scope: Scope, x: Expr, at: dict[Index, Dim], along: Sequence[Index], start: int
-    ) -> Reg:
+    def _piece(self, scope: Scope, x: Expr, at: Places, along: Sequence[Index], start: int) -> Reg:
         """Return one vector of a query, a key or a value, with zeros past its end."""
         place = start + scope.lane
         active = expr.less(place, dims.extent_of(along))
@@ -145,7 +139,7 @@ class _FewQueries:
             sums = vector.load(element(self.out, column))
             result = vector.block.select(is_zero, 0, vector.block.mul(sums, inverse))
             if not self.columns:
-                result = b.emit(Type("float"), f"extractelement {result}, i32 0")
+                result = b.lane_of(result, 0)
             scope, at = (
                 vector.given(self.result, result),
                 self.at | row_major.spread(column, self.columns),

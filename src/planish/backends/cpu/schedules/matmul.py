@@ -1,24 +1,25 @@
 """Matrix products and direct convolutions, with their epilogues.
 
-A unit is one panel of the right operand times a block of rows. `operands.py` has made sure that
+A unit is one panel of the right operand times a block of rows. `pack_operands` has made sure that
 the left operand is contiguous along the last index summed; the other indices summed are taps.
 """
 
 from __future__ import annotations
 
-from planish.backends.cpu.frame import KernelFrame, fixed_places
+from planish.backends.cpu.codegen.frame import KernelFrame
+from planish.backends.cpu.codegen.scope import Places, Scope
+from planish.backends.cpu.codegen.tiles import Copy
+from planish.backends.cpu.dots import PanelDot
 from planish.backends.cpu.integer_units import FLOATS, LONGEST_FLOAT_SUM
-from planish.backends.cpu.schedules.panels import DEEPEST_BLOCK, PanelSchedule, Places
-from planish.backends.cpu.scope import Scope
+from planish.backends.cpu.schedules.panels import DEEPEST_BLOCK, PanelSchedule
 from planish.backends.cpu.target import Target
-from planish.backends.cpu.tiles import Copy, Tile
+from planish.backends.cpu.tile import Tile
 from planish.backends.cpu.work import MOST_BLOCK_ROWS, ProductWork
 from planish.backends.kernel import Kernel
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
-from planish.ir.reductions import Dot
 from planish.ir.terms import substitute
 
 _BLOCK_BYTES = 192 << 10
@@ -36,7 +37,7 @@ def deepest_block(tile: Tile) -> int:
 class Product(PanelSchedule):
     settings = 3
 
-    def __init__(self, kernel: Kernel, dot: Dot, target: Target) -> None:
+    def __init__(self, kernel: Kernel, dot: PanelDot, target: Target) -> None:
         super().__init__(kernel, dot, dot.right, target)
         self.height, self.taps = dims.extent_of(self.rows), dims.extent_of(self.dot.over[:-1])
         self.block_depth = deepest = deepest_block(self.tile)
@@ -64,7 +65,7 @@ class Product(PanelSchedule):
             panel = scope.named(scope[expr.select(is_by_rows, rest % self.panels, rest // blocks)])
             first = scope.named(scope[block * block_rows])
             count = scope.named(scope[dims.minimum(block_rows, self.height - first)])
-            at = fixed_places(scope, unit // each, self.batch)
+            at = scope.spread(unit // each, self.batch)
             self._unit(scope, at, scope.fixed(panel, self.panels), first, count)
 
     def _unit(self, unit: Scope, at: Places, panel: Dim, first: Dim, count: Dim) -> None:

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from planish.backends.cpu import integers, tiles
 from planish.backends.cpu.abi import CACHE_LINE, Entry
-from planish.backends.cpu.frame import Generated, KernelFrame, kernel_frame
-from planish.backends.cpu.llvm import PTR, VOID, Module, Reg
-from planish.backends.cpu.scope import Given, Scope, element
+from planish.backends.cpu.codegen import tiles
+from planish.backends.cpu.codegen.frame import Generated, KernelFrame, kernel_frame
+from planish.backends.cpu.codegen.llvm import PTR, VOID, Module, Reg
+from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
+from planish.backends.cpu.dots import PanelDot
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import Work
 from planish.backends.kernel import Kernel
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import TRUE, Expr, Load, Value, loads_in
-from planish.ir.reductions import Dot
+from planish.ir.expr import TRUE, Expr, Load, Select, Value, loads_in
 from planish.ir.steps import NOTHING
 from planish.ir.terms import rewrite, substitute
-
-Places = dict[Index, Dim]
 
 DEEPEST_BLOCK = 1024
 
@@ -31,22 +29,15 @@ class PanelSchedule:
     settings: int
     most_taps = 1
 
-    def __init__(self, kernel: Kernel, dot: Dot, packed: Expr, target: Target) -> None:
+    def __init__(self, kernel: Kernel, dot: PanelDot, packed: Expr, target: Target) -> None:
         self.sum_type, self._sum = dot.dtype, Given("sum", dot.dtype)
         self._epilogue = rewrite(kernel.body, lambda term, _: self._sum if term is dot else None)
         self.batch, self.rows, self.columns = dot.roles(kernel.indices)
-        self.width, self._fill = dims.extent_of(self.columns), NOTHING
+        self.tile, self.width, self._fill = dot.tile, dims.extent_of(self.columns), NOTHING
         if dot.dtype.is_integer:
-            self.tile = tiles.Tile.for_integers(target, self.width)
-            dot, self._fill = integers.by_groups(dot, self.tile.group)
+            dot, self._fill = _by_groups(dot)
             packed = dot.right
-        else:
-            packed = loads_in(packed)[0]
-            dtype = DType.bfloat16 if packed.value.dtype is DType.uint16 else packed.value.dtype
-            panel_width = dims.stride_along(packed.index[0], dot.over[-1])
-            self.tile = tiles.Tile.choose(target, panel_width or self.width, dtype)
-        assert isinstance(packed, Load)
-        self.kernel, self.dot, self.packed, self.target = kernel, dot, packed, target
+        self.kernel, self.dot, self.packed, self.target = kernel, dot, loads_in(packed)[0], target
         self.depth = dot.over[-1].extent
         self.panels = dims.ceildiv(self.width, self.tile.width)
 
@@ -148,3 +139,20 @@ class PanelSchedule:
             )
             result = scope[scope.at(self._epilogue, places, active)]
             scope.store(scope.at(self.kernel.target, places, active), result)
+
+
+def _by_groups(dot: PanelDot) -> tuple[PanelDot, Expr]:
+    """Take a product of codes apart: into one of the loads at which each step's groups
+    start, and the code in the left operand's padding."""
+    left, right, over, group, fill = dot.left, dot.right, dot.over, dot.tile.group, NOTHING
+    if isinstance(left, Select):
+        _, left, fill = left.children
+    left, right = left.children[0], right.children[0]
+    if group > 1:
+        left, right = (substitute(side, {over[-1]: 0}) for side in (left, right))
+        over = over[:-1]
+    assert isinstance(left, Load)
+    is_run = over and dims.stride_along(left.index[0], over[-1]) == group
+    if not is_run or over[-1] in left.mask.variables:
+        over = (*over, Index(-1, 1))
+    return PanelDot(over, left, right, dot.precision, dot.tile), fill

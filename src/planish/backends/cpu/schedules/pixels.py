@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from planish.backends.cpu import abi
-from planish.backends.cpu.frame import KernelFrame, fixed_places
-from planish.backends.cpu.llvm import Reg
-from planish.backends.cpu.schedules.panels import Places
-from planish.backends.cpu.scope import Scope, element
+from planish.backends.cpu.codegen.frame import KernelFrame
+from planish.backends.cpu.codegen.llvm import Reg
+from planish.backends.cpu.codegen.scope import Places, Scope, element
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
@@ -72,7 +71,7 @@ class PixelTable:
         image, x, channel, _, dilation = self.slide
         padding = outer.block.sub(self._offset_of_zeros(outer), outer[corner[channel]])
         with outer.loop(dims.extent_of(self.rows)) as (row, number):
-            at = corner | fixed_places(row, number, self.rows) | {channel: 0, self.tap: 0}
+            at = corner | row.spread(number, self.rows) | {channel: 0, self.tap: 0}
             for scope, column, _ in row.vectors(self.width):
                 along = {self.tap: column} if dilation == 1 else {x: at[x] + column}
                 offset, inside = (substitute(part, at | along) for part in image.children)

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from planish.backends.cpu.frame import Generated, fixed_places, kernel_frame
-from planish.backends.cpu.llvm import Module
-from planish.backends.cpu.scope import Scope, is_contiguous
+from planish.backends.cpu.codegen.frame import Generated, kernel_frame
+from planish.backends.cpu.codegen.llvm import Module
+from planish.backends.cpu.codegen.scope import Scope, is_contiguous
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel
@@ -101,7 +101,7 @@ class _Nest:
 
     def emit_unit(self, scope: Scope, unit: Dim) -> None:
         counters = [Index(-2 - n, self.count(index)) for n, index in enumerate(self.outer)]
-        *places, chunk = fixed_places(scope, unit, [*counters, Index(-100, self.chunks)]).values()
+        *places, chunk = scope.spread(unit, [*counters, Index(-100, self.chunks)]).values()
         stop = dims.minimum((chunk + 1) * self.chunk, self.count(self.inner[0]))
         ranges = [(at, at + 1) for at in places] + [(chunk * self.chunk, stop)]
         self._emit(scope, [*self.outer, *self.inner], ranges, self.kernel.target, self.kernel.body)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from planish.backends.cpu import arithmetic
-from planish.backends.cpu.frame import Generated, fixed_places, kernel_frame
-from planish.backends.cpu.llvm import Module, Type, constant
-from planish.backends.cpu.scope import Given, Scope
+from planish.backends.cpu.codegen import arithmetic
+from planish.backends.cpu.codegen.frame import Generated, kernel_frame
+from planish.backends.cpu.codegen.llvm import Module, Type, constant
+from planish.backends.cpu.codegen.scope import Given, Places, Scope
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel, combined, encoded
@@ -27,7 +27,7 @@ def generate(kernel: Kernel, target: Target) -> Generated:
         kernel_frame(module, kernel, target, lanes) as (frame, root),
         frame.units(root, dims.extent_of(counters)) as (scope, unit),
     ):
-        at = fixed_places(scope, unit, counters)
+        at = scope.spread(unit, counters)
         place, body = substitute(kernel.target, at), substitute(kernel.body, at)
         if kernel.kind == "scatter":
             _scatter(scope, kernel, kernel.indices, {})
@@ -53,7 +53,7 @@ def _scatter(
     scope: Scope,
     kernel: Kernel,
     loops: tuple[Index, ...],
-    at: dict[Index, Dim],
+    at: Places,
     active: Expr = TRUE,
 ) -> None:
     if len(loops) == 1 and _is_dense(kernel, loops[0]):

@@ -1,4 +1,4 @@
-"""Products with packed weights, which `narrow_weights.py` has laid out in strips.
+"""Products with packed weights, which `passes/quantized_products.py` has laid out in strips.
 
 A few rows multiply each weight as it is unpacked, and so wait for little but memory. More rows
 share a block that is unpacked once into scratch, and take the usual register tile.
@@ -10,23 +10,21 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from planish.backends.cpu import permutes
 from planish.backends.cpu.abi import CACHE_LINE
-from planish.backends.cpu.frame import Generated, KernelFrame, fixed_places, kernel_frame
-from planish.backends.cpu.llvm import Module, Reg, Type, constant
-from planish.backends.cpu.narrow_weights import UnpackingDot
+from planish.backends.cpu.codegen import permutes
+from planish.backends.cpu.codegen.frame import Generated, KernelFrame, kernel_frame
+from planish.backends.cpu.codegen.llvm import Module, Reg, Type, constant
+from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
+from planish.backends.cpu.dots import PanelDot, UnpackingDot
 from planish.backends.cpu.schedules.matmul import Product
-from planish.backends.cpu.schedules.panels import Places
-from planish.backends.cpu.scope import Given, Scope, element
 from planish.backends.cpu.target import Target
-from planish.backends.cpu.tiles import Tile
+from planish.backends.cpu.tile import Tile
 from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Computed, Expr, Load, Value, loads_in
-from planish.ir.reductions import Dot
 from planish.ir.terms import Term, Visit, rewrite, substitute
 
 MOST_DIRECT_ROWS = 3
@@ -115,10 +113,10 @@ def direct(kernel: Kernel, dot: UnpackingDot, target: Target) -> Generated:
         kernel_frame(module, kernel, target, strips.lanes) as (frame, root),
         frame.units(root, units) as (outer, unit),
     ):
-        at = fixed_places(outer, unit // strips.count, strips.batch)
+        at = outer.spread(unit // strips.count, strips.batch)
         strip = outer.fixed(unit % strips.count, strips.count)
         with outer.loop(height) as (row, number):
-            at |= fixed_places(row, number, strips.rows)
+            at |= row.spread(number, strips.rows)
             scope = row.given(total, _row_times_strip(row, strips, dot.left, at, strip))
             column = strip * strips.lanes + scope.lane
             at |= row_major.spread(column, strips.columns)
@@ -149,12 +147,14 @@ class UnpackedPanels(Product):
 
     def __init__(self, kernel: Kernel, dot: UnpackingDot, target: Target) -> None:
         self._strips = strips = _Strips(kernel, dot, target)
-        width = Tile.choose(target, strips.width, dot.dtype).width
+        tile = Tile.choose(target, strips.width, dot.dtype)
+        width = tile.width
         column = row_major.flatten(strips.columns, [index.extent for index in strips.columns])
         item = row_major.flatten(strips.batch, [index.extent for index in strips.batch])
         panel = item * dims.ceildiv(strips.width, width) + column // width
         offset = (panel * dot.extent + strips.depth) * width + column % width
-        plain = Dot(dot.over, dot.left, element(Value(dot.dtype, (0,)), offset), dot.precision)
+        panels = element(Value(dot.dtype, (0,)), offset)
+        plain = PanelDot(dot.over, dot.left, panels, dot.precision, tile)
         body = rewrite(kernel.body, lambda term, _: plain if term is dot else None)
         super().__init__(replace(kernel, body=body), plain, target)
         self.block_depth = max(_SHALLOWEST_BLOCK, _BLOCK_BYTES // self.tile.step_bytes)
@@ -177,7 +177,7 @@ class UnpackedPanels(Product):
     def _unpack(self, block: Scope, start: Dim, depth: Dim) -> None:
         """`start` counts the steps of depth in all the panels before this block."""
         strips, length = self._strips, self._strips.packing.run
-        at = fixed_places(block, start // self.depth // self.panels, self.batch)
+        at = block.spread(start // self.depth // self.panels, self.batch)
         panel = start // self.depth % self.panels
         with block.loop(self.tile.vectors) as (outer, vector):
             last = dims.minimum(panel * self.tile.vectors + vector, strips.count - 1)

@@ -6,12 +6,11 @@ windows that hold it, and their sums do not wait for each other.
 
 from __future__ import annotations
 
-from planish.backends.cpu.frame import Generated, fixed_places, kernel_frame
-from planish.backends.cpu.llvm import Module
-from planish.backends.cpu.reducing import reduce_together
-from planish.backends.cpu.schedules.panels import Places
+from planish.backends.cpu.codegen.frame import Generated, kernel_frame
+from planish.backends.cpu.codegen.llvm import Module
+from planish.backends.cpu.codegen.reducing import reduce_together
+from planish.backends.cpu.codegen.scope import Given, Places, Scope, is_contiguous
 from planish.backends.cpu.schedules.pixels import MOST_CHANNELS, PixelTable, slides_in
-from planish.backends.cpu.scope import Given, Scope, is_contiguous
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel
@@ -53,7 +52,7 @@ def generate(kernel: Kernel, window: Reduce, target: Target) -> Generated:
         slide = next(slides_in(window, x, channel), None)
         table = PixelTable(frame, root, window, slide, together) if slide else None
         with frame.units(root, units) as (unit, number):
-            at = fixed_places(unit, number, [*outer, chunk, block])
+            at = unit.spread(number, [*outer, chunk, block])
             start, at[channel] = at.pop(block) * together, at.pop(chunk) * MOST_CHANNELS
             with unit.when(expr.at_most(together, x.extent)) as scope:
                 # The last block steps back over the one before it, and stores the same values.

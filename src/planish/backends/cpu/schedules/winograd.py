@@ -1,4 +1,4 @@
-"""A 3x3 convolution by Winograd's method, with both transforms fused: see `cpu/winograd.py`.
+"""A 3x3 convolution by Winograd's method, with both transforms fused: see `passes/winograd.py`.
 
 A unit is a block of patches times some panels. A patch spreads a NaN or an infinity over all its
 outputs, so one that comes out non-finite is done again directly.
@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from planish.backends.cpu.frame import KernelFrame, fixed_places
-from planish.backends.cpu.llvm import PTR, Block, Reg, Type, constant
-from planish.backends.cpu.schedules.panels import PanelSchedule, Places
-from planish.backends.cpu.scope import Scope, element
+from planish.backends.cpu.abi import LINE_FLOATS
+from planish.backends.cpu.codegen.frame import KernelFrame
+from planish.backends.cpu.codegen.llvm import PTR, Block, Reg, Type, constant
+from planish.backends.cpu.codegen.scope import Places, Scope, element
+from planish.backends.cpu.dots import WinogradDot
+from planish.backends.cpu.passes.winograd import FAR, NEAR, OUTPUTS, SIDE, TAPS
+from planish.backends.cpu.schedules.panels import PanelSchedule
 from planish.backends.cpu.target import Target
-from planish.backends.cpu.winograd import FAR, NEAR, OUTPUTS, SIDE, TAPS, WinogradDot
 from planish.backends.cpu.work import WinogradWork
 from planish.backends.kernel import Kernel
 from planish.ir import dims, expr, row_major
@@ -25,7 +27,6 @@ from planish.ir.terms import substitute
 _POINTS = SIDE * SIDE
 _BLOCK_BYTES = 512 << 10
 _FEWEST_PATCHES, _MOST_PATCHES = 16, 48
-_CACHE_LINE_FLOATS = 16
 
 
 class Winograd(PanelSchedule):
@@ -44,8 +45,8 @@ class Winograd(PanelSchedule):
         wanted = min(_MOST_PATCHES, max(_FEWEST_PATCHES, fitting))
         self.most_patches = -(-wanted // tile.rows) * tile.rows
         # The odd cache line keeps the 36 streams of a transform out of each other's cache sets.
-        self.input_stride = self.most_patches * self.channels + _CACHE_LINE_FLOATS
-        self.sum_stride = self.most_patches * tile.width + _CACHE_LINE_FLOATS
+        self.input_stride = self.most_patches * self.channels + LINE_FLOATS
+        self.sum_stride = self.most_patches * tile.width + LINE_FLOATS
 
     def work(self) -> WinogradWork:
         tile = self.tile
@@ -76,7 +77,7 @@ class Winograd(PanelSchedule):
 
     def _corner(self, scope: Scope, patch: Dim) -> Places:
         """Return the index of a patch's first output."""
-        at = fixed_places(scope, scope.fixed(patch, self.patches), [*self.images, *self.grid])
+        at = scope.spread(scope.fixed(patch, self.patches), [*self.images, *self.grid])
         down, across = (at.pop(index) * OUTPUTS for index in self.grid)
         return at | {self.y: down, self.x: across}
 

@@ -10,16 +10,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from planish.backends.cpu.dots import PanelDot
 from planish.backends.cpu.schedules import windows
 from planish.backends.cpu.schedules.matmul import deepest_block
 from planish.backends.cpu.target import Target
-from planish.backends.cpu.tiles import Tile
 from planish.backends.kernel import Kernel
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import Apply, Const, Expr, Load, Position
-from planish.ir.reductions import Dot, Reduce, Reduction, anchor_of, reductions_in
+from planish.ir.reductions import Reduce, Reduction, anchor_of, reductions_in
 from planish.ir.scalar import COMPARISONS
 from planish.ir.terms import Term, Visit, rewrite, variables_of, walk
 
@@ -35,8 +35,8 @@ def generalised(kernel: Kernel, target: Target, *, runs_once: bool) -> Generalis
     """Return a kernel with symbols for some extents and strides, and the value of each."""
     if kernel.kind == "map" and kernel.indices:
         anchor = anchor_of(kernel.body)
-        if type(anchor) is Dot:
-            return _product(kernel, anchor, target)
+        if type(anchor) is PanelDot:
+            return _product(kernel, anchor)
         if anchor is None and (window := windows.window_of(kernel, target)) is not None:
             return _sliding(kernel, window, target)
         if runs_once and not kernel.body.loops and _is_plain(kernel):
@@ -54,14 +54,13 @@ def _copy(kernel: Kernel) -> Generalised:
     return sizes.applied(kernel, extents)
 
 
-def _product(kernel: Kernel, dot: Dot, target: Target) -> Generalised:
+def _product(kernel: Kernel, dot: PanelDot) -> Generalised:
     """Only a plain matrix product in whole panels."""
     batch, rows, columns = dot.roles(kernel.indices)
     right, depth = dot.right, dot.over[-1]
     if batch or len(columns) != 1 or len(dot.over) != 1 or not isinstance(right, Load):
         return kernel, {}
-    [column] = columns
-    tile = Tile.choose(target, column.extent, DType.float32)
+    [column], tile = columns, dot.tile
 
     def in_panels(column: Index, depth: Index) -> Expr:
         step = column // tile.width * depth.extent + depth

@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
-from planish.backends.cpu.operands import Operands
-from planish.backends.cpu.permutes import TABLE_SIZE, can_permute
-from planish.backends.cpu.tiles import Tile
+from planish.backends.cpu.codegen.permutes import TABLE_SIZE, can_permute
+from planish.backends.cpu.dots import Packing, UnpackingDot
+from planish.backends.cpu.passes.operands import Operands
+from planish.backends.cpu.tile import Tile
 from planish.ir import dims, expr, narrow
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
@@ -29,28 +29,6 @@ _LONGEST_RUN = 32
 _FRACTION_BITS, _EXPONENT_BITS = 23, 0x7F800000
 _EXPONENT_OF_ONES = 150
 """That of the floats whose last bit is worth 1."""
-
-
-class Packing(NamedTuple):
-    run: int
-    """The depth is whole runs of so many steps, and a run is whole words."""
-    shares_scale: bool
-    """Whether the right operand is a product whose second factor is the same throughout a run."""
-    in_strips: bool
-    """Whether all that differs from column to column is laid out in strips."""
-
-
-class UnpackingDot(Dot):
-    """A `Dot` whose right operand is computed from packed words."""
-
-    def __init__(
-        self, over: tuple[Index, ...], left: Expr, right: Expr, precision: DType, packing: Packing
-    ) -> None:
-        super().__init__(over, left, right, precision)
-        self.packing = packing
-
-    def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
-        return UnpackingDot(tuple(over), children[0], children[1], self.precision, self.packing)
 
 
 def packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr | None:

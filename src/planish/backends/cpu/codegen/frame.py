@@ -8,13 +8,12 @@ from dataclasses import dataclass
 
 from planish.backends.cpu import abi
 from planish.backends.cpu.abi import CACHE_LINE, Base, Entry
-from planish.backends.cpu.llvm import I64, PTR, Module, Reg
-from planish.backends.cpu.reducing import reduce
-from planish.backends.cpu.scope import Frame, Scope
+from planish.backends.cpu.codegen.llvm import I64, PTR, Module, Reg
+from planish.backends.cpu.codegen.reducing import reduce
+from planish.backends.cpu.codegen.scope import Frame, Scope
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import Work
 from planish.backends.kernel import Kernel
-from planish.ir import dims, row_major
 from planish.ir.dims import Dim, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import Value
@@ -73,10 +72,3 @@ def kernel_frame(
             root.bind(symbol, next(words))
         frame.settings = [root.named(next(words)) for _ in range(settings)]
         yield frame, root
-
-
-def fixed_places(
-    scope: Scope, position: Dim, indices: Sequence[dims.Index]
-) -> dict[dims.Index, Dim]:
-    """Like `row_major.spread`, but each index is computed now and stays plain in what uses it."""
-    return {i: scope.fixed(at, i.extent) for i, at in row_major.spread(position, indices).items()}

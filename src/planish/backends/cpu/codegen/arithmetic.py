@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from planish.backends.cpu import maths
-from planish.backends.cpu.llvm import Block, Reg, Type, constant
+from planish.backends.cpu.codegen import maths
+from planish.backends.cpu.codegen.llvm import Block, Reg, Type, constant
 from planish.ir.dtypes import DType
 from planish.ir.scalar import TRANSCENDENTALS, Op
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from planish.backends.cpu.llvm import Block, Reg, Type
+from planish.backends.cpu.codegen.llvm import Block, Reg, Type
 from planish.backends.cpu.target import Target
 
 TABLE_SIZE = 16

@@ -1,4 +1,4 @@
-"""The process's one pool of native threads. `pool.py` writes the code that they run."""
+"""The process's one pool of native threads. `codegen/pool.py` writes their code."""
 
 from __future__ import annotations
 

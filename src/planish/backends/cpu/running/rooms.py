@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from planish.backends.cpu.memory import address_of
 from planish.backends.cpu.plan import Caches
+from planish.backends.cpu.running.memory import address_of
 from planish.ir import dims
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from planish.backends.cpu import arithmetic
 from planish.backends.cpu.abi import Base, Entry
-from planish.backends.cpu.llvm import I64, PTR, Block, Reg, Type, constant, sequence
-from planish.ir import dims, expr, ranges
+from planish.backends.cpu.codegen import arithmetic
+from planish.backends.cpu.codegen.llvm import I64, PTR, Block, Reg, Type, constant, sequence
+from planish.ir import dims, expr, ranges, row_major
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Apply, Check, Const, Expr, Load, Position, Value
@@ -25,6 +25,8 @@ from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of
 
 _FIRST_LOOP_NUMBER = 1000
 _WIDEST_SHUFFLED_STRIDE = 4
+
+Places = dict[Index, Dim]
 
 
 class Given(Expr):
@@ -81,6 +83,11 @@ class Scope:
         index = Index(next(self.frame.numbers), extent)
         self.bind(index, self[dim])
         return index
+
+    def spread(self, position: Dim, indices: Sequence[Index]) -> Places:
+        """Like `row_major.spread`, but each index is computed now, and stays plain in its users."""
+        places = row_major.spread(position, indices)
+        return {index: self.fixed(at, index.extent) for index, at in places.items()}
 
     def given(self, name: Given, reg: Reg) -> Scope:
         """Return a scope at this same place in which `name` has a value."""

@@ -13,7 +13,7 @@ import llvmlite
 
 from planish import progress
 from planish.backends.cache import Cache, cache_folder, key_of
-from planish.backends.cpu import half, worker
+from planish.backends.cpu.codegen import half, worker
 from planish.backends.cpu.cores import usable_cores
 from planish.backends.cpu.target import Target
 from planish.forks import no_fork

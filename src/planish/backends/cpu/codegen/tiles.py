@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from planish.backends.cpu import abi, arithmetic
-from planish.backends.cpu.integer_units import IntegerUnits
-from planish.backends.cpu.llvm import I32, I64, PTR, Block, Module, Reg, Type, Variable, constant
-from planish.backends.cpu.target import Target
-from planish.ir import dims, narrow
-from planish.ir.dims import Dim
+from planish.backends.cpu import abi
+from planish.backends.cpu.codegen import arithmetic
+from planish.backends.cpu.codegen.llvm import (
+    I32,
+    I64,
+    PTR,
+    Block,
+    Module,
+    Reg,
+    Type,
+    Variable,
+    constant,
+)
+from planish.backends.cpu.tile import Tile
+from planish.ir import narrow
 from planish.ir.dtypes import DType
 
 _UNROLL = 4
-_MOST_ROWS = 8
-"""Each row takes a general register for its pointer."""
 
 
 class Copy(enum.IntEnum):
@@ -58,62 +64,6 @@ def transpose(b: Block, vectors: Sequence[Reg]) -> list[Reg]:
     for _ in range(count.bit_length() - 1):
         rows = [b.shuffle(rows[i], rows[i + half], picks) for i in range(half) for picks in zips]
     return rows
-
-
-@dataclass(frozen=True)
-class Tile:
-    """The shape of a matrix product's register tile. Its width is that of a packed panel."""
-
-    rows: int
-    vectors: int
-    lanes: int
-    packed: DType
-    """The type of the right operand in memory."""
-    units: IntegerUnits | None = None
-    """What multiplies, if the operands are codes."""
-
-    @property
-    def group(self) -> int:
-        """How many elements of a row or a column make one step of depth."""
-        return 1 if self.units is None else self.units.group
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
-
-    @property
-    def step(self) -> int:
-        """How many elements a panel holds for one step of depth."""
-        return self.width * self.group
-
-    @property
-    def step_bytes(self) -> int:
-        return self.step * self.packed.itemsize
-
-    @property
-    def widened(self) -> Tile:
-        """The tile that reads a panel of 16-bit floats once it has been copied in float32."""
-        return replace(self, packed=self.packed.compute)
-
-    @staticmethod
-    def for_integers(target: Target, columns: Dim) -> Tile:
-        units = target.integers
-        tile = Tile.choose(target, columns, DType.float32)
-        return replace(tile, packed=units.right, units=units)
-
-    @staticmethod
-    def choose(target: Target, columns: Dim, packed: DType) -> Tile:
-        """Take the widest tile that wastes few lanes on the last panel."""
-        lanes, count = target.lanes(packed.compute), dims.estimate(columns)
-        widest = target.registers // 8
-
-        def cost(vectors: int) -> float:
-            covered = -(-count // (vectors * lanes)) * vectors
-            return covered * (1.25 if vectors == 1 else 1 + 0.04 * (widest - vectors))
-
-        vectors = min(range(widest, 0, -1), key=cost)
-        rows = (target.registers - 1 - vectors) // vectors
-        return Tile(min(rows, _MOST_ROWS), vectors, lanes, packed)
 
 
 @cache

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from planish.backends.cpu import integers, narrow_weights, winograd
-from planish.backends.cpu.operands import Operands, is_read_in_place
+from planish.backends.cpu.dots import PanelDot
+from planish.backends.cpu.passes import integer_products, quantized_products, winograd
+from planish.backends.cpu.passes.operands import Operands, is_read_in_place
 from planish.backends.cpu.target import Target
-from planish.backends.cpu.tiles import Tile
+from planish.backends.cpu.tile import Tile
 from planish.ir import dims
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
@@ -29,35 +30,37 @@ def pack_operands(graph: Graph, target: Target) -> Graph:
         dot = anchor_of(node.body)
         if not isinstance(dot, Dot):
             return node
-        legal = _legal(dot, dims.indices_in(node.axes), operands)
-        return replace(node, body=rewrite(node.body, lambda t, _: legal if t is dot else None))
+        packed = _packed(dot, dims.indices_in(node.axes), operands)
+        return replace(node, body=rewrite(node.body, lambda t, _: packed if t is dot else None))
 
     return operands.stager.rewritten(change)
 
 
-def _legal(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
+def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     stager, target = operands.stager, operands.target
     batch, rows, columns = dot.roles(axes)
     is_narrow = dims.estimate(dims.extent_of(columns)) < _FEWEST_COLUMNS
     is_weight = stager.is_weight(dot.right)
     # With one row, packing on each call would cost more than the product.
     if is_narrow or not (rows or is_weight):
-        return dot.spelled_out() if dot.dtype.is_float else integers.unpacked(dot, axes, stager)
+        if dot.dtype.is_float:
+            return dot.spelled_out()
+        return integer_products.unpacked(dot, axes, stager)
     if dot.dtype.is_integer:
-        return integers.packed(dot, axes, operands)
-    if is_weight and (unpacking := narrow_weights.packed(dot, axes, operands)) is not None:
+        return integer_products.packed(dot, axes, operands)
+    if is_weight and (unpacking := quantized_products.packed(dot, axes, operands)) is not None:
         return unpacking
     if not is_weight and _is_cheaper_transposed(dot, rows, columns):
         swapped = Dot(dot.over, dot.right, dot.left, dot.precision)
         order = [*batch, *columns, *rows]
-        return stager.staged(order, _legal(swapped, order, operands))
+        return stager.staged(order, _packed(swapped, order, operands))
     left, over = operands.readable(dot.left, dot.over, [*batch, *rows])
     stored = dot.right.value.dtype if isinstance(dot.right, Load) else dot.dtype
     stays_half = stored is DType.bfloat16 or (stored is DType.float16 and target.converts_float16)
     dtype = stored if stays_half else dot.dtype
     tile = Tile.choose(target, dims.extent_of(columns), dtype)
     right = operands.panels(dot.right, tile, [batch, columns, over, ()])
-    packed = Dot(tuple(over), left, right, dot.precision)
+    packed = PanelDot(tuple(over), left, right, dot.precision, tile)
     return winograd.where_it_pays(packed, axes, stager) if is_weight else packed
 
 

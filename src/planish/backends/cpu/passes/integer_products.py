@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from planish.backends.cpu.dots import PanelDot
 from planish.backends.cpu.integer_units import LONGEST_FLOAT_SUM
-from planish.backends.cpu.operands import Operands
-from planish.backends.cpu.tiles import Tile
+from planish.backends.cpu.passes.operands import Operands
+from planish.backends.cpu.tile import Tile
 from planish.backends.integers import excess
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import TRUE, Expr, Load, Select
+from planish.ir.expr import TRUE, Expr, Load
 from planish.ir.reductions import Dot, Reduce
 from planish.ir.scalar import Op
 from planish.ir.staging import Stager
@@ -44,25 +45,8 @@ def packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     panels = operands.panels(weight, tile, [batch, columns, outer, inner])
     factor = expr.cast(substitute(codes, {over[-1]: at}), DType.int32)
     factor = factor if fill is NOTHING else expr.select(codes.mask, factor, fill)
-    sums = Dot((*outer, *inner), factor, expr.cast(panels, DType.int32), dot.precision)
+    sums = PanelDot((*outer, *inner), factor, expr.cast(panels, DType.int32), dot.precision, tile)
     return sums - excess(left, right, dot.over, axes, operands.stager)
-
-
-def by_groups(dot: Dot, group: int) -> tuple[Dot, Expr]:
-    """Take a kernel's packed product apart: into one of the loads at which each step's groups
-    start, and the code in the left operand's padding."""
-    left, right, over, fill = dot.left, dot.right, dot.over, NOTHING
-    if isinstance(left, Select):
-        _, left, fill = left.children
-    left, right = left.children[0], right.children[0]
-    if group > 1:
-        left, right = (substitute(side, {over[-1]: 0}) for side in (left, right))
-        over = over[:-1]
-    assert isinstance(left, Load)
-    is_run = over and dims.stride_along(left.index[0], over[-1]) == group
-    if not is_run or over[-1] in left.mask.variables:
-        over = (*over, Index(-1, 1))
-    return Dot(over, left, right, dot.precision), fill
 
 
 def _with_fill(left: Steps) -> tuple[Expr, Expr]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from planish.backends.cpu.llvm import Block, Reg, Type, constant
+from planish.backends.cpu.codegen.llvm import Block, Reg, Type, constant
 from planish.ir.scalar import Op
 
 _EXPM1 = (0.999999705, 0.499991461, 0.166676401, 0.0418983901, 0.0082902294)

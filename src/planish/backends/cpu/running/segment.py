@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from planish.backends.cpu import memory, rooms
 from planish.backends.cpu.abi import Base, Entry
-from planish.backends.cpu.entries import FAULT_TAG_STEP, Entries
-from planish.backends.cpu.linker import link
-from planish.backends.cpu.memory import Reserves, Workspace, address_of
 from planish.backends.cpu.plan import Plan
-from planish.backends.cpu.threads import POOL
+from planish.backends.cpu.running import memory, rooms
+from planish.backends.cpu.running.entries import FAULT_TAG_STEP, Entries
+from planish.backends.cpu.running.linker import link
+from planish.backends.cpu.running.memory import Reserves, Workspace, address_of
+from planish.backends.cpu.running.threads import POOL
 from planish.backends.device import Runner
 from planish.errors import DeviceError, ExecutionError
 from planish.ir import dims

@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
+from planish.backends.cpu.dots import PanelDot, WinogradDot
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load
-from planish.ir.reductions import Dot
 from planish.ir.staging import Stager
 from planish.ir.terms import substitute
 
@@ -24,31 +23,15 @@ NEAR, FAR = 0.625, 1.5
 OUTPUTS, TAPS = 4, 3
 SIDE = OUTPUTS + TAPS - 1
 
-_FEWEST_CHANNELS, MOST_CHANNELS = 32, 768
+_FEWEST_CHANNELS, _MOST_CHANNELS = 32, 768
 _FEWEST_PATCHES = 16
 _TYPICAL_SIDE = 512
 _MOST_WEIGHT_BYTES = 10 << 20
 """Transformed weights are four times the size; past this, only a large image repays them."""
 
 
-class WinogradDot(Dot):
-    """Means what the `Dot` does; `transformed` is where a panel of transformed filters starts.
-
-    It runs over a row of taps, a column of taps and the channels, and the kernel's last two rows
-    are the image's.
-    """
-
-    def __init__(self, over: tuple[Index, ...], left: Expr, right: Expr, transformed: Expr) -> None:
-        super().__init__(over, left, right, DType.float32)
-        self.transformed = transformed
-        self._bind(over, left, right, transformed)
-
-    def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
-        return WinogradDot(tuple(over), *children)
-
-
-def where_it_pays(dot: Dot, axes: Sequence[Index], stager: Stager) -> Dot:
-    """Take a `Dot` of packed weights; return it as a `WinogradDot` if it suits."""
+def where_it_pays(dot: PanelDot, axes: Sequence[Index], stager: Stager) -> PanelDot:
+    """Take a product with weights; return it as a `WinogradDot` if it suits."""
     batch, rows, columns = dot.roles(axes)
     *window, channel = dot.over
     if batch or len(rows) < 2 or [tap.extent for tap in window] != [TAPS, TAPS]:
@@ -65,10 +48,10 @@ def where_it_pays(dot: Dot, axes: Sequence[Index], stager: Stager) -> Dot:
     )
     is_small = SIDE * SIDE * channels * filters * 4 <= _MOST_WEIGHT_BYTES
     pays = patches >= (_FEWEST_PATCHES if is_small else filters)
-    fits = min(channels, filters) >= _FEWEST_CHANNELS and channels <= MOST_CHANNELS
+    fits = min(channels, filters) >= _FEWEST_CHANNELS and channels <= _MOST_CHANNELS
     if not (pays and fits and dot.dtype is DType.float32 and isinstance(dot.right, Load)):
         return dot
-    return WinogradDot(dot.over, dot.left, dot.right, _transformed(dot.right, stager))
+    return WinogradDot(dot.over, dot.left, dot.right, _transformed(dot.right, stager), dot.tile)
 
 
 def _transformed(packed: Load, stager: Stager) -> Expr:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from planish.backends.cpu.target import Target
-from planish.backends.cpu.tiles import Tile
+from planish.backends.cpu.tile import Tile
 from planish.backends.kernel import by_falling_stride
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index

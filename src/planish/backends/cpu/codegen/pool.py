@@ -10,9 +10,18 @@ from __future__ import annotations
 
 from planish.backends.cpu import abi
 from planish.backends.cpu.abi import Base, Entry
-from planish.backends.cpu.llvm import I32, I64, PTR, VOID, Block, Module, Reg, Type, constant
-from planish.backends.cpu.target import Target
-from planish.backends.cpu.threads import (
+from planish.backends.cpu.codegen.llvm import (
+    I32,
+    I64,
+    PTR,
+    VOID,
+    Block,
+    Module,
+    Reg,
+    Type,
+    constant,
+)
+from planish.backends.cpu.running.threads import (
     ASLEEP,
     BASES,
     BUSY,
@@ -25,6 +34,7 @@ from planish.backends.cpu.threads import (
     SEMAPHORE,
     THREADS,
 )
+from planish.backends.cpu.target import Target
 
 _SPINS = 20_000
 """A few hundred microseconds: longer than the gap between calls in a loop."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from planish.backends.cpu import arithmetic
-from planish.backends.cpu.llvm import Block, Reg, Type, Variable, constant
-from planish.backends.cpu.scope import Scope
+from planish.backends.cpu.codegen import arithmetic
+from planish.backends.cpu.codegen.llvm import Block, Reg, Type, Variable, constant
+from planish.backends.cpu.codegen.scope import Scope
 from planish.ir import dims, row_major, scalar
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
@@ -35,10 +35,7 @@ def reduce_together(outer: Scope, terms: Sequence[Reduce]) -> list[Reg]:
     start = constant(scalar.identity(op, DType.float32), Type("float", outer.lanes))
     totals = [outer.block.variable(start) for _ in terms]
     with outer.loop(dims.extent_of(rest)) as (scope, step):
-        places = {
-            index: scope.fixed(at, index.extent)
-            for index, at in row_major.spread(step, rest).items()
-        }
+        places = scope.spread(step, rest)
         for term, total in zip(terms, totals, strict=True):
             so_far = total.get(scope.block)
             for tap in range(dims.estimate(last.extent)):

@@ -1,46 +1,18 @@
-"""Passes that choose how the CPU stores values."""
+"""Passes that spare vectors from gathering their lanes, or from working out where those lie."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from planish.ir import dims, expr, row_major
-from planish.ir.analysis import pinned_values, replace_loads, weight_values
+from planish.ir.analysis import replace_loads
 from planish.ir.dims import Dim, Index
-from planish.ir.dtypes import FLOAT8, DType
-from planish.ir.expr import TRUE, Expr, Load, Value, loads_in
-from planish.ir.graph import Compute, Graph, Map, Node
+from planish.ir.expr import TRUE, Expr, Load, loads_in
+from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Attend, anchor_of
 from planish.ir.staging import Stager
 from planish.ir.terms import substitute, variables_of
 
 _SHORTEST_ROW = 16
 _FEWEST_REUSES = 16
-
-
-def widen_activations(graph: Graph) -> Graph:
-    """Keep narrow float activations in float32, which is what the CPU computes in."""
-    kept = pinned_values(graph) | weight_values(graph)
-    wide: dict[Value, Value] = {}
-
-    def widened(load: Load) -> Expr | None:
-        return Load(wide[load.value], load.index, load.mask) if load.value in wide else None
-
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        if isinstance(node, Compute):
-            if not wide.keys().isdisjoint(node.inputs):
-                node = replace_loads(node, widened)
-            output = node.output
-            is_float8 = isinstance(node, Map) and output.dtype in FLOAT8
-            if (
-                is_float8 or output.dtype in (DType.float16, DType.bfloat16)
-            ) and output not in kept:
-                wide[output] = replace(output, dtype=DType.float32)
-                body = expr.cast(node.body, output.dtype) if is_float8 else node.body
-                node = replace(node, output=wide[output], body=body)
-        nodes.append(node)
-    return graph.with_nodes(nodes)
 
 
 def lay_along_vectors(graph: Graph) -> Graph:

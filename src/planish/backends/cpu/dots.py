@@ -1,0 +1,66 @@
+"""The forms in which passes leave a product for its schedule. Each means what the `Dot` does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from planish.backends.cpu.tile import Tile
+from planish.ir.dims import Index
+from planish.ir.dtypes import DType
+from planish.ir.expr import Expr
+from planish.ir.reductions import Dot
+
+
+class PanelDot(Dot):
+    """Its right operand lies in panels as wide as `tile`."""
+
+    def __init__(
+        self, over: tuple[Index, ...], left: Expr, right: Expr, precision: DType, tile: Tile
+    ) -> None:
+        super().__init__(over, left, right, precision)
+        self.tile = tile
+
+    def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
+        return PanelDot(tuple(over), children[0], children[1], self.precision, self.tile)
+
+
+class WinogradDot(PanelDot):
+    """`transformed` is where a panel of transformed filters starts.
+
+    It runs over a row of taps, a column of taps and the channels, and the kernel's last two rows
+    are the image's.
+    """
+
+    def __init__(
+        self, over: tuple[Index, ...], left: Expr, right: Expr, transformed: Expr, tile: Tile
+    ) -> None:
+        super().__init__(over, left, right, DType.float32, tile)
+        self.transformed = transformed
+        self._bind(over, left, right, transformed)
+
+    def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
+        left, right, transformed = children
+        return WinogradDot(tuple(over), left, right, transformed, self.tile)
+
+
+class Packing(NamedTuple):
+    run: int
+    """The depth is whole runs of so many steps, and a run is whole words."""
+    shares_scale: bool
+    """Whether the right operand is a product whose second factor is the same throughout a run."""
+    in_strips: bool
+    """Whether all that differs from column to column is laid out in strips."""
+
+
+class UnpackingDot(Dot):
+    """Its right operand is computed from packed words."""
+
+    def __init__(
+        self, over: tuple[Index, ...], left: Expr, right: Expr, precision: DType, packing: Packing
+    ) -> None:
+        super().__init__(over, left, right, precision)
+        self.packing = packing
+
+    def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
+        return UnpackingDot(tuple(over), children[0], children[1], self.precision, self.packing)

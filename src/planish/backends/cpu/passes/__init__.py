@@ -1,0 +1,1 @@
+"""The CPU's own passes: graph in, graph out. `pipeline.py` lists them in order."""
