@@ -158,5 +158,6 @@ class _Printer:
             case Reduce():
                 return f"reduce_{term.op}({arguments} for {self.loop(term.over)})"
             case Dot() | Attend():
-                return f"{type(term).__name__.lower()}({arguments} for {self.loop(term.over)})"
+                name = "dot" if isinstance(term, Dot) else "attend"
+                return f"{name}({arguments} for {self.loop(term.over)})"
         return str(term)
