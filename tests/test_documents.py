@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import numpy_helper
 from support.onnx_text import parse, read
 from support.pages import blocks, commands, prose, run, runnable
 
@@ -100,9 +99,8 @@ def test_the_architecture_page_has_every_folder():
 
 def test_the_architecture_page_shows_what_the_passes_make():
     page = ARCHITECTURE.read_text()
-    model = parse(re.search(r"^classifier .*?^}", page, re.M | re.S)[0])
-    for name, shape in {"w": (64, 48), "b": (48,)}.items():
-        model.graph.initializer.append(numpy_helper.from_array(np.ones(shape, np.float32), name))
+    text = re.search(r"^classifier .*?^}", page, re.M | re.S)[0]
+    model = parse(text, w=np.ones((64, 48), "f"), b=np.ones(48, "f"))
     graph, _ = read(model).build(None)
     device = CpuDevice(target=named_target("x86-64-v4"))
     graphs = {"import": graph, **dict(stages(graph, device.before_fusion, device.after_fusion))}

@@ -4,7 +4,7 @@ import numpy as np
 from fuzz.growing import MOST_ELEMENTS, SIZES, Grower
 from fuzz.guards import GuardedDevice
 from fuzz.moves import MOVES, TYPES
-from support.onnx_models import peer
+from support.peer import peer
 
 from planish.backends.cpu.target import host_target, named_target
 from planish.compiler import compile_source

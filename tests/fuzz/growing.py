@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from onnx import helper, numpy_helper
-from support.onnx_models import as_array, peer
+from support.arrays import as_array
+from support.peer import peer
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 31, 32, 33, 48, 67]
 MOST_ELEMENTS = 30_000

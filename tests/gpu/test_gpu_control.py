@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support.onnx_text import check_against_onnxruntime, parse
+from support.onnx_text import parse
+from support.peer import check_against_onnxruntime
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import integer_models
+from support.arrays import noise
 from support.built import Built, assert_close, weight
-from support.onnx_models import make_model, noise
+from support.onnx_models import make_model
 from support.onnx_text import read
 from support.quantized_weights import PRODUCTS, codes
 

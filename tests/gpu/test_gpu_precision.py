@@ -3,10 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx
 import pytest
+from support.arrays import noise
 from support.built import assert_close
-from support.narrowing import loud_t5, noise, product_types, rounded
+from support.narrowing import loud_t5, product_types, rounded
 from support.onnx_text import parse
 from support.pytorch import counting_compiles
 
@@ -14,16 +14,14 @@ import planish
 from planish.compiler import compile_source
 from planish.frontends import read
 
-X, W = noise(5, 32), noise(32, 32, scale=32**-0.5, seed=1)
+X, W = noise(5, 32), noise(32, 32, seed=1) / 32**0.5
 HALF, WIDE = "float16", "float32"
 
 
 @pytest.fixture
 def compiled(gpu):
     def compile_text(text, precision=HALF, **weights):
-        model = parse(text)
-        arrays = {"w": W} | weights
-        model.graph.initializer.extend(map(onnx.numpy_helper.from_array, arrays.values(), arrays))
+        model = parse(text, **{"w": W} | weights)
         return compile_source(read(model, None, None), gpu, precision)
 
     return compile_text
@@ -52,7 +50,7 @@ def test_a_convolution_is_narrowed_in_the_kernel_before_it(compiled):
         first = Conv<pads = [1, 1, 1, 1]>(x, filters)  hidden = Relu(first)
         y = Conv<pads = [1, 1, 1, 1]>(hidden, filters)
     }"""
-    filters, feeds = noise(16, 16, 3, 3, scale=0.1), {"x": noise(1, 16, 6, 6)}
+    filters, feeds = noise(16, 16, 3, 3) / 10, {"x": noise(1, 16, 6, 6)}
     program = compiled(text, filters=filters)
     assert_close(
         program.run(feeds)["y"], compiled(text, None, filters=filters).run(feeds)["y"], 2e-3

@@ -21,10 +21,13 @@ def model(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", str(int(gpu.hardware.target.interpreted)))
     monkeypatch.setenv("PLANISH_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-    model = parse("""g (int64[n] ids) => (float16[n, m] y) {
+    model = parse(
+        """g (int64[n] ids) => (float16[n, m] y) {
         rows = Gather(table, ids)  hidden = MatMul(rows, w)  y = Softmax(hidden)
-    }""")
-    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (TABLE, W), ("table", "w")))
+    }""",
+        table=TABLE,
+        w=W,
+    )
     onnx.save(model, "model.onnx")
     return "model.onnx"
 

@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from support.onnx_text import assert_same, parse
+from support.arrays import assert_same
+from support.onnx_text import parse
 
 import planish
 from planish.errors import InputError

@@ -2,7 +2,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx.helper import np_dtype_to_tensor_dtype
-from support.onnx_models import agree, assert_same, noise, run, shaped
+from support.arrays import assert_same, noise
+from support.onnx_models import agree, run, shaped
 
 from planish import PlanishError
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from support.onnx_models import agree, assert_same, noise, run, shaped
+from support.arrays import assert_same, noise
+from support.onnx_models import agree, run, shaped
 
 PARAMETERS = {"s": noise(4), "b": noise(5)[:4], "m": noise(6)[:4], "v": abs(noise(7)[:4])}
 

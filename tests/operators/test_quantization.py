@@ -79,7 +79,7 @@ def test_int32_codes_do_not_wrap_when_the_zero_point_is_taken():
 
 @pytest.mark.parametrize("x", [noise(3, 50), abs(noise(9)), -abs(noise(9)), np.zeros(4, f32)])
 def test_dynamic_quantisation(x):
-    OneNode("DynamicQuantizeLinear", x, outputs=3, free=[0]).check(atol=0, rtol=1e-7)
+    OneNode("DynamicQuantizeLinear", x, outputs=3, free=[0]).check(1e-7, atol=0)
 
 
 def test_scales_of_the_wrong_shape_are_named():
@@ -113,7 +113,7 @@ def test_integer_convolutions_are_exact(depth, side, group):
     weight = codes(np.uint8, 4, depth, side, side) | 0xF0
     zeros = np.uint8(3), np.uint8(1)
     node = OneNode("ConvInteger", x, weight, *zeros, group=group, pads=[1, 0, 0, 1], free=[0, 2])
-    node.check(rtol=0, atol=0)
+    node.check(0, atol=0)
 
 
 def test_quantised_convolution_with_a_scale_for_each_filter():

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from support.onnx_models import agree, assert_same, noise, run, shaped
+from support.arrays import assert_same, noise
+from support.onnx_models import agree, run, shaped
 
 REDUCTIONS = ["Sum", "Prod", "Min", "Max", "Mean", "SumSquare", "L1", "L2", "LogSumExp"]
 

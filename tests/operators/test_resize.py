@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from support.onnx_models import agree, assert_same, attributes, make_model, noise, run, shaped
+from support.arrays import assert_same, noise
+from support.onnx_models import agree, attributes, make_model, run, shaped
 from support.onnx_text import read
 
 from planish.ir import dims

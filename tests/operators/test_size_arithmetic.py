@@ -1,8 +1,11 @@
 """Exporters compute shapes with tensors. None of that may be left to run time."""
 
+import numpy as np
 import pytest
-from support.onnx_models import agree, assert_like_peer, make_model, noise, shaped
+from support.arrays import noise
+from support.onnx_models import agree, make_model, shaped
 from support.onnx_text import read
+from support.peer import check_against_onnxruntime
 
 import planish
 from planish.ir.graph import ReadSizes
@@ -29,28 +32,28 @@ def test_sizes_are_formulas(size):
     model = make_model(f"n = Shape(x) {size} y = ConstantOfShape(m)", runs[0], **CONSTANTS)
     graph, _ = read(model).build(None)
     assert not any(isinstance(node, ReadSizes) for node in graph.nodes)
-    assert_like_peer(model, runs)
+    check_against_onnxruntime(model, *runs)
 
 
 def test_a_size_that_floats_round_is_still_right():
     nodes = "n = Shape(x) a = Cast<to=1>(n) b = Mul(a, c) m = Cast<to=7>(b) y = ConstantOfShape(m)"
     runs = shaped(*((n,) for n in (10, 20, 90, 170)))
-    assert_like_peer(make_model(nodes, runs[0], c=[0.7]), runs)
+    check_against_onnxruntime(make_model(nodes, runs[0], c=[0.7]), *runs)
 
 
 def test_a_long_chain_of_broadcasts_on_data_dependent_sizes():
     layers = [f"c{k} = Compress<axis=0>(x, keep) y{k + 1} = Add(y{k}, c{k})" for k in range(40)]
-    runs = [{"x": [1.0, 2.0, 4.0], "keep": keep} for keep in ([True, False, True], [False, True])]
-    assert_like_peer(make_model("y0 = ReduceSum(x) " + " ".join(layers), runs[0]), runs)
+    runs = [{"x": noise(3), "keep": np.bool_(keep)} for keep in ([1, 0, 1], [0, 1])]
+    check_against_onnxruntime(make_model("y0 = ReduceSum(x) " + " ".join(layers), runs[0]), *runs)
 
 
 def test_only_the_sizes_that_depend_on_data_are_read():
     nodes = "n = Shape(x) shape = Concat<axis=0>(seven, fed, n) y = ConstantOfShape(shape)"
-    runs = [{"x": [1.0] * n, "fed": [fed]} for n, fed in [(2, 3), (5, 0)]]
+    runs = [{"x": noise(n), "fed": np.int64([fed])} for n, fed in [(2, 3), (5, 0)]]
     model = make_model(nodes, runs[0], fixed=["fed"], seven=[7])
     graph, _ = read(model).build(None)
     assert graph.outputs[0].shape[::2] == (7, graph.inputs[0].shape[0])
-    assert_like_peer(model, runs)
+    check_against_onnxruntime(model, *runs)
 
 
 def test_a_computed_zero_in_a_reshape_copies():
@@ -67,7 +70,7 @@ def test_a_computed_zero_in_a_reshape_copies():
 def test_long_chains_on_a_size_do_not_grow_one_formula(step, count):
     start = "n = Shape(x) a0 = Cast<to=1>(n) " if "Sin" in step else "a0 = Shape(x) "
     nodes = start + " ".join(step.format(k, k + 1) for k in range(count))
-    assert_like_peer(make_model(nodes, {"x": noise(1)}), shaped((1,), (2,)))
+    check_against_onnxruntime(make_model(nodes, {"x": noise(1)}), *shaped((1,), (2,)))
 
 
 def test_a_hash_of_positions_wraps():
@@ -75,7 +78,7 @@ def test_a_hash_of_positions_wraps():
         n = Size(x) i = Range(start, n, step) a = Mul(i, large) b = Mul(a, large) y = Div(b, three)
     """
     model = make_model(nodes, {"x": noise(1)}, start=0, step=1, three=3, large=2**61 - 1)
-    assert_like_peer(model, shaped((9,)))
+    check_against_onnxruntime(model, *shaped((9,)))
 
 
 def test_a_cubic_hash_of_positions_wraps():

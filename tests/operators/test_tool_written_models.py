@@ -16,8 +16,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_model
 from support.arrays import noise
-from support.one_node import assert_matches_peer
-from support.onnx_models import peer
+from support.peer import check_against_onnxruntime, peer
 from torch import nn
 
 import planish
@@ -80,10 +79,10 @@ def sentences(batch, length):
     return {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": ids % 2}
 
 
-def check(path, operators, *calls, **tolerance):
+def check(path, operators, *calls, atol=1e-5):
     written = {node.op_type for node in onnx.load(path).graph.node}
     assert set(operators.split()) <= written
-    assert_matches_peer(str(path), *calls, **tolerance)
+    check_against_onnxruntime(str(path), *calls, tolerance=1e-4, atol=atol)
 
 
 @pytest.fixture(scope="module")

@@ -2,17 +2,8 @@ import itertools
 
 import numpy as np
 import pytest
-from support.onnx_models import (
-    INT64_MAX,
-    INT64_MIN,
-    agree,
-    assert_same,
-    attributes,
-    make_model,
-    noise,
-    run,
-    shaped,
-)
+from support.arrays import assert_same, noise
+from support.onnx_models import INT64_MAX, INT64_MIN, agree, attributes, make_model, run, shaped
 from support.onnx_text import evaluated, read
 
 import planish

@@ -2,7 +2,8 @@
 
 import ml_dtypes
 import numpy as np
-from support.onnx_models import assert_same, noise, run
+from support.arrays import assert_same, noise
+from support.onnx_models import run
 
 X = noise(6, 10)
 

@@ -1,10 +1,10 @@
 """`precision=` on the CPU, which narrows weights. tests/gpu has the tests of activations."""
 
 import numpy as np
-import onnx
 import pytest
+from support.arrays import noise
 from support.built import Built, assert_close
-from support.narrowing import loud_t5, noise, rounded
+from support.narrowing import loud_t5, rounded
 from support.onnx_text import parse
 
 import planish
@@ -22,9 +22,7 @@ X, W = noise(5, 32), noise(32, 32, seed=1)
 
 
 def dense(weight):
-    model = parse("g (float[n, 32] x) => (float[n, 32] y) { y = MatMul(x, w) }")
-    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
-    return model
+    return parse("g (float[n, 32] x) => (float[n, 32] y) { y = MatMul(x, w) }", w=weight)
 
 
 def run(model, precision, x=X):
@@ -183,12 +181,14 @@ def test_attention_is_still_one_kernel():
 
 
 def test_weights_in_a_loop_are_narrowed():
-    model = parse("""g (float[5, 32] x) => (float[5, 32] y) {
+    model = parse(
+        """g (float[5, 32] x) => (float[5, 32] y) {
         count = Constant<value = int64 {2}>()
         y = Loop(count, "", x) <body = turn (int64 i, bool go, float[5, 32] h)
             => (bool on, float[5, 32] next) { on = Identity(go)  next = MatMul(h, w) }>
-    }""")
-    model.graph.initializer.append(onnx.numpy_helper.from_array(W, "w"))
+    }""",
+        w=W,
+    )
     half = rounded(W, "float16")
     assert_close(run(model, "float16"), expect(half @ half), 1e-6)
 

@@ -3,8 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from support.arrays import noise
 from support.built import assert_close
-from support.onnx_models import make_model, noise
+from support.onnx_models import make_model
 from support.onnx_text import evaluated, read
 from support.quantized_weights import PRODUCTS, check_product, codes, model
 

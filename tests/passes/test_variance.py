@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support.onnx_models import assert_same, run
+from support.arrays import assert_same
+from support.onnx_models import run
 
 MEANS = "m = ReduceMean(x, axes) q = Mul(x, x) e = ReduceMean(q, axes) "
 SUMS = "s = ReduceSum(x, axes) t = ReduceSumSquare(x, axes) "

@@ -12,11 +12,7 @@ from support.onnx_text import parse
 @pytest.fixture
 def write_model(tmp_path):
     def write(text, **weights):
-        model = parse(text)
-        model.graph.initializer.extend(
-            onnx.numpy_helper.from_array(array, name) for name, array in weights.items()
-        )
-        onnx.save(model, tmp_path / "model.onnx")
+        onnx.save(parse(text, **weights), tmp_path / "model.onnx")
         return tmp_path / "model.onnx"
 
     return write

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.arrays import noise
-from support.onnx_text import assert_same, parse
+from support.arrays import assert_same, noise
+from support.onnx_text import parse
 
 import planish
 from planish.errors import ExecutionError, InputError

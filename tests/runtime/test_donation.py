@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from onnx import helper
-from support.onnx_models import assert_same, noise, peer
+from support.arrays import assert_same, noise
 from support.onnx_text import parse
+from support.peer import peer
 
 import planish
 
@@ -28,20 +28,14 @@ GROUPED = """step (float[b, n, 96] x, float[b, 2, p, 16] k, float[b, 2, p, 16] v
 BOTH = ["k", "v"]
 
 
-def model_of(text, opset=21):
-    model = parse(text, opset)
-    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
-    return model
-
-
 @pytest.fixture(scope="module")
 def concat():
-    return planish.compile(model_of(CONCAT))
+    return planish.compile(parse(CONCAT))
 
 
 @pytest.fixture(scope="module")
 def grouped():
-    return planish.compile(model_of(GROUPED))
+    return planish.compile(parse(GROUPED))
 
 
 def start(length=3):
@@ -65,7 +59,7 @@ def test_a_cache_grows_in_place(concat, saved, tmp_path):
     if saved:
         concat.save(tmp_path / "step.planish")
     program = planish.load(tmp_path / "step.planish") if saved else concat
-    session, feeds, moves, held = peer(model_of(CONCAT)), start(0), 0, []
+    session, feeds, moves, held = peer(parse(CONCAT)), start(0), 0, []
     for step, count in enumerate([7, *[1] * 5, 200, 1, 300, 2, 1]):
         feeds["x"] = noise(2, 2, count, 20) + np.float32(step / 9)
         wanted = session.run(None, copied(feeds))
@@ -114,7 +108,7 @@ def test_a_cache_that_is_cut_back_leaves_the_longer_one_alone(concat):
 @pytest.mark.parametrize("room", [0, 12])
 def test_grouped_attention_works_in_place(grouped, room):
     """With room from the start the caller's own arrays are used, and may hold anything."""
-    session = peer(model_of(GROUPED))
+    session = peer(parse(GROUPED))
     caches = {name: np.full((2, 2, room, 16), np.nan, np.float32) for name in BOTH}
     for step, (count, *each) in enumerate([(5, 5, 3), (1, 6, 4), (1, 7, 5)]):
         feeds = {"x": noise(2, count, 96) + np.float32(step), **caches, **lengths(*each)}
@@ -141,7 +135,7 @@ def test_only_what_is_given_up_is_changed(grouped, case):
 def test_a_fixed_cache_is_overwritten():
     text = """step (float[2, 6, 3] cache, float[2, 1, 3] new, int64[2] at)
         => (float[2, 6, 3] out) { out = TensorScatter(cache, new, at) }"""
-    program = planish.compile(model_of(text, 24))
+    program = planish.compile(parse(text, 24))
     feeds = {"cache": noise(2, 6, 3), "new": noise(2, 1, 3), "at": np.int64([4, 1])}
     wanted = program.run(feeds)["out"]
     np.testing.assert_array_equal(feeds["cache"], noise(2, 6, 3))
@@ -155,7 +149,7 @@ def test_a_cache_that_is_read_again_is_not_overwritten():
         out = TensorScatter(cache, new)
         change = Sub(out, cache)
     }"""
-    program = planish.compile(model_of(text, 24))
+    program = planish.compile(parse(text, 24))
     feeds = {"cache": noise(2, 6, 3), "new": noise(2, 1, 3)}
     wanted = program.run(feeds)
     assert wanted["change"].any()
@@ -177,7 +171,7 @@ def test_a_cache_that_is_read_again_is_not_overwritten():
     ids=["padded and cropped", "sliced and joined", "padded or cut to a length"],
 )
 def test_a_result_may_keep_only_part_of_what_is_donated(body):
-    model = model_of(f"""step (float[p, 8] cache) => (float[t, w] out) {{
+    model = parse(f"""step (float[p, 8] cache) => (float[t, w] out) {{
         fill = Constant <value_float=2.0> () {body}
     }}""")
     program = planish.compile(model)
@@ -190,7 +184,7 @@ def test_a_cache_grows_in_place_though_its_sizes_are_declared_less_exactly():
     text = """step (float[b, h, p, d] k, float[2, 2, 1, 20] x) => (float[b, h, t, d] out) {
         out = Concat <axis=2> (k, x)
     }"""
-    program, x = planish.compile(model_of(text)), noise(2, 2, 1, 20)
+    program, x = planish.compile(parse(text)), noise(2, 2, 1, 20)
     first = program.run({"k": noise(2, 2, 3, 20), "x": x}, donate=["k"])["out"]
     second = program.run({"k": first, "x": -x}, donate=["k"])["out"]
     assert np.shares_memory(first, second)
@@ -209,7 +203,7 @@ def test_an_input_that_overlaps_a_donated_one_is_unchanged(case):
         out = TensorScatter(cache, new)
         history = ConcatFromSequence <axis=0> (earlier)
     }"""
-    program, cache = planish.compile(model_of(text, 24)), noise(2, 6, 3)
+    program, cache = planish.compile(parse(text, 24)), noise(2, 6, 3)
     feeds = {"cache": cache, "new": noise(2, 1, 3) + 1, "earlier": [cache.copy()]}
     feeds |= {"new": cache[::-1, :1]} if case == "strided view" else {"earlier": [cache]}
     wanted = program.run(feeds)
@@ -229,6 +223,6 @@ def test_few_spare_rows_are_reserved_if_they_are_large():
         out = Concat <axis=1> (past, new)
     }"""
     new = np.ones((2, 1, 1 << 20), np.float32)
-    out = planish.compile(model_of(text)).run({"past": new * 2, "new": new}, ["past"])["out"]
+    out = planish.compile(parse(text)).run({"past": new * 2, "new": new}, ["past"])["out"]
     np.testing.assert_array_equal(out, np.concatenate([new * 2, new], 1))
     assert out.nbytes < len(out) * out.strides[0] <= 256 << 20

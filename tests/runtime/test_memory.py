@@ -2,8 +2,8 @@ import weakref
 
 import numpy as np
 import pytest
-from support.arrays import noise
-from support.onnx_text import assert_same, parse
+from support.arrays import assert_same, noise
+from support.onnx_text import parse
 
 import planish
 from planish.backends.cpu.running.memory import address_of

@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import xxhash
-from support.arrays import noise
+from support.arrays import assert_same, noise
 from support.built import Built
-from support.onnx_text import assert_same, parse
+from support.onnx_text import parse
 
 import planish
 from planish.backends.cpu.device import CpuDevice

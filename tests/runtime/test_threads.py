@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.arrays import noise
+from support.arrays import assert_same, noise
 from support.kernels import MODELS
-from support.onnx_text import assert_same, parse
+from support.onnx_text import parse
 
 import planish
 from planish.backends.cpu.cores import usable_cores

@@ -1,6 +1,7 @@
-"""Seeded random arrays."""
+"""Seeded random arrays, and the comparison of results."""
 
 import numpy as np
+import pytest
 
 
 def noise(*shape, dtype=np.float32, seed=0):
@@ -11,3 +12,39 @@ def codes(dtype, *shape, seed=0):
     limits = np.iinfo(dtype)
     rng = np.random.default_rng([seed, *shape])
     return rng.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+def as_array(data):
+    """Python's floats become float32, and its ints int64."""
+    array = np.asarray(data)
+    plain = not isinstance(data, np.ndarray | np.generic)
+    return array.astype(np.float32) if plain and array.dtype == np.float64 else array
+
+
+def assert_same(got, wanted, tolerance=1e-5, atol=None):
+    """Compare arrays, sequences of them, dicts or None. Types and shapes must be equal.
+
+    Floats may differ by `tolerance`, both relative and absolute. `atol` replaces the absolute
+    part, and holds for integers too.
+    """
+    if got is None or wanted is None:
+        assert got is wanted
+    elif isinstance(wanted, dict):
+        assert got == pytest.approx(wanted, rel=tolerance, abs=tolerance)
+    elif isinstance(got, np.ndarray | np.generic):
+        _assert_same_array(got, as_array(wanted), tolerance, atol)
+    else:
+        assert not isinstance(wanted, np.ndarray)
+        for pair in zip(got, wanted, strict=True):
+            assert_same(*pair, tolerance, atol)
+
+
+def _assert_same_array(got, wanted, tolerance, atol):
+    assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+    if wanted.dtype.kind not in "biuOSU":
+        atol = tolerance if atol is None else atol
+        np.testing.assert_allclose(np.float64(got), np.float64(wanted), tolerance, atol)
+    elif atol is not None and atol >= 1:
+        np.testing.assert_allclose(np.float64(got), np.float64(wanted), 0, atol)
+    else:
+        np.testing.assert_array_equal(got, wanted)

@@ -10,11 +10,6 @@ from planish.ir.reductions import Attend, Dot, reductions_in
 from planish.tools.graphs import all_nodes
 
 
-def noise(*shape, scale=1.0, seed=0):
-    """Return float32 values that no 16-bit type holds exactly."""
-    return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(np.float32)
-
-
 def rounded(array, precision):
     return array.astype(DType[precision].numpy).astype(np.float64)
 

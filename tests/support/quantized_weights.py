@@ -2,9 +2,9 @@
 
 import ml_dtypes
 import numpy as np
-from onnx import helper
+from support.arrays import noise
 from support.built import assert_close, beside_guard_pages
-from support.onnx_models import attributes, make_model, noise
+from support.onnx_models import attributes, make_model
 from support.onnx_text import evaluated, read
 
 from planish.compiler import compile_source
@@ -35,7 +35,6 @@ def codes(dtype, *shape):
 def model(nodes, depth, dtype=np.float32, **constants):
     made = make_model(nodes, {"x": np.zeros((1, depth), dtype)}, 23, **constants)
     made.graph.input[0].type.tensor_type.shape.dim[1].dim_value = depth
-    made.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     made.ir_version = 11
     return made
 

@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx.reference import ReferenceEvaluator
 from support.arrays import noise
 from support.onnx_text import parse
+from support.peer import peer
 
 from planish.tools.quantization.draft import nodes_in
 
@@ -18,16 +18,10 @@ MLP = """g (float[batch, 48] x) => (float[batch, 16] y) {
 }"""
 
 
-def model_of(text, opset=17, **weights):
-    model = parse(text, opset)
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, k) for k, x in weights.items())
-    return model
-
-
 def mlp(dtype=np.float32, opset=17, **changes):
     weights = {"w": noise(48, 80) / 7, "v": noise(16, 80) / 7, "bias": noise(16), **changes}
     text = MLP.replace("float", "float16") if dtype == np.float16 else MLP
-    return model_of(text, opset, **{name: x.astype(dtype) for name, x in weights.items()})
+    return parse(text, opset, **{name: x.astype(dtype) for name, x in weights.items()})
 
 
 def operators(path):
@@ -44,10 +38,7 @@ def judged(model, feeds):
     onnx.checker.check_model(model, full_check=True)
     if any(x.data_type == x.FLOAT4E2M1 for x in model.graph.initializer):
         return ReferenceEvaluator(model).run(None, feeds)[0]
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.add_session_config_entry("session.x64quantprecision", "1")  # Or AVX2 saturates.
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)[0]
+    return peer(model, optimise=True).run(None, feeds)[0]
 
 
 def error_of(path, original, feeds):

@@ -1,7 +1,6 @@
 """A model of token sequences of any length, and rows for it."""
 
 import numpy as np
-import onnx
 from support.onnx_text import parse
 
 WORDS, WIDTH = 50, 16
@@ -13,16 +12,18 @@ def encoder(width=WIDTH, layers=1, batch="batch"):
     table = random.normal(size=(WORDS, width)).astype(np.float32)
     w = (random.normal(size=(width, width)) / width**0.5).astype(np.float32)
     steps = " ".join(f"p{n} = MatMul(h{n}, w) h{n + 1} = Tanh(p{n})" for n in range(layers))
-    model = parse(f"""
+    model = parse(
+        f"""
         g (int64[{batch}, length] ids)
         => (float[{batch}, {width}] pooled, float[{batch}, length] top)
         <int64[1] one = {{1}}, int64[1] two = {{2}}> {{
             h0 = Gather(table, ids) {steps}
             pooled = ReduceSum<keepdims = 0>(h{layers}, one)
             top = ReduceMax<keepdims = 0>(h{layers}, two)
-        }}""")
-    weights = {"table": table, "w": w}
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, k) for k, x in weights.items())
+        }}""",
+        table=table,
+        w=w,
+    )
 
     def meaning(ids):
         hidden = table[ids]

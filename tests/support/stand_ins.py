@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from support.onnx_models import noise
+from support.arrays import noise
 from support.onnx_text import parse
 
 import planish
@@ -36,10 +36,7 @@ _MODELS = {
 def provide(code):
     """Write the files in the current folder, and return the variables that `code` may use."""
     for name, text in _MODELS.items():
-        model = parse(text)
-        for weight, array in {"table": noise(50, 32), "w": noise(32, 32)}.items():
-            model.graph.initializer.append(onnx.numpy_helper.from_array(array, weight))
-        onnx.save(model, name)
+        onnx.save(parse(text, table=noise(50, 32), w=noise(32, 32)), name)
     for name, place in _COPIES.items():
         (shutil.copytree if (TESTS / place).is_dir() else shutil.copy)(TESTS / place, name)
     ids = np.arange(8)[None]

@@ -35,10 +35,7 @@ def save(tmp_path):
     """Write a model, or its text, to a file."""
 
     def write(model, name="model.onnx", **weights):
-        model = parse(model) if isinstance(model, str) else model
-        model.graph.initializer.extend(
-            onnx.numpy_helper.from_array(array, key) for key, array in weights.items()
-        )
+        model = parse(model, **weights) if isinstance(model, str) else model
         onnx.save(model, tmp_path / name)
         return tmp_path / name
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx.numpy_helper
 import pytest
-from support.onnx_text import assert_same
+from support.arrays import assert_same
 
 from planish.errors import InputError, PlanishError
 from planish.ir.dtypes import Container

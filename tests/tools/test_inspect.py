@@ -115,11 +115,11 @@ def test_a_profile_counts_work_and_times_each_kernel(cli, layers, monkeypatch, t
 
 @pytest.fixture
 def hostile_page(cli, save, tmp_path):
-    model = parse(LAYERS)
+    model = parse(LAYERS, w=np.ones((64, 64), "f"))
     dense, _, norm = model.graph.node
     dense.name = dense.input[0] = model.graph.input[0].name = HOSTILE
     norm.output[0] = model.graph.output[0].name = HOSTILE + "y"
-    outcome = cli("inspect", save(model, "<b>.onnx", w=np.ones((64, 64), "f")), "--html", "p.html")
+    outcome = cli("inspect", save(model, "<b>.onnx"), "--html", "p.html")
     assert outcome.status == 0 and "\x1b" not in outcome.out
     return tmp_path / "p.html"
 

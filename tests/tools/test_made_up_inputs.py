@@ -1,5 +1,4 @@
 import numpy as np
-import onnx.numpy_helper
 import pytest
 from support.onnx_text import parse, read
 
@@ -26,9 +25,7 @@ TEXT_MODEL = """g (int64[b, s] a, int64[b, s] m, int64[b, s] t) => (float[b, s, 
 
 def made(text, asked=(), seed=0, **shapes):
     """Make up inputs for a model with weights of these shapes, and prove that it runs on them."""
-    model = parse(text)
-    for name, shape in shapes.items():
-        model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(shape, "f"), name))
+    model = parse(text, **{name: np.ones(shape, "f") for name, shape in shapes.items()})
     feeds = make_inputs(read(model), dict(asked), 2, seed)
     results = planish.compile(model).run(feeds)
     assert all(np.isfinite(x).all() for x in results.values())

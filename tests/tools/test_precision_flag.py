@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from support.narrowing import noise, rounded
+from support.arrays import noise
+from support.narrowing import rounded
 
 X, W = noise(5, 32), noise(32, 32, seed=1)
 

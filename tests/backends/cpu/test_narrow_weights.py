@@ -3,8 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from support.arrays import noise
 from support.built import Built, assert_close
-from support.onnx_models import noise
 from support.onnx_text import evaluated, read
 from support.quantized_weights import PRODUCTS, check, codes, dequantized, n_bits
 

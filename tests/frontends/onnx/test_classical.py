@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
-from support.onnx_text import check_against_onnxruntime
+from support.arrays import noise
+from support.peer import check_against_onnxruntime
 
 import planish
 from planish.errors import ModelError
@@ -39,17 +40,17 @@ def check(operator, x, outputs=1, **attributes):
     check_against_onnxruntime(model, {"x": x}, tolerance=1e-4)
 
 
-def noise(count):
-    return np.random.default_rng(count).normal(size=count).tolist()
+def numbers(count):
+    return noise(count).tolist()
 
 
 @pytest.mark.parametrize(
     ("operator", "x", "attributes"),
     [
-        ("Scaler", ROWS, {"offset": noise(3), "scale": [2.0, 3.0, 4.0]}),
+        ("Scaler", ROWS, {"offset": numbers(3), "scale": [2.0, 3.0, 4.0]}),
         ("Normalizer", np.float32([[0, 0], [3, -4]]), {"norm": "L2"}),
         ("Normalizer", ROWS, {"norm": "MAX"}),
-        ("Imputer", HOLES, {"imputed_value_floats": noise(3), "replaced_value_float": np.nan}),
+        ("Imputer", HOLES, {"imputed_value_floats": numbers(3), "replaced_value_float": np.nan}),
         ("FeatureVectorizer", ROWS, {"inputdimensions": [5]}),
         ("OneHotEncoder", WORDS, {"cats_strings": ["c", "a", "b"]}),
         ("OneHotEncoder", ROWS * 2, {"cats_int64s": [2, -1, 0]}),
@@ -63,7 +64,7 @@ def noise(count):
         ("DictVectorizer", {"c": 2.0, "a": 3.0}, {"string_vocabulary": ["c", "b", "a"]}),
         ("CastMap", {3: 2.0, 1: 3.0}, {"map_form": "SPARSE", "max_map": 5}),
         ("CastMap", {3: 2.0, 1: 3.0}, {"cast_to": "TO_INT64"}),
-        ("LinearRegressor", ROWS, {"coefficients": noise(6), "targets": 2}),
+        ("LinearRegressor", ROWS, {"coefficients": numbers(6), "targets": 2}),
     ],
 )
 def test_operators_of_one_result(operator, x, attributes):
@@ -81,13 +82,17 @@ def test_ngrams_of_strings(mode):
     pool = {"pool_strings": [*"ab", *"abba", *"bab"], "ngram_counts": [0, 2, 6]}
     lengths = {"min_gram_length": 1, "max_gram_length": 3, "max_skip_count": 2}
     x = np.array([[*"babab?ab"], [*"a??b??a?"]], object)
-    places = {"ngram_indexes": [4, 0, 1, 3, 2], "weights": noise(5)}
+    places = {"ngram_indexes": [4, 0, 1, 3, 2], "weights": numbers(5)}
     check("TfIdfVectorizer", x, mode=mode, **pool, **lengths, **places)
 
 
 @pytest.mark.parametrize("transform", ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"])
 def test_linear_classifier(transform):
-    model = {"coefficients": noise(12), "intercepts": noise(4), "classlabels_strings": [*"wxyz"]}
+    model = {
+        "coefficients": numbers(12),
+        "intercepts": numbers(4),
+        "classlabels_strings": [*"wxyz"],
+    }
     check("LinearClassifier", ROWS, 2, post_transform=transform, **model)
 
 
@@ -103,14 +108,14 @@ def test_probit():
 def test_support_vector_machines(kernel, classes, platt):
     vectors, pairs = 2 * classes, classes * (classes - 1) // 2
     shared = {"kernel_type": kernel, "kernel_params": [0.5, 0.25, 3.0]}
-    shared["support_vectors"] = noise(3 * vectors)
+    shared["support_vectors"] = numbers(3 * vectors)
     check(
-        "SVMRegressor", ROWS, n_supports=vectors, coefficients=noise(vectors), rho=[0.5], **shared
+        "SVMRegressor", ROWS, n_supports=vectors, coefficients=numbers(vectors), rho=[0.5], **shared
     )
-    shared |= {"prob_a": noise(pairs), "prob_b": [0.1] * pairs} if platt else {}
+    shared |= {"prob_a": numbers(pairs), "prob_b": [0.1] * pairs} if platt else {}
     shared |= {"vectors_per_class": [2] * classes, "classlabels_ints": range(5, 5 + classes)}
-    coefficients = noise(vectors * (classes - 1))
-    check("SVMClassifier", ROWS, 2, coefficients=coefficients, rho=noise(pairs), **shared)
+    coefficients = numbers(vectors * (classes - 1))
+    check("SVMClassifier", ROWS, 2, coefficients=coefficients, rho=numbers(pairs), **shared)
 
 
 def forest(voted, targets, least=-1):

@@ -4,7 +4,8 @@ import signal
 
 import numpy as np
 import pytest
-from support.onnx_text import check_against_onnxruntime, kinds_of_nodes, parse
+from support.onnx_text import kinds_of_nodes, parse
+from support.peer import check_against_onnxruntime
 
 import planish
 from planish.errors import ExecutionError, InputError, ModelError

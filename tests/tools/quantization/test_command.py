@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 import pytest
 from support.arrays import noise
-from support.quantizing import mlp, model_of, operators, weights_in
+from support.onnx_text import parse
+from support.quantizing import mlp, operators, weights_in
 
 import planish
 from planish.tools.quantization import writing
@@ -72,7 +73,7 @@ def test_bad_arguments_are_named(out, options, cause):
 
 
 def test_samples_may_be_stacked_for_a_fixed_batch(out):
-    model = model_of("g (float[1, 48] x) => (float[1, 8] y) { y = MatMul(x, w) }", w=noise(48, 8))
+    model = parse("g (float[1, 48] x) => (float[1, 8] y) { y = MatMul(x, w) }", 17, w=noise(48, 8))
     for data in ({"x": X}, {"x": X[:, None]}, ({"x": row[None]} for row in X)):
         planish.quantize(model, out, to="int8", calibration=data, method="minmax")
         scale, _ = (w for w in weights_in(out).values() if w.ndim == 0)
@@ -114,8 +115,9 @@ def test_a_failed_run_leaves_the_folder_as_it_was(cli, model, out, tmp_path, mon
 
 
 def test_a_model_that_would_give_nan_is_not_written(out):
-    model = model_of(
+    model = parse(
         "g (float[n, 2] x) => (float[n, 1] y) { p = MatMul(x, w) y = Log(p) }",
+        17,
         w=np.array([[1], [1e-5]], np.float32),
     )
     with pytest.raises(planish.PlanishError, match="'y' gets NaN or infinity"):

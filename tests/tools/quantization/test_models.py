@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import pytest
 from support.arrays import noise
-from support.quantizing import error_of, judged, mlp, model_of, operators, weights_in
+from support.onnx_text import parse
+from support.quantizing import error_of, judged, mlp, operators, weights_in
 
 import planish
 from planish.tools.quantization import writing
@@ -21,7 +22,7 @@ def test_an_old_model_is_converted(out, to, opset):
         c = Reshape(b, shape)
         y = Softmax <axis = 1> (c)
     }"""
-    model = model_of(text, 8, w=W, shape=np.array([0, 6, 8]))
+    model = parse(text, 8, w=W, shape=np.array([0, 6, 8]))
     model.ir_version = 3
     del model.opset_import[1:]
     planish.quantize(model, out, to=to, calibration=DATA)
@@ -40,7 +41,7 @@ def test_an_old_softmax_over_the_last_axis_stays_one_node(out):
         b = Reshape(a, shape)
         y = Softmax <axis = 2> (b)
     }"""
-    model = model_of(text, 11, w=W, first=np.array([0]), rest=np.array([6, 8]))
+    model = parse(text, 11, w=W, first=np.array([0]), rest=np.array([6, 8]))
     planish.quantize(model, out, to="int8")
     assert operators(out)["Reshape"] == 1
     assert error_of(out, model, DATA) < 0.02
@@ -54,7 +55,7 @@ def test_a_conversion_that_changes_the_results_is_refused(out, monkeypatch):
     monkeypatch.setattr(onnx.version_converter, "convert_version", relabel)
     text = "g (float[n, 3, 48] x) => (float[n, 3, 48] y) { a = MatMul(x, w) y = Softmax(a) }"
     with pytest.raises(planish.PlanishError, match="conversion to a newer opset changes"):
-        planish.quantize(model_of(text, 11, w=W), out, to="int8")
+        planish.quantize(parse(text, 11, w=W), out, to="int8")
 
 
 def test_constants_functions_and_shared_weights(out):
@@ -68,7 +69,7 @@ def test_constants_functions_and_shared_weights(out):
     }
     <domain: "local", opset_import: ["": 17]>
     Dense (x, w) => (y) { p = MatMul(x, w) y = Tanh(p) }"""
-    model = model_of(text)
+    model = parse(text, 17)
     model.graph.node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(W))
     before = model.SerializeToString()
     planish.quantize(model, out, to="int8")
@@ -93,7 +94,7 @@ def test_layers_in_branches_and_loops_are_calibrated(out):
             else_branch = e () => (float[n, 48] r) { p = Neg(x) [other] r = MatMul(p, w) }
         >
     }"""
-    model = model_of(text, w=W)
+    model = parse(text, 17, w=W)
     calls = [DATA | {"flag": np.array(flag)} for flag in (True, False)]
     planish.quantize(model, out, to="int8", calibration=calls, method="minmax")
     assert operators(out)["QuantizeLinear"] == 2
@@ -107,7 +108,7 @@ def test_layers_in_branches_and_loops_are_calibrated(out):
 
 def test_a_convolution_that_calibration_leaves_dead_keeps_its_relu(out):
     text = "g (float[n, 4, 5] x) => (float[n, 4, 5] y) { a = Conv(x, w) b = Relu(a) y = Neg(b) }"
-    model, x = model_of(text, w=np.abs(noise(4, 4, 1))), noise(2, 4, 5)
+    model, x = parse(text, 17, w=np.abs(noise(4, 4, 1))), noise(2, 4, 5)
     planish.quantize(model, out, to="int8", calibration={"x": -np.abs(x)})
     assert error_of(out, model, {"x": x}) < 0.01
 
@@ -117,7 +118,7 @@ def test_gemm_keeps_its_attributes(out, to, data):
     text = """g (float[48, 8] x) => (float[8, 48] y) {
         y = Gemm <transA = 1, transB = 1, alpha = 0.5, beta = -2.0> (x, w, b)
     }"""
-    model, feeds = model_of(text, w=W, b=noise(48) / 9), {"x": noise(48, 8)}
+    model, feeds = parse(text, 17, w=W, b=noise(48) / 9), {"x": noise(48, 8)}
     planish.quantize(model, out, to=to, calibration=data and feeds)
     assert error_of(out, model, feeds) < (0.1 if to == "int4" else 0.02)
 

@@ -3,7 +3,8 @@ import onnx
 import onnxruntime
 import pytest
 from support.arrays import noise
-from support.quantizing import error_of, judged, mlp, model_of, operators, weights_in
+from support.onnx_text import parse
+from support.quantizing import error_of, judged, mlp, operators, weights_in
 
 import planish
 from planish.ir.dtypes import DType
@@ -57,7 +58,7 @@ def test_a_residual_network_stays_in_integers_from_end_to_end(out, tmp_path):
     v = noise(8, 8, 1, 1) / 3
     v[0] *= 1e-12  # Its bias would overflow an int32 at this channel's own scale.
     weights = {"w": noise(8, 8, 3, 3) / 8, "v": v, "u": noise(8, 5), "variance": noise(8) ** 2 + 1}
-    model, data = model_of(text, **weights, **norm), {"x": noise(8, 8, 8, 8)}
+    model, data = parse(text, 17, **weights, **norm), {"x": noise(8, 8, 8, 8)}
     report = planish.quantize(model, out, to="int8", calibration=data)
     assert report.quantized == tuple("bdefhiy")
     assert error_of(out, model, data) < 0.02
@@ -71,7 +72,7 @@ def test_a_residual_network_stays_in_integers_from_end_to_end(out, tmp_path):
 
 
 def test_the_methods_choose_their_ranges(out):
-    model = model_of("g (float[n, 512] x) => (float[n, 8] y) { y = MatMul(x, w) }", w=noise(512, 8))
+    model = parse("g (float[n, 512] x) => (float[n, 8] y) { y = MatMul(x, w) }", w=noise(512, 8))
     x = np.random.default_rng(0).laplace(size=(1, 2000, 512)).astype(np.float32)
     x[0, 0, 0], errors, spans = 40, {}, {}
     for method in ("minmax", "percentile", "mse"):
@@ -106,7 +107,7 @@ def test_four_bit_scales_lose_less_than_plain_rounding():
 def test_four_bit_scales_favour_the_weights_of_large_inputs(out):
     x = noise(64, 48)
     x[:, ::16] *= 30
-    model = model_of("g (float[n, 48] x) => (float[n, 80] y) { y = MatMul(x, w) }", w=noise(48, 80))
+    model = parse("g (float[n, 48] x) => (float[n, 80] y) { y = MatMul(x, w) }", w=noise(48, 80))
     blind = planish.quantize(model, out, to="int4", inputs={"x": x})
     assert planish.quantize(model, out, to="int4", calibration={"x": x}).error < 0.7 * blind.error
 
@@ -115,7 +116,7 @@ def test_four_bit_scales_favour_the_weights_of_large_inputs(out):
 def test_zero_tiny_and_one_sided_channels_keep_their_values(out, to):
     w = noise(40, 4) * np.array([0, 1e-20, 1e10, 1], np.float32)
     w[:, 3] = 2 + w[:, 3] / 10
-    model = model_of("g (float[n, 40] x) => (float[n, 4] y) { y = MatMul(x, w) }", w=w)
+    model = parse("g (float[n, 40] x) => (float[n, 4] y) { y = MatMul(x, w) }", 17, w=w)
     planish.quantize(model, out, to=to, block_size=16)
     got = judged(out, {"x": np.eye(40, dtype=np.float32)})
     assert (np.abs(got - w) <= 0.2 * np.abs(w).max(0)).all()
@@ -128,7 +129,7 @@ def test_tied_weights_are_stored_once(out, to):
         head = Transpose(table)
         y = MatMul(rows, head)
     }"""
-    model = model_of(text, table=noise(512, 32))
+    model = parse(text, 17, table=noise(512, 32))
     assert planish.quantize(model, out, to=to).quantized == ("rows", "y")
     assert [x.size for x in weights_in(out).values() if x.size > 512] == [512 * 32]
     assert error_of(out, model, {"ids": np.arange(-6, 6).reshape(2, 6)}) < 0.02
@@ -147,7 +148,7 @@ def test_float16_leaves_wide_what_would_overflow(out, is_calibrated):
     }"""
     mask = np.where(np.arange(32) % 2, np.finfo(np.float32).min, 0).astype(np.float32)
     ones, data = np.ones(32, np.float32), {"x": noise(8, 32)}
-    model = model_of(text, w=noise(32, 32) / 6, gain=noise(32, 32) * 1e4, mask=mask, ones=ones)
+    model = parse(text, 17, w=noise(32, 32) / 6, gain=noise(32, 32) * 1e4, mask=mask, ones=ones)
     planish.quantize(model, out, to="float16", calibration=data if is_calibrated else None)
     assert error_of(out, model, data) < 2e-3
     assert {x.dtype.name for x in weights_in(out).values() if x.ndim == 2} == {"float16"}
@@ -169,7 +170,7 @@ def test_a_budget_keeps_just_the_sensitive_layer(out, to, budget):
     }"""
     w, v = (np.linalg.qr(noise(32, 32, seed=seed))[0] for seed in (1, 2))
     outlier = np.where(np.arange(32) % 4, 0, 300).astype(np.float32)
-    model = model_of(text, w=w, v=v, outlier=outlier, its_effect=outlier @ v)
+    model = parse(text, 17, w=w, v=v, outlier=outlier, its_effect=outlier @ v)
     data, held_out = {"x": noise(64, 32)}, {"x": noise(32, 32)}
     report = planish.quantize(model, out, to=to, calibration=data, max_error=budget)
     assert list(report.kept) == ["fragile"] and report.kept["fragile"] > 0.3
