@@ -54,6 +54,18 @@ def test_bad_calls_are_still_refused(warm):
         program.run(feeds, donate=["c"])
 
 
+def test_tensors_of_pytorch_are_adopted_on_every_call(warm):
+    torch = pytest.importorskip("torch")
+    program, feeds = warm
+    a = torch.from_numpy(feeds["a"])
+    for x in (a, a + 1, a.T, a[:1].expand(3, 3)):
+        assert_same(program.run(feeds | {"a": x})["z"], x.numpy() - feeds["b"])
+    assert len(program._shortcuts) == 2
+    for bad in (a.double(), a.to("meta"), a.to_sparse()):
+        with pytest.raises(InputError):
+            program.run(feeds | {"a": bad})
+
+
 def test_results_are_new_each_time(warm):
     program, feeds = warm
     assert not np.shares_memory(program.run(feeds)["y"], program.run(feeds)["y"])

@@ -35,11 +35,8 @@ class Runner(Protocol):
 class DirectRunner(Protocol):
     """A runner that can settle beforehand all that sizes decide."""
 
-    fed: Sequence[Value]
-    """The segment's inputs that are not weights."""
-
     def for_sizes(self, sizes: Mapping[Symbol, int]) -> Callable[[Sequence[Array]], list[Array]]:
-        """Return a function from C-contiguous arrays for `fed` to the segment's results."""
+        """Return a function from the segment's inputs, less its weights, to its results."""
 
 
 class Code(Protocol):

@@ -146,10 +146,10 @@ class Program:
             if isinstance(tensors.get(name), np.ndarray):
                 tensors[name] = np.asarray(tensors[name], order="C")
         results = match.variant.run(list(tensors.values()), match.sizes, match.undecided, reused)
+        names = [port.name for port in self.outputs]
         if not all(map(is_on_host, results)) and all(map(is_on_host, tensors.values())):
             results = [x if is_on_host(x) else self._device.download(x) for x in results]
-        names = [port.name for port in self.outputs]
-        if key is not None and (found := shortcut(match.variant, match.sizes, feeds, names)):
+        elif key is not None and (found := shortcut(match.variant, match.sizes, feeds, names)):
             _remember(self._shortcuts, key, found)
         return dict(zip(names, results, strict=True))
 

@@ -2,41 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from planish.backends.device import DirectRunner
+from planish.backends.device import Device, DirectRunner
 from planish.ir.dims import Symbol
+from planish.ir.graph import Segment
 from planish.runtime.variant import Variant
 
 Shortcut = Callable[[Mapping[str, Any]], dict[str, Any]]
-
-_strides = vars(np.ndarray)["strides"].__get__
-"""Raises TypeError for all but an array."""
+_Call = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 def likeness(feeds: Mapping[str, Any]) -> object:
-    """Return all that the checks of a call look at, or None unless its inputs are arrays."""
+    """Return all that the checks of a call look at, if it feeds NumPy's or PyTorch's tensors."""
     try:
-        return tuple([(name, _strides(x), x.dtype, x.shape) for name, x in feeds.items()])
-    except (AttributeError, TypeError):
+        return tuple(
+            [
+                (name, x.strides if isinstance(x, np.ndarray) else x.get_device(), x.dtype, x.shape)
+                for name, x in feeds.items()
+            ]
+        )
+    except (AttributeError, RuntimeError, TypeError):
         return None
 
 
 def shortcut(
-    variant: Variant, sizes: Mapping[Symbol, int], feeds: Mapping[str, Any], outputs: list[str]
+    variant: Variant, sizes: Mapping[Symbol, int], feeds: Mapping[str, Any], outputs: Sequence[str]
 ) -> Shortcut | None:
     """Return a way to run inputs like `feeds`, which have passed every check, with no checks."""
     graph = variant.graph
     if len(graph.nodes) != 1 or variant.assumptions.fed or variant.shared_outputs:
         return None
     [segment] = graph.nodes
-    runner = variant.runners.get(segment)
-    if not all(map(_is_ready, feeds.values())) or not isinstance(runner, DirectRunner):
+    has_own_names = feeds.keys() == {value.name for value in graph.inputs}
+    if not (isinstance(segment, Segment) and has_own_names and all(map(_is_ready, feeds.values()))):
         return None
-    call, names = runner.for_sizes(sizes), [value.name for value in runner.fed]
+    call, names = _direct(variant, segment, sizes)
+    if not all(isinstance(fed, np.ndarray) for fed in feeds.values()):
+        call = _adopting(call, variant.device)
     places = [*zip(outputs, map(segment.outputs.index, graph.outputs), strict=True)]
 
     def run(feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,5 +53,24 @@ def shortcut(
 
 
 def _is_ready(fed: Any) -> bool:
-    """Strings are checked one by one."""
-    return type(fed) is np.ndarray and fed.flags.c_contiguous and not fed.dtype.hasobject
+    """Strings are checked one by one. Another library's tensor is adopted anew on every call."""
+    return not isinstance(fed, np.ndarray) or (fed.flags.c_contiguous and not fed.dtype.hasobject)
+
+
+def _direct(
+    variant: Variant, segment: Segment, sizes: Mapping[Symbol, int]
+) -> tuple[_Call, list[str]]:
+    """Return a function that runs the segment, and the names of the inputs that it takes."""
+    runner = variant.runners[segment]
+    fed = [value for value in segment.inputs if value not in variant.weights]
+    names = [value.name for value in fed]
+    if isinstance(runner, DirectRunner):
+        return runner.for_sizes(sizes), names
+    return lambda inputs: runner(dict(zip(fed, inputs, strict=True)), sizes), names
+
+
+def _adopting(call: _Call, device: Device) -> _Call:
+    def run(inputs: Sequence[Any]) -> Sequence[Any]:
+        return call([x if isinstance(x, np.ndarray) else device.adopt(x)[0] for x in inputs])
+
+    return run

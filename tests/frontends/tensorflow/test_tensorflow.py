@@ -50,7 +50,7 @@ def test_names_may_end_in_zero():
     feeds, expected = CALLS["frozen.pb"][0]
     program = planish.compile(DATA / "frozen.pb", shapes={"ids:0": (2, 3)}, outputs=["best:0"])
     assert [(port.name, port.shape) for port in program.inputs] == [("ids", (2, 3))]
-    assert_repeats(program, [({"ids:0": feeds["ids"]}, {"best:0": expected["best"]})])
+    assert_repeats(program, [({"ids:0": feeds["ids"]}, {"best:0": expected["best"]})] * 2)
     with pytest.raises(PlanishError, match="stand for one input"):
         program.run({**feeds, "ids:0": feeds["ids"]})
 

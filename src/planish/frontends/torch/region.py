@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -99,11 +100,11 @@ class RegionSource:
     """By name, what is fed once for all calls."""
     overridable: tuple[Port, ...] = ()
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[Port, ...]:
         return tuple(x.port for x in self.reads.values() if x.port.name not in self.weights)
 
-    @property
+    @cached_property
     def outputs(self) -> tuple[Port, ...]:
         return tuple(TensorInput(node).port for node in self.results)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from planish.errors import ModelError
 from planish.ir.dtypes import Array, DType
@@ -71,15 +71,6 @@ def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-def addresses_of(tensors: Sequence[Any]) -> list[int]:
-    return [*map(torch.Tensor.data_ptr, tensors)]
-
-
-def layout_check(tensors: Sequence[Any]) -> Callable[..., bool]:
-    """Return a quick test that its arguments have these types, devices, shapes and strides."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
 class _Memory:
     """Unlike `Tensor.numpy`, this takes every type and leaves the storage resizable."""
 
@@ -108,7 +99,14 @@ def as_array(tensor: Any) -> Array:
 
 def as_tensor(array: Array) -> Any:
     """Return a tensor that shares an array's memory."""
-    dtype = _TORCH_TYPES[DType.of(array.dtype)]
+    dtype, bits = _types_for(array.dtype)
     if not array.size:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
-    return torch.from_numpy(array.view(f"u{array.itemsize}")).view(dtype)
+    return torch.from_numpy(array.view(bits)).view(dtype) if bits else torch.from_numpy(array)
+
+
+@cache
+def _types_for(dtype: np.dtype[Any]) -> tuple[Any, str | None]:
+    """Return PyTorch's type, and for one of ml_dtypes an integer type that can stand in for it."""
+    is_numpys_own = dtype.type.__module__ == "numpy"
+    return _TORCH_TYPES[DType.of(dtype)], None if is_numpys_own else f"u{dtype.itemsize}"

@@ -6,40 +6,22 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import compress
-from operator import attrgetter
 from typing import Any
 
 import torch
 
 from planish.errors import ExecutionError, InputError
 from planish.frontends.torch.region import RegionSource
-from planish.frontends.torch.tensors import addresses_of, layout_check
+from planish.integrations.torch.stamps import Stamp
 from planish.runtime.program import Program
 
 _ALL: weakref.WeakSet[Frozen] = weakref.WeakSet()
 
 
-class _Stamp:
-    """What PyTorch knows of changes to weights. It does not see those that go through `.data`."""
-
-    def __init__(self, weights: Sequence[Any]) -> None:
-        self._addresses, self._have_same_layouts = addresses_of(weights), layout_check(weights)
-        self._has_version = [not x.is_inference() for x in weights]
-        self._versions = self._versions_of(weights)
-
-    def holds(self, weights: Sequence[Any]) -> bool:
-        is_in_place = addresses_of(weights) == self._addresses and self._have_same_layouts(*weights)
-        return is_in_place and self._versions_of(weights) == self._versions
-
-    def _versions_of(self, weights: Sequence[Any]) -> list[int]:
-        return [*map(attrgetter("_version"), compress(weights, self._has_version))]
-
-
 @dataclass(frozen=True)
 class _Packed:
     program: Program
-    stamp: _Stamp
+    stamp: Stamp
     watchers: Sequence[object]
     """Weak references that drop this before a weight's id or address can be used again."""
 
@@ -57,7 +39,7 @@ class Frozen:
         self._latest, self._source_for = program, source_for
         self._is_asynchronous = is_asynchronous
         self._packed: dict[tuple[int, ...], _Packed] = {}
-        self._keep(program, weights, _Stamp(weights))
+        self._keep(program, weights, Stamp(weights))
         _ALL.add(self)
 
     def run(self, weights: Sequence[Any], feeds: dict[str, Any]) -> Mapping[str, Any]:
@@ -75,12 +57,12 @@ class Frozen:
         if packed is not None and packed.stamp.holds(weights):
             self._latest = packed.program
             return packed.program
-        stamp, source = _Stamp(weights), self._source_for(weights)
+        stamp, source = Stamp(weights), self._source_for(weights)
         program = self._latest = self._latest._with_weights(source, source.weights)
         self._keep(program, weights, stamp)
         return program
 
-    def _keep(self, program: Program, weights: Sequence[Any], stamp: _Stamp) -> None:
+    def _keep(self, program: Program, weights: Sequence[Any], stamp: Stamp) -> None:
         key, packed = tuple(map(id, weights)), self._packed
 
         def drop(_: object) -> None:

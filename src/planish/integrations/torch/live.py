@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from planish.frontends.torch.region import TensorInput
-from planish.frontends.torch.tensors import addresses_of, layout_check
+from planish.integrations.torch.stamps import addresses_of, layout_check
 from planish.runtime.borrowing import BorrowingProgram
 from planish.runtime.program import Program
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,17 +15,11 @@ from planish.backends.device import Device, open_device
 from planish.compiler import compile_source
 from planish.errors import ExecutionError, InputError
 from planish.frontends.torch.region import RegionSource, TensorInput, input_for
-from planish.frontends.torch.tensors import (
-    as_array,
-    as_tensor,
-    declared_size,
-    inverse,
-    is_dense,
-    memory_order,
-)
+from planish.frontends.torch.tensors import as_array
 from planish.integrations.torch.frozen import Frozen
 from planish.integrations.torch.live import Live
 from planish.integrations.torch.options import Options, describe
+from planish.integrations.torch.results import restorer
 
 
 def open_like(device: Any) -> Device:
@@ -50,8 +45,7 @@ class Part:
         self._fed = {node: input_for(node) for node in outer if node not in weights}
         self._held = {node: TensorInput(node) for node in outer if node in weights}
         self.reads = {**self._fed, **self._held}
-        traced = [node.meta["val"] for node in results]
-        self._restorers = [(each.device, _restorer(each)) for each in traced]
+        self._restorers = [restorer(node.meta["val"]) for node in results]
         target = open_like(device)
         self._stays_on_device = target.name != "cpu"
         self._run_program = self._compile([weights[node] for node in self._held], target, device)
@@ -109,11 +103,7 @@ class Part:
             for each, argument in zip(self._fed.values(), arguments, strict=False)
         }
         results = self._run_program(arguments[len(feeds) :], feeds)
-        pairs = zip(self._restorers, results.values(), strict=True)
-        return [
-            restore((as_tensor(x) if isinstance(x, np.ndarray) else x).to(device))
-            for (device, restore), x in pairs
-        ]
+        return [*map(operator.call, self._restorers, results.values())]
 
     def _adopted(self, fed: Any) -> Any:
         return fed if self._stays_on_device or isinstance(fed, np.ndarray) else as_array(fed)
@@ -131,28 +121,3 @@ class Part:
 
 def _is_on(device: Any, node: Any) -> bool:
     return bool(getattr(node.meta["val"], "device", None) == device)
-
-
-def _restorer(traced: Any) -> Callable[[Any], Any]:
-    """Return what turns a result, whose axes are in memory order, into what was traced."""
-    arrange = _arranger(traced)
-    return (lambda x: arrange(torch.view_as_complex(x))) if traced.is_complex() else arrange
-
-
-def _arranger(traced: Any) -> Callable[[Any], Any]:
-    order = inverse(memory_order(traced))
-    layout = [[*map(declared_size, each)] for each in (traced.shape, traced.stride())]
-    offset = declared_size(traced.storage_offset())
-    if not all(isinstance(n, int) for n in (*layout[0], *layout[1], offset)):
-        return lambda stored: stored.permute(order).detach()
-    shape, strides = layout
-    if is_dense(traced) or not traced.numel():
-        # In place, so that the result is no view, and may be changed in place by autograd's rules.
-        return lambda stored: stored.as_strided_(shape, strides)
-    room = declared_size(traced.untyped_storage().nbytes()) // traced.itemsize
-
-    def with_gaps(stored: Any) -> Any:
-        spaced = stored.new_zeros(room).as_strided_(shape, strides, offset)
-        return spaced.copy_(stored.permute(order))
-
-    return with_gaps
