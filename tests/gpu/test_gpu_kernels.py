@@ -6,6 +6,7 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 import pytest
+from support.awkward import INTEGERS, awkward
 from support.built import Built, weight
 from support.random_graphs import random_graph
 
@@ -13,25 +14,12 @@ from planish.backends.gpu.schedules import tilings
 from planish.ir import expr, scalar
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
-from planish.ops import activations, elementwise, linear, ordering, reduction, scans, scatter, views
+from planish.ops import activations, elementwise, linear, reduction, scans, scatter, views
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
-INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 BITWISE = [Op.and_, Op.or_, Op.xor, Op.shl, Op.shr]
 BINARY = [Op.add, Op.sub, Op.mul, Op.div, Op.rem, Op.min, Op.max, Op.eq, Op.lt, Op.le]
 EXACT_UNARY = [Op.neg, Op.abs, Op.floor, Op.ceil, Op.trunc, Op.rint, Op.sqrt]
-
-
-def awkward(dtype):
-    if dtype == "bool":
-        return np.array([False, True])
-    if dtype in INTEGERS:
-        limits = np.iinfo(dtype)
-        small = np.array([0, 1, 2, 7, 8, 31, 33, 64, -1, -7]).astype(dtype)
-        return np.concatenate([small, np.array([limits.min + 1, limits.max], dtype)])
-    tiny, huge = ml_dtypes.finfo(dtype).smallest_subnormal, ml_dtypes.finfo(dtype).max
-    values = [0.0, -0.0, 0.3, 0.5, 1, -1, 1.5, -2.5, 3, 77, 300.7, -1e4, np.inf, -np.inf, np.nan]
-    return np.array([*values, tiny, -tiny, huge, -huge], dtype)
 
 
 def listing(program):
@@ -244,15 +232,6 @@ def test_the_last_update_wins(gpu):
         return scatter.scatter(x, x, lambda i: (places[i],), None)
 
     Built(overwrite, x=[700]).check({"x": np.arange(700, dtype=np.float32)}, device=gpu)
-
-
-@pytest.mark.parametrize("descending", [False, True])
-@pytest.mark.parametrize("dtype", ["float32", "int64"])
-def test_sorts_are_stable(gpu, dtype, descending):
-    source = Built(lambda x: ordering.argsort(x, 0, descending=descending), x=(dtype, ["n", 2]))
-    rng = np.random.default_rng(0)
-    calls = [{"x": rng.choice(awkward(dtype), (n, 2))} for n in (1, 37, 1100)]
-    source.check(*calls, device=gpu)
 
 
 def test_sizes_past_32_bits(gpu):

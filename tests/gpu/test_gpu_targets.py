@@ -119,6 +119,6 @@ def test_the_other_families_compile(target):
             *(scatter.scatter(x, x, lambda *i: (i[0], order[i]), op) for op in (Op.add, Op.mul)),
         ]
 
-    text = assembly(others, target)
+    text = assembly(others, target, shape=["n", 600])
     assert ("griddepcontrol" in text) == (target is H100)
     assert "trap" not in text.replace("trap_", "")

@@ -55,7 +55,7 @@ class Choices:
 
     def listing(self, kernel: Kernel) -> str:
         plan = self._plans[self._job(kernel, dict.fromkeys(kernel.symbols, 1))][0]
-        return "\n".join(routine.source.text for routine in plan.routines)
+        return "\n".join(source.text for source in _sources([[plan]]))
 
     def entries(self, kernels: Collection[Kernel]) -> dict[str, bytes]:
         """Return the images and the winners that these kernels have come to."""
@@ -129,7 +129,8 @@ class Choices:
         for routine in plan.routines:
             matrices = [replace(matrix, rows=value(matrix.rows)) for matrix in routine.matrices]
             arguments: tuple[int | Matrix, ...] = (*map(value, routine.sizes), *matrices)
-            steps.append((self._binaries[routine.source], value(routine.programs), arguments))
+            if programs := value(routine.programs):
+                steps.append((self._binaries[routine.source], programs, arguments))
             known[AHEAD] = 0
         return Call(tuple(steps), value(plan.scratch_bytes))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from planish.backends.gpu.plans import Job, Plan
-from planish.backends.gpu.schedules import attention, ordering, product, rows, scatter, vector
+from planish.backends.gpu.schedules import attention, product, rows, scan, scatter, sort, vector
 from planish.ir.reductions import Attend, Dot, anchor_of
 
 
@@ -11,9 +11,9 @@ def plans_for(job: Job) -> list[Plan]:
     """Return the plans that are worth compiling. Each is right for every size."""
     match job.kernel.kind, anchor_of(job.kernel.body):
         case "scan", _:
-            return [ordering.scan(job)]
+            return [scan.plan(job)]
         case "sort", _:
-            return [ordering.sort(job)]
+            return [sort.plan(job)]
         case "scatter", _:
             return [scatter.plan(job)]
         case _, Dot() as anchor if product.suits(job.kernel, anchor):

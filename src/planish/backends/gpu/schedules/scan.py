@@ -1,4 +1,4 @@
-"""Scans and sorts, which run along a kernel's last index."""
+"""Scans, which run along a kernel's last index."""
 
 from __future__ import annotations
 
@@ -7,19 +7,16 @@ from planish.backends.gpu.codegen.writer import Writer, power_of_two
 from planish.backends.gpu.plans import Job, Plan
 from planish.backends.kernel import encoded
 from planish.ir import dims, expr, scalar
-from planish.ir.dims import Dim, Index
+from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
-from planish.ir.expr import Expr
-from planish.ir.reductions import Reduce
 from planish.ir.scalar import Op
-from planish.ir.terms import substitute
 
 
 def _side(extent: Dim, most: int) -> int:
     return min(most, power_of_two(extent)) if isinstance(extent, int) else most
 
 
-def scan(job: Job) -> Plan:
+def plan(job: Job) -> Plan:
     """A program sweeps along its rows, carrying the result so far from chunk to chunk."""
     kernel, writer = job.kernel, Writer(job)
     *outer, along = kernel.indices
@@ -48,28 +45,3 @@ def scan(job: Job) -> Plan:
         carried = emitter.apply(op, terms.dtype, carry, emitter.across(op, tile))
         chunk.block.do("{} = {}", carry, carried)
     return Plan((writer.finish(programs, warps=4),))
-
-
-def sort(job: Job) -> Plan:
-    """Each element counts those that go before it, and writes its index at that place."""
-    kernel, writer = job.kernel, Writer(job)
-    along = kernel.indices[-1]
-    other = Index(-2, along.extent)
-    mine, theirs = kernel.body, substitute(kernel.body, {along: other})
-    low, high = (mine, theirs) if kernel.descending else (theirs, mine)
-    goes_before = expr.select(expr.less(other, along), ~_is_less(high, low), _is_less(low, high))
-    rank = Reduce(Op.add, (other,), expr.cast(goes_before, job.index_type))
-    target = substitute(kernel.target, {along: expr.computed(rank, along.extent)})
-    row, (target, index) = flattened(kernel.indices, target, expr.position(along))
-    width = _side(along.extent, 128)
-    height = _side(row.extent, 4096 // max(width, 32))
-    emitter = Emitter(writer, most_lanes=width)
-    [down] = emitter.program(programs := dims.ceildiv(row.extent, height))
-    emitter = emitter.spanning(row, 0, height, down)
-    emitter.store(target, emitter.of(index))
-    return Plan((writer.finish(programs, warps=4),))
-
-
-def _is_less(a: Expr, b: Expr) -> Expr:
-    """NaN is greatest."""
-    return (a < b) | (expr.is_nan(b) & ~expr.is_nan(a)) if a.dtype.is_float else a < b
