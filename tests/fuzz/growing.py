@@ -36,6 +36,11 @@ class Sample:
     error: float = 0
     """What rounding may have done to it, over its largest magnitude. With none it is safe to
     compare, round or sort."""
+    operators: tuple = ()
+    """Those that led to it."""
+
+    def __str__(self):
+        return f"{self.name}, a {self.dtype} from {' '.join(self.operators)}"
 
     @property
     def dtype(self):
@@ -98,9 +103,9 @@ class Grower:
     def fresh(self):
         return f"t{next(self._numbers)}"
 
-    def _note(self, name, values, error=0):
+    def _note(self, name, values, error=0, operators=()):
         require(error <= MOST_ERROR)
-        self.samples[name] = Sample(name, tuple(values), error)
+        self.samples[name] = Sample(name, tuple(values), error, operators)
         return self.samples[name]
 
     def input(self, dtype, shape):
@@ -130,7 +135,8 @@ class Grower:
         results = self._run(node, read)
         self.nodes.append(node)
         pairs = zip(names, zip(*results, strict=True), strict=True)
-        made = [self._note(name, values, _error(read, values, exact)) for name, values in pairs]
+        operators = tuple(dict.fromkeys([*(op for x in read for op in x.operators), operator]))
+        made = [self._note(name, xs, _error(read, xs, exact), operators) for name, xs in pairs]
         return made[0] if outputs == 1 else made
 
     def _run(self, node, read):
@@ -185,7 +191,7 @@ class Grower:
         return self._note(self.fresh(), like.values, like.error)
 
     def with_error(self, x, error):
-        return self._note(x.name, x.values, x.error + error)
+        return self._note(x.name, x.values, x.error + error, x.operators)
 
     def finish(self, outputs):
         """Return the model, and the feeds of each call."""

@@ -364,11 +364,16 @@ def window(g, x, sizes=(1, 2, 3, 3)):
     require(x.rank in (3, 4, 5) and all(each.size for each in x.values))
     shape = [g.rng.choice(sizes) for _ in x.shape[2:]]
     pads = [g.rng.randint(0, size - 1) for size in shape * 2]
+    dilations = [g.rng.choice([1, 1, 1, 2]) for _ in shape]
     for each in x.shapes:
-        require(all(n + pads[a] + pads[a + len(shape)] >= shape[a] for a, n in enumerate(each[2:])))
+        for a, n in enumerate(each[2:]):
+            # A window that steps over all of the input would hold nothing but padding.
+            require(n >= dilations[a])
+            require(n + pads[a] + pads[a + len(shape)] > (shape[a] - 1) * dilations[a])
     return {
         "kernel_shape": shape,
         "pads": pads,
+        "dilations": dilations,
         "strides": [g.rng.choice([1, 1, 2]) for _ in shape],
     }
 

@@ -4,7 +4,7 @@ import pytest
 from fuzz import files, graphs
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(200))
 def test_a_random_model_matches_both_oracles(seed):
     graphs.check(seed)
 

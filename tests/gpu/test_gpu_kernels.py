@@ -6,9 +6,9 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 import pytest
+from fuzz import graphs
 from support.awkward import INTEGERS, awkward
 from support.built import Built, weight
-from support.random_graphs import random_graph
 
 from planish.backends.gpu.schedules import tilings
 from planish.ir import expr, scalar
@@ -37,9 +37,7 @@ def run_pairs(gpu, dtype, function):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_graph(gpu, seed):
-    dtype = ["float32", "float16", "float32", "float64"][seed % 4]
-    source, calls = random_graph(seed, dtype, steps=6)
-    source.check(*calls, device=gpu, tolerance=TOLERANCES[dtype] * 10)
+    graphs.check(seed, gpu)
 
 
 @pytest.mark.parametrize("dtype", [*INTEGERS, "float32", "float64"])

@@ -6,17 +6,18 @@ from dataclasses import replace
 import ml_dtypes
 import pytest
 from support.built import Built, weight
+from support.gpus import MI300
 
 from planish.backends.gpu.plans import Job
 from planish.backends.gpu.schedules import plans_for
-from planish.backends.gpu.target import H100, Target
+from planish.backends.gpu.target import H100
 from planish.backends.kernel import launches
+from planish.ir import expr, scalar
 from planish.ir.scalar import Op
 from planish.ops import elementwise, linear, ordering, reduction, scans, scatter, views
 
 build = pytest.importorskip("planish.backends.gpu.build")
 
-MI300 = Target("hip", "gfx942", warp_size=64, processors=304, shared_bytes=64 << 10)
 MATRIX_INSTRUCTIONS = {H100: "wgmma.mma_async", MI300: "v_mfma"}
 on_each_target = pytest.mark.parametrize("target", [H100, MI300], ids=["sm_90", "gfx942"])
 
@@ -107,6 +108,22 @@ def test_division_root_and_maximum_are_exact():
     text = assembly(three, H100)
     assert all(name in text for name in ("div.rn.f32", "sqrt.rn.f32", "max.NaN.f32"))
     assert not re.search(r"approx|ftz|div\.full|max\.f32", text)
+
+
+@on_each_target
+def test_the_vendor_has_every_function(target):
+    def all_of_them(a):
+        unary = [*sorted(scalar.TRANSCENDENTALS - {Op.pow}), Op.floor, Op.ceil, Op.trunc, Op.rint]
+        return sum(expr.apply(op, a) for op in unary) + sum(
+            expr.apply(op, a, 1.5) for op in (Op.pow, Op.rem)
+        )
+
+    assert assembly(lambda x: elementwise.pointwise(all_of_them, x), target, shape=[32])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_model_compiles(seed):
+    pytest.importorskip("fuzz.gpu_kernels").check(seed)
 
 
 @on_each_target

@@ -1,14 +1,15 @@
 import pytest
-from support.built import Built, assert_close, weight
-from support.random_graphs import random_graph
+from fuzz import graphs
+from support.built import Built, weight
 
+from planish.frontends import read
 from planish.ir import dims
-from planish.ir.evaluator import evaluate
 from planish.ir.graph import Segment
 from planish.ir.reductions import Dot, anchor_of
 from planish.ir.scalar import Op
 from planish.ops import activations, elementwise, linear, reduction, views
 from planish.passes.pipeline import optimise, stages
+from planish.tools.graphs import all_nodes
 
 PADDED = [linear.Window(3, before=1, after=1)] * 2
 
@@ -20,12 +21,11 @@ def dense(x, width):
 
 @pytest.mark.parametrize("seed", range(2000, 2040))
 def test_every_pass_keeps_the_meaning(seed):
-    source, calls = random_graph(seed)
-    feeds = source.feeds(**calls[0])
-    expected = source.expected(feeds)
-    for _, graph in stages(source.build(feeds)[0]):
-        for got, want in zip(evaluate(graph, list(feeds.values())), expected, strict=True):
-            assert_close(got, want, 2e-5)
+    model, (feeds, *_), outputs = graphs.random_model(seed, steps=9)
+    built, _ = read(model, None, None).build(feeds)
+    expected = graphs.evaluated(built, feeds)
+    for name, graph in stages(built):
+        graphs.compare(graphs.evaluated(graph, feeds), expected, outputs, f"that before {name}")
 
 
 def test_bias_activation_and_residual_join_the_product_across_reshapes():
@@ -79,10 +79,10 @@ def test_a_very_long_chain_is_cut_into_kernels():
 
 @pytest.mark.parametrize("seed", range(3000, 3020))
 def test_values_that_are_alive_together_never_share_memory(seed):
-    source, calls = random_graph(seed, steps=14)
-    for segment in optimise(source.build()[0]).nodes:
-        assert isinstance(segment, Segment)
-        sizes = dict(zip(segment.symbols, [calls[0]["a"], calls[0]["b"]], strict=False))
+    model, _, _ = graphs.random_model(seed, steps=20)
+    nodes = all_nodes(optimise(read(model, None, None).build(None)[0]))
+    for segment in (node for node in nodes if isinstance(node, Segment)):
+        sizes = {symbol: 17 + 2 * number for number, symbol in enumerate(segment.symbols)}
         spans = {}
         for value, offset in segment.offsets.items():
             start = dims.evaluate(offset, sizes)

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from fuzz import graphs
 from support import integer_models, quantized_weights
 from support.aarch64 import EmulatedDevice, Emulator
 from support.built import Built
 from support.kernels import MODELS, dense
-from support.random_graphs import random_graph
 
 from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.target import Target, host_target, named_target
@@ -53,17 +53,9 @@ def test_models(device, name):
     source.check(*calls, device=device, tolerance=3e-5)
 
 
-@pytest.mark.parametrize(
-    ("seed", "dtype", "tolerance"),
-    [
-        *((seed, "float32", 5e-5) for seed in range(2000, 2006)),
-        (2010, "float16", 3e-2),
-        (2011, "float64", 1e-12),
-    ],
-)
-def test_random_graphs(device, seed, dtype, tolerance):
-    source, calls = random_graph(seed, dtype)
-    source.check(*calls[:2], device=device, tolerance=tolerance)
+@pytest.mark.parametrize("seed", range(2000, 2008))
+def test_random_graphs(device, seed):
+    graphs.check(seed, device)
 
 
 def test_sixteen_lanes_as_lowered_for_narrower_vectors():

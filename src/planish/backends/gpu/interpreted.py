@@ -48,7 +48,9 @@ def _scan(op: Op, x: Array) -> Any:
 _COMBINERS = (Op.add, Op.mul, Op.min, Op.max)
 _LIBRARIES = {
     "libdevice": SimpleNamespace(
-        **{op.name: _lifted(partial(scalar.compute, op)) for op in Op}, fmod=_lifted(np.fmod)
+        **{op.name: _lifted(partial(scalar.compute, op)) for op in Op},
+        fmod=_lifted(np.fmod),
+        nearbyint=_lifted(np.rint),
     ),
     "lanes": SimpleNamespace(
         **{f"reduce_{op}": _lifted(partial(_reduce, op)) for op in _COMBINERS},

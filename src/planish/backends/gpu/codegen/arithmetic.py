@@ -45,6 +45,7 @@ _FLOAT = {
     Op.neg: "{0} * -1.0",  # Triton's own subtracts from zero, and so never gives -0.
     Op.div: "{0} / {1}",
     Op.rem: "libdevice.fmod({0}, {1})",
+    Op.rint: "libdevice.nearbyint({0})",  # Triton 3.6 has no rint for AMD.
     Op.pow: "libdevice.pow({0}, {1})",
 }
 _FLOAT32 = {Op.div: "tl.div_rn({0}, {1})", Op.sqrt: "tl.sqrt_rn({0})"}
