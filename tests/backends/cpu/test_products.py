@@ -149,3 +149,30 @@ def test_winograd_spreads_nothing_beyond_the_window(poison):
     feeds["x"][1, 5, 6, 3] = poison
     [got], [want] = source.program().run(feeds).values(), source.expected(feeds)
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-3)
+
+
+def line_layer(taps, dilation, pad):
+    def layer(x):
+        window = linear.Window(taps, 1, dilation, pad, 0)
+        y = linear.conv(views.transpose(x, [0, 2, 1]), weight(x, 35, 40, taps), [window])
+        return views.transpose(y, [0, 2, 1])
+
+    return Built(layer, x=["b", "n", 40])
+
+
+@pytest.mark.parametrize(
+    ("taps", "dilation", "pad"), [(3, 1, 0), (3, 7, 14), (4, 1, 2), (5, 2, 0), (11, 5, 25)]
+)
+def test_winograd_along_one_axis_is_within_its_bound(taps, dilation, pad):
+    lengths = [(2, 331), (1, 300), (3, 60), (0, 300)]
+    sizes = ({"b": b, "n": n} for b, n in lengths)
+    assert uses_winograd(line_layer(taps, dilation, pad).check(*sizes, tolerance=1e-5))
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_winograd_along_one_axis_spreads_nothing_beyond_the_window(poison):
+    source = line_layer(11, 5, 25)
+    feeds = source.feeds(b=2, n=300)
+    feeds["x"][0, -1, 3] = feeds["x"][1, 150, 0] = poison
+    [got], [want] = source.program().run(feeds).values(), source.expected(feeds)
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-3)

@@ -28,20 +28,21 @@ class PanelDot(Dot):
 class WinogradDot(PanelDot):
     """`transformed` is where a panel of transformed filters starts.
 
-    It runs over a row of taps, a column of taps and the channels, and the kernel's last two rows
-    are the image's.
+    It runs over the taps of one or two axes, and then the channels. The window slides along as many
+    of the kernel's last rows, with `dilation` places from one tap to the next.
     """
 
     def __init__(
-        self, over: tuple[Index, ...], left: Expr, right: Expr, transformed: Expr, tile: Tile
-    ) -> None:
+        self, over: tuple[Index, ...], left: Expr, right: Expr, transformed: Expr, tile: Tile,
+        dilation: int,
+    ) -> None:  # fmt: skip
         super().__init__(over, left, right, DType.float32, tile)
-        self.transformed = transformed
+        self.transformed, self.dilation = transformed, dilation
         self._bind(over, left, right, transformed)
 
     def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
         left, right, transformed = children
-        return WinogradDot(tuple(over), left, right, transformed, self.tile)
+        return WinogradDot(tuple(over), left, right, transformed, self.tile, self.dilation)
 
 
 class Packing(NamedTuple):

@@ -1,77 +1,110 @@
-"""Winograd's F(4x4, 3x3): a 3x3 convolution with a quarter of the multiplications.
+"""Chooses Winograd's method for a convolution, and transforms its filters.
 
-Patches of 6x6 inputs and the filters are evaluated at six points in each direction, multiplied
-there, and interpolated to 4x4 outputs. These points keep the error near 1e-6 of a patch's largest
-sums, several times less than the usual 0, 1, 2 and infinity.
+Along both axes of a 3x3 window it takes a quarter of the multiplications. Along the one axis of a
+window of three taps or more, dilated or not, it takes about half.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
 from planish.backends.cpu.dots import PanelDot, WinogradDot
+from planish.backends.cpu.interpolation import OUTPUTS, Method
 from planish.ir import dims, expr
-from planish.ir.dims import Index
+from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load
 from planish.ir.staging import Stager
 from planish.ir.terms import substitute
-
-NEAR, FAR = 0.625, 1.5
-"""The points are 0, plus and minus each of these, and infinity."""
-OUTPUTS, TAPS = 4, 3
-SIDE = OUTPUTS + TAPS - 1
 
 _FEWEST_CHANNELS, _MOST_CHANNELS = 32, 768
 _FEWEST_PATCHES = 16
 _TYPICAL_SIDE = 512
 _MOST_WEIGHT_BYTES = 10 << 20
 """Transformed weights are four times the size; past this, only a large image repays them."""
+_MOST_BYTES_AT_A_GUESS = 1 << 20
+"""Of transformed weights, for a line that may well prove too short for them."""
+_LONGEST_WINDOW, _DEEPEST_SUM = 32, 2048
 
 
 def where_it_pays(dot: PanelDot, axes: Sequence[Index], stager: Stager) -> PanelDot:
     """Take a product with weights; return it as a `WinogradDot` if it suits."""
     batch, rows, columns = dot.roles(axes)
     *window, channel = dot.over
-    if batch or len(rows) < 2 or [tap.extent for tap in window] != [TAPS, TAPS]:
+    if batch or not 0 < len(window) <= len(rows) or dot.dtype is not DType.float32:
         return dot
-    slides = all(
-        substitute(dot.left, {place: place + tap, tap: 0}) is dot.left
-        for place, tap in zip(rows[-2:], window, strict=True)
-    )
-    channels, filters = channel.extent, dims.extent_of(columns)
-    if not (slides and isinstance(channels, int) and isinstance(filters, int)):
+    if not (isinstance(dot.right, Load) and isinstance(dims.extent_of([*dot.over, *columns]), int)):
         return dot
-    patches = math.prod(
-        -(-dims.estimate(index.extent, _TYPICAL_SIDE) // OUTPUTS) for index in rows[-2:]
-    )
-    is_small = SIDE * SIDE * channels * filters * 4 <= _MOST_WEIGHT_BYTES
-    pays = patches >= (_FEWEST_PATCHES if is_small else filters)
+    channels, filters = dims.estimate(channel.extent), dims.estimate(dims.extent_of(columns))
+    places = rows[-len(window) :]
+    dilations = {_dilation(dot.left, *pair) for pair in zip(places, window, strict=True)}
+    dilation = dilations.pop()
     fits = min(channels, filters) >= _FEWEST_CHANNELS and channels <= _MOST_CHANNELS
-    if not (pays and fits and dot.dtype is DType.float32 and isinstance(dot.right, Load)):
+    if dilations or dilation is None or not fits:
         return dot
-    return WinogradDot(dot.over, dot.left, dot.right, _transformed(dot.right, stager), dot.tile)
+    taps = [dims.estimate(tap.extent) for tap in window]
+    if len(window) == 1:
+        pays = _pays_for_line(places[0], taps[0], dilation, channels, filters)
+    else:
+        pays = taps == [3, 3] and dilation == 1 and _pays_for_image(places, channels, filters)
+    if not pays:
+        return dot
+    transformed = _transformed(dot.right, taps, stager)
+    return WinogradDot(dot.over, dot.left, dot.right, transformed, dot.tile, dilation)
 
 
-def _transformed(packed: Load, stager: Stager) -> Expr:
-    panel, _, _, channel, slot = dims.fresh_indices(packed.value.shape)
-    down, across = dims.fresh_indices([SIDE, SIDE])
+def short_line(taps: int, dilation: int) -> int:
+    """Return up to what length a direct sum is quicker: it reads fewer weights, and has no edge."""
+    return 128 + 2 * (taps - 1) * dilation
+
+
+def _dilation(image: Expr, place: Index, tap: Index) -> int | None:
+    """Return how many places a tap stands for, if the window moves by one place at a time."""
+    positions = image.index if isinstance(image, Load) else ()
+    steps = (dims.stride_along(position, tap) for position in positions)
+    for dilation in (1, *(step for step in steps if isinstance(step, int) and step > 1)):
+        if substitute(image, {place: place + tap * dilation, tap: 0}) is image:
+            return dilation
+    return None
+
+
+def _pays_for_image(places: Sequence[Index], channels: int, filters: int) -> bool:
+    patches = math.prod(-(-dims.estimate(i.extent, _TYPICAL_SIDE) // OUTPUTS) for i in places)
+    is_small = Method.for_window(3).side ** 2 * channels * filters * 4 <= _MOST_WEIGHT_BYTES
+    return patches >= (_FEWEST_PATCHES if is_small else filters)
+
+
+def _pays_for_line(place: Index, taps: int, dilation: int, channels: int, filters: int) -> bool:
+    if not 3 <= taps <= _LONGEST_WINDOW:
+        return False
+    method = Method.for_window(taps)
+    depth = -(-taps // method.taps) * channels
+    is_small = method.side * depth * filters * 4 <= _MOST_BYTES_AT_A_GUESS
+    length = dims.estimate(place.extent, _TYPICAL_SIDE) if is_small else dims.estimate(place.extent)
+    return depth <= _DEEPEST_SUM and length > short_line(taps, dilation)
+
+
+def _transformed(packed: Load, window: Sequence[int], stager: Stager) -> Expr:
+    """Store for each panel and point the filters' values there, a group of taps after another."""
+    length, method = window[-1], Method.for_window(window[-1])
+    panel, *_, channel, slot = dims.fresh_indices(packed.value.shape)
+    *points, group = dims.fresh_indices([*[method.side] * len(window), -(-length // method.taps)])
     total: Expr | float = -0.0
-    for y in range(TAPS):
-        for x in range(TAPS):
-            weight = expr.cast(expr.load(packed.value, [panel, y, x, channel, slot]), DType.float64)
-            total = weight * (_factor(down, y) * _factor(across, x)) + total
+    for taps in itertools.product(range(method.taps), repeat=len(window)):
+        last = group * method.taps + taps[-1]
+        place = [panel, *taps[:-1], last, channel, slot]
+        weight = expr.cast(expr.load(packed.value, place, expr.less(last, length)), DType.float64)
+        shares = (_picked(method.shares(tap), at) for tap, at in zip(taps, points, strict=True))
+        total = weight * math.prod(shares) + total
     element = expr.cast(expr.as_expr(total, DType.float64), DType.float32)
-    value = stager.store([panel, down, across, channel, slot], element, DType.float32)
-    return expr.load(value, [packed.index[0], 0, 0, *packed.index[3:]])
+    value = stager.store([panel, *points, group, channel, slot], element, DType.float32)
+    return expr.load(value, [packed.index[0], *[0] * (len(points) + 1), *packed.index[-2:]])
 
 
-def _factor(point: dims.Dim, tap: int) -> Expr:
-    """Return a tap's share in the filter's value at a point, scaled for the interpolation."""
-    finite = (0, NEAR, -NEAR, FAR, -FAR)
-    factor: Expr = expr.const(tap == TAPS - 1, DType.float64)
-    for number, p in enumerate(finite):
-        share = p**tap / math.prod(p - q for q in finite if q != p)
-        factor = expr.select(expr.equal(point, number), share, factor)
-    return factor
+def _picked(numbers: Sequence[float], place: Dim) -> Expr:
+    picked: Expr = expr.const(numbers[-1], DType.float64)
+    for at, number in enumerate(numbers[:-1]):
+        picked = expr.select(expr.equal(place, at), number, picked)
+    return picked

@@ -8,6 +8,7 @@ from functools import partial
 
 from planish.backends.cpu.codegen.frame import Generated
 from planish.backends.cpu.dots import PanelDot, UnpackingDot, WinogradDot
+from planish.backends.cpu.passes.winograd import short_line
 from planish.backends.cpu.schedules import (
     attention,
     decoding,
@@ -29,13 +30,20 @@ def alternatives(kernel: Kernel, target: Target) -> list[Generated]:
     """Return a kernel's schedules: two, where a few rows need their own. A call runs one."""
     anchor = anchor_of(kernel.body) if kernel.kind == "map" else None
     for_few: Callable[[], Generated]
+    counted = () if anchor is None else anchor.roles(kernel.indices).rows
     if isinstance(anchor, Attend):
         few, for_few = decoding.MOST_QUERIES, decoding.FewQueries(kernel, anchor, target).generate
     elif isinstance(anchor, UnpackingDot):
         few, for_few = unpacking.MOST_DIRECT_ROWS, partial(unpacking.direct, kernel, anchor, target)
+    elif isinstance(anchor, WinogradDot) and len(anchor.over) == 2:
+        few, counted = (
+            short_line(dims.estimate(anchor.over[0].extent), anchor.dilation),
+            counted[-1:],
+        )
+        for_few = matmul.Product(kernel, anchor, target).generate
     else:
         return [generate(kernel, target)]
-    count = dims.extent_of(anchor.roles(kernel.indices).rows)
+    count = dims.extent_of(counted)
     if isinstance(count, int):
         return [for_few() if count <= few else generate(kernel, target)]
     both = {True: for_few(), False: generate(kernel, target)}
