@@ -17,7 +17,7 @@ from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.checks import as_shape, common_dtype, require_rank, same_size
 from planish.ops.linear import Window
-from planish.ops.views import reshape
+from planish.ops.views import reshape, transpose
 
 
 @dataclass(frozen=True)
@@ -76,17 +76,22 @@ def conv_transpose(x: Tensor, weight: Tensor, windows: Sequence[Window], groups:
     sizes = as_shape(graph, [*map(Window.spread, windows, x.shape[2:])])
     axes = list(map(_Phases.of, windows, x.shape[2:], sizes))
 
-    def plane_element(item: Dim, group: Dim, member: Dim, *place: Dim) -> Expr:
+    def plane_element(item: Dim, group: Dim, *rest: Dim) -> Expr:
+        phase, member, place = rest[:rank], rest[rank], rest[rank + 1 :]
+
         def factors(k: Dim, *step: Dim) -> tuple[Expr, Expr]:
             channel = group * depth + k
-            pixel = x.padded([item, channel, *map(_Phases.source, axes, place[rank:], step)])
-            return pixel, weight[channel, member, *map(_Phases.tap, axes, place[:rank], step)]
+            pixel = x.padded([item, channel, *map(_Phases.source, axes, place, step)])
+            return pixel, weight[channel, member, *map(_Phases.tap, axes, phase, step)]
 
         return reductions.dot([depth, *(axis.steps for axis in axes)], factors, dtype)
 
-    places = [*(axis.count for axis in axes), *(axis.length for axis in axes)]
-    planes = graph.map((x.shape[0], groups, group_size, *places), dtype.compute, plane_element)
-    planes = reshape(planes, (x.shape[0], groups * group_size, *places))
+    phases, lengths = [axis.count for axis in axes], [axis.length for axis in axes]
+    # Filters come after phases, so that they end up innermost, where the next layer wants them.
+    shape = (x.shape[0], groups, *phases, group_size, *lengths)
+    planes = graph.map(shape, dtype.compute, plane_element)
+    planes = transpose(planes, [0, 1, 2 + rank, *range(2, 2 + rank), *range(3 + rank, len(shape))])
+    planes = reshape(planes, (x.shape[0], groups * group_size, *phases, *lengths))
     return _overlapped(planes, axes, sizes, dtype)
 
 
