@@ -57,6 +57,7 @@ def test_fed_operands_of_any_size_compile_once(monkeypatch):
         (24, 40, 1, windows(3, dilation=2, pad=2)),
         (900, 17, 1, windows(3, stride=2, pad=1)),
         (9, 8, 1, windows(11, pad=5)),
+        (20, 1, 1, windows(3, pad=1)),
         (48, 36, 3, windows(3, pad=1)),
         (40, 40, 40, windows(3, pad=1)),
         (19, 19, 19, windows(7, stride=2, pad=3)),

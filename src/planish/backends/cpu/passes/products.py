@@ -10,6 +10,7 @@ from planish.backends.cpu.passes import integer_products, quantized_products, wi
 from planish.backends.cpu.passes.operands import Operands, is_read_in_place
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.tile import Tile
+from planish.backends.kernel import by_falling_stride
 from planish.ir import dims
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
@@ -43,9 +44,13 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     is_weight = stager.is_weight(dot.right)
     # With one row, packing on each call would cost more than the product.
     if is_narrow or not (rows or is_weight):
-        if dot.dtype.is_float:
-            return dot.spelled_out()
-        return integer_products.unpacked(dot, axes, stager)
+        if dot.dtype.is_integer:
+            return integer_products.unpacked(dot, axes, stager)
+        if is_weight and len(dot.over) > 1 and not (batch or columns):
+            # A lone filter is laid out as the image is.
+            order = by_falling_stride(dot.over, dot.left)
+            dot = Dot(dot.over, dot.left, stager.staged(order, dot.right), dot.precision)
+        return dot.spelled_out()
     if dot.dtype.is_integer:
         return integer_products.packed(dot, axes, operands)
     if is_weight and (unpacking := quantized_products.packed(dot, axes, operands)) is not None:
