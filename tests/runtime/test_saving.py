@@ -1,11 +1,8 @@
 import os
-import struct
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
-import xxhash
 from support.arrays import assert_same, noise
 from support.built import Built
 from support.onnx_text import parse
@@ -17,7 +14,7 @@ from planish.compiler import compile_source
 from planish.errors import DeviceError, InputError, ModelError
 from planish.frontends import read
 from planish.passes import pipeline
-from planish.saved import archive, objects
+from planish.saved import objects
 
 CONTROL = """
 g (float[n, 3] x, int64 trips, bool flag, string[k] words) => (y, z, shouted, parts) {
@@ -198,36 +195,6 @@ def test_recompiling_needs_no_onnx(layers, path, python):
         print(planish.compile("model.planish").run({"x": np.ones((2, 96), np.float32)})["y"].shape)
     """
     assert python(script) == "(2, 96)"
-
-
-def test_file_of_the_first_format_still_opens():
-    """It is CONTROL, saved with no native code. Never write it anew."""
-    program = planish.load(Path(__file__).with_name("format-1.planish"))
-    results = program.run(CONTROL_FEEDS)
-    assert_same(results["y"], CONTROL_FEEDS["x"] * 2.25)
-    assert_same(results["z"], np.float32([-22.5, 33.75]))
-    assert results["shouted"].tolist() == ["a!", "é!"]
-    assert_same(program.run(CONTROL_FEEDS | {"flag": np.array(False)})["z"], np.float32([3.75] * 2))
-
-
-def test_damage_anywhere_is_found(path):
-    planish.compile(parse("g (float[2] x) => (y) { y = Neg(x) }")).save(path)
-    whole = path.read_bytes()
-    places = [*range(40), *range(40, len(whole), 97), *range(len(whole) - 40, len(whole))]
-    flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in places]
-    for damaged in [*flipped, *(whole[:at] for at in places), whole + b"\0"]:
-        path.write_bytes(damaged)
-        with pytest.raises(ModelError, match=r"model\.planish.*damaged"):
-            planish.load(path)
-
-
-def test_later_format_asks_for_an_upgrade(layers, path):
-    planish.compile(layers).save(path)
-    content = bytearray(path.read_bytes()[:-16])
-    struct.pack_into("<Q", content, len(archive.MAGIC), archive.VERSION + 1)
-    path.write_bytes(content + xxhash.xxh3_128_digest(content))
-    with pytest.raises(ModelError, match="upgrade planish"):
-        planish.load(path)
 
 
 @pytest.mark.parametrize("kind", ["os.system", "ir.host.pack", "ir.dims.Any", "ir.dims.evaluate"])

@@ -131,13 +131,16 @@ class Archive:
         while left > 0 and (count := file.readinto(buffer[:left])):
             checksum.update(buffer[:count])
             left -= count
-        if file.read() != checksum.digest():
-            raise ModelError(f"{self.name!r} is damaged or truncated: its checksum does not match")
-        if (version := _HEAD.unpack(head)[1]) > VERSION:
+        is_whole = file.read() == checksum.digest()
+        if len(head) == _HEAD.size and (version := _HEAD.unpack(head)[1]) > VERSION:
+            # A later format may keep its checksum elsewhere.
+            doubt = "" if is_whole else "is damaged, or "
             raise ModelError(
-                f"{self.name!r} has format version {version}, and this planish reads up to "
+                f"{self.name!r} {doubt}has format version {version}, and this planish reads up to "
                 f"{VERSION}; upgrade planish"
             )
+        if not is_whole:
+            raise ModelError(f"{self.name!r} is damaged or truncated: its checksum does not match")
 
     def __contains__(self, section: str) -> bool:
         return section in self._table

@@ -39,8 +39,8 @@ _COLLECTIONS: dict[str, Callable[[list[Any]], Any]] = {
 
 @cache
 def fingerprint() -> str:
-    """Return a digest of planish's source."""
-    digest = xxhash.xxh3_128()
+    """Return a digest of planish's source. With none on disk, it is this process's alone."""
+    digest = xxhash.xxh3_128(b"" if os.path.isfile(__file__) else os.urandom(16))
     for folder, inner, files in os.walk(os.path.dirname(os.path.dirname(__file__))):
         inner[:] = sorted(set(inner) - {"__pycache__", "integrations", "tools"})
         for name in sorted(files):

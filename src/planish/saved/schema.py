@@ -7,7 +7,7 @@ in Python cannot change the format. What a model names is stored as pairs, never
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,13 @@ from planish.ir.dtypes import Container, DType
 from planish.ir.precision import PRECISIONS, Precision
 from planish.ir.signature import Port
 
+T = TypeVar("T")
+
 Document = dict[str, Any]
+StoreOwn = Callable[[Any], Document | None]
+"""Stores the kinds of attribute that only one front end has, as `{kind: content}`."""
+RestoreOwn = Mapping[str, Callable[[Any], Any]]
+"""For each such kind, what makes an attribute of its content."""
 
 _DTYPES = {dtype.numpy_name: dtype for dtype in DType}
 _CONTAINERS = {
@@ -32,10 +38,14 @@ def too_new(what: str) -> ModelError:
     return ModelError(f"the saved program has {what}, which needs a later release of planish")
 
 
+def _known(table: Mapping[str, T], name: str, what: str) -> T:
+    if name not in table:
+        raise too_new(f"{what} {name!r}")
+    return table[name]
+
+
 def dtype_named(name: str) -> np.dtype[Any]:
-    if name not in _DTYPES:
-        raise too_new(f"the element type {name!r}")
-    return _DTYPES[name].numpy
+    return _known(_DTYPES, name, "the element type").numpy
 
 
 def store_port(port: Port) -> Document:
@@ -53,7 +63,7 @@ def restore_port(port: Document) -> Port:
         port["name"],
         None if port["dtype"] is None else dtype_named(port["dtype"]),
         None if port["shape"] is None else tuple(port["shape"]),
-        tuple(_CONTAINERS[name] for name in port["containers"]),
+        tuple(_known(_CONTAINERS, name, "the container") for name in port["containers"]),
         port.get("alias"),
     )
 
@@ -80,30 +90,24 @@ def restore_precision(stored: Document | None, activations: bool) -> Precision |
     return Precision.named(stored["dtype"], activations).keeping_wide(stored["wide"])
 
 
-def store_attributes(
-    attributes: Mapping[str, Any], own: Callable[[Any], Document | None] = lambda _: None
-) -> list[Any]:
-    """`own` stores the kinds of value that only this front end has, as `{kind: content}`."""
-
-    def stored(x: Any) -> Any:
-        if isinstance(x, list | tuple):
-            return [*map(stored, x)]
-        return {"float": repr(float(x))} if isinstance(x, float) else own(x) or x
-
-    return [(name, stored(value)) for name, value in attributes.items()]
+def store_attribute(value: Any, own: StoreOwn) -> Any:
+    if isinstance(value, list | tuple):
+        return [store_attribute(item, own) for item in value]
+    return {"float": repr(float(value))} if isinstance(value, float) else own(value) or value
 
 
-def restore_attributes(
-    attributes: Sequence[Any], own: Mapping[str, Callable[[Any], Any]] | None = None
-) -> dict[str, Any]:
-    kinds = {"float": float, **(own or {})}
+def restore_attribute(stored: Any, own: RestoreOwn) -> Any:
+    if isinstance(stored, list):
+        return [restore_attribute(item, own) for item in stored]
+    if not isinstance(stored, dict):
+        return stored
+    [(kind, content)] = stored.items()
+    return _known({"float": float, **own}, kind, "an attribute of the kind")(content)
 
-    def restored(x: Any) -> Any:
-        if not isinstance(x, dict):
-            return [*map(restored, x)] if isinstance(x, list) else x
-        [(kind, content)] = x.items()
-        if kind not in kinds:
-            raise too_new(f"an attribute of the kind {kind!r}")
-        return kinds[kind](content)
 
-    return {name: restored(value) for name, value in attributes}
+def store_attributes(attributes: Mapping[str, Any], own: StoreOwn = lambda _: None) -> list[Any]:
+    return [(name, store_attribute(value, own)) for name, value in attributes.items()]
+
+
+def restore_attributes(stored: Sequence[Any], own: RestoreOwn | None = None) -> dict[str, Any]:
+    return {name: restore_attribute(value, own or {}) for name, value in stored}

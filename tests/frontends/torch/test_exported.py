@@ -1,5 +1,6 @@
 """planish.compile on what torch.export makes."""
 
+import operator
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from torch import nn
 from torch.export import Dim, export
 
 import planish
+from planish.frontends.torch import registry, saved
 from planish.tools.cli import main
 
 
@@ -128,6 +130,11 @@ def test_saved_graph_is_compiled_again(tmp_path):
         np.testing.assert_allclose(actual, wanted.detach(), atol=2e-2)
     with pytest.raises(planish.PlanishError, match="at least 3"):
         again.run({"x": x[:2], "y": y[:2], "count": np.array(5)})
+
+
+def test_every_function_that_is_read_has_a_name_in_the_file():
+    functions = {target for target in registry._DECODERS if not isinstance(target, str)}
+    assert functions == set(saved.FUNCTIONS.values()) - {operator.getitem}
 
 
 WITHOUT_PYTORCH = """

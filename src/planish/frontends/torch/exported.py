@@ -13,19 +13,20 @@ from torch.export.graph_signature import OutputKind
 
 from planish.errors import InputError, ModelError
 from planish.frontends.torch.decompositions import decompositions
-from planish.frontends.torch.tensors import as_array, as_reals
+from planish.frontends.torch.tensors import as_array, as_reals, declared_shape, declared_size
 from planish.ir.dtypes import Array
 
 
 @dataclass(frozen=True)
 class Exported:
-    module: Any
-    """A graph of functional ATen operators."""
+    graph: Any
+    """FX's, of functional ATen operators."""
     weights: Mapping[str, Array]
     """By the names of their placeholders."""
-    inputs: Sequence[str]
-    outputs: Mapping[str, int]
-    """Where each is among the graph's results."""
+    inputs: Mapping[str, Sequence[int | str]]
+    """The sizes of each: a tensor's shape, or the one that an integer is."""
+    outputs: Mapping[str, str]
+    """The name of the node that makes each."""
     ranges: Mapping[str, Sequence[int | None]]
     """The least and the greatest value of each dynamic size, where it has one."""
 
@@ -33,17 +34,28 @@ class Exported:
     def of(model: Any, outputs: Sequence[str] | None) -> Exported:
         program = _functional(model)
         held, given = held_values(program), program.graph.find_nodes(op="placeholder")
-        returned = _returned(program)
+        fed = [node for node in given if node.name not in held and _is_variable(node)]
+        results, places = _results(program), output_places(model, outputs)
         return Exported(
-            module=program.graph_module,
+            graph=program.graph,
             weights={n.name: _copy(held[n.name]) for n in given if n.name in held and n.users},
-            inputs=[node.name for node in given if node.name not in held and _is_variable(node)],
-            outputs={name: returned[at] for name, at in output_places(model, outputs).items()},
+            inputs={node.name: _sizes(node.meta["val"]) for node in fed},
+            outputs={name: results[at].name for name, at in places.items()},
             ranges={
                 str(size): (_bound(limits.lower), _bound(limits.upper))
                 for size, limits in program.range_constraints.items()
             },
         )
+
+    @property
+    def calls(self) -> list[Any]:
+        return [node for node in self.graph.nodes if node.op == "call_function"]
+
+
+def _sizes(traced: Any) -> list[int | str]:
+    if isinstance(traced, torch.Tensor):
+        return declared_shape(traced)
+    return [declared_size(traced)] if isinstance(traced, torch.SymInt) else []
 
 
 def _bound(limit: Any) -> int | None:
@@ -90,17 +102,18 @@ def held_values(program: Any) -> dict[str, Any]:
     return {spec.arg.name: held[spec.target] for spec in specs if spec.target is not None}
 
 
-def _returned(program: Any) -> list[int]:
-    """Return where the model's own results are among the graph's."""
-    specs = program.graph_signature.output_specs
-    return [place for place, spec in enumerate(specs) if spec.kind is OutputKind.USER_OUTPUT]
+def _results(program: Any) -> list[Any]:
+    """Return those of the graph's results that are the model's own."""
+    pairs = zip(
+        program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True
+    )
+    return [result for result, spec in pairs if spec.kind is OutputKind.USER_OUTPUT]
 
 
 def output_places(program: Any, wanted: Sequence[str] | None) -> dict[str, int]:
     """Return by name where each output is among the model's results. Constants are left out."""
     places: dict[str, int] = {}
-    results = program.graph.output_node().args[0]
-    for place, node in enumerate(results[at] for at in _returned(program)):
+    for place, node in enumerate(_results(program)):
         if isinstance(node, torch.fx.Node) and _is_variable(node):
             places[f"{node.name}_{place}" if node.name in places else node.name] = place
     if not places:

@@ -13,7 +13,7 @@ from planish.errors import ModelError
 from planish.frontends.torch import operators  # noqa: F401 - registers the decoders
 from planish.frontends.torch.pairs import Pair
 from planish.frontends.torch.registry import Call, decoder_for
-from planish.frontends.torch.tensors import check_tensor, declared_size, dtype_of
+from planish.frontends.torch.tensors import check_tensor, declared_shape, dtype_of
 from planish.ir.assumptions import NeedsExampleError
 from planish.ops.builder import Builder, Tensor
 from planish.ops.creation import full
@@ -84,7 +84,7 @@ def _empty_result(graph: Builder, node: Any) -> Tensor | None:
     traced = node.meta.get("val")
     if not isinstance(traced, torch.Tensor):
         return None
-    sizes = [size for size in map(declared_size, traced.shape) if isinstance(size, int)]
+    sizes = [size for size in declared_shape(traced) if isinstance(size, int)]
     is_empty = 0 in sizes and len(sizes) == traced.ndim
     return full(graph, sizes, dtype_of(traced.dtype.to_real()), 0) if is_empty else None
 
@@ -112,7 +112,7 @@ def _conformed(x: Tensor | Pair, traced: Any) -> Tensor | Pair:
 
 
 def _conformed_part(x: Tensor, traced: Any) -> Tensor:
-    shape = [*map(declared_size, traced.shape)]
+    shape = declared_shape(traced)
     x = x if shape else reshape(x, [])
     pairs = zip(x.shape, shape, strict=False)
     if x.rank != len(shape) or any(a != b for a, b in pairs if type(a) is type(b)):

@@ -16,7 +16,14 @@ import torch
 
 from planish.frontends.torch.pairs import Pair
 from planish.frontends.torch.reader import from_reals, read_nodes
-from planish.frontends.torch.tensors import as_reals, declared_size, dtype_of, inverse, memory_order
+from planish.frontends.torch.tensors import (
+    as_reals,
+    declared_shape,
+    declared_size,
+    dtype_of,
+    inverse,
+    memory_order,
+)
 from planish.ir.assumptions import Assumptions
 from planish.ir.dtypes import Array
 from planish.ir.graph import Graph
@@ -32,7 +39,7 @@ class TensorInput:
         self._dtype, self._rank = traced.dtype, traced.ndim
         self._order = _stored_order(traced)
         self._is_as_stored = self._order == [*range(traced.ndim)]
-        sizes = [*map(declared_size, traced.shape), 2]
+        sizes = [*declared_shape(traced), 2]
         shape = tuple(sizes[axis] for axis in self._order)
         self.port = Port(node.name, dtype_of(traced.dtype.to_real()).numpy, shape)
 

@@ -1,56 +1,154 @@
 """An exported model in a saved program. The names here are the file format: add, but never change.
 
-The graph is in the JSON schema that PyTorch keeps stable for .pt2 files. Nothing is pickled.
+Of PyTorch's, the file holds only public names: of operators, types, layouts and memory formats.
 """
 
 from __future__ import annotations
 
+import builtins
+import math
+import operator
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
 import torch
-from torch._export.serde import schema, serialize
-from torch.export import ExportGraphSignature
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from planish.errors import ModelError
 from planish.frontends.torch.exported import Exported
+from planish.frontends.torch.tensors import (
+    declared_shape,
+    is_dense,
+    memory_order,
+    stand_in,
+    traced_size,
+)
+from planish.saved import schema
 from planish.saved.schema import Document
+
+FUNCTIONS = {
+    name: getattr(module, name)
+    for module, names in {
+        builtins: "round",
+        math: "ceil floor trunc",
+        operator: "abs add and_ eq floordiv ge getitem gt le lt mod mul ne neg or_ pos pow sub "
+        "truediv",
+        torch: "sym_float sym_int sym_ite sym_max sym_min sym_not sym_sqrt sym_sum",
+    }.items()
+    for name in names.split()
+}
+"""The operators that are Python's functions."""
+_FUNCTION_NAMES = {function: name for name, function in FUNCTIONS.items()}
+
+_NUMBERS = {
+    "bool": (bool, torch.SymBool),
+    "int": (int, torch.SymInt),
+    "float": (float, torch.SymFloat),
+}
 
 
 def store(model: Exported) -> Document:
-    writer = serialize.GraphModuleSerializer(ExportGraphSignature([], []), [])
-    try:
-        module = writer.serialize(model.module)
-    except Exception as error:
-        raise ModelError(f"PyTorch cannot write the model's graph: {error}") from error
-    for node in module.graph.nodes:
-        node.metadata = {}  # Stack traces, with the paths of whoever exported it.
+    given = {*model.inputs, *model.weights}
     return {
-        "schema": schema.SCHEMA_VERSION,
-        "graph": serialize._to_json_bytes(module),
+        "parameters": [
+            (node.name, _store_result(node.meta["val"]))
+            for node in model.graph.find_nodes(op="placeholder")
+            if node.name in given
+        ],
+        "nodes": [
+            {
+                "name": node.name,
+                "operator": _FUNCTION_NAMES.get(node.target) or str(node.target),
+                "arguments": schema.store_attribute(node.args, _store_special),
+                "keywords": schema.store_attributes(node.kwargs, _store_special),
+                "result": _store_result(node.meta.get("val")),
+            }
+            for node in model.calls
+        ],
         "weights": [*model.weights.items()],
-        "inputs": model.inputs,
+        "inputs": [*model.inputs.items()],
         "outputs": [*model.outputs.items()],
         "ranges": [*model.ranges.items()],
     }
 
 
 def restore(model: Document) -> Exported:
-    refusal = f"PyTorch {torch.__version__} cannot read the saved program's graph"
-    if model["schema"][0] != schema.SCHEMA_VERSION[0]:
-        raise ModelError(f"{refusal}, which is in version {model['schema'][0]} of its schema")
-    ranges = {
-        size: ValueRanges(-int_oo if low is None else low, int_oo if high is None else high)
-        for size, (low, high) in model["ranges"]
-    }
-    try:
-        stored = serialize._bytes_to_dataclass(schema.GraphModule, model["graph"])
-        read = serialize.GraphModuleDeserializer().deserialize(stored, {}, {}, None, ranges)
-    except Exception as error:
-        raise ModelError(f"{refusal}: {error}") from error
+    graph, nodes = torch.fx.Graph(), dict[str, Any]()
+    special = {"node": nodes.__getitem__, **_SPECIAL}
+
+    def add(name: str, node: Any, result: Any) -> None:
+        node.name, node.meta["val"] = name, _restore_result(result)  # FX would rename "input".
+        nodes[name] = node
+
+    for name, result in model["parameters"]:
+        add(name, graph.placeholder(name), result)
+    for node in model["nodes"]:
+        name = node["operator"]
+        target = FUNCTIONS.get(name) or _named(torch.ops, name)
+        arguments = schema.restore_attribute(node["arguments"], special)
+        keywords = schema.restore_attributes(node["keywords"], special)
+        add(node["name"], graph.call_function(target, tuple(arguments), keywords), node["result"])
+    graph.output([nodes[name] for _, name in model["outputs"]])
     return Exported(
-        module=read.graph_module,
+        graph=graph,
         weights=dict(model["weights"]),
-        inputs=model["inputs"],
+        inputs=dict(model["inputs"]),
         outputs=dict(model["outputs"]),
         ranges=dict(model["ranges"]),
     )
+
+
+def _store_result(traced: Any) -> Any:
+    if isinstance(traced, list | tuple):
+        return [*map(_store_result, traced)]
+    if not isinstance(traced, torch.Tensor):
+        return next((name for name, kinds in _NUMBERS.items() if isinstance(traced, kinds)), None)
+    return {
+        "dtype": _name_of(traced.dtype),
+        "shape": declared_shape(traced),
+        "example": [traced_size(size, unknown=2) for size in traced.shape],
+        "order": memory_order(traced) if is_dense(traced) else None,
+    }
+
+
+def _restore_result(stored: Any) -> Any:
+    if isinstance(stored, list):
+        return [*map(_restore_result, stored)]
+    if not isinstance(stored, dict):
+        return stored and _NUMBERS[stored][0]()
+    dtype = _named(torch, stored["dtype"])
+    return stand_in(dtype, stored["shape"], stored["example"], stored["order"])
+
+
+def _store_special(value: Any) -> Document | None:
+    match value:
+        case torch.fx.Node():
+            return {"node": value.name}
+        case torch.dtype() | torch.layout() | torch.memory_format():
+            return {"constant": _name_of(value)}
+        case torch.device():
+            return {"device": str(value)}
+        case complex():
+            return {"complex": repr(value)}
+        case int() | str() | None:
+            return None
+    raise ModelError(f"a model with a {type(value).__name__} among its arguments cannot be saved")
+
+
+def _name_of(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def _named(home: object, name: str) -> Any:
+    try:
+        return operator.attrgetter(name)(home)
+    except AttributeError:
+        lack = f"the saved program uses {name!r}, which PyTorch {torch.__version__} does not have"
+        raise ModelError(lack) from None
+
+
+_SPECIAL: Mapping[str, Any] = {
+    "constant": partial(_named, torch),
+    "device": torch.device,
+    "complex": complex,
+}

@@ -13,7 +13,7 @@ from planish.frontends.torch import saved
 from planish.frontends.torch.exported import Exported, load
 from planish.frontends.torch.reader import NodeError, check_node, from_reals, read_nodes
 from planish.frontends.torch.registry import Call
-from planish.frontends.torch.tensors import check_tensor, declared_size, dtype_of
+from planish.frontends.torch.tensors import check_tensor, declared_shape, dtype_of
 from planish.ir import expr
 from planish.ir.assumptions import Assumptions
 from planish.ir.dtypes import DType
@@ -23,21 +23,19 @@ from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import only_size
 from planish.ops.inputs import declare_inputs, describe_outputs, pin_shapes
 
-_SCALAR_TYPES = {"Int": DType.int64, "Float": DType.float64, "Bool": DType.bool}
+_SCALAR_TYPES = {"int": DType.int64, "float": DType.float64, "bool": DType.bool}
 _LEAST_TRACED_SIZE = 2
 """PyTorch traces a dynamic size as at least this, but lets it be less."""
 
 
 class ExportedSource:
     def __init__(self, model: Exported, shapes: Mapping[str, Sequence[int]]) -> None:
-        self._model, graph = model, model.module.graph
-        self._nodes = [node for node in graph.nodes if node.op == "call_function"]
+        self._model, self._nodes = model, model.calls
         _check_support(self._nodes)
-        given = {node.name: node for node in graph.find_nodes(op="placeholder")}
-        self._weights = {given[name]: array for name, array in model.weights.items()}
-        self._fed = [given[name] for name in model.inputs]
-        returned = graph.output_node().args[0]
-        self._results = {name: returned[at] for name, at in model.outputs.items()}
+        named = {node.name: node for node in model.graph.nodes}
+        self._weights = {named[name]: array for name, array in model.weights.items()}
+        self._fed = [named[name] for name in model.inputs]
+        self._results = {name: named[maker] for name, maker in model.outputs.items()}
         self.inputs = pin_shapes([_port(node.name, node) for node in self._fed], shapes)
         self._pinned = [(port.name, port.shape) for port in self.inputs if port.name in shapes]
         self.overridable: tuple[Port, ...] = ()
@@ -71,11 +69,9 @@ class ExportedSource:
         """The graph may have taken a branch that holds only for the sizes it was exported for."""
         first: dict[object, Any] = {}
         for node in self._fed:
-            traced, value = node.meta["val"], values[node]
-            is_tensor = isinstance(traced, torch.Tensor)
-            pairs = zip(traced.shape, value.shape, strict=True) if is_tensor else [(traced, value)]
-            for size, dim in pairs:
-                name = declared_size(size) if isinstance(size, torch.SymInt) else None
+            value = values[node]
+            actual = value.shape if isinstance(value, Tensor) else [value]
+            for name, dim in zip(self._model.inputs[node.name], actual, strict=False):
                 if not isinstance(name, str):
                     continue
                 message = f"input {node.name!r} has a size of {{}}, but was exported for"
@@ -112,11 +108,12 @@ def _check_support(nodes: Sequence[Any]) -> None:
 def _dtype(node: Any) -> DType:
     traced = node.meta["val"]
     if not isinstance(traced, torch.Tensor):
-        return _SCALAR_TYPES[type(traced).__name__.removeprefix("Sym")]
+        return _SCALAR_TYPES[type(traced).__name__.removeprefix("Sym").lower()]
     check_tensor(traced)
     return dtype_of(traced.dtype)
 
 
 def _port(name: str, node: Any) -> Port:
-    shape = getattr(node.meta["val"], "shape", ())
-    return Port(name, _dtype(node).numpy, tuple(map(declared_size, shape)))
+    traced = node.meta["val"]
+    shape = declared_shape(traced) if isinstance(traced, torch.Tensor) else ()
+    return Port(name, _dtype(node).numpy, tuple(shape))

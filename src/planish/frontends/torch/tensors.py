@@ -42,6 +42,25 @@ def declared_size(size: Any) -> int | str:
     return int(formula) if formula.is_number else str(formula)
 
 
+def declared_shape(tensor: Any) -> list[int | str]:
+    return getattr(tensor, "declared_shape", None) or [*map(declared_size, tensor.shape)]
+
+
+def stand_in(
+    dtype: Any, shape: Sequence[int | str], example: Sequence[int], order: Sequence[int] | None
+) -> Any:
+    """Return a tensor without data, of which this module says what it did of a traced one.
+
+    `order` is the memory order of one that is dense, and None for any other.
+    """
+    if order is None:
+        tensor = torch.empty([2, *example], dtype=dtype, device="meta")[1]
+    else:
+        tensor = torch.empty_permuted(example, order, dtype=dtype, device="meta")
+    vars(tensor)["declared_shape"] = list(shape)
+    return tensor
+
+
 def traced_size(size: Any, unknown: int = 1 << 20) -> int:
     """Return what a size was when it was traced. Unlike `int`, this adds no guard."""
     hint = size if isinstance(size, int) else size.node.hint
@@ -51,7 +70,7 @@ def traced_size(size: Any, unknown: int = 1 << 20) -> int:
 def memory_order(tensor: Any) -> list[int]:
     """Return the axes from outermost to innermost. One whose stride means nothing stays put."""
     strides = [*map(traced_size, tensor.stride())]
-    moving = [a for a, n in enumerate(tensor.shape) if strides[a] and declared_size(n) != 1]
+    moving = [a for a, n in enumerate(declared_shape(tensor)) if strides[a] and n != 1]
     ordered = iter(sorted(moving, key=lambda axis: -strides[axis]))
     return [next(ordered) if axis in moving else axis for axis in range(tensor.ndim)]
 

@@ -15,7 +15,7 @@ import torch
 
 from planish.frontends.torch.decompositions import draws_random_numbers
 from planish.frontends.torch.reader import NodeError, check_node, tensors_of
-from planish.frontends.torch.tensors import declared_size, traced_size
+from planish.frontends.torch.tensors import declared_shape, traced_size
 from planish.integrations.torch.options import Options, describe
 from planish.integrations.torch.part import Part
 
@@ -68,7 +68,7 @@ def _is_small_and_pure(node: Any) -> bool:
 def _has_fixed_shape(node: Any) -> bool:
     traced = node.meta.get("val")
     is_tensor = isinstance(traced, torch.Tensor)
-    return is_tensor and all(isinstance(declared_size(size), int) for size in traced.shape)
+    return is_tensor and all(isinstance(size, int) for size in declared_shape(traced))
 
 
 def _maker(node: Any) -> Any:

@@ -95,8 +95,7 @@ def _of_exported(path: str, file: Archive | None) -> Outline:
     else:
         model, shapes = restore(file["model"]), dict(file["model"]["shapes"])
     source = ExportedSource(model, shapes)
-    calls = (node for node in model.module.graph.nodes if node.op == "call_function")
-    operators = {node.name: node.target.__name__.partition(".")[0] for node in calls}
+    operators = {node.name: node.target.__name__.partition(".")[0] for node in model.calls}
     size, counts = sum(x.nbytes for x in model.weights.values()), _counts(operators.values())
     return Outline(path, "PyTorch", source.inputs, source.outputs, size, counts, operators, None)
 

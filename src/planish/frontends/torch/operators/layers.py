@@ -8,6 +8,7 @@ import numpy as np
 
 from planish.errors import ModelError
 from planish.frontends.torch.registry import Call, reads
+from planish.frontends.torch.tensors import declared_shape
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
@@ -103,7 +104,7 @@ def batch_norm(
     scale = scale or full(call.graph, center.shape, x.dtype, 1)
     bias = bias or full(call.graph, center.shape, x.dtype, 0)
     result = normalization.batch_norm(x, scale, bias, center, variance, epsilon)
-    if not call.traced(0).is_cpu:
+    if declared_shape(call.node.meta["val"][1]) != [0]:  # Only the CPU's statistics are empty.
         return [result]
     return [result, *[full(call.graph, [0], x.dtype, 0)] * 2]
 
