@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from planish.errors import DeviceError, InputError
+from planish.ir.control import Loop
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array
 from planish.ir.expr import Value
@@ -37,6 +38,16 @@ class DirectRunner(Protocol):
 
     def for_sizes(self, sizes: Mapping[Symbol, int]) -> Callable[[Sequence[Array]], list[Array]]:
         """Return a function from the segment's inputs, less its weights, to its results."""
+
+
+@runtime_checkable
+class LoopingRunner(Protocol):
+    """A runner that can go through a loop whose whole body is its segment."""
+
+    def looped(
+        self, loop: Loop, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int]
+    ) -> list[Any] | None:
+        """Return the results of a loop of at least one trip, or None if it must be stepped."""
 
 
 class Code(Protocol):

@@ -73,7 +73,7 @@ class Interpreter:
                 branch = node.then if holds(node.condition, self.sizes) else node.otherwise
                 self.bind(node.results, self._run_nested(branch, (), {}))
             case Loop():
-                self.bind(node.results, self._loop(node))
+                self.bind(node.results, self.loop(node))
             case HostCall():
                 self.bind(node.results, self._call(node))
             case _:
@@ -88,7 +88,7 @@ class Interpreter:
         self.sizes = outer
         return results
 
-    def _loop(self, node: Loop) -> list[Any]:
+    def loop(self, node: Loop) -> list[Any]:
         carried = [self.tensors[value] for value in node.initial]
         stacks: dict[Value, list[Array]] = {value: [] for value in node.results[len(carried) :]}
         for index in range(dims.evaluate(node.limit, self.sizes)):

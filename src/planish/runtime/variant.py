@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from planish import progress
-from planish.backends.device import Code, Device, Runner
+from planish.backends.device import Code, Device, LoopingRunner, Runner
 from planish.backends.donation import ReusingRunner
+from planish.ir import dims
 from planish.ir.assumptions import Assumptions
+from planish.ir.control import Loop
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array, DType
 from planish.ir.expr import Value
@@ -21,6 +23,9 @@ from planish.ir.forms import Boxed
 from planish.ir.graph import Compute, Graph, Node, Requirement, Segment
 from planish.ir.interpreter import Interpreter
 from planish.runtime.weights import pieces_of, prepare
+
+_FEWEST_NATIVE_TRIPS = 4
+"""Fewer are quicker to step through than to lay out."""
 
 
 class Variant:
@@ -163,6 +168,14 @@ class _Run(Interpreter):
         else:
             results = self.variant.runners[node](self.tensors, self.sizes)
         self.tensors.update(zip(node.outputs, results, strict=True))
+
+    def loop(self, node: Loop) -> list[Any]:
+        results, body = None, node.body.nodes
+        if len(body) == 1 and dims.evaluate(node.limit, self.sizes) >= _FEWEST_NATIVE_TRIPS:
+            runner = self.variant.runners.get(body[0])
+            if isinstance(runner, LoopingRunner):
+                results = runner.looped(node, self.tensors, self.sizes)
+        return super().loop(node) if results is None else results
 
     def download(self, tensor: Any) -> Array:
         return self.variant.device.download(tensor)

@@ -9,6 +9,7 @@ from support.peer import check_against_onnxruntime
 
 import planish
 from planish.errors import ExecutionError, InputError, ModelError
+from planish.ir.interpreter import Interpreter
 
 YES, NO = np.array(True), np.array(False)
 
@@ -150,6 +151,32 @@ def test_the_index_is_checked_on_each_trip():
     check_against_onnxruntime(model, *calls(5))
     with pytest.raises(InputError, match="index 5 is out of range for size 5"):
         planish.compile(model).run(*calls(6))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "item = Gather(x, i) half = Div(state, limit) next = Add(half, item)",
+        "at = Cast<to = 1>(i) next = Sub(at, state) item = Identity(next)",
+    ],
+    ids=["stacked apart", "stacked state"],
+)
+def test_a_steady_loop_is_not_stepped_in_python(body, monkeypatch):
+    monkeypatch.delattr(Interpreter, "loop")
+    runs = [{"x": ramp(80), "trips": np.array(count), "go": YES} for count in (4, 33, 64, 79)]
+    check_against_onnxruntime(looping(f"more = Identity(on) {body}"), *runs)
+
+
+def test_a_steady_loop_checks_each_trip():
+    model = looping("more = Identity(on) next = Neg(state) item = Gather(x, i)")
+    with pytest.raises(InputError, match="index 40 is out of range for size 40"):
+        planish.compile(model).run({"x": ramp(40), "trips": np.array(50), "go": YES})
+
+
+def test_trips_whose_work_grows_with_the_index():
+    body = """more = Identity(on) end = Unsqueeze(i, zero) part = Slice(x, zero, end)
+        item = ReduceSum<keepdims = 0>(part) next = Add(state, item)"""
+    check_against_onnxruntime(looping(body), *calls(5, 40))
 
 
 def test_stacked_items_must_have_one_shape():

@@ -16,6 +16,7 @@ import numpy as np
 
 from planish.backends.cpu.abi import Entry
 from planish.backends.cpu.plan import Plan
+from planish.backends.cpu.running.loops import Changes
 from planish.backends.cpu.work import Size, Work
 from planish.ir import dims
 from planish.ir.dims import Dim, Symbol, Symbolic
@@ -41,6 +42,8 @@ class Entries:
         evaluated = cache(partial(self._words_of, size=_sizer(sizes)))
         words: list[int] = []
         spots: dict[Dim | Work, list[list[int]]] = defaultdict(list)
+        self._spots: dict[Value | Dim, list[int]] = defaultdict(list)
+        """Of each value's offset, and of each size that is an argument."""
         for number, step in enumerate(plan.steps):
             start, (units, tasks, *settings) = len(words), evaluated(step.work)
             arguments = [*(word for value in step.values for word in places[value]), *step.sizes]
@@ -53,9 +56,12 @@ class Entries:
                 Entry.helper: locate(step.helper) if step.helper else 0,
             }
             words += (head[field] for field in sorted(head))
+            for slot, value in enumerate(step.values):
+                self._spots[value].append(len(words) + 2 * slot + 1)
             for argument in arguments:
                 if isinstance(argument, Symbolic):
                     spots[argument].append([len(words)])
+                    self._spots[argument].append(len(words))
                 words += evaluated(argument)
             last = range(len(words), len(words) + len(settings))
             spots[step.work].append([start + Entry.units, start + Entry.tasks, *last])
@@ -72,6 +78,17 @@ class Entries:
                 table[spots] = self._words_of(part, size)
         self._last = dict(sizes), table
         return table
+
+    def only_passes(self, symbol: Symbol) -> bool:
+        """Tell whether a symbol decides nothing in the table but its own value as an argument."""
+        return all(part is symbol for part, symbols, _ in self._parts if symbol in symbols)
+
+    def repeated(self, table: Array, changes: Changes) -> Array:
+        """Return a row like `table` for each trip of a loop."""
+        rows = np.tile(table, (max(map(len, changes.values())), 1))
+        for changed, words in changes.items():
+            rows[:, self._spots.get(changed, [])] = words[:, None]
+        return rows
 
     def _words_of(self, part: Dim | Work, size: Size) -> tuple[int, ...]:
         if isinstance(part, int | Symbolic):

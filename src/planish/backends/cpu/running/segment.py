@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import time
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -12,7 +13,7 @@ import numpy as np
 
 from planish.backends.cpu.abi import Base, Entry
 from planish.backends.cpu.plan import Plan
-from planish.backends.cpu.running import memory, rooms
+from planish.backends.cpu.running import loops, memory, rooms
 from planish.backends.cpu.running.entries import FAULT_TAG_STEP, Entries
 from planish.backends.cpu.running.linker import link
 from planish.backends.cpu.running.memory import Reserves, Workspace, address_of
@@ -20,10 +21,12 @@ from planish.backends.cpu.running.threads import POOL
 from planish.backends.device import Runner
 from planish.errors import DeviceError, ExecutionError
 from planish.ir import dims
+from planish.ir.control import Loop
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.dtypes import Array, DType
 from planish.ir.expr import Fault, Value
 from planish.ir.graph import Segment
+from planish.ir.terms import variables_of
 
 _RUN = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)
 _MOST_CALLS = 64
@@ -99,6 +102,25 @@ class _BoundSegment:
     def for_sizes(self, sizes: Mapping[Symbol, int]) -> Callable[[Sequence[Array]], list[Array]]:
         return self._call(rooms.when_copied(self._caches, sizes)).run
 
+    def looped(
+        self, loop: Loop, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int]
+    ) -> list[Array] | None:
+        if self._caches or not loops.is_steady(loop, self._segment, sizes):
+            return None
+        call, entries = self._call({**sizes, loop.index: 0}), self._entries
+        assert entries is not None
+        is_arena_fixed = loop.index not in variables_of(self._segment.arena_bytes)
+        if not (is_arena_fixed and entries.only_passes(loop.index)):
+            return None
+
+        def run_trips(buffers: Mapping[Value, Array], changes: loops.Changes) -> None:
+            fed = [
+                np.asarray((buffers if x in buffers else tensors)[x], order="C") for x in self.fed
+            ]
+            call.repeated(entries.repeated(call.table, changes)).run(fed, buffers)
+
+        return loops.run(loop, tensors, sizes, run_trips)
+
     def time_nodes(self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int]) -> list[float]:
         seconds = [0.0] * len(self._segment.nodes)
         call = self._new_call(rooms.when_copied(self._caches, sizes))
@@ -148,8 +170,8 @@ class _Call:
     ) -> None:
         segment, size = code.segment, partial(dims.evaluate, sizes=sizes)
         self.native: Callable[..., None] = _RUN(link(code.plan.runner))
-        self._kept = weights, entries
-        self._entries, self._steps = address_of(entries), code.plan.steps
+        self._kept, self.table, self._steps = weights, entries, code.plan.steps
+        self._entries, self._count = address_of(entries), len(self._steps)
         self._threads, self._worker = code.threads, link(code.plan.worker)
         self._workspaces, self._arena_bytes = code.reserves.workspaces, size(segment.arena_bytes)
         self._tensors = len(segment.inputs) - len(weights) + len(segment.results)
@@ -160,6 +182,13 @@ class _Call:
         if segment.prepares:  # It runs once, so its arena is not kept.
             self._workspaces = []
             self._makers = [x.view for x in memory.end_to_end([made[n] for n in forms.numbers])]
+
+    def repeated(self, tables: Array) -> _Call:
+        """Return a call that goes through each row of `tables` in place of its own."""
+        call = copy.copy(self)
+        call.table, call._entries = tables, address_of(tables)
+        call._count *= len(tables)
+        return call
 
     def run(
         self, inputs: Sequence[Array], placed: Mapping[Value, Array] | None = None
@@ -182,7 +211,7 @@ class _Call:
         threads = self._threads
         if threads > POOL.threads:
             threads = POOL.grow(threads, self._worker)
-        self.native(POOL.address, self._entries, len(self._steps), workspace.address, threads)
+        self.native(POOL.address, self._entries, self._count, workspace.address, threads)
         if fault := bases[_FAULT]:  # The workspace is dropped, and its fault with it.
             step, kind = divmod(fault, FAULT_TAG_STEP)
             raise ExecutionError(Fault(kind).describe(self._steps[step].origins))
