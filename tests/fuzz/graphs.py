@@ -5,7 +5,7 @@ import random
 import numpy as np
 from fuzz.growing import MOST_ELEMENTS, SIZES, Grower
 from fuzz.guards import GuardedDevice
-from fuzz.moves import MOVES, TYPES
+from fuzz.moves import ALONG_ROWS, LAYERS, MOVES, TYPES
 from support.built import beside_guard_pages
 from support.peer import peer
 
@@ -24,15 +24,42 @@ EITHER_ZERO = ("Max", "Min", "Relu", "Clip", "Reduce", "CumSum", "MatMul", "Scat
 is the greater, and a sum may start from 0 or from its first term."""
 
 
+def _anything(seed):
+    """Like the next three, return a grower, and its inputs' type (None for any) and shape."""
+    g = Grower(seed, MOVES, SIZES)
+    rank = g.rng.randint(1, 4)
+    return g, None, [g.rng.choice(["a", "b", *g.rng.sample(SIZES, 4)]) for _ in range(rank)]
+
+
+def _image(seed):
+    g = Grower(seed, MOVES, SIZES)
+    return g, None, [g.rng.choice([1, 2]), g.rng.choice(SIZES), g.rng.choice(["a", 9, 14]), "b"]
+
+
+def _layers(seed):
+    """A network's layers at its round sizes, which the tuned schedules are for."""
+    g = Grower(seed, LAYERS, [32, 64, 96, 128, 160])
+    pick = g.rng.choice
+    tokens = [pick([1, 2]), pick([1, "b", 40]), pick(g.sizes)], [pick([64, 77]), pick(g.sizes)]
+    image = [1, pick([32, 64]), pick([6, 8, "b"]), pick([7, 8, 12])]
+    return g, pick(["float16", "float32"]), pick([*tokens, image])
+
+
+def _rows(seed):
+    """Long ones, which are reduced, scanned and sorted in several steps."""
+    g = Grower(seed, [*MOVES, *ALONG_ROWS * 4], SIZES)
+    return g, None, g.rng.sample([g.rng.choice([1, 3]), g.rng.choice([520, 1031, 4099])], 2)
+
+
 def random_model(seed, steps=None):
     """Return a model, the feeds of some calls, and its outputs as they were grown."""
-    g = Grower(seed, MOVES)
-    shape = [g.rng.choice(["a", "b", *g.rng.sample(SIZES, 4)]) for _ in range(g.rng.randint(1, 4))]
-    if g.rng.random() < 0.3:
-        shape = [g.rng.choice([1, 2]), g.rng.choice(SIZES), g.rng.choice(["a", 9, 14]), "b"]
+    start = random.Random(f"start {seed}").choice(
+        [_anything] * 4 + [_image, _image, _layers, _layers, _rows]
+    )
+    g, dtype, shape = start(seed)
     while np.prod([size if isinstance(size, int) else 34 for size in shape]) > MOST_ELEMENTS // 2:
         shape.remove(max(shape, key=lambda size: size if isinstance(size, int) else 34))
-    g.tensors += [g.input(g.rng.choice(TYPES), shape) for _ in range(2)]
+    g.tensors += [g.input(dtype or g.rng.choice(TYPES), shape) for _ in range(2)]
     last = g.grow(steps or g.rng.randint(2, 7))
     inner = g.rng.sample(g.tensors[2:], min(len(g.tensors) - 2, g.rng.randint(0, 2)))
     outputs = list(dict.fromkeys([last, *inner]))

@@ -16,6 +16,7 @@ LARGEST_FLOAT = 200
 MOST_ERROR = 0.02
 """A result that may be further off would check nothing."""
 OPSET = 21
+_VIEWS = ("Transpose", "Reshape", "Split", "Slice", "Concat", "Identity")
 
 
 class UnsuitableError(Exception):
@@ -87,17 +88,18 @@ def model_of(nodes, inputs, outputs, weights=()):
 
 
 class Grower:
-    def __init__(self, seed, moves):
-        self.rng, self.moves = random.Random(seed), moves
+    def __init__(self, seed, moves, sizes):
+        """`sizes` are for the axes that moves add, such as a product's columns."""
+        self.rng, self.moves, self.sizes = random.Random(seed), moves, sizes
         self.nodes, self.tensors, self.inputs = [], [], {}
         self.weights, self.samples = {}, {}
         self.depth, self._numbers = 0, itertools.count()
         self.depends_on_data = False
-        sizes = self.rng.choice
+        pick = self.rng.choice
         self.calls = [
-            {"a": sizes([2, 3, 5, 16, 19]), "b": sizes([4, 7, 17])},
-            {"a": 1, "b": sizes([1, 11, 34])},
-            {"a": sizes([0, 3, 4]), "b": sizes([0, 2, 9])},
+            {"a": pick([2, 3, 5, 16, 19]), "b": pick([4, 7, 17])},
+            {"a": 1, "b": pick([1, 11, 34])},
+            {"a": pick([0, 3, 4]), "b": pick([0, 2, 9])},
         ]
 
     def fresh(self):
@@ -136,7 +138,9 @@ class Grower:
         self.nodes.append(node)
         pairs = zip(names, zip(*results, strict=True), strict=True)
         operators = tuple(dict.fromkeys([*(op for x in read for op in x.operators), operator]))
-        made = [self._note(name, xs, _error(read, xs, exact), operators) for name, xs in pairs]
+        made = [
+            self._note(name, xs, _error(operator, read, xs, exact), operators) for name, xs in pairs
+        ]
         return made[0] if outputs == 1 else made
 
     def _run(self, node, read):
@@ -211,7 +215,7 @@ def names_read(nodes):
     return {name for node in nodes for name in node.input}.union(*map(names_read, inner))
 
 
-def _error(read, values, exact):
+def _error(operator, read, values, exact):
     dtype = values[0].dtype
     if dtype.kind != "f":
         return 0
@@ -221,4 +225,6 @@ def _error(read, values, exact):
     if exact and not inherited and is_small and all((x * 16 % 1 == 0).all() for x in floats):
         return 0
     gain = max([1, *(x.peak for x in read if x.error)]) / max(1, Sample("", values).peak)
-    return inherited * max(1, gain) * (1 if exact else 1.5) + 4 * float(np.finfo(dtype).eps)
+    # Every engine computes float16 in float32, and rounds only the result.
+    steps = 0 if operator in _VIEWS else 1 if dtype == np.float16 else 4
+    return inherited * max(1, gain) * (1 if exact else 1.5) + steps * float(np.finfo(dtype).eps)

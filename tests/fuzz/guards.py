@@ -28,6 +28,7 @@ class _Guarded:
 
     def _run(self, usual, weights, tensors, sizes):
         segment, results = self.code.segment, usual(tensors, sizes)
+        tensors = {**weights, **tensors}
         every = tuple(node.output for node in segment.nodes)
         apart = replace(segment, results=every, prepares=False, offsets={}, arena_bytes=0)
         partly_written = {n.output for n in segment.nodes if isinstance(n, Sort) and n.needed}

@@ -268,7 +268,7 @@ def by_elements(g, x):
     at = g.add("Mod", noise, size_of(g, x, axis))
     if g.rng.random() < 0.5:
         return g.add("GatherElements", x, at, axis=axis, exact=True)
-    how = g.rng.choice(["add", "max", "min"])
+    how = g.rng.choice(["add", "max", "min", "none"])
     return g.add("ScatterElements", x, at, twin(g, x), axis=axis, reduction=how, exact=True)
 
 
@@ -331,6 +331,16 @@ def normalise(g, x):
     return g.add(f"{name}Normalization", x, *weights, epsilon=0.5, **where)
 
 
+@move
+def normalise_groups(g, x):
+    require(is_float(x) and x.rank > 2 and x.shape[1] and all(each.size for each in x.values))
+    count = g.rng.choice([n for n in (1, 2, 3, 8, 32) if x.shape[1] % n == 0])
+    groups = g.add("Reshape", x, [0, count, -1], exact=True)
+    weights = [g.weight(x.dtype, count) for _ in range(2)]
+    normal = g.add("InstanceNormalization", groups, *weights, epsilon=0.5)
+    return g.add("Reshape", normal, g.add("Shape", x), exact=True)
+
+
 def swapped(g, x):
     require(x.rank > 1)
     return g.add("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2], exact=True)
@@ -340,11 +350,52 @@ def swapped(g, x):
 @move
 def dense(g, x):
     require(x.rank and (is_float(x) or x.peak < 1000))
-    weight = g.weight(x.dtype, x.shape[-1], g.rng.choice(SIZES))
+    weight = g.weight(x.dtype, x.shape[-1], g.rng.choice(g.sizes))
     if x.rank == 2 and is_float(x) and g.rng.random() < 0.5:
         bias = g.weight(x.dtype, weight.shape[1])
         return squashed(g, g.add("Gemm", x, swapped(g, weight), bias, transB=1, alpha=0.5))
     return squashed(g, g.add("MatMul", x, weight, exact=True))
+
+
+def projections(g, x, count):
+    """Products of one input, whose results are about as large as it is."""
+    require(x.rank and is_float(x) and x.shape[-1])
+    shape = x.shape[-1], g.rng.choice(g.sizes)
+    weights = [g.constant(data(g.rng, x.dtype, shape) / 16) for _ in range(count)]
+    return [g.add("MatMul", x, weight) for weight in weights]
+
+
+@move
+def project(g, x):
+    return [
+        g.add("Add", y, g.weight(x.dtype, y.shape[-1]), exact=True)
+        for y in projections(g, x, g.rng.randint(1, 2))
+    ]
+
+
+@move
+def gate(g, x):
+    if g.rng.random() < 0.5:
+        value, opening = projections(g, x, 2)
+    else:
+        value, opening = g.add("Split", *projections(g, x, 1), axis=-1, num_outputs=2, outputs=2)
+    return g.add("Mul", value, g.add(g.rng.choice(["Gelu", "Sigmoid"]), opening))
+
+
+@move
+def attend_in_heads(g, x):
+    require(x.rank in (2, 3))
+    count, order = g.rng.choice([1, 2, 4]), [*range(x.rank - 2), x.rank - 1, x.rank - 2, x.rank]
+
+    def heads(y):
+        require(y.shape[-1] % count == 0)
+        split = g.add("Reshape", y, [0] * (x.rank - 1) + [count, y.shape[-1] // count], exact=True)
+        return g.add("Transpose", split, perm=order, exact=True)
+
+    query, key, value = map(heads, projections(g, x, 3))
+    scores = g.add("MatMul", g.add("Mul", query, number(g, x, 0.25), exact=True), swapped(g, key))
+    mixed = g.add("Transpose", g.add("MatMul", g.add("Softmax", scores), value), perm=order)
+    return g.add("Reshape", mixed, [0] * (x.rank - 1) + [count * value.shape[-1]], exact=True)
 
 
 @move
@@ -383,7 +434,7 @@ def filters_for(g, x):
     channels = x.shape[1]
     require(channels)
     groups = g.rng.choice([n for n in (1, 1, 2, channels) if channels % n == 0])
-    count = groups * g.rng.choice([1, 2] if groups > 2 else SIZES)
+    count = groups * g.rng.choice([1, 2] if groups > 2 else g.sizes)
     return [count, channels // groups, *sliding["kernel_shape"]], sliding | {"group": groups}
 
 
@@ -434,7 +485,7 @@ def integer_product(g, x):
     codes, scale, zero = quantised(g, x)
     require(x.rank > 1)
     is_conv = x.rank > 2 and g.rng.random() < 0.5
-    shape, sliding = filters_for(g, x) if is_conv else ([x.shape[-1], g.rng.choice(SIZES)], {})
+    shape, sliding = filters_for(g, x) if is_conv else ([x.shape[-1], g.rng.choice(g.sizes)], {})
     weight = g.weight(g.rng.choice(["int8", "uint8"]), *shape)
     weight_zero = g.constant(data(g.rng, weight.dtype, ()) * g.rng.randint(0, 1))
     if g.rng.random() < 0.3:
@@ -448,7 +499,7 @@ def integer_product(g, x):
 @move
 def blocked_weights(g, x):
     require(x.rank and x.dtype == np.float32 and x.shape[-1])
-    depth, width, block = x.shape[-1], g.rng.choice(SIZES), g.rng.choice([4, 16, 32])
+    depth, width, block = x.shape[-1], g.rng.choice(g.sizes), g.rng.choice([4, 16, 32])
     dtype, blocks = g.rng.choice(["int8", "uint8"]), (-(-depth // block), width)
     scales = g.constant(data(g.rng, "float32", blocks) / 256)
     zeros = g.rng.choice([None, g.constant(data(g.rng, dtype, blocks))])
@@ -496,3 +547,9 @@ def loop(g, x):
     trips = g.add("Add", g.add("Mod", g.weight("int64"), 3), 1)
     made = g.add("Loop", trips, True, g.add("Tanh", x), body=graph, uses=uses, outputs=2)
     return [g.with_error(y, 8 * results[1].error) for y in made]
+
+
+_PRODUCTS = [dense, project, gate, attend, attend_in_heads, convolve, integer_product]
+_BETWEEN = [smooth, binary, transpose, concat, softmax, normalise, normalise_groups, pool, resize]
+LAYERS = [*_PRODUCTS * 2, blocked_weights, *_BETWEEN]
+ALONG_ROWS = [order, scan, reduce, softmax, by_elements]

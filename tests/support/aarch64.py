@@ -127,4 +127,4 @@ class _Emulated:
         self.code, self.emulator = code, emulator
 
     def bind(self, weights):
-        return partial(self.emulator.run, self.code)
+        return lambda tensors, sizes: self.emulator.run(self.code, {**weights, **tensors}, sizes)
