@@ -7,9 +7,11 @@ import argparse
 import dataclasses
 import enum
 import inspect
+import runpy
 from pathlib import Path
 
 import planish
+from planish.integrations.onnxruntime.descriptions import ModelMetadata, NodeArg
 from planish.integrations.torch.options import Options
 from planish.ir.signature import Port
 from planish.tools.cli import _parser
@@ -17,6 +19,7 @@ from planish.tools.quantization.pipeline import Report
 from planish.tools.status import Status
 
 LISTING = Path(__file__).with_name("interface.txt")
+COMFYUI = Path(__file__).parents[1] / "comfyui_planish" / "__init__.py"
 
 
 def signature(function):
@@ -69,9 +72,13 @@ def flags(parser):
 def interface():
     return [
         *described("planish", planish),
-        *(f"program.inputs[0].{x.name}" for x in dataclasses.fields(Port) if x.repr),
+        "planish.__version__" * isinstance(planish.__version__, str),
+        *members("program.inputs[0]", Port),
+        *members("session.get_inputs()[0]", NodeArg),
+        *members("session.get_modelmeta()", ModelMetadata),
         *members("planish.quantize(...)", Report),
         *(f"torch.compile option {x.name}={x.default}" for x in dataclasses.fields(Options)),
+        *(f"ComfyUI node {name}" for name in runpy.run_path(COMFYUI)["NODE_CLASS_MAPPINGS"]),
         *flags(_parser([])),
         *described("exit status", Status),
     ]
@@ -79,6 +86,11 @@ def interface():
 
 def test_the_interface_is_as_listed():
     assert interface() == LISTING.read_text().splitlines()
+
+
+def test_a_public_module_shows_only_its_public_names():
+    for module in (planish, planish.backend):
+        assert [name for name in dir(module) if not name.startswith("_")] == sorted(module.__all__)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """planish, an inference compiler.
 
-The names in `__all__` are the public interface. Every other submodule is private and may change.
+`__version__` and the names in `__all__` are the public interface. Every other submodule is private
+and may change, as is any member whose name starts with an underscore.
 """
 
 import importlib
@@ -13,13 +14,16 @@ if TYPE_CHECKING:
     from planish import backend
     from planish.compiler import compile
     from planish.frontends.onnx.custom import register_operator
-    from planish.integrations.onnxruntime import (
+    from planish.integrations.onnxruntime.binding import IOBinding
+    from planish.integrations.onnxruntime.options import (
         ExecutionMode,
         GraphOptimizationLevel,
-        InferenceSession,
+        RunOptions,
         SessionOptions,
-        get_available_providers,
+        set_default_logger_severity,
     )
+    from planish.integrations.onnxruntime.providers import get_available_providers, get_device
+    from planish.integrations.onnxruntime.session import InferenceSession
     from planish.integrations.torch.frozen import refresh
     from planish.integrations.torch.pipelines import accelerate
     from planish.loader import load
@@ -27,31 +31,41 @@ if TYPE_CHECKING:
     from planish.tools.batch.predictor import Predictor
     from planish.tools.quantization.pipeline import quantize
 
+    __version__: str
+
 __all__ = [
     "ExecutionMode",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "PlanishError",
     "Predictor",
     "Program",
+    "RunOptions",
     "SessionOptions",
     "accelerate",
     "backend",
     "compile",
     "get_available_providers",
+    "get_device",
     "load",
     "quantize",
     "refresh",
     "register_operator",
+    "set_default_logger_severity",
 ]
 
 # Imported on first use, so that `import planish` loads no framework.
 _HOMES = {
-    "ExecutionMode": "planish.integrations.onnxruntime",
-    "GraphOptimizationLevel": "planish.integrations.onnxruntime",
-    "InferenceSession": "planish.integrations.onnxruntime",
-    "SessionOptions": "planish.integrations.onnxruntime",
-    "get_available_providers": "planish.integrations.onnxruntime",
+    "IOBinding": "planish.integrations.onnxruntime.binding",
+    "ExecutionMode": "planish.integrations.onnxruntime.options",
+    "GraphOptimizationLevel": "planish.integrations.onnxruntime.options",
+    "RunOptions": "planish.integrations.onnxruntime.options",
+    "SessionOptions": "planish.integrations.onnxruntime.options",
+    "set_default_logger_severity": "planish.integrations.onnxruntime.options",
+    "get_available_providers": "planish.integrations.onnxruntime.providers",
+    "get_device": "planish.integrations.onnxruntime.providers",
+    "InferenceSession": "planish.integrations.onnxruntime.session",
     "register_operator": "planish.frontends.onnx.custom",
     "accelerate": "planish.integrations.torch.pipelines",
     "refresh": "planish.integrations.torch.frozen",
@@ -66,6 +80,8 @@ _HOMES = {
 def _find(name: str) -> Any:
     if name == "backend":
         return importlib.import_module("planish.backend")
+    if name == "__version__":
+        return importlib.import_module("planish.tools.versions").version_of("planish")
     if name not in _HOMES:
         raise AttributeError(f"module 'planish' has no attribute {name!r}")
     if _HOMES[name].startswith("planish.integrations.torch."):

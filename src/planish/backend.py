@@ -1,82 +1,11 @@
 """The `onnx.backend` interface. Devices are "CPU", "CUDA" and "CUDA:N"."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-import numpy as np
-import onnx
-from onnx import helper
-from onnx.backend.base import BackendRep, namedtupledict
-
-from planish.backends.device import open_device
-from planish.compiler import compile
-from planish.errors import DeviceError, InputError, ModelError
-from planish.frontends.onnx.registry import NEWEST_OPSETS
-from planish.frontends.onnx.source import OnnxSource
-from planish.runtime.program import Program
+from planish.integrations.onnx_backend import (
+    is_compatible,
+    prepare,
+    run_model,
+    run_node,
+    supports_device,
+)
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
-
-
-class _Prepared(BackendRep):
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._results = namedtupledict("Outputs", [port.name for port in program.outputs])
-
-    def run(self, inputs: Any, **unused: Any) -> tuple[Any, ...]:
-        """Take the inputs by name, in order, or the only one; return the outputs in order."""
-        if not isinstance(inputs, Mapping):
-            given = inputs if isinstance(inputs, list | tuple) else [inputs]
-            names = [port.name for port in self._program.inputs]
-            if len(given) != len(names):
-                raise InputError(f"{len(given)} inputs were given, but the model takes {names}")
-            inputs = dict(zip(names, given, strict=True))
-        results = self._program.run(inputs)
-        return self._results(*(results[port.name] for port in self._program.outputs))
-
-
-def prepare(model: Any, device: str = "CPU", **unused: Any) -> BackendRep:
-    return _Prepared(compile(model, device.lower()))
-
-
-def run_model(model: Any, inputs: Any, device: str = "CPU", **unused: Any) -> tuple[Any, ...]:
-    return prepare(model, device).run(inputs)
-
-
-def run_node(
-    node: onnx.NodeProto,
-    inputs: Sequence[Any],
-    device: str = "CPU",
-    outputs_info: object = None,
-    opset_version: int | None = None,
-    **unused: Any,
-) -> tuple[Any, ...]:
-    """Run one node on an array for each input that it names, by default in the newest opset."""
-    feeds = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=False))
-    ports = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in feeds.items()
-    ]
-    results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-    opset = helper.make_opsetid(node.domain, opset_version or NEWEST_OPSETS.get(node.domain, 1))
-    graph = helper.make_graph([node], node.op_type, ports, results)
-    return run_model(helper.make_model(graph, opset_imports=[opset]), feeds, device)
-
-
-def supports_device(device: str) -> bool:
-    try:
-        open_device(device.lower())
-    except DeviceError:
-        return False
-    return True
-
-
-def is_compatible(model: Any, device: str = "CPU", **unused: Any) -> bool:
-    """Tell whether the model can be read, and all its operators are supported."""
-    try:
-        OnnxSource(model, {}, None)
-    except ModelError:
-        return False
-    return supports_device(device)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.onnx_text import parse
 from support.pytorch import (
     assert_same,
     compiled,
@@ -91,6 +92,21 @@ def test_a_transformer_is_as_exact_as_in_eager_mode(card, place, dtype):
     eager, fast = layer.to(dtype)(x), compiled(layer, freeze=True)
     for _ in range(3):
         assert (fast(x) - exact).norm() <= max(2 * (eager - exact).norm(), 1e-5 * exact.norm())
+
+
+def test_a_session_reads_and_writes_at_addresses_on_the_gpu(card, place):
+    model = parse("g (float[n] x) => (float[n] y, float[n] z) { y = Neg(x) z = Abs(x) }")
+    session = planish.InferenceSession(model, providers=["CUDAExecutionProvider"])
+    x, y = torch.randn(2, 9, device=place)
+    binding = session.io_binding()
+    binding.bind_input("x", "cuda", place.index, "float32", x.shape, x.data_ptr())
+    binding.bind_output("y", "cuda", place.index, "float32", y.shape, y.data_ptr())
+    binding.bind_output("z", "cuda")
+    for _ in range(3):
+        x.normal_()
+        session.run_with_iobinding(binding)
+        assert torch.equal(y, -x)
+        assert binding.copy_outputs_to_cpu()[1].tolist() == x.abs().tolist()
 
 
 def test_a_pipeline_takes_a_new_adapter(card, place, monkeypatch):

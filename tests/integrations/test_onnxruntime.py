@@ -77,6 +77,81 @@ def test_a_provider_that_is_not_there_is_passed_over(model):
     assert session.get_providers() == ["CPUExecutionProvider"]
 
 
+def test_a_gpus_settings_are_strings_with_its_number(model, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert planish.get_device() == "GPU"
+    session = planish.InferenceSession(model, providers=[("CUDAExecutionProvider", {"tuned": 1})])
+    settings = {"CUDAExecutionProvider": {"device_id": "0", "tuned": "1"}}
+    assert session.get_provider_options() == settings | {"CPUExecutionProvider": {}}
+
+
+@pytest.mark.parametrize("providers", ["CPUExecutionProvider", [3], [("a",)], [("a", "b")]])
+def test_bad_providers(model, providers):
+    with pytest.raises(InputError, match="provider"):
+        planish.InferenceSession(model, providers=providers)
+
+
+def test_a_saved_program_keeps_its_code_and_metadata(model, sessions, tmp_path, monkeypatch):
+    planish.compile(model).save(tmp_path / "m.planish")
+    monkeypatch.delattr("planish.passes.pipeline.stages")
+    session = planish.InferenceSession(tmp_path / "m.planish")
+    assert_same(session.run(None, {"x": X}), sessions[1].run(None, {"x": X}))
+    assert session.get_modelmeta() == sessions[0].get_modelmeta()
+
+
+@pytest.mark.parametrize("library", [planish, onnxruntime])
+def test_run_options_of_either_library(sessions, library):
+    options = library.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    assert_same(sessions[0].run(["shape"], {"x": X}, options), [np.array([3, 2])])
+    options.terminate = True
+    with pytest.raises(planish.PlanishError, match="terminate"):
+        sessions[0].run(None, {"x": X}, options)
+
+
+@pytest.mark.parametrize("element_type", [np.float32, onnx.TensorProto.FLOAT])
+def test_binding(sessions, element_type):
+    def use(session):
+        x, binding = X.copy(), session.io_binding()
+        binding.bind_input("x", "cpu", 0, element_type, x.shape, x.ctypes.data)
+        binding.bind_output("shape")
+        binding.bind_output("y", "cpu", 0, element_type, x.shape, x.ctypes.data)
+        for _ in range(2):
+            binding.synchronize_inputs()
+            session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+        return [x, *binding.copy_outputs_to_cpu()]
+
+    assert_same(*map(use, sessions))
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        (("cpu", 0, np.float32, [2, 3]), r"is float32\[3, 2\], but it is bound to float32\[2, 3\]"),
+        (("cpu", 0, np.int32, [3, 2]), "bound to int32"),
+        (("cpu", 0, None, [3, 2]), "needs a type"),
+        (("cpu", 0, "wide", [3, 2]), "not an element type"),
+        (("cpu", 0, object, [3, 2]), "cannot be bound"),
+        (("dml", 0, np.float32, [3, 2]), "device"),
+    ],
+)
+def test_a_bad_binding_writes_nothing(sessions, place, message):
+    y, binding = np.zeros_like(X), sessions[0].io_binding()
+    binding.bind_cpu_input("x", X)
+    with pytest.raises(InputError, match=message):
+        binding.bind_output("y", *place, y.ctypes.data)
+        sessions[0].run_with_iobinding(binding)
+    assert not y.any()
+
+
+def test_what_is_missing_is_named(sessions):
+    assert not hasattr(sessions[0], "run_async")
+    with pytest.raises(planish.PlanishError, match="SessionOptions has no 'add_initializer'"):
+        planish.SessionOptions().add_initializer("w", X)
+
+
 def test_unknown_names(sessions):
     with pytest.raises(InputError, match="unknown output 'z'"):
         sessions[0].run(["z"], {"x": X})

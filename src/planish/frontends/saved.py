@@ -19,13 +19,14 @@ class SavedSource:
     def __init__(self, file: Archive) -> None:
         self._file, head = file, file["program"]
         self.inputs, self.outputs = restore_ports(head["inputs"]), restore_ports(head["outputs"])
-        self.overridable = restore_ports(head["overridable"])
+        self.overridable, self.front_end = restore_ports(head["overridable"]), head["front_end"]
 
     def precision(self, activations: bool) -> Precision | None:
         return restore_precision(self._file["program"].get("precision"), activations)
 
     @cached_property
-    def _source(self) -> Source:
+    def original(self) -> Source:
+        """The source that was saved."""
         front_end, model = self.describe()
         if front_end not in FRONT_ENDS:
             raise too_new(f"a model of the kind {front_end!r}")
@@ -35,8 +36,8 @@ class SavedSource:
 
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Assumptions]:
         self._file.check_unchanged()
-        return self._source.build(example)
+        return self.original.build(example)
 
     def describe(self) -> tuple[str, Any]:
         self._file.check_unchanged()
-        return self._file["program"]["front_end"], self._file["model"]
+        return self.front_end, self._file["model"]

@@ -15,7 +15,7 @@ from planish.ir.graph import Graph
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output of a program.
+    """An input or an output of a program. Users see it, so its members are public.
 
     A dimension is a size, a name, or None if nothing is known of it; `shape` is None if even the
     rank is unknown. With `containers`, outermost first, both describe the tensors inside.
@@ -25,16 +25,17 @@ class Port:
     dtype: np.dtype[Any] | None
     shape: tuple[int | str | None, ...] | None
     containers: tuple[Container, ...] = ()
-    alias: str | None = field(default=None, repr=False, compare=False)
+    _alias: str | None = field(default=None, repr=False, compare=False)
     """Another name by which an input may be given."""
 
-    def admits(self, shape: Sequence[int]) -> bool:
-        """Tell whether a tensor of this shape has the right rank and fixed sizes."""
-        if self.shape is None:
-            return True
-        pairs = zip(self.shape, shape, strict=False)
-        fixed = all(size == actual for size, actual in pairs if isinstance(size, int))
-        return fixed and len(shape) == len(self.shape)
+
+def fits(shape: Sequence[int], port: Port) -> bool:
+    """Tell whether a tensor of this shape has the port's rank and fixed sizes."""
+    if port.shape is None:
+        return True
+    pairs = zip(port.shape, shape, strict=False)
+    fixed = all(size == actual for size, actual in pairs if isinstance(size, int))
+    return fixed and len(shape) == len(port.shape)
 
 
 def is_named(size: int | str | None) -> TypeGuard[str]:
@@ -44,7 +45,7 @@ def is_named(size: int | str | None) -> TypeGuard[str]:
 
 def own_name(name: str, ports: Sequence[Port]) -> str:
     """Return the name of the port that has this alias; any other name stays as it is."""
-    return next((port.name for port in ports if port.alias == name), name)
+    return next((port.name for port in ports if port._alias == name), name)
 
 
 class Source(Protocol):

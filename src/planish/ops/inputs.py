@@ -14,7 +14,7 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Value
 from planish.ir.forms import Boxed, Form, shapes_in
 from planish.ir.graph import Graph
-from planish.ir.signature import Port, is_named, own_name
+from planish.ir.signature import Port, fits, is_named, own_name
 from planish.ops.builder import Builder, Tensor
 
 
@@ -29,7 +29,7 @@ def pin_shapes(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> tu
             sizes = tuple(map(operator.index, shape))
         except TypeError:
             raise InputError(f"the shape of {name!r} must be integers, not {shape!r}") from None
-        if min(sizes, default=0) < 0 or not pinned[name].admits(sizes):
+        if min(sizes, default=0) < 0 or not fits(sizes, pinned[name]):
             expected = list(pinned[name].shape or ())
             raise InputError(f"input {name!r} has shape {expected}, so it cannot be {list(sizes)}")
         pinned[name] = replace(pinned[name], shape=sizes)

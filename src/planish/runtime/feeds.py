@@ -12,7 +12,7 @@ import numpy as np
 from planish.backends.device import Device
 from planish.errors import InputError
 from planish.ir.dtypes import Array, Container
-from planish.ir.signature import Port, Source, own_name
+from planish.ir.signature import Port, Source, fits, own_name
 
 _ARRAYS = (np.ndarray, np.generic)
 
@@ -90,7 +90,7 @@ def check_shapes(tensors: Mapping[str, Any], ports: Sequence[Port]) -> None:
         if port.containers or port.name not in tensors:
             continue
         shape = list(tensors[port.name].shape)
-        if not port.admits(shape):
+        if not fits(shape, port):
             expected = ", ".join("?" if size is None else str(size) for size in port.shape or ())
             raise InputError(f"input {port.name!r} has shape {shape}, expected [{expected}]")
 

@@ -54,7 +54,7 @@ def store_port(port: Port) -> Document:
         "dtype": None if port.dtype is None else port.dtype.name,
         "shape": port.shape,
         "containers": [_CONTAINER_NAMES[container] for container in port.containers],
-        "alias": port.alias,
+        "alias": port._alias,
     }
 
 

@@ -172,7 +172,7 @@ def _port(name: str, dtype: str, shape: Sequence[int] | None) -> Port:
     sizes = None if shape is None else tuple(size if size >= 0 else None for size in shape)
     try:
         check_size(sizes or ())
-        return Port(name, dtype_named(dtype).numpy, sizes, alias=f"{name}:0")
+        return Port(name, dtype_named(dtype).numpy, sizes, _alias=f"{name}:0")
     except ModelError as error:
         raise ModelError(f"input {name!r}: {error}") from None
 

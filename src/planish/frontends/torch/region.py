@@ -27,7 +27,7 @@ from planish.frontends.torch.tensors import (
 from planish.ir.assumptions import Assumptions
 from planish.ir.dtypes import Array
 from planish.ir.graph import Graph
-from planish.ir.signature import Port
+from planish.ir.signature import Port, fits
 from planish.ops.builder import Builder, Tensor
 from planish.ops.inputs import declare_inputs
 from planish.ops.views import transpose
@@ -45,7 +45,7 @@ class TensorInput:
 
     def admits(self, tensor: Any) -> bool:
         is_alike = tensor.dtype == self._dtype and tensor.ndim == self._rank
-        return is_alike and self.port.admits(self.feed(tensor).shape)
+        return is_alike and fits(self.feed(tensor).shape, self.port)
 
     def feed(self, tensor: Any) -> Any:
         return tensor if self._is_as_stored else as_reals(tensor).permute(self._order)

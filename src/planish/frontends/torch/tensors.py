@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -88,6 +89,13 @@ def is_dense(tensor: Any) -> bool:
 
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
+
+
+def tensor_at(address: int, device: Any, dtype: DType, shape: Sequence[int]) -> Any:
+    """Return a contiguous tensor over memory that it does not keep alive."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = torch._C._construct_storage_from_data_pointer(address, torch.device(device), size)
+    return torch.empty(0, dtype=_TORCH_TYPES[dtype], device=device).set_(memory, 0, tuple(shape))
 
 
 class _Memory:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from planish.frontends.torch.region import TensorInput
+from planish.frontends.torch.tensors import dtype_of, tensor_at
 from planish.integrations.torch.stamps import addresses_of, layout_check
 from planish.runtime.borrowing import BorrowingProgram
 from planish.runtime.program import Program
@@ -75,7 +74,6 @@ class Live:
 def _unowned(x: Any) -> Any:
     """Return a tensor at the same address that does not keep an unloaded model's memory alive."""
     storage = x.untyped_storage()  # All of it, for an allocator knows only where that starts.
-    memory = torch._C._construct_storage_from_data_pointer(
-        storage.data_ptr(), x.device, storage.nbytes()
-    )
-    return torch.empty(0, dtype=x.dtype, device=x.device).set_(memory, x.storage_offset(), x.shape)
+    count, start = storage.nbytes() // x.itemsize, x.storage_offset()
+    whole = tensor_at(storage.data_ptr(), x.device, dtype_of(x.dtype), [count])
+    return whole[start : start + x.numel()].view(x.shape)

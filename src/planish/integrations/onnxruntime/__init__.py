@@ -1,0 +1,1 @@
+"""The part of ONNX Runtime's Python interface that runs a model (private)."""
