@@ -51,6 +51,12 @@ def test_old_parameters_for_each_element_or_group():
     assert_same(run(node, {"x": x}, 18, s=[2.0, 3.0], b=[1.0, 0.0]), by_channel)
 
 
+def test_outputs_that_are_left_out_do_not_mean_training():
+    node, feeds = "y{} = BatchNormalization(x, s, b, m, v)", {"x": noise(2, 4, 3)}
+    got = run(node.format(', "", "", "", ""'), feeds, 9, **PARAMETERS)
+    assert_same(got, run(node.format(""), feeds, 9, **PARAMETERS), 0)
+
+
 def test_float16_squares_do_not_overflow():
     x = np.float16([[3000, -4000], [0, 0]])
     got = run(

@@ -142,11 +142,41 @@ def test_a_split_of_a_symbolic_size_into_hundreds_of_parts():
     assert_same(program.run({"x": np.arange(1000)}).values(), [[14, 15], [998, 999]])
 
 
-def test_a_sum_of_too_many_symbolic_sizes_is_a_clear_error():
-    feeds = {f"x{number}": noise(1) for number in range(600)}
-    model = make_model(f"y = Concat<axis=0>({', '.join(feeds)})", feeds)
-    with pytest.raises(planish.PlanishError, match="nested too deeply"):
-        planish.compile(model)
+def test_a_concatenation_of_hundreds_of_symbolic_sizes():
+    feeds = {f"x{number}": noise(number % 3, seed=number) for number in range(600)}
+    got = run(f"y = Concat<axis=0>({', '.join(feeds)})", feeds)
+    assert_same(got, [np.concatenate([*feeds.values()])], 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "last", "wanted"),
+    [
+        ((3, 2), -1, (3, 2)),
+        ((3, 2), 2, (3, 2)),
+        ((3, 0), -1, (3, 0)),
+        ((3, 0), 0, (3, 0)),
+        ((3, 0), 5, (0, 5)),  # The copy would not fit.
+    ],
+)
+def test_a_zero_that_data_decides_copies_its_axis(shape, last, wanted):
+    nodes = """found = NonZero(flags) count = Shape<start=1>(found)
+        shape = Concat<axis=0>(count, last) y = Reshape(x, shape)"""
+    x = noise(*shape)
+    assert_same(run(nodes, {"x": x, "flags": [0, 0]}, last=[last]), [x.reshape(wanted)], 0)
+
+
+def test_an_empty_batch_flattens_alike_whether_fixed_or_symbolic():
+    feeds = {"x": noise(0, 3, 4)}
+    for fixed in ((), ["x"]):
+        model = make_model("y = Reshape(x, shape)", feeds, fixed=fixed, shape=[0, -1])
+        assert planish.compile(model).run(feeds)["y"].shape == (0, 12)
+
+
+def test_squeezing_the_sizes_that_data_decides():
+    nodes = """found = NonZero(x) places = Squeeze(found) y = Gather(x, places)
+        kept = Gather(words, found) z = Squeeze(kept)"""
+    runs = [{"x": np.float32(np.arange(50) < count)} for count in (2, 1, 0)]
+    agree(nodes, *runs, words=np.array([*"ab"], object))
 
 
 def test_a_computed_zero_copies_its_axis_too():

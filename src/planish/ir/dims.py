@@ -468,19 +468,21 @@ def is_nonnegative(dim: Dim) -> bool:
     return bound is not None and is_nonnegative(slope * bound + rest)
 
 
-def _least_value(dim: Symbolic) -> int | None:
-    """Settle the commonest case at once: a weighted sum of indices of fixed extents."""
-    least = 0
+def _least_value(dim: Symbolic) -> float | None:
+    """Settle the commonest case at once: a weighted sum of symbols and of bounded indices."""
+    least, is_bounded = 0, True
     for atoms, scale in dim.terms:
         if not atoms:
             least += scale
-        elif len(atoms) > 1 or not isinstance(atom := atoms[0], Index):
+        elif len(atoms) > 1 or not isinstance(atom := atoms[0], Index | Symbol):
             return None
+        elif isinstance(atom, Symbol):
+            is_bounded &= scale > 0 and not atom.signed
         elif scale < 0:
             if not isinstance(atom.extent, int):
                 return None
             least += scale * (atom.extent - 1)
-    return least
+    return least if is_bounded else -math.inf
 
 
 @_remember

@@ -22,6 +22,8 @@ from planish.ops.checks import axis_of, only_element, only_size, same_size
 ENDLESS = (1 << 63) - 1
 _MOST_STACKED = 1 << 32
 """A greater limit only stands for "no limit", and is not taken for a size."""
+_MOST_UNDECIDED_AXES = 4
+"""Each doubles the branches of a squeeze."""
 
 Branch = Callable[[], Sequence[Tensor]]
 
@@ -82,6 +84,27 @@ def for_each_rank(x: Tensor, body: Callable[[Tensor], Sequence[Tensor]]) -> list
         return choose(graph, condition, partial(ranked, first), partial(among, *others))
 
     return among(*form_of(x.value).shapes)
+
+
+def squeeze_all(x: Tensor, start: int = 0) -> Tensor:
+    """Drop every axis of size 1, from `start` on. Where data decides, the result's rank varies."""
+    graph = x.graph
+    conditions = {axis: expr.equal(x.shape[axis], 1) for axis in range(start, x.rank)}
+    is_one = {axis: graph.decide(each, likely=False) for axis, each in conditions.items()}
+    undecided = [axis for axis, one in is_one.items() if one is None]
+    if ones := [axis for axis, one in is_one.items() if one]:
+        return squeeze_all(views.squeeze(x, ones), start)
+    if not undecided:
+        return x
+    if len(undecided) > _MOST_UNDECIDED_AXES:
+        return views.squeeze(x)
+    axis = undecided[0]
+    return choose(
+        graph,
+        conditions[axis],
+        lambda: [squeeze_all(views.squeeze(x, [axis]), axis)],
+        lambda: [squeeze_all(x, axis + 1)],
+    )[0]
 
 
 def _branch(graph: Builder, build: Branch) -> tuple[Graph, list[Form] | None]:

@@ -9,7 +9,7 @@ import numpy as np
 from planish.errors import ModelError
 from planish.ir import host
 from planish.ir.dtypes import Container, DType
-from planish.ir.forms import tensor_form
+from planish.ir.forms import Form, form_of, tensor_form
 from planish.ops import elementwise
 from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import one_of, require_rank, same_size
@@ -36,7 +36,8 @@ def encode(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
 
 
 def decode(table: Tensor, indices: Tensor) -> Tensor:
-    return table.graph.call("decode", [table, indices], tensor_form(DType.string, indices.shape))[0]
+    form = Form(DType.string, form_of(indices.value).shapes)
+    return table.graph.call("decode", [table, indices], form)[0]
 
 
 def find(x: Tensor, table: Sequence[str]) -> Tensor:

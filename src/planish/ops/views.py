@@ -36,8 +36,10 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     if new.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in new):
         raise ModelError(f"{list(new)} is not a shape")
     if -1 in new:
-        rest = dims.product(size for size in new if size != -1)
-        new = with_item(new, new.index(-1), dims.floordiv(x.size, rest))
+        # A 0 on both sides cancels, as a symbolic size does: [0, 3, 4] to [0, -1] is [0, 12].
+        whole = dims.product(size for size in x.shape if size != 0 or 0 not in new)
+        rest = dims.product(size for size in new if size not in (-1, 0))
+        new = with_item(new, new.index(-1), dims.floordiv(whole, rest))
     fits = expr.equal(dims.product(new), x.size)
     graph.require(fits, "cannot reshape {} to {}", x.shape, tuple(shape))
     if new == x.shape:
@@ -59,7 +61,7 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 def reshape_by(x: Tensor, shape: Tensor, *, zero_copies: bool) -> Tensor:
     """Reshape to the elements of a tensor. With `zero_copies`, a 0 keeps that axis of `x`.
 
-    A computed 0 is taken at its word where the copy would not fit, or where data decides it.
+    A computed 0 is taken at its word where the copy would not fit.
     """
     graph = x.graph
     require_rank(shape, 1, 1)
@@ -70,7 +72,10 @@ def reshape_by(x: Tensor, shape: Tensor, *, zero_copies: bool) -> Tensor:
     sizes = [n if isinstance(n, int) else graph.clamp_size(n) for n in sizes]
     by_rule = list(sizes)
     for k, (size, old) in enumerate(zip(sizes, copied, strict=False)):
-        if size != old and graph.decide(expr.equal(size, 0), likely=False):
+        is_zero = size != old and graph.decide(expr.equal(size, 0), likely=False)
+        if is_zero is None and _copy_may_matter(x, sizes, k):
+            return reshape(x, as_shape(graph, _resolved_at_run_time(x, shape, copied)))
+        if is_zero:
             by_rule[k] = old
             sizes[k] = old if isinstance(size, int) else size
     if by_rule == sizes or -1 in by_rule:
@@ -79,14 +84,30 @@ def reshape_by(x: Tensor, shape: Tensor, *, zero_copies: bool) -> Tensor:
     return reshape(x, by_rule if fits else sizes)
 
 
+def _copy_may_matter(x: Tensor, sizes: Sequence[Dim], axis: int) -> bool:
+    """Tell whether, should a size that data decides be 0, a copy might both differ and fit."""
+
+    def vanishes(dim: Dim) -> bool:
+        return dims.divide(dim, sizes[axis])[1] == 0
+
+    copy = with_item(sizes, axis, x.shape[axis])
+    overfills = vanishes(x.size) and all(dims.at_most(1, size) for size in copy)
+    return not (vanishes(x.shape[axis]) or overfills)
+
+
 def _resolved_at_run_time(x: Tensor, shape: Tensor, copied: Shape) -> list[Dim]:
-    sizes = [expr.cast(shape[k], DType.int64) for k in range(x.graph.static(shape.size))]
+    given = [expr.cast(shape[k], DType.int64) for k in range(x.graph.static(shape.size))]
+    sizes = list(given)
     for k, size in enumerate(copied[: len(sizes)]):
         sizes[k] = expr.select(expr.equal(sizes[k], 0), size, sizes[k])
     # One -1 makes the product negative. With two it is not, and so the shape is refused.
     rest = -math.prod(sizes, start=expr.position(1))
     left_over = expr.select(rest < 0, -1, x.size / rest)
-    resolved = [expr.select(expr.equal(size, -1), left_over, size) for size in sizes]
+    overfills = expr.equal(x.size, 0) & (rest < 0)
+    resolved = [
+        expr.select(expr.equal(word, -1), left_over, expr.select(overfills, word, size))
+        for word, size in zip(given, sizes, strict=True)
+    ]
     return x.graph.sizes(vector(x.graph, resolved))
 
 

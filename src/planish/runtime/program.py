@@ -218,8 +218,7 @@ def _compiling() -> Iterator[None]:
             yield
     except RecursionError:
         raise ModelError(
-            "an expression is nested too deeply to compile, as a size that adds up hundreds of "
-            "different symbolic sizes is; pin some with shapes="
+            "an expression of sizes is nested too deeply to compile; pin some with shapes="
         ) from None
 
 

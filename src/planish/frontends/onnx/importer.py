@@ -91,7 +91,7 @@ class Scope:
             function = schemas.body(node, self.opsets, inputs, attributes)
             return self._call(function, inputs, attributes)
         if "node" in decoder.signature.parameters:
-            attributes["node"] = registry.Context(self.graph, opset, len(node.outputs))
+            attributes["node"] = registry.Context(self.graph, opset, node.outputs)
         check_arguments(decoder, inputs, attributes)
         if not decoder.takes_strings and any(x and x.dtype is DType.string for x in inputs):
             return decode_on_strings(node, decoder, inputs, attributes)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -37,7 +37,8 @@ class Context:
 
     graph: Builder
     opset: int
-    output_count: int
+    outputs: Sequence[str]
+    """Their names; one that is left out has an empty one."""
 
 
 _decoders: dict[tuple[str, str], dict[int, Decoder]] = {}

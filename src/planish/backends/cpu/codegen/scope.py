@@ -25,6 +25,7 @@ from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of
 
 _FIRST_LOOP_NUMBER = 1000
 _WIDEST_SHUFFLED_STRIDE = 4
+_LONGEST_CHAIN = 16
 
 Places = dict[Index, Dim]
 
@@ -261,7 +262,9 @@ class Scope:
             )
             return b.mul(*self._operands(factors))
         if outer == 0:
-            outer, inner = dims.from_terms(dim.terms[:-1]), dims.from_terms(dim.terms[-1:])
+            # A term at a time shares the most with other sums, but recurses once for each.
+            cut = -1 if len(dim.terms) <= _LONGEST_CHAIN else len(dim.terms) // 2
+            outer, inner = dims.from_terms(dim.terms[:cut]), dims.from_terms(dim.terms[cut:])
         return b.add(*self._operands((outer, inner)))
 
     def _division(self, term: dims.Binary) -> Reg:

@@ -113,7 +113,7 @@ def _attend_projected(
         key, value = with_past(past_key, past_value, key, value)
     past_length = key.shape[2] - query.shape[2]
     results = [merge_heads(_attend(query, key, value, mask, bias, past_length, **plain).output)]
-    if node.output_count > 1:
+    if any(node.outputs[1:]):
         results.append(stack([key, value], 0))
     return results
 

@@ -88,7 +88,7 @@ def batch_normalization(
         scale, bias, mean, variance = (
             views.reshape(each, [each.size]) for each in (scale, bias, mean, variance)
         )
-    if not training_mode and (node.opset >= 14 or node.output_count == 1):
+    if not training_mode and (node.opset >= 14 or not any(node.outputs[1:])):
         result = normalization.batch_norm(x, scale, bias, mean, variance, epsilon)
         return [views.reshape(result, shape)]
     result, *current = normalization.training_batch_norm(x, scale, bias, epsilon)

@@ -19,7 +19,7 @@ def max_pool(x: Tensor, *, storage_order: int = 0, node: Context, **window: Any)
     one_of("storage_order", storage_order, 0, 1)
     windows = windows_of(x, **window)
     largest = pooling.pool(Op.max, x, windows)
-    if node.output_count == 1:
+    if not any(node.outputs[1:]):
         return [largest]
     within = pooling.max_pool_indices(x, largest, windows, column_major=bool(storage_order))
     area = dims.product(x.shape[2:])

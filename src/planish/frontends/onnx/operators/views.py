@@ -8,7 +8,7 @@ from planish.errors import ModelError
 from planish.frontends.onnx.registry import Context, operator
 from planish.ir import dims, expr
 from planish.ir.dims import Dim
-from planish.ops import elementwise, views
+from planish.ops import control, elementwise, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axes_of, axis_of, choice
 
@@ -40,12 +40,12 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
 
 @operator("Squeeze")
 def squeeze_by_attribute(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
-    return views.squeeze(x, axes or None)
+    return views.squeeze(x, axes) if axes else control.squeeze_all(x)
 
 
 @operator("Squeeze", since=13)
 def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
-    return views.squeeze(x, None if axes is None else x.graph.ints(axes))
+    return control.squeeze_all(x) if axes is None else views.squeeze(x, x.graph.ints(axes))
 
 
 @operator("Unsqueeze")
@@ -67,7 +67,7 @@ def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
 def split_by_attribute(
     x: Tensor, *, axis: int = 0, split: Sequence[Dim] = (), node: Context
 ) -> list[Tensor]:
-    count, size = node.output_count, x.shape[axis_of(axis, x.rank)]
+    count, size = len(node.outputs), x.shape[axis_of(axis, x.rank)]
     if not split:
         whole = expr.equal(dims.mod(size, count), 0)
         x.graph.require(whole, "cannot split a size of {} into {} equal parts", size, count)
@@ -89,8 +89,8 @@ def split(
     if sizes is not None or num_outputs is None:
         given = () if sizes is None else x.graph.sizes(sizes)
         return split_by_attribute(x, axis=axis, split=given, node=node)
-    if num_outputs != node.output_count:
-        raise ModelError(f"num_outputs is {num_outputs}, but there are {node.output_count}")
+    if num_outputs != len(node.outputs):
+        raise ModelError(f"num_outputs is {num_outputs}, but there are {len(node.outputs)}")
     return views.split_evenly(x, axis, num_outputs)
 
 
