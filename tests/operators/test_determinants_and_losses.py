@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from support.arrays import noise
+from support.arrays import assert_same, noise
 from support.one_node import OneNode
+from support.onnx_models import run
 
 from planish import PlanishError
 
@@ -30,3 +31,8 @@ def test_an_ignored_label_reads_no_score_and_a_bad_one_is_an_error():
     assert node.run()[0] == 2
     with pytest.raises(PlanishError, match="out of range"):
         OneNode("NegativeLogLikelihoodLoss", scores, labels, fed=[0, 1]).run()
+
+
+def test_a_determinant_does_not_overflow_on_the_way():
+    x = np.diag(np.float32([1e30, 1e30, 1e-30, 1e-30]))
+    assert_same(run("y = Det(x)", {"x": x}), [1.0])

@@ -151,3 +151,16 @@ def test_bit_casts_of_narrow_floats(bits, dtype):
     for x, y in [(codes, codes.view(dtype)), (codes.view(dtype), codes)]:
         [got] = run(f"y = BitCast<to={np_dtype_to_tensor_dtype(y.dtype)}>(x)", {"x": x}, 26)
         assert (got.dtype, got.tobytes()) == (y.dtype, y.tobytes())
+
+
+def test_an_exponent_is_not_rounded_to_the_type_of_its_base():
+    assert_same(run("y = Pow(x, n)", {"x": [-1.0, -2.0], "n": [2**24 + 1, 3]}), [[-1.0, -8.0]])
+    assert_same(run("y = Pow(x, n)", {"x": [-2.0]}, n=np.float64(3 + 1e-9)), [[NAN]])
+
+
+@pytest.mark.parametrize(("to", "step"), [(16, 2.0**-7), (17, 2.0**-3)])
+def test_float64_is_rounded_only_once(to, step):
+    """Each value is so near a tie that in float32 it would be one."""
+    x = np.float64([1 + step / 2 + 2**-40, -1 - 3 * step / 2 + 2**-40, 1 + step / 2, 1e-60, NAN])
+    got = run(f"narrow = Cast<to={to}>(x) y = Cast<to=11>(narrow)", {"x": x})
+    assert_same(got, [np.float64([1 + step, -1 - step, 1, 0, NAN])], 0)

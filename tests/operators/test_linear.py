@@ -143,3 +143,8 @@ def test_an_empty_slice_of_a_product():
     nodes = "p = Conv(x, w) y = Slice(p, zero, zero, last)"
     got = run(nodes, {"x": noise(2, 8, 5)}, fixed=["x"], w=noise(34, 8, 3), zero=[0], last=[2])
     assert_same(got, [np.zeros((2, 34, 0), np.float32)])
+
+
+def test_a_product_of_integers_with_fractional_factors_truncates_once():
+    feeds = {"a": [[1]], "b": [[3]], "c": [1]}
+    assert_same(run("y = Gemm<alpha=0.5, beta=0.5>(a, b, c)", feeds), [[[2]]])

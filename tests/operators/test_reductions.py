@@ -33,6 +33,24 @@ def test_sums_do_not_overflow_on_the_way_to_a_result():
     assert_same(run("y = ReduceMean(x)", {"x": integers}), [np.int32([2**30 - 1])])
 
 
+def test_a_mean_of_integers_is_exact_and_truncates():
+    rows = [[2**62, 2**62, 2**62 + 5], [-(2**63)] * 3, [9, -1, -1], [-9, 1, 1], [-1, -1, 1]]
+    got = run("y = ReduceMean<keepdims=0>(x, axes)", {"x": rows}, axes=[1])
+    assert_same(got, [[2**62 + 1, -(2**63), 2, -2, 0]])
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [(np.float32, 1e30), (np.float64, 1e290)])
+def test_norms_of_values_whose_squares_overflow_or_vanish(dtype, unit):
+    units = np.array([[[unit], [1 / unit], [1]]])
+    nodes = "a = ReduceL2(x, axes) b = LpNormalization(x) c = GlobalLpPool(x)"
+    lengths, shares = dtype(units * 5), dtype([[[0.6, -0.8]] * 3])
+    got = run(nodes, {"x": dtype(units * [3, -4])}, axes=[2])
+    assert_same(got, [lengths, shares, lengths], 1e-6, atol=0)
+    largest = np.finfo(dtype).max
+    got = run("y = LpNormalization<p=1>(x)", {"x": dtype([largest, -largest])})
+    assert_same(got, [dtype([0.5, -0.5])])
+
+
 def test_log_sum_exp_of_infinities():
     x = np.float32([[-np.inf, -np.inf], [np.inf, 1], [np.nan, 1], [-np.inf, 2], [900, 900]])
     got = run("y = ReduceLogSumExp<keepdims=0>(x, axes)", {"x": x}, axes=[1])

@@ -55,3 +55,10 @@ def test_means_taken_one_axis_at_a_time():
 )
 def test_what_only_looks_like_a_variance_keeps_its_value(nodes, wanted):
     assert_same(run(nodes, {"x": [1.0, 2.0, 3.0]}, fixed=["x"], axes=[0], half=0.5), [[wanted]])
+
+
+def test_in_float64_a_factor_near_one_is_not_a_rounding():
+    x, factor = np.float64(X), np.float64(1 - 1e-7)
+    got = run(MEANS + "p = Mul(m, m) g = Mul(p, k) y = Sub(e, g)", {"x": x}, axes=[1], k=factor)
+    wanted = x.var(1, keepdims=True) + (1 - factor) * x.mean(1, keepdims=True) ** 2
+    assert_same(got, [wanted], 1e-6)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from planish.ir import expr
 from planish.ir.dims import Dim
+from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops import control
@@ -40,14 +41,14 @@ def determinant(x: Tensor) -> Tensor:
             return matrix[*item, source, column] - factor * in_pivot_row(item, column)
 
         def multiplied(*item: Dim) -> Expr:
-            pivot = in_pivot_row(item, step)
+            pivot = expr.cast(in_pivot_row(item, step), product.dtype)
             return product[item] * expr.select(expr.equal(pivots[item], step), pivot, -pivot)
 
         return control.Step(
-            [graph.map(matrix.shape, wide, reduced), graph.map(batch, wide, multiplied)]
+            [graph.map(matrix.shape, wide, reduced), graph.map(batch, product.dtype, multiplied)]
         )
 
     (_, result), _ = control.loop(
-        graph, size, [cast(x, wide), full(graph, batch, wide, 1)], eliminate
+        graph, size, [cast(x, wide), full(graph, batch, DType.float64, 1)], eliminate
     )
     return cast(result, x.dtype)

@@ -238,12 +238,19 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
 def _power(x: Expr, y: Expr) -> Expr:
     if isinstance(y, Const) and y.value in (1, 2, 3):
         return {1: x, 2: x * x, 3: x * x * x}[y.value]
-    if x.dtype.is_float:
+    if x.dtype.is_float and _is_exact_as(y, x.dtype):
         return expr.apply(Op.pow, x, expr.cast(y, x.dtype))
-    if y.dtype.is_float:
+    if x.dtype.is_float or y.dtype.is_float:
         wide = DType.float64
         return expr.cast(expr.apply(Op.pow, expr.cast(x, wide), expr.cast(y, wide)), x.dtype)
     return _integer_power(x, expr.cast(y, DType.int64))
+
+
+def _is_exact_as(x: Expr, dtype: DType) -> bool:
+    """A rounded exponent may turn from odd to even, or from a fraction to a whole number."""
+    if isinstance(x, Const):
+        return expr.cast(expr.cast(x, dtype), x.dtype) is x
+    return x.dtype is dtype or x.dtype.bits < dtype.bits
 
 
 def _integer_power(x: Expr, y: Expr) -> Expr:

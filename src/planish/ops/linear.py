@@ -26,6 +26,7 @@ from planish.ops.elementwise import (
     broadcast_index,
     broadcast_shapes,
     broadcast_to,
+    cast,
     pointwise,
 )
 from planish.ops.views import concat, reshape, squeeze, strided, unsqueeze
@@ -53,6 +54,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def gemm(a: Tensor, b: Tensor, c: Tensor | None, alpha: float = 1, beta: float = 1) -> Tensor:
     """Return `alpha * a @ b + beta * c`. With a `beta` of 0, `c` is not read."""
+    if not a.dtype.is_float and (alpha % 1 or beta % 1):
+        left, right = (cast(x, DType.float64) for x in (a, b))
+        return cast(gemm(left, right, c and cast(c, DType.float64), alpha, beta), a.dtype)
     result = _scaled(matmul(a, b), alpha)
     if c is None or beta == 0:
         return result
@@ -60,10 +64,7 @@ def gemm(a: Tensor, b: Tensor, c: Tensor | None, alpha: float = 1, beta: float =
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
-    if factor == 1:
-        return x
-    wide = x.dtype.compute if x.dtype.is_float or factor == int(factor) else DType.float64
-    return pointwise(lambda a: expr.cast(expr.cast(a, wide) * factor, x.dtype.compute), x)
+    return x if factor == 1 else pointwise(lambda a: a * factor, x)
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:

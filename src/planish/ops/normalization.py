@@ -19,7 +19,6 @@ from planish.ops.reduction import (
     magnitude_power,
     mean,
     moments,
-    norm,
     root,
     standardize,
 )
@@ -115,12 +114,6 @@ def mean_variance_norm(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor
     """Unlike elsewhere, `epsilon` is added to the deviation and not to the variance."""
     _, centered, variance = moments(x, axes)
     return pointwise(lambda a, v: a / (root(v, 2) + epsilon), centered, variance, dtype=x.dtype)
-
-
-def lp_norm(x: Tensor, axis: int, p: float) -> Tensor:
-    """Scale to a norm of 1. Zeros stay zeros."""
-    length = norm(x, [axis], p=p, dtype=float_dtype(x).compute)
-    return pointwise(lambda a, n: expr.select(expr.equal(n, 0), 0, a / n), x, length, dtype=x.dtype)
 
 
 def local_response_norm(x: Tensor, size: int, alpha: float, beta: float, bias: float) -> Tensor:

@@ -12,9 +12,9 @@ from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.checks import as_shape, float_dtype, require_rank, same_shape
 from planish.ops.creation import full
-from planish.ops.elementwise import pointwise, same_value
+from planish.ops.elementwise import cast, pointwise, same_value
 from planish.ops.linear import Window, under_windows
-from planish.ops.reduction import magnitude_power, root
+from planish.ops.reduction import magnitude_power, root, type_of_squares
 from planish.ops.scatter import scatter
 from planish.ops.views import reshape
 
@@ -111,9 +111,9 @@ def max_pool_indices(
 
 
 def lp_pool(x: Tensor, windows: Sequence[Window], p: float) -> Tensor:
-    wide = float_dtype(x).compute
-    total = pool(Op.add, x, windows, before=lambda a: magnitude_power(a, p), dtype=wide)
-    return pointwise(lambda a: root(a, p), total, dtype=x.dtype)
+    wide = cast(x, type_of_squares(float_dtype(x)))
+    total = pool(Op.add, wide, windows, before=lambda a: magnitude_power(a, p))
+    return cast(pointwise(lambda a: root(a, p), total), x.dtype)
 
 
 def max_unpool(x: Tensor, positions: Tensor, shape: Sequence[Dim]) -> Tensor:

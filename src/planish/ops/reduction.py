@@ -14,8 +14,11 @@ from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.checks import axes_of, float_dtype
+from planish.ops.creation import full
 from planish.ops.elementwise import cast, pointwise
 from planish.ops.views import squeeze
+
+_FAR_FROM_ONE = 2.0**300
 
 
 def reduce(
@@ -47,9 +50,21 @@ def mean(
     x: Tensor, axes: Sequence[int], *, keep: bool = True, dtype: DType | None = None
 ) -> Tensor:
     count = dims.product(x.shape[axis] for axis in axes_of(axes, x.rank))
-    if x.dtype.is_integer and x.dtype.bits < 64:
-        return cast(mean(cast(x, DType.int64), axes, keep=keep), dtype or x.dtype)
-    return reduce(Op.add, x, axes, keep=keep, after=lambda total: total / count, dtype=dtype)
+    if x.dtype.is_float:
+        return reduce(Op.add, x, axes, keep=keep, after=lambda total: total / count, dtype=dtype)
+    # Quotients and remainders have sums of their own, so that neither overflows.
+    whole = cast(x, x.dtype if x.dtype.bits == 64 else DType.int64)
+    wholes, rests = (
+        reduce(Op.add, whole, axes, keep=keep, before=lambda a: expr.apply(op, a, count))
+        for op in (Op.div, Op.rem)
+    )
+
+    def truncated(total: Expr, rest: Expr) -> Expr:
+        total, rest = total + rest / count, expr.apply(Op.rem, rest, count)
+        lower, higher = (total > 0) & (rest < 0), (total < 0) & (rest > 0)
+        return expr.select(lower, total - 1, expr.select(higher, total + 1, total))
+
+    return cast(pointwise(truncated, wholes, rests), dtype or x.dtype)
 
 
 def magnitude_power(x: Expr, p: float) -> Expr:
@@ -65,10 +80,44 @@ def root(x: Expr, p: float) -> Expr:
 def norm(
     x: Tensor, axes: Sequence[int], *, p: float, keep: bool = True, dtype: DType | None = None
 ) -> Tensor:
-    if p != 1 and not x.dtype.is_float:
-        return cast(norm(cast(x, DType.float64), axes, p=p, keep=keep), dtype or x.dtype)
-    before, after = partial(magnitude_power, p=p), partial(root, p=p)
-    return reduce(Op.add, x, axes, keep=keep, before=before, after=after, dtype=dtype)
+    if p == 1:
+        return reduce(Op.add, x, axes, keep=keep, before=abs, dtype=dtype)
+    scaled, unit = _in_safe_range(x, axes)
+    length = pointwise(lambda a, b: a * b, _plain_norm(scaled, axes, p), unit)
+    return cast(length if keep else squeeze(length, axes), dtype or x.dtype)
+
+
+def normalize(x: Tensor, axes: Sequence[int], p: float) -> Tensor:
+    """Scale to a norm of 1. Zeros stay zeros."""
+    scaled, _ = _in_safe_range(x, axes)
+
+    def share(a: Expr, length: Expr) -> Expr:
+        return expr.cast(expr.select(expr.equal(length, 0), 0, a / length), x.dtype.compute)
+
+    return pointwise(share, scaled, _plain_norm(scaled, axes, p), dtype=float_dtype(x))
+
+
+def _plain_norm(x: Tensor, axes: Sequence[int], p: float) -> Tensor:
+    return reduce(Op.add, x, axes, before=partial(magnitude_power, p=p), after=partial(root, p=p))
+
+
+def type_of_squares(dtype: DType) -> DType:
+    """Return a type in which squares neither overflow nor vanish, if there is one."""
+    return DType.float32 if dtype is DType.float16 else DType.float64
+
+
+def _in_safe_range(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Return two factors of `x`: one that can be squared, and a power of two for each row."""
+    if x.dtype is not DType.float64:
+        wide = type_of_squares(x.dtype)
+        return cast(x, wide), full(x.graph, (), wide, 1)
+
+    def unit_for(peak: Expr) -> Expr:
+        small = expr.select(peak < 1 / _FAR_FROM_ONE, expr.const(_FAR_FROM_ONE**-2, x.dtype), 1)
+        return expr.select(peak > _FAR_FROM_ONE, _FAR_FROM_ONE**2, small)
+
+    unit = reduce(Op.max, x, axes, before=abs, after=unit_for)
+    return pointwise(lambda a, b: a / b, x, unit), unit
 
 
 def log_sum(x: Tensor, axes: Sequence[int], *, keep: bool = True) -> Tensor:

@@ -36,9 +36,20 @@ def convert(x: Tensor, dtype: DType, *, saturate: bool, rounding: str) -> Tensor
         )
     if x.dtype.is_float and dtype.is_integer and dtype.bits < 8:
         return pointwise(lambda a: _or_zero(a, dtype), x, dtype=dtype)
+    rounds_twice = dtype.is_float and dtype.bits < 32 and dtype is not DType.float16
+    if rounds_twice and x.dtype.bits >= 32 and x.dtype is not DType.float32:
+        x = pointwise(_rounded_to_odd, cast(x, DType.float64), dtype=DType.float32)
     if saturate and dtype in _LARGEST:
-        return pointwise(lambda a: saturated(expr.cast(a, wide), dtype), x, dtype=dtype)
+        return pointwise(lambda a: saturated(expr.cast(a, DType.float32), dtype), x, dtype=dtype)
     return cast(x, dtype)
+
+
+def _rounded_to_odd(x: Expr) -> Expr:
+    """Return a float32 that is odd unless it is exact, so that it never becomes a false tie."""
+    near = expr.cast(x, DType.float32)
+    back, bits = abs(expr.cast(near, x.dtype)), expr.bitcast(near, DType.int32)
+    odd = expr.select(back > abs(x), (bits - 1) | 1, expr.select(back < abs(x), bits | 1, bits))
+    return expr.bitcast(odd, DType.float32)
 
 
 def _or_zero(x: Expr, dtype: DType) -> Expr:

@@ -12,6 +12,7 @@ from itertools import permutations
 
 from planish.ir import dims, expr
 from planish.ir.dims import Dim
+from planish.ir.dtypes import DType
 from planish.ir.expr import Apply, Cast, Const, Expr, Load, Value
 from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import Reduce
@@ -22,7 +23,7 @@ from planish.passes.simplify import simplify
 
 _MOST_STEPS = 6
 _MOST_NESTED_ADDITIONS = 2
-_ROUNDING_OF_RECIPROCALS = 1e-6
+_ROUNDING_OF_RECIPROCALS = {DType.float32: 1e-6, DType.float64: 1e-15}
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,12 @@ class _Product:
     def inverse(self) -> _Product:
         return _Product(1 / self.scale, self.bottom, self.top)
 
-    def has_factor(self, wanted: float) -> bool:
+    def has_factor(self, wanted: float, dtype: DType) -> bool:
         ratio, rest = dims.divide(self.top * _lead(self.bottom), self.bottom)
         if rest != 0 or not isinstance(ratio, int):
             return False
         factor = self.scale * ratio / _lead(self.bottom)
-        return math.isclose(factor, wanted, rel_tol=_ROUNDING_OF_RECIPROCALS)
+        return math.isclose(factor, wanted, rel_tol=_ROUNDING_OF_RECIPROCALS[dtype])
 
 
 def _lead(size: Dim) -> int:
@@ -81,7 +82,7 @@ class _VarianceMatcher(Matcher):
             if first is None or second is None:
                 continue
             first, second = first * _Product(addends[i][0]), second * _Product(addends[j][0])
-            if self._cancel(first, second):
+            if self._cancel(first, second, node.body.dtype):
                 others = [x for k, x in enumerate(addends) if k not in (i, j)]
                 return self._centred(node, first, second.sums[0], others)
         return [node]
@@ -102,12 +103,12 @@ class _VarianceMatcher(Matcher):
             body += expr.cast(addend, body.dtype) * sign
         return [Map(center, mean, origins=node.origins), replace(node, body=body)]
 
-    def _cancel(self, squares: _Product, squared: _Product) -> bool:
+    def _cancel(self, squares: _Product, squared: _Product, dtype: DType) -> bool:
         """Tell whether these are a·Σx² and -(a/n)·(Σx)²."""
         if (len(squares.sums), len(squared.sums)) != (1, 2):
             return False
         [total] = squares.sums
-        if not (squared * squares.inverse() * _Product(top=total.extent)).has_factor(-1):
+        if not (squared * squares.inverse() * _Product(top=total.extent)).has_factor(-1, dtype):
             return False
         factors = self.operands(total.body, Op.mul)
         if factors is None:

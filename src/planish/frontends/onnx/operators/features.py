@@ -50,9 +50,11 @@ def scaler(x: Tensor, *, offset: Sequence[float] = (0,), scale: Sequence[float] 
 
 @operator("Normalizer", domain=ML)
 def normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
-    x, p = cast(x, _FLOAT), choice("norm", norm, {"MAX": None, "L1": 1, "L2": 2})
-    size = reduction.norm(x, [-1], p=p) if p else reduction.reduce(Op.max, x, [-1])
-    return pointwise(lambda a, by: expr.select(expr.equal(by, 0), a, a / by), x, size)
+    x = x if x.dtype.is_float else cast(x, _FLOAT)
+    if p := choice("norm", norm, {"MAX": None, "L1": 1, "L2": 2}):
+        return cast(reduction.normalize(x, [-1], p), _FLOAT)
+    peak = reduction.reduce(Op.max, x, [-1])
+    return cast(pointwise(lambda a, by: expr.select(expr.equal(by, 0), a, a / by), x, peak), _FLOAT)
 
 
 @operator("Imputer", domain=ML)

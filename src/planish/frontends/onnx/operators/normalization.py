@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from planish.frontends.onnx.registry import Context, operator
 from planish.frontends.onnx.tensors import dtype_of
 from planish.ir import dims
-from planish.ops import elementwise, normalization, views
+from planish.ops import elementwise, normalization, reduction, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of
 
@@ -106,7 +106,7 @@ def mean_variance_normalization(
 
 @operator("LpNormalization")
 def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    return normalization.lp_norm(x, axis, p)
+    return reduction.normalize(x, [axis], p)
 
 
 @operator("LRN")
