@@ -10,7 +10,7 @@ from typing import Any
 from planish.errors import ModelError
 from planish.frontends.decoders import building, check_arguments
 from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_size
-from planish.frontends.onnx import registry, schemas
+from planish.frontends.onnx import early_opsets, registry, schemas
 from planish.frontends.onnx.model import Function, Functions, Graph, Node, Reference, function_for
 from planish.frontends.onnx.strings import decode_on_strings
 from planish.ir.dtypes import DType
@@ -90,6 +90,8 @@ class Scope:
                 raise ModelError("this operator is not supported")
             function = schemas.body(node, self.opsets, inputs, attributes)
             return self._call(function, inputs, attributes)
+        if not node.domain and opset <= early_opsets.LAST:
+            inputs, attributes = early_opsets.restated(node.operator, opset, inputs, attributes)
         if "node" in decoder.signature.parameters:
             attributes["node"] = registry.Context(self.graph, opset, node.outputs)
         check_arguments(decoder, inputs, attributes)

@@ -18,7 +18,7 @@ def relu(x: Tensor) -> Tensor:
     return pointwise(activations.relu, x)
 
 
-@operator("PRelu", since=7)
+@operator("PRelu")
 def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
     return pointwise(activations.leaky_relu, x, broadcast_to(slope, x.shape))
 

@@ -59,13 +59,13 @@ def _variadic(op: Op, *operands: Tensor) -> Tensor:
 for _name, _op in _UNARY.items():
     operator(_name)(partial(_unary, _op))
 for _name, _op in _BINARY.items():
-    operator(_name, since=7)(partial(_binary, _op))
+    operator(_name)(partial(_binary, _op))
 for _name, _op in {"Greater": Op.lt, "GreaterOrEqual": Op.le}.items():
-    operator(_name, since=7)(partial(_swapped, _op))
+    operator(_name)(partial(_swapped, _op))
 for _name, _op in {"Sum": Op.add, "Min": Op.min, "Max": Op.max}.items():
     operator(_name)(partial(_variadic, _op))
-operator("Div", since=7)(elementwise.divide)
-operator("Pow", since=7)(elementwise.power)
+operator("Div")(elementwise.divide)
+operator("Pow")(elementwise.power)
 operator("Sign")(elementwise.sign)
 operator("Where")(elementwise.where)
 

@@ -9,7 +9,7 @@ from planish.ops import elementwise, rounding, strings
 from planish.ops.builder import Tensor
 
 
-@operator("Cast", since=6, strings=True)
+@operator("Cast", strings=True)
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     if DType.string in (x.dtype, dtype_of(to)):
         return strings.cast(x, dtype_of(to))

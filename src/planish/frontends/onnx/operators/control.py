@@ -31,7 +31,10 @@ def loop(
     body: Subgraph,
     node: Context,
 ) -> list[Tensor]:
-    """As in ONNX Runtime, the body's condition counts even if the node is given none."""
+    """As in ONNX Runtime, the body's condition counts even if the node is given none.
+
+    ONNX says to ignore it then, but that is how ONNX Script spells a `for` with a `break`.
+    """
     graph = node.graph
     if len(body.definition.inputs) < 2 or len(body.definition.outputs) <= len(initial):
         raise ModelError("its body must take a count and a condition, and return the condition")

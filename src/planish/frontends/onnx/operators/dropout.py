@@ -10,7 +10,7 @@ from planish.ops.checks import only_element
 from planish.ops.creation import full
 
 
-@operator("Dropout", since=7)
+@operator("Dropout")
 def dropout_by_attribute(x: Tensor, *, ratio: float = 0.5, node: Context) -> list[Tensor]:
     return [x, full(x.graph, x.shape, DType.bool if node.opset >= 10 else x.dtype, 1)]
 

@@ -21,7 +21,7 @@ operator("MatMul")(linear.matmul)
 operator("Det", since=11)(determinant)
 
 
-@operator("Gemm", since=7)
+@operator("Gemm")
 def gemm(
     a: Tensor,
     b: Tensor,

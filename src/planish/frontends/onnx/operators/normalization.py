@@ -68,7 +68,7 @@ def rms_normalization(
     return normalization.rms_norm(x, axes, scale, epsilon, scale.dtype)
 
 
-@operator("BatchNormalization", since=7)
+@operator("BatchNormalization")
 def batch_normalization(
     x: Tensor,
     scale: Tensor,

@@ -24,7 +24,7 @@ def _pad(x: Tensor, axes: Sequence[int], pads: Sequence[Dim], mode: str, fill: O
     return padding.pad(x, ends, Border[mode], fill)
 
 
-@operator("Pad", since=2)
+@operator("Pad")
 def pad_by_attributes(
     x: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
 ) -> Tensor:
@@ -52,7 +52,7 @@ def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] = ()) -> Te
     return padding.center_crop_or_pad(x, dict(zip(axes, x.graph.sizes(shape), strict=True)))
 
 
-@operator("Tile", since=6)
+@operator("Tile")
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
     return padding.tile(x, x.graph.sizes(repeats))
 

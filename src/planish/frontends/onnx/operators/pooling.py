@@ -46,13 +46,13 @@ def global_max_pool(x: Tensor) -> Tensor:
     return reduction.reduce(Op.max, x, range(2, x.rank))
 
 
-@operator("LpPool", since=2)
-def lp_pool(x: Tensor, *, p: int = 2, **window: Any) -> Tensor:
+@operator("LpPool")
+def lp_pool(x: Tensor, *, p: float = 2, **window: Any) -> Tensor:
     return pooling.lp_pool(x, windows_of(x, **window), p)
 
 
-@operator("GlobalLpPool", since=2)
-def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+@operator("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
     return reduction.norm(x, range(2, x.rank), p=p)
 
 

@@ -55,7 +55,7 @@ def bernoulli(x: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor
     return cast(randomness.bernoulli(x, seed), dtype_of(dtype) if dtype else x.dtype)
 
 
-@operator("Multinomial", since=7)
+@operator("Multinomial")
 def multinomial(
     x: Tensor, *, dtype: int = INT32, sample_size: int = 1, seed: float | None = None
 ) -> Tensor:

@@ -98,7 +98,7 @@ def _clipped(function: Activation, clip: float | None) -> Activation:
     return lambda x: function(expr.clip(x, -clip, clip))
 
 
-@operator("RNN", since=7)
+@operator("RNN")
 def rnn(
     x: Tensor,
     weight: Tensor,
@@ -112,7 +112,7 @@ def rnn(
     return _layer(recurrent.plain_cell, 1, ["Tanh"], *inputs, **shared)
 
 
-@operator("GRU", since=7)
+@operator("GRU")
 def gru(
     x: Tensor,
     weight: Tensor,
@@ -137,7 +137,7 @@ def gru(
     return _layer(make_cell, 3, ["Sigmoid", "Tanh"], *inputs, **shared)
 
 
-@operator("LSTM", since=7)
+@operator("LSTM")
 def lstm(
     x: Tensor,
     weight: Tensor,

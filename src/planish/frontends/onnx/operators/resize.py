@@ -111,6 +111,6 @@ def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
     return resize.nearest(resize.nearest(x, shrinking, Rounding.ceil), growing, Rounding.floor)
 
 
-@operator("Upsample", since=7)
+@operator("Upsample")
 def upsample_by_attribute(x: Tensor, *, scales: Sequence[float], mode: str = "nearest") -> Tensor:
     return upsample(x, x.graph.constant(scales, DType.float32), mode=mode)

@@ -18,7 +18,7 @@ def identity(x: Tensor) -> Tensor:
     return x
 
 
-@operator("Reshape", since=5)
+@operator("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     return views.reshape_by(x, shape, zero_copies=not allowzero)
 
@@ -58,12 +58,12 @@ def unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
     return views.unsqueeze(x, x.graph.ints(axes))
 
 
-@operator("Concat", since=4)
+@operator("Concat")
 def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
     return views.concat([first, *others], axis)
 
 
-@operator("Split", since=2)
+@operator("Split")
 def split_by_attribute(
     x: Tensor, *, axis: int = 0, split: Sequence[Dim] = (), node: Context
 ) -> list[Tensor]:
