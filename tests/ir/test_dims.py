@@ -68,3 +68,9 @@ def test_a_vector_inside_one_head_is_contiguous():
 def test_a_size_has_no_truth_value():
     with pytest.raises(TypeError, match="not known until run time"):
         bool(A)
+
+
+def test_an_axis_shortened_by_strides_is_not_taken_to_be_empty():
+    samples = dims.Symbol("samples", False)
+    assert dims.estimate(samples // 2) == 16
+    assert dims.estimate(dims.maximum((samples + 240) // 320 - 1, 0)) == 7

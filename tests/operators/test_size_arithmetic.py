@@ -20,6 +20,7 @@ CONSTANTS = {"zero": [0], "one": [1], "seven": [7], "half": [0.5], "seven_f": [7
         "a = Neg(n) m = Mod(a, seven)",
         "a = Neg(n) b = Div(a, seven) m = Neg(b)",
         "a = Cast<to=1>(n) b = Div(a, seven_f) c = Ceil(b) m = Cast<to=7>(c)",
+        "a = Cast<to=1>(n) b = Div(a, seven_f) c = Add(b, seven_f) d = Ceil(c) m = Cast<to=7>(d)",
         "a = Cast<to=1>(n) b = Mul(a, half) c = Floor(b) m = Cast<to=7>(c)",
         "a = Cast<to=1>(n) b = Add(a, half) c = Mul(b, seven_f) m = Cast<to=7>(c)",
         "a = Sub(n, one) b = Equal(a, rest) m = Where(b, one, a)",
@@ -33,6 +34,24 @@ def test_sizes_are_formulas(size):
     graph, _ = read(model).build(None)
     assert not any(isinstance(node, ReadSizes) for node in graph.nodes)
     check_against_onnxruntime(model, *runs)
+
+
+def test_a_slice_about_the_centre_of_a_table_has_a_plain_size():
+    nodes = "n = Shape(x) a = Sub(seven, n) b = Add(n, six) y = Slice(table, a, b)"
+    runs = shaped((3,), (1,), (7,), (9,), (30,))
+    model = make_model(nodes, runs[0], six=[6], table=noise(13), **CONSTANTS)
+    graph, _ = read(model).build(None)
+    assert graph.outputs[0].shape == (2 * graph.inputs[0].size - 1,)
+    check_against_onnxruntime(model, *runs, variants=2)
+
+
+def test_fed_paddings_in_residual_layers_leave_short_formulas():
+    layer = "a{0} = Pad(x{0}, p) b{0} = Pad(x{0}, q) x{1} = Add(a{0}, b{0}) "
+    feeds = {"x0": noise(5), "p": np.array([2, 1]), "q": np.array([0, 3])}
+    model = make_model("".join(layer.format(n, n + 1) for n in range(6)), feeds)
+    graph, _ = read(model).build(None)
+    assert len(str(graph.outputs[0].size)) < 1000
+    check_against_onnxruntime(model, feeds)
 
 
 def test_a_size_that_floats_round_is_still_right():

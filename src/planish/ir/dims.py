@@ -13,11 +13,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
-from planish.ir.terms import Term, substitute
+from planish.ir.terms import Term, Visit, rewrite
 
 Dim: TypeAlias = "int | Symbolic"
 Shape: TypeAlias = "tuple[Dim, ...]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
+
+_SHORTEST_STRIDED = 8
 
 _remember = lru_cache(maxsize=1 << 15)
 
@@ -136,7 +138,7 @@ class FloorDiv(Binary):
     template = "({} // {})"
 
     def rebuild(self, children: list[Any]) -> Dim:
-        return floordiv(*children)
+        return floordiv(recombine(children[0]), children[1])
 
 
 class Mod(Binary):
@@ -147,7 +149,7 @@ class Mod(Binary):
         return 0, self.right - 1
 
     def rebuild(self, children: list[Any]) -> Dim:
-        return mod(*children)
+        return mod(recombine(children[0]), children[1])
 
 
 class Min(Binary):
@@ -527,8 +529,19 @@ def evaluate(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
 
 @_remember
 def estimate(dim: Dim, typical: int = 32) -> int:
-    """Return a plausible value of a size, for choices that affect only speed."""
+    """Return a plausible value of a size, for choices that affect only speed.
+
+    An axis that strides have shortened, as a sound's is 320 times, was long enough to bear that.
+    """
+
+    def guessed(term: Term, visit: Visit) -> Any:
+        if isinstance(term, FloorDiv) and isinstance(term.right, int):
+            offset = _constant_of(term.left)
+            if isinstance(term.left - offset, Symbol):
+                return max((typical + offset) // term.right, min(typical, _SHORTEST_STRIDED))
+        return typical if isinstance(term, Symbol | Index) else None
+
     if isinstance(dim, int):
         return dim
-    guess = substitute(dim, dict.fromkeys(dim.variables, typical))
+    guess = rewrite(dim, guessed)
     return guess if isinstance(guess, int) else typical

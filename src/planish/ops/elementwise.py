@@ -14,6 +14,7 @@ from planish.ir.scalar import COMPARISONS, TRANSCENDENTALS, Op
 from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import as_shape, common_dtype, float_dtype, only_element, simpler
 
+_DEEPEST_FORMULA = 4
 _CANNOT_BROADCAST = "shapes {} and {} do not broadcast"
 
 _KINDS: dict[Op, tuple[str, ...]] = {
@@ -60,7 +61,7 @@ def _broadcast_at_run_time(graph: Builder, a: Dim, b: Dim) -> Dim:
     of_a, of_b = (graph.broadcasts.get(size, frozenset([size])) for size in (a, b))
     if of_a >= of_b or of_b >= of_a:
         return a if of_a >= of_b else b
-    if len(of_a) == len(of_b) == 1:
+    if len(of_a) == len(of_b) == 1 and max(map(dims.depth_of, (a, b))) <= _DEEPEST_FORMULA:
         size = dims.maximum(a, b) * dims.minimum(dims.minimum(a, b), 1)
     else:  # A formula of formulas would double in length with every layer.
         either = graph.map((), DType.int64, lambda: expr.select(expr.equal(a, 1), b, a))

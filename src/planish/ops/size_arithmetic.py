@@ -99,14 +99,22 @@ def _truncated(x: Expr, presume: Presume) -> Dim | None:
     rounding, top, bottom = Op.trunc, x, expr.as_expr(1, x.dtype)
     if isinstance(top, Apply) and top.op in (Op.floor, Op.ceil, Op.trunc):
         rounding, top = top.op, top.operands[0]
+    shift = 0
+    match top:
+        case Apply(op=Op.add | Op.sub as op, operands=(Apply(op=Op.div) as ratio, Const(value=n))):
+            if float(n).is_integer():
+                top, shift = ratio, int(n if op is Op.add else -n)
     if isinstance(top, Apply) and top.op is Op.div:
         top, bottom = top.operands
     dividend, divisor = _fraction(top, presume), _fraction(bottom, presume)
     if dividend is None or divisor is None:
         return None
     a, b = dividend[0] * divisor[1], divisor[0] * dividend[1]
-    if not (_is_exact(a, presume) and presume(b - 1)):
+    # A shifted quotient is rounded twice, so it needs two bits to spare.
+    exact = (4 * a, 4 * (a + shift * b)) if shift else (a,)
+    if not (all(_is_exact(whole, presume) for whole in exact) and presume(b - 1)):
         return None
+    a += shift * b
     if rounding is Op.trunc:
         return _quotient(a, b, presume)
     return dims.floordiv(a, b) if rounding is Op.floor else dims.ceildiv(a, b)

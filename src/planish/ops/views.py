@@ -198,10 +198,15 @@ def sliced(x: Tensor, ranges: Mapping[int, tuple[Dim, Dim, int]]) -> Tensor:
 def _slice_window(
     graph: Builder, size: Dim, start: Dim, end: Dim, step: int
 ) -> tuple[Dim, Dim, Dim]:
+    # A start such as `centre - length`, in a table of positions, is not meant to wrap round.
+    falls = dims.estimate(start, 1) > max(dims.estimate(start, _BEYOND_ANY_SIZE), 0)
+    is_centred = falls and not dims.is_nonnegative(start) and graph.presume_nonnegative(start)
+    slack = start if is_centred else 0
+
     def at_most(a: Dim, b: Dim) -> bool:
         if isinstance(b, int) and b >= _MEANT_AS_INFINITE:
             return b >= _BEYOND_ANY_SIZE or bool(graph.decide(expr.at_most(a, b), likely=True))
-        return graph.presume_at_most(a, b)
+        return graph.presume_at_most(a, b) or dims.at_most(a + slack, b)
 
     def least(a: Dim, b: Dim) -> Dim:
         return b if at_most(b, a) else a if at_most(a, b) else dims.minimum(a, b)
@@ -222,6 +227,8 @@ def _slice_window(
     if step > 0:
         start = from_start(start, 0)
         length = least(from_start(end, 0), size) - start
+        if is_centred and graph.presume_nonnegative(length):
+            return start, dims.ceildiv(length, step), step
     else:
         start = least(from_start(start, 0), size - 1)
         length = start - least(from_start(end, -1), size - 1)
