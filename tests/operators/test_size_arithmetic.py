@@ -48,7 +48,7 @@ def test_a_slice_about_the_centre_of_a_table_has_a_plain_size():
 def test_fed_paddings_in_residual_layers_leave_short_formulas():
     layer = "a{0} = Pad(x{0}, p) b{0} = Pad(x{0}, q) x{1} = Add(a{0}, b{0}) "
     feeds = {"x0": noise(5), "p": np.array([2, 1]), "q": np.array([0, 3])}
-    model = make_model("".join(layer.format(n, n + 1) for n in range(6)), feeds)
+    model = make_model("".join(layer.format(n, n + 1) for n in range(6)), feeds, fixed="pq")
     graph, _ = read(model).build(None)
     assert len(str(graph.outputs[0].size)) < 1000
     check_against_onnxruntime(model, feeds)

@@ -77,7 +77,22 @@ def test_casts(name):
         np.testing.assert_array_equal(got, want, err_msg=to, strict=True)
 
 
-@pytest.mark.parametrize("op", [Op.exp, Op.log, Op.log1p, Op.tanh, Op.erf, Op.sin, Op.cos])
+def test_powers_are_within_one_unit_in_the_last_place_and_whole_ones_exact():
+    rng = np.random.default_rng(0)
+    x = rng.integers(1, 0x7F800000, 100_000, np.uint32).view(np.float32)
+    x[::2] = rng.uniform(0.5, 2, 50_000)
+    y = (rng.uniform(-152, 127, x.size) / np.log2(x + (x == 1), dtype=float)).astype(np.float32)
+    program = Built(lambda x, y: elementwise.power(x, y), x=["n"], y=["n"]).program()
+    [got] = program.run({"x": x, "y": y}).values()
+    np.testing.assert_array_max_ulp(got, (x.astype(float) ** y).astype(np.float32), 1)
+    x, y = np.mgrid[1:11, 0:8].reshape(2, -1)
+    [got] = program.run({"x": x.astype(np.float32), "y": y.astype(np.float32)}).values()
+    np.testing.assert_array_equal(got, x**y)
+
+
+@pytest.mark.parametrize(
+    "op", [Op.exp, Op.expm1, Op.log, Op.log1p, Op.tanh, Op.erf, Op.sin, Op.cos]
+)
 def test_vector_functions_are_within_four_units_in_the_last_place(op):
     rng = np.random.default_rng(0)
     patterns = rng.integers(0, 1 << 32, 200_000, np.uint32).view(np.float32)

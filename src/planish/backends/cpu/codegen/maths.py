@@ -1,6 +1,6 @@
 """Vector float32 functions, each within 4 units in the last place. The rest go to libm by lane.
 
-The polynomials are minimax fits, lowest power first.
+The polynomials that are listed are minimax fits, lowest power first.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ _ROUNDER = 1.5 * 2**_FRACTION_BITS + _BIAS
 
 def transcendental(b: Block, op: Op, operands: Sequence[Reg]) -> Reg:
     if operands[0].type.element == "float" and op in _VECTOR_FORMS:
-        return _VECTOR_FORMS[op](b, operands[0])
+        return _VECTOR_FORMS[op](b, *b.alike(*operands))
     return by_lane(b, op.value, operands)
 
 
@@ -92,6 +92,41 @@ def _exp(b: Block, x: Reg) -> Reg:
     half = b.fma(n, 0.5, _ROUNDER)
     rest = b.sub(rounded, b.sub(half, _ROUNDER))
     return b.mul(b.mul(mantissa, _power_of_two(b, half)), _power_of_two(b, rest))
+
+
+def _expm1(b: Block, x: Reg) -> Reg:
+    inside = b.smaller(89.0, b.larger(-18.0, x))
+    rounded = b.fma(inside, _LOG2_E, _ROUNDER)
+    n = b.sub(rounded, _ROUNDER)
+    r = b.fma(n, -_LN2_LOW, b.fma(n, -_LN2_HIGH, inside))
+    near = b.fma(b.mul(r, r), _polynomial(b, r, [1 / math.factorial(k) for k in range(2, 8)]), r)
+    half = _power_of_two(b, b.sub(rounded, 1.0))  # 2^n itself may be out of range.
+    far = b.mul(b.fma(half, near, b.sub(half, 0.5)), 2.0)
+    return b.intrinsic("copysign", b.select(b.compare("oeq", n, 0.0), near, far), x)
+
+
+def _pow(b: Block, x: Reg, y: Reg) -> Reg:
+    """In float64, so that a power that a float32 can hold exactly comes out exactly."""
+    fraction_bits, bias, root_half = 52, 1023, 0x3FE6A09E667F3BCD
+    bits = b.convert("bitcast", b.convert("fpext", x, "double"), "i64")
+    exponent = b.binary("ashr", b.sub(bits, root_half), fraction_bits)
+    mantissa = b.convert("bitcast", b.sub(bits, b.binary("shl", exponent, fraction_bits)), "double")
+    s = b.binary("fdiv", b.sub(mantissa, 1.0), b.add(mantissa, 1.0))
+    series = _polynomial(b, b.mul(s, s), [2 * _LOG2_E / k for k in range(1, 14, 2)])
+    log2 = b.fma(s, series, b.convert("sitofp", b.convert("trunc", exponent, "i32"), "double"))
+    t = b.smaller(200.0, b.larger(-200.0, b.mul(log2, b.convert("fpext", y, "double"))))
+    rounder = 1.5 * 2**fraction_bits + bias
+    rounded = b.add(t, rounder)
+    terms = [math.log(2) ** k / math.factorial(k) for k in range(10)]
+    part = _polynomial(b, b.sub(t, b.sub(rounded, rounder)), terms)
+    scale = b.binary("shl", b.convert("bitcast", rounded, "i64"), fraction_bits)
+    power = b.mul(part, b.convert("bitcast", scale, "double"))
+    result = b.variable(b.convert("fptrunc", power, "float"))
+    is_finite = b.compare("olt", b.add(x, b.intrinsic("fabs", y)), math.inf)
+    is_rare = b.binary("xor", b.binary("and", b.compare("ogt", x, 0.0), is_finite), -1)
+    with b.when(b.any(is_rare)) as rare:
+        result.set(rare, rare.select(is_rare, by_lane(rare, "pow", [x, y]), result.get(rare)))
+    return result.get(b)
 
 
 def softmax_weight(b: Block, x: Reg) -> Reg:
@@ -165,7 +200,9 @@ def _sinusoid(b: Block, x: Reg, op: Op) -> Reg:
     return result.get(b)
 
 
-_VECTOR_FORMS: dict[Op, Callable[[Block, Reg], Reg]] = {
+_VECTOR_FORMS: dict[Op, Callable[..., Reg]] = {
+    Op.expm1: _expm1,
+    Op.pow: _pow,
     Op.exp: _exp,
     Op.erf: _erf,
     Op.tanh: _tanh,
