@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from planish.backends.cpu.passes import sliding
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.tile import Tile
 from planish.backends.kernel import by_falling_stride
@@ -19,6 +20,7 @@ from planish.ir.staging import Stager
 from planish.ir.terms import substitute, variables_of
 
 _SHORTEST_RUN = 8
+_STRIDES = (1, 2, 3, 4)
 
 
 class Operands:
@@ -55,6 +57,10 @@ class Operands:
         if load is not None and _suits(load, order) and dims.mod(order[-1].extent, group) == 0:
             return load, order
         copy = None if load is None else self._padded_copy(load, over, fill)
+        if load is not None and copy is None:
+            image = self._resampled_copy(load, over, outer, fill)
+            if image is not None:
+                return self.readable(image, over, outer, fill, group)
         *order, last = by_falling_stride(over, left if copy is None else copy)
         whole = Index(last.number, dims.ceildiv(last.extent, group) * group)
         order.append(whole)
@@ -67,6 +73,17 @@ class Operands:
         indices = [*(index for index in outer if index in left.variables), *order]
         element = expr.branch(expr.less(whole, last.extent), _filled(left, fill), 0)
         return Load(self.stager.store(indices, element, left.dtype), tuple(indices), TRUE), order
+
+    def _resampled_copy(
+        self, left: Expr, over: Sequence[Index], outer: Sequence[Index], fill: Expr | None
+    ) -> Expr | None:
+        """Store an image that is mirrored or shuffled as it is read, but not each window of it."""
+        found = [*sliding.slides_of(left, outer, over, _STRIDES)]
+        if not found:
+            return None
+        slides, image = [slide for slide, _ in found], found[-1][1]
+        indices = [i for i in sliding.with_pixels([*outer, *over], slides) if i in image.variables]
+        return sliding.at_places(self.stager.staged(indices, _filled(image, fill)), slides)
 
     def _padded_copy(self, load: Load, over: Sequence[Index], fill: Expr | None) -> Load | None:
         """Copy a window's source with its padding, channels last: a row of taps is then one run."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from planish.backends.cpu.dots import PanelDot
-from planish.backends.cpu.passes import integer_products, quantized_products, winograd
+from planish.backends.cpu.passes import integer_products, quantized_products, sliding, winograd
 from planish.backends.cpu.passes.operands import Operands, is_read_in_place
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.tile import Tile
@@ -16,12 +16,15 @@ from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load
 from planish.ir.graph import Graph, Map
-from planish.ir.reductions import Dot, anchor_of
+from planish.ir.reductions import Dot, Reduce, anchor_of
+from planish.ir.scalar import Op
 from planish.ir.staging import Stager
 from planish.ir.terms import rewrite
 
 _FEWEST_COLUMNS = 2
 _LEAST_SAVING = 2
+_COST_OF_GATHERING = 3
+"""One element of a partial sum, in multiply-adds of whole vectors."""
 
 
 def pack_operands(graph: Graph, target: Target) -> Graph:
@@ -59,6 +62,8 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
         swapped = Dot(dot.over, dot.right, dot.left, dot.precision)
         order = [*batch, *columns, *rows]
         return stager.staged(order, _packed(swapped, order, operands))
+    if is_weight and (shifted := _with_taps_as_columns(dot, axes, operands)) is not None:
+        return shifted
     left, over = operands.readable(dot.left, dot.over, [*batch, *rows])
     stored = dot.right.value.dtype if isinstance(dot.right, Load) else dot.dtype
     stays_half = stored is DType.bfloat16 or (stored is DType.float16 and target.converts_float16)
@@ -67,6 +72,33 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     right = operands.panels(dot.right, tile, [batch, columns, over, ()])
     packed = PanelDot(tuple(over), left, right, dot.precision, tile)
     return winograd.where_it_pays(packed, axes, stager) if is_weight else packed
+
+
+def _with_taps_as_columns(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr | None:
+    """Fill the lanes that a few filters leave empty, as those of an image's last layer do.
+
+    Each pixel is multiplied by several taps at once, and the neighbours' shares are then added up.
+    """
+    batch, rows, columns = dot.roles(axes)
+    filters, depth, lanes = dims.extent_of(columns), dot.extent, operands.target.lanes(dot.dtype)
+    if not (isinstance(filters, int) and isinstance(depth, int) and 2 * filters < lanes):
+        return None
+    found = [*sliding.slides_of(dot.left, rows, dot.over[::-1], [1])]
+
+    def cost(count: int) -> int:
+        taps = dims.estimate(dims.extent_of(slide.tap for slide, _ in found[:count]))
+        return depth // taps * -(-taps * filters // lanes) + _COST_OF_GATHERING * taps * filters
+
+    count = min(range(len(found) + 1), key=cost)
+    if _LEAST_SAVING * cost(count) > depth:
+        return None
+    slides = [slide for slide, _ in found[:count]]
+    taps = [slide.tap for slide in slides[::-1]]
+    over = tuple(index for index in dot.over if index not in taps)
+    order = [*batch, *sliding.with_pixels(rows, slides), *taps, *columns]
+    shares = _packed(Dot(over, found[count - 1][1], dot.right, dot.precision), order, operands)
+    stored = sliding.at_places(operands.stager.staged(order, shares), slides)
+    return Reduce(Op.add, tuple(taps), stored)
 
 
 def _is_cheaper_transposed(dot: Dot, rows: Sequence[Index], columns: Sequence[Index]) -> bool:

@@ -100,8 +100,28 @@ def _with_bias_along_queries(node: Map, attend: Attend, stager: Stager) -> Map:
     def transposed(load: Load) -> Expr | None:
         if key not in load.variables or load.variables.isdisjoint(rows):
             return None
-        order = [index for index in (*batch, key, *rows) if index in load.variables]
-        is_plain = load.mask is TRUE and not loads_in(*load.children)
-        return stager.staged(order, load) if is_plain else None
+        if load.mask is not TRUE or loads_in(*load.children):
+            return None
+        along, place, load = _without_repeats(load, key)
+        order = [index for index in (*batch, along, *rows) if index in load.variables]
+        return substitute(stager.staged(order, load), {along: place})
 
     return replace_loads(node, transposed)
+
+
+def _without_repeats(load: Load, key: Index) -> tuple[Index, Dim, Load]:
+    """Keys may share a bias, as those of an image's row do. Return an index for the distinct ones,
+    what it stands for, and the load in terms of it."""
+    axis, *others = (axis for axis, i in enumerate(load.index) if key in variables_of(i))
+    place, size = load.index[axis], load.value.shape[axis]
+    [distinct] = dims.fresh_indices([size])
+    is_shared = dims.indices_in(variables_of(place)) == (key,) and dims.at_most(
+        size + 1, key.extent
+    )
+    if others or not is_shared or not isinstance(distinct, Index):
+        return key, key, load
+    return (
+        distinct,
+        place,
+        Load(load.value, (*load.index[:axis], distinct, *load.index[axis + 1 :]), TRUE),
+    )

@@ -1,0 +1,67 @@
+"""Convolutions and attention whose operands repeat elements store each of them about once."""
+
+import numpy as np
+import pytest
+from support.built import Built
+from support.kernels import HALVING, SAME, conv
+
+from planish.ir import dims
+from planish.ir.reductions import Dot, anchor_of
+from planish.ops import linear, padding, reduction, views
+
+SIZES = [{"h": 9, "w": 21}, {"h": 4, "w": 4}]
+
+
+def kernels(program):
+    [segment] = program._variants[0].graph.nodes
+    return segment.nodes
+
+
+def largest_stored(program):
+    return max(dims.estimate(node.output.size) for node in kernels(program))
+
+
+def mirrored(x):
+    return padding.pad(x, {2: (3, 3), 3: (3, 3)}, padding.Border.reflect)
+
+
+def shuffled(x):
+    return views.depth_to_space(x, 2, depth_first=False)
+
+
+@pytest.mark.parametrize(
+    ("view", "windows"),
+    [(mirrored, [linear.Window(7)] * 2), (shuffled, SAME), (shuffled, HALVING)],
+    ids=["mirrored", "shuffled", "shuffled and strided"],
+)
+def test_windows_of_a_resampled_image_are_not_copied(view, windows):
+    source = Built(lambda x: conv(view(x), 10, windows), x=[2, 40, "h", "w"])
+    assert largest_stored(source.check(*SIZES)) < 2 * (2 * 40 * 32 * 32)
+
+
+@pytest.mark.parametrize(
+    ("filters", "windows"),
+    [(3, SAME), (2, [linear.Window(9, 1, 1, 4, 2)] * 2), (3, [SAME[0], HALVING[0]])],
+)
+def test_few_filters_share_their_vectors_with_taps(filters, windows):
+    source = Built(lambda x: conv(x, filters, windows), x=[2, 96, "h", "w"])
+    spoilt = source.feeds(h=6, w=7)
+    spoilt["x"][1, 5, 0, 6] = np.nan
+    program = source.check(*SIZES, spoilt)
+    [product] = (node for node in kernels(program) if isinstance(anchor_of(node.body), Dot))
+    taps = windows[0].size * windows[1].size
+    assert anchor_of(product.body).extent < 96 * taps or program._device.target.lanes() < 8
+
+
+def test_a_bias_for_rows_and_columns_of_keys_is_not_expanded():
+    def attention(q, down, across):
+        scores = linear.matmul(q, views.transpose(q, [0, 2, 1]))
+        biased = q.graph.map(
+            scores.shape,
+            q.dtype,
+            lambda h, i, k: scores[h, i, k] + down[h, i, k // 9] + across[h, i, k % 9],
+        )
+        return linear.matmul(reduction.softmax(biased, [-1]), q)
+
+    source = Built(attention, q=[2, 72, 8], down=[2, 72, 8], across=[2, 72, 9])
+    assert largest_stored(source.check()) == 2 * 72 * 9
