@@ -45,7 +45,7 @@ def race(programs, feeds, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL")
-    parser.add_argument("--shape", type=options.shape, action="append", default=[])
+    options.add_shape(parser, "make up inputs, with this shape")
     parser.add_argument("--seconds", type=float, default=5)
     options.add_device(parser)
     arguments = parser.parse_args()

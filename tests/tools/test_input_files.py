@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -44,6 +45,26 @@ def test_npy_by_name_by_file_name_and_by_folder(tmp_path):
     check("x:0.npy", "ids=a=b.npy")
     (tmp_path / "a=b.npy").unlink()
     check(".")
+
+
+@pytest.mark.parametrize(
+    "specs",
+    [["in.npz"], ["in.json"], ["a:0.npy", "b:0=b.npy"], ["a=in.npz", "b:0=plain.npz"]],
+    ids=str,
+)
+def test_an_input_may_be_given_by_its_alias(specs):
+    ports = [Port(name, np.dtype(np.int32), (1,), _alias=f"{name}:0") for name in "ab"]
+    np.savez("in.npz", **{"a:0": [1], "b:0": [2]})
+    np.savez("plain.npz", a=[3], b=[2])
+    Path("in.json").write_text('{"a:0": [1], "b": [2]}')
+    np.save("a:0", [1])
+    np.save("b", [2])
+    assert {name: x.tolist() for name, x in read_inputs(specs, ports).items()} == {
+        "a": [1],
+        "b": [2],
+    }
+    with pytest.raises(InputError, match="'b' is given twice"):
+        read_inputs([*specs, "b.npy"], ports)
 
 
 def test_the_only_input_needs_no_name():

@@ -1,13 +1,19 @@
+import errno
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+from support.onnx_text import parse
 
+from planish.frontends import read
 from planish.tools.cli import COMMANDS
 
+FRONT_ENDS = Path(__file__).parents[1] / "frontends"
 ADD = "g (float[n, 2] a, float[2] b) => (float[n, 2] file) { file = Add(a, b) }"
 A, B = np.float32([[1, 2], [3, 4]]), np.float32([10, 20])
 
@@ -99,3 +105,56 @@ def test_no_command_writes_over_what_it_reads(cli, save, command, flag, victim):
     outcome = cli(command, model, "--inputs", "in.npz", flag, victim)
     assert outcome.status == 2 and "would overwrite the input" in outcome.err
     assert Path(victim).read_bytes() == before
+
+
+@pytest.mark.parametrize("spec", ["a=day=1/a.npy", "a=~/day=1/a.npy", "day=1"])
+def test_an_input_is_spared_however_it_is_named(cli, save, spec, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    os.mkdir("day=1")
+    np.save("day=1/a.npy", A)
+    np.save("b.npy", B)
+    outcome = cli("run", save(ADD), "--inputs", spec, "b.npy", "-o", "day=1/a.npy")
+    assert outcome.status == 2 and "would overwrite the input" in outcome.err
+    np.testing.assert_array_equal(np.load("day=1/a.npy"), A)
+
+
+@pytest.mark.parametrize(
+    ("model", "weights"),
+    [
+        ("model.onnx", "weights.bin"),
+        ("keras_3_image", "keras_3_image/saved_model.pb"),
+        ("keras_3_image", "keras_3_image/variables/variables.data-00000-of-00001"),
+        ("lstm-symbol.json", "lstm-0000.params"),
+    ],
+)
+def test_weights_in_a_file_of_their_own_are_spared(cli, model, weights):
+    made = parse("g (float[3] x) => (y) { y = Add(x, w) }", w=[1.0, 2.0, 3.0])
+    onnx.save(
+        made, "model.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0
+    )
+    shutil.copytree(FRONT_ENDS / "tensorflow/data/keras_3_image", "keras_3_image")
+    for file in FRONT_ENDS.glob("mxnet/data/lstm-*"):
+        shutil.copy(file, ".")
+    before = Path(weights).read_bytes()
+    outcome = cli("compile", model, "-o", weights)
+    assert outcome.status == 2 and "would overwrite the input" in outcome.err
+    assert Path(weights).read_bytes() == before
+
+
+def test_results_that_cannot_be_written_leave_the_old_ones(cli, save, monkeypatch):
+    def fill_the_disk(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    Path("out.npz").write_text("old")
+    monkeypatch.setattr(np.lib.format, "write_array", fill_the_disk)
+    assert cli("run", save(ADD), "-o", "out.npz").status == 2
+    assert sorted(os.listdir()) == ["model.onnx", "out.npz"]
+    assert Path("out.npz").read_text() == "old"
+
+
+def test_a_shape_may_name_a_tensorflow_input_by_its_tensor(cli):
+    model = FRONT_ENDS / "tensorflow/data/keras_3_image"
+    [port] = read(model, None, None).inputs
+    sizes = [3, *(size or 16 for size in port.shape[1:])]
+    outcome = cli("run", model, "--shape", f"{port.name}:0={sizes}")
+    assert outcome.status == 0 and f"{port.name} float32{sizes}" in outcome.out

@@ -24,6 +24,11 @@ class Files:
         self._contents: dict[Path, memoryview] = {}
         self._mapped: dict[Path, os.stat_result] = {}
 
+    @property
+    def paths(self) -> list[Path]:
+        """Those that have been read."""
+        return list(self._contents)
+
     def read(self, path: Path, what: str) -> memoryview:
         if path not in self._contents:
             try:

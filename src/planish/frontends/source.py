@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from planish.errors import ModelError
@@ -22,6 +23,11 @@ class FileSource(ABC):
     overridable: tuple[Port, ...]
     outputs: tuple[Port, ...]
     _files: Files
+
+    @property
+    def paths(self) -> list[Path]:
+        """The model's own file, and those of its weights."""
+        return self._files.paths
 
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Assumptions]:
         self._files.check_unchanged()

@@ -7,6 +7,7 @@ import contextlib
 import math
 import re
 from collections.abc import Callable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ from planish.errors import InputError
 from planish.ir.precision import PRECISIONS
 from planish.ir.signature import Source
 from planish.saved.archive import is_archive
-from planish.tools.feeds.files import read_inputs
+from planish.tools.feeds.files import files_meant_by, read_inputs
 from planish.tools.feeds.generation import make_inputs
-from planish.tools.overwriting import refuse_overwriting
+from planish.tools.overwriting import files_of_model, refuse_overwriting
 from planish.tools.values import describe_all
 from planish.tools.versions import version_of
 
@@ -75,39 +76,45 @@ def spare_inputs(arguments: argparse.Namespace) -> None:
     """Refuse to write over a file that the command reads. A saved program may replace itself."""
     given = vars(arguments)
     models = [x for x in given.get("models") or [given["model"]] if not _is_saved_again(x, given)]
-    read = [*models, *(spec.rpartition("=")[2] for spec in given.get("inputs") or ())]
+    read = chain(*map(files_of_model, models), *map(files_meant_by, given.get("inputs", ())))
     written = filter(None, map(given.get, ("output", "json", "trace", "html")))
-    refuse_overwriting(map(Path, written), map(Path, read))
+    refuse_overwriting(map(Path, written), read)
 
 
 def _is_saved_again(model: str, given: Mapping[str, Any]) -> bool:
     return given["command"] == "compile" and is_archive(model)
 
 
-def add_inputs(parser: argparse.ArgumentParser) -> None:
+def add_output(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("-o", "--output", type=writable, required=True, metavar="FILE", help=help)
+
+
+def add_paths(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
+    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="PATH", help=help)
+
+
+def add_shape(parser: argparse.ArgumentParser, help: str) -> None:
     parser.add_argument(
+        "--shape", type=_shape, action="append", default=[], metavar="NAME=SIZES", help=help
+    )
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    add_paths(
+        parser,
         "--inputs",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="PATH",
-        help=".npz, .json, a test_data_set folder, or [NAME=]FILE.npy for each input "
+        ".npz, .json, a test_data_set folder, or [NAME=]FILE.npy for each input "
         "(default: inputs are made up)",
     )
-    parser.add_argument(
-        "--shape",
-        type=shape,
-        action="append",
-        default=[],
-        metavar="NAME=SIZES",
-        help="for made-up inputs: an input's shape (ids=1,128) or a dimension's size (batch=8)",
+    add_shape(
+        parser, "for made-up inputs: an input's shape (ids=1,128) or a dimension's size (batch=8)"
     )
     parser.add_argument(
         "--seed", type=at_least(0), default=0, metavar="N", help="for made-up inputs (default: 0)"
     )
 
 
-def shape(text: str) -> tuple[str, tuple[int, ...]]:
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     match = re.fullmatch(r"(.+)=[\[(]?((?:\d+ *[,x]? *)*+)[\])]?", text)
     if match is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not like ids=1,128 or batch=8")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
+from planish.disk import replacing
 from planish.ir.dtypes import Array, DType
 from planish.ir.signature import Port
 from planish.tools.text import printable
@@ -46,9 +48,16 @@ def describe_port(port: Port) -> str:
     return " of ".join([*port.containers, describe(port.dtype, port.shape)])
 
 
-def save_npz(file: Path | BinaryIO, values: Mapping[str, Any]) -> None:
-    """`np.savez` would add a suffix to the path, and cannot store a tensor named "file"."""
-    with zipfile.ZipFile(file, "w") as archive:
+def save_npz(path: str | Path, values: Mapping[str, Any]) -> None:
+    """`np.savez` would add a suffix to the path, and cannot store a tensor named "file".
+
+    A file appears whole or not at all; a pipe or a device is simply written to.
+    """
+    is_stream = os.path.exists(path) and not os.path.isfile(path)
+    with (
+        open(path, "wb") if is_stream else replacing(os.path.realpath(path)) as file,
+        zipfile.ZipFile(file, "w") as archive,
+    ):
         for name, array in tensors_in(values):
             plain = array.astype(str) if array.dtype == object else widened(array)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -8,6 +8,7 @@ ever more of the nodes before it are run alone, on the reference's values, to fi
 
 from __future__ import annotations
 
+import bisect
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -142,10 +143,7 @@ class Search:
 
 
 def _least(is_wrong: Callable[[int], bool], right: int, wrong: int) -> int:
-    while wrong - right > 1:
-        middle = (right + wrong) // 2
-        right, wrong = (right, middle) if is_wrong(middle) else (middle, wrong)
-    return wrong
+    return bisect.bisect_left(range(wrong), True, lo=right + 1, key=is_wrong)
 
 
 def _port(name: str, value: Value) -> Port:

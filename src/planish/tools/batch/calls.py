@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from planish.disk import replacing
 from planish.errors import InputError, PlanishError
 from planish.runtime.program import Program
 from planish.tools.feeds.files import read_inputs
@@ -43,5 +42,4 @@ class CallFile:
 
     def write(self, results: Iterable[dict[str, Any]], path: Path) -> None:
         [outputs] = results
-        with replacing(path) as file:
-            save_npz(file, outputs)
+        save_npz(path, outputs)

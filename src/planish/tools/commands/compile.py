@@ -28,34 +28,15 @@ planish compile model.onnx -o model.planish --target aarch64-linux-gnu"""
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=options.writable,
-        required=True,
-        metavar="FILE",
-        help="the file to write, best named *.planish",
-    )
+    options.add_output(parser, "the file to write, best named *.planish")
     parser.add_argument(
         "--target",
         metavar="TRIPLE_OR_CPU",
         help="such as x86-64-v3, znver4 or aarch64-linux-gnu (default: this machine)",
     )
-    parser.add_argument(
-        "--shape",
-        type=options.shape,
-        action="append",
-        default=[],
-        metavar="NAME=SIZES",
-        help="fix an input's shape, as in ids=1,128",
-    )
-    parser.add_argument(
-        "--inputs",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="PATH",
-        help="an example call, for a model whose structure depends on its inputs",
+    options.add_shape(parser, "fix an input's shape, as in ids=1,128")
+    options.add_paths(
+        parser, "--inputs", "an example call, for a model whose structure depends on its inputs"
     )
     options.add_precision(parser)
     options.add_device(parser)

@@ -28,20 +28,11 @@ _DEFAULTS = quantize.__kwdefaults__ or {}
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     parser.add_argument("--to", choices=SCHEMES, required=True, help="the scheme")
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=options.writable,
-        required=True,
-        metavar="FILE",
-        help="the file to write",
-    )
-    parser.add_argument(
+    options.add_output(parser, "the file to write")
+    options.add_paths(
+        parser,
         "--calibration",
-        action="extend",
-        nargs="+",
-        metavar="FILE",
-        help="typical inputs; each file, such as an .npz, has a batch of all the model's inputs",
+        "typical inputs; each file, such as an .npz, has a batch of all the model's inputs",
     )
     parser.add_argument(
         "--method",
@@ -62,13 +53,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="E",
         help="leave the most sensitive layers alone, until the relative error is at most this",
     )
-    parser.add_argument(
+    options.add_paths(
+        parser,
         "--inputs",
-        action="extend",
-        nargs="+",
-        default=[],
-        metavar="FILE",
-        help="like --calibration, but only to measure on (default: those, or made-up inputs)",
+        "like --calibration, but only to measure on (default: those, or made-up inputs)",
     )
     options.add_device(parser)
 
@@ -80,7 +68,7 @@ def main(arguments: argparse.Namespace) -> Status:
                 arguments.model,
                 arguments.output,
                 to=arguments.to,
-                calibration=arguments.calibration,
+                calibration=arguments.calibration or None,
                 method=arguments.method,
                 block_size=arguments.block_size,
                 max_error=arguments.max_error,
@@ -91,27 +79,23 @@ def main(arguments: argparse.Namespace) -> Status:
     except BudgetError as error:
         print(f"planish: {error}", file=sys.stderr)
         return Status.check_failed
-    print(
-        printable(
-            f"{arguments.output}: {counted(len(report.quantized), 'layer')} in {arguments.to}"
-        )
-    )
+    layers = counted(len(report.quantized), "layer")
+    print(printable(f"{arguments.output}: {layers} in {arguments.to}"))
     print(_comparison(report))
-    made_up = "made-up inputs; give --inputs for a real error"
-    data = (
-        "--inputs"
-        if arguments.inputs
-        else "the calibration data"
-        if arguments.calibration
-        else made_up
-    )
-    print(f"measured on {data}")
+    print(f"measured on {_measured_on(arguments)}")
     if report.kept:
-        print(
-            f"\n{counted(len(report.kept), 'layer')} kept, with the error that each causes alone:"
-        )
+        kept = counted(len(report.kept), "layer")
+        print(f"\n{kept} kept, with the error that each causes alone:")
         print(table(((f"  {name}", f"{error:.3g}") for name, error in report.kept.items()), "<<"))
     return Status.success
+
+
+def _measured_on(arguments: argparse.Namespace) -> str:
+    if arguments.inputs:
+        return "--inputs"
+    if arguments.calibration:
+        return "the calibration data"
+    return "made-up inputs; give --inputs for a real error"
 
 
 def _comparison(report: Report) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import re
@@ -17,7 +18,7 @@ import numpy as np
 from planish.errors import InputError
 from planish.frontends.files import refuse_lfs_pointer
 from planish.ir.dtypes import Container
-from planish.ir.signature import Port
+from planish.ir.signature import Port, own_name
 from planish.tools.feeds import json_file
 from planish.tools.feeds.conversion import converted
 from planish.tools.values import describe_port
@@ -41,12 +42,13 @@ def read_inputs(
 def read_unconverted(
     specs: Sequence[str], ports: Sequence[Port], optional: Sequence[Port] = ()
 ) -> dict[str, Any]:
-    known = {port.name: port for port in (*ports, *optional)}
+    known = _by_any_name((*ports, *optional))
     given: dict[str, Any] = {}
     for spec in specs:
-        name, path = _split(spec, list(known))
+        readings = _readings(spec)
+        name, path = next((x for x in reversed(readings) if x[0] in known), readings[0])
         for key, value in _Reader(ports, known).read(path, name):
-            if key in given:
+            if (key := own_name(key, ports)) in given:
                 raise InputError(f"input {key!r} is given twice, the second time in {str(path)!r}")
             given[key] = value
     return with_right_names(given, ports, optional)
@@ -68,13 +70,23 @@ def with_right_names(
     return given
 
 
-def _split(spec: str, names: Sequence[str]) -> tuple[str | None, Path]:
-    """Both a name and a path may have a "=" in them."""
+def files_meant_by(spec: str) -> Iterator[Path]:
+    """Yield the files that `read_inputs` may open, whatever the model's inputs are called."""
+    for _, path in _readings(spec):
+        with contextlib.suppress(InputError):
+            yield from _files_in(path) if os.path.isdir(path) else [path]
+
+
+def _readings(spec: str) -> list[tuple[str | None, Path]]:
+    """Return each way to take it as [NAME=]PATH: both a name and a path may have a "=" in them."""
     if "=" not in spec or os.path.exists(spec):
-        return None, Path(spec)
-    named = [name for name in names if spec.startswith(f"{name}=")]
-    name = max(named, key=len, default=spec.partition("=")[0])
-    return name, Path(os.path.expanduser(spec[len(name) + 1 :]))
+        return [(None, Path(spec))]
+    places = (place for place, character in enumerate(spec) if character == "=")
+    return [(spec[:at], Path(os.path.expanduser(spec[at + 1 :]))) for at in places]
+
+
+def _by_any_name(ports: Sequence[Port]) -> dict[str, Port]:
+    return {name: port for port in ports for name in (port._alias or port.name, port.name)}
 
 
 def _with_sequences(given: dict[str, Any], known: dict[str, Port]) -> dict[str, Any]:
@@ -131,9 +143,11 @@ class _Reader:
 
     def _named(self, arrays: dict[str, Any], name: str | None) -> Iterator[tuple[str, Any]]:
         if name is not None:
-            if len(arrays) > 1 and name not in arrays:
+            port = self._known.get(name)
+            own = [x for key, x in arrays.items() if port and self._known.get(key) is port]
+            if len(arrays) > 1 and not own:
                 raise ValueError(f"it holds {list(arrays)}, but no {name!r}")
-            yield from ((name, x) for key, x in arrays.items() if key == name or len(arrays) == 1)
+            yield from ((name, x) for x in own or arrays.values())
         elif list(arrays) == ["arr_0"] and len(self._ports) == 1:
             yield self._ports[0].name, arrays["arr_0"]
         else:

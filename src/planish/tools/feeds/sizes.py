@@ -13,7 +13,7 @@ from planish.ir.assumptions import NeedsExampleError
 from planish.ir.dims import Symbol
 from planish.ir.graph import Requirement
 from planish.ir.requirements import holds
-from planish.ir.signature import Port, Source, is_named
+from planish.ir.signature import Port, Source, is_named, own_name
 from planish.ops.inputs import pin_shapes
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
@@ -38,6 +38,7 @@ def candidate_shapes(
 ) -> Iterator[Shapes]:
     """Yield shapes for all inputs, the likeliest first. `asked` is by input or by dimension."""
     ports = source.inputs
+    asked = {own_name(name, ports): sizes for name, sizes in asked.items()}
     pinned = _pinned(ports, asked)
     places = {
         key: (port, axis) for port in ports[::-1] for axis, key in enumerate(_keys(port, asked))

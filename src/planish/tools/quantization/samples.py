@@ -15,7 +15,7 @@ from planish.ir.dtypes import Array
 from planish.ir.signature import Port
 from planish.tools.engines.job import Feeds
 from planish.tools.feeds.conversion import converted
-from planish.tools.feeds.files import read_unconverted, with_right_names
+from planish.tools.feeds.files import files_meant_by, read_unconverted, with_right_names
 from planish.tools.values import tensors_in, widened
 
 Sample: TypeAlias = str | os.PathLike[str] | Feeds
@@ -42,7 +42,8 @@ def listed(data: Data | None, what: str) -> list[Sample]:
 
 
 def paths_in(samples: Iterable[Sample]) -> list[Path]:
-    return [Path(sample) for sample in samples if not isinstance(sample, Mapping)]
+    specs = (os.fspath(sample) for sample in samples if not isinstance(sample, Mapping))
+    return [path for spec in specs for path in files_meant_by(spec)]
 
 
 def read_samples(samples: Sequence[Sample], ports: Sequence[Port], what: str) -> list[Feeds]:
