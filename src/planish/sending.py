@@ -73,7 +73,10 @@ def _locked(folder: Path) -> Iterator[None]:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+        try:
+            yield
+        finally:  # Closing is not enough, for a child that was forked meanwhile has the file too.
+            fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 def _make_room(folder: Path) -> None:

@@ -86,7 +86,7 @@ def test_a_gpus_settings_are_strings_with_its_number(model, monkeypatch):
     assert session.get_provider_options() == settings | {"CPUExecutionProvider": {}}
 
 
-@pytest.mark.parametrize("providers", ["CPUExecutionProvider", [3], [("a",)], [("a", "b")]])
+@pytest.mark.parametrize("providers", ["CPUExecutionProvider", 5, [3], [("a",)], [("a", "b")]])
 def test_bad_providers(model, providers):
     with pytest.raises(InputError, match="provider"):
         planish.InferenceSession(model, providers=providers)
@@ -153,6 +153,8 @@ def test_what_is_missing_is_named(sessions):
 
 
 def test_unknown_names(sessions):
+    with pytest.raises(InputError, match=r"such as \['shape'\]"):
+        sessions[0].run("shape", {"x": X})
     with pytest.raises(InputError, match="unknown output 'z'"):
         sessions[0].run(["z"], {"x": X})
     with pytest.raises(InputError, match="unknown input 'z'"):

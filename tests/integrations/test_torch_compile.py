@@ -304,7 +304,8 @@ def test_live_weights_much_larger_than_the_data():
     check(nn.Sequential(*layers), torch.randn(3, 24, 2, 3))
 
 
-def test_live_weight_that_decides_structure():
+@pytest.mark.parametrize("freeze", [False, True])
+def test_weight_that_decides_structure(freeze):
     class Stepping(nn.Module):
         def __init__(self):
             super().__init__()
@@ -318,16 +319,19 @@ def test_live_weight_that_decides_structure():
     model = Stepping()
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         for step in (2, 3, 2):
-            model.step.data.fill_(step)
-            check(model, torch.randn(7, 3))
+            (model.step if freeze else model.step.data).fill_(step)
+            check(model, torch.randn(7, 3), freeze=freeze)
 
 
 @pytest.mark.parametrize("freeze", [False, True])
-def test_modules_of_one_kind_keep_their_own_weights(freeze):
+def test_modules_of_one_kind_keep_their_own_weights(freeze, monkeypatch):
     models, x = [network(), network()], torch.randn(4, 6)
     for model in models * 2 + models[1:] * 2:
         check(model, x, freeze=freeze)
-    weight = weakref.ref(models.pop()[0].weight)
-    del model
+    memory = [weakref.ref(each[0].weight.untyped_storage()) for each in models]
+    del model, models
     gc.collect()
-    assert weight() is None
+    assert [each() for each in memory] == [None, None]
+    with counting_compiles(monkeypatch) as compiles:
+        check(network(), x, freeze=freeze)
+    assert not compiles

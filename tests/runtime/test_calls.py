@@ -50,20 +50,28 @@ def test_bad_calls_are_still_refused(warm):
     for bad in [*(feeds | {"a": x} for x in wrong), {"a": a}, feeds | {"c": a}, [a], None]:
         with pytest.raises(InputError):
             program.run(bad)
-    with pytest.raises(InputError, match="donate"):
-        program.run(feeds, donate=["c"])
+    for bad in (["c"], "a", True, a, [a], feeds["unused"]):
+        with pytest.raises(InputError, match="donate"):
+            program.run(feeds, donate=bad)
 
 
 def test_tensors_of_pytorch_are_adopted_on_every_call(warm):
     torch = pytest.importorskip("torch")
     program, feeds = warm
     a = torch.from_numpy(feeds["a"])
-    for x in (a, a + 1, a.T, a[:1].expand(3, 3)):
-        assert_same(program.run(feeds | {"a": x})["z"], x.numpy() - feeds["b"])
+    for x in (a, a + 1, a.T, a[:1].expand(3, 3), torch.complex(a, a).conj().imag):
+        assert_same(program.run(feeds | {"a": x})["z"], x.numpy(force=True) - feeds["b"])
     assert len(program._shortcuts) == 2
     for bad in (a.double(), a.to("meta"), a.to_sparse()):
         with pytest.raises(InputError):
             program.run(feeds | {"a": bad})
+
+
+@pytest.mark.parametrize("bad", [5, "y", [], [["y"]], np.arange(2)])
+@pytest.mark.parametrize("option", ["outputs", "shapes"])
+def test_bad_options_are_named(option, bad):
+    with pytest.raises(InputError, match=option):
+        planish.compile(parse(TWO), **{option: bad})
 
 
 def test_results_are_new_each_time(warm):

@@ -9,7 +9,7 @@ from pathlib import Path
 from planish.errors import InputError
 from planish.frontends.formats import framework_of, reader_of
 from planish.frontends.saved import SavedSource
-from planish.ir.signature import Source
+from planish.ir.signature import Source, listed_names
 from planish.saved.archive import Archive, is_archive
 
 
@@ -17,9 +17,9 @@ def read(
     model: object, shapes: Mapping[str, Sequence[int]] | None, outputs: Sequence[str] | None
 ) -> Source:
     """Read a model with the front end for its format, which is imported only now."""
-    if isinstance(outputs, str) or (outputs is not None and not outputs):
-        raise InputError(f"outputs must be a list of names, not {outputs!r}")
-    if shapes and not isinstance(shapes, Mapping):
+    if outputs is not None and not (outputs := listed_names(outputs, "outputs")):
+        raise InputError("outputs must be a list of names, not an empty one")
+    if not isinstance(shapes, Mapping | None):
         raise InputError(f"shapes must be a dict of shapes by input, not {shapes!r}")
     if is_archive(model):
         if shapes or outputs is not None:

@@ -36,7 +36,7 @@ class _Prepared(BackendRep):
 
 
 def prepare(model: Any, device: str = "CPU", **unused: Any) -> BackendRep:
-    return _Prepared(compile(model, device.lower()))
+    return _Prepared(compile(model, str(device).lower()))
 
 
 def run_model(model: Any, inputs: Any, device: str = "CPU", **unused: Any) -> tuple[Any, ...]:
@@ -65,7 +65,7 @@ def run_node(
 
 def supports_device(device: str) -> bool:
     try:
-        open_device(device.lower())
+        open_device(str(device).lower())
     except DeviceError:
         return False
     return True

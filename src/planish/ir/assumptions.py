@@ -26,6 +26,8 @@ class Assumptions:
     """Conditions on the inputs' sizes, and which way each was taken."""
     fed: dict[str, Array] = field(default_factory=dict)
     """Inputs whose values decided structure."""
+    weights: frozenset[str] = frozenset()
+    """The names of the weights whose values did."""
 
     def assume_fed(self, name: str, tensor: Any) -> Array:
         return self.fed.setdefault(name, _on_host(tensor).copy())

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 
+from planish.errors import InputError
 from planish.ir.assumptions import Assumptions
 from planish.ir.dtypes import Container
 from planish.ir.graph import Graph
@@ -46,6 +48,16 @@ def is_named(size: int | str | None) -> TypeGuard[str]:
 def own_name(name: str, ports: Sequence[Port]) -> str:
     """Return the name of the port that has this alias; any other name stays as it is."""
     return next((port.name for port in ports if port._alias == name), name)
+
+
+def listed_names(given: object, what: str) -> list[str]:
+    """Return an argument that should name some ports as a list."""
+    if isinstance(given, str):
+        raise InputError(f"{what} must be a list of names, such as [{given!r}]")
+    names = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", 1) else [None]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"{what} must be a list of names, not {reprlib.repr(given)}")
+    return names
 
 
 class Source(Protocol):

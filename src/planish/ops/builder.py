@@ -334,6 +334,7 @@ class Builder:
         If it comes from inputs, a call that feeds other values gets another graph.
         """
         if tensor.value in self._constants:
+            self.assumptions.weights |= {tensor.value.name}
             return self._constants[tensor.value]
         elements = tensor.elements
         if elements is not None and all(isinstance(x, Const) for x in elements):
@@ -367,9 +368,9 @@ class Builder:
         for source in needed:
             if source in self._inputs:
                 evaluator.bind([source], [self._fed(source)])
-            elif not (
-                source in self._constants or isinstance(self._producers.get(source), Compute)
-            ):
+            elif source in self._constants:
+                self.assumptions.weights |= {source.name}
+            elif not isinstance(self._producers.get(source), Compute):
                 raise ModelError("a value that decides the graph's structure depends on data")
         nodes = (node for value, node in self._producers.items() if value in needed)
         return [node for node in nodes if isinstance(node, Compute)]

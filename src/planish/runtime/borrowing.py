@@ -37,7 +37,7 @@ class BorrowingProgram(Program):
         held = {value: borrowed[value.name] for value in graph.inputs if value.name in borrowed}
         return Variant(
             replace(graph, inputs=tuple(value for value in graph.inputs if value not in held)),
-            _Assumptions(made.conditions, made.fed, borrowed),
+            _Assumptions(made.conditions, made.fed, borrowed=borrowed),
             variant.device,
             variant.code,
             variant.weights | held,

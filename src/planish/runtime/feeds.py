@@ -12,7 +12,7 @@ import numpy as np
 from planish.backends.device import Device
 from planish.errors import InputError
 from planish.ir.dtypes import Array, Container
-from planish.ir.signature import Port, Source, fits, own_name
+from planish.ir.signature import Port, Source, fits, listed_names, own_name
 
 _ARRAYS = (np.ndarray, np.generic)
 
@@ -41,11 +41,12 @@ def accept(
     }
 
 
-def donated_names(donate: Collection[str], source: Source) -> set[str]:
-    if isinstance(donate, str):
-        raise InputError(f"donate takes a list of names, such as [{donate!r}]")
+def donated_names(donate: Collection[str] | None, source: Source) -> set[str]:
     ports = source.inputs + source.overridable
-    names, donated = {port.name for port in ports}, set(donate)
+    names, donated = (
+        {port.name for port in ports},
+        set(() if donate is None else listed_names(donate, "donate")),
+    )
     if not donated <= names:
         donated = {own_name(name, ports) for name in donated}
         for name in donated - names:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 MOST_VARIANTS = 8
 _MOST_REMEMBERED_SHAPES = 256
+_NONE: Collection[str] = ()
 
 
 class Passes(Protocol):
@@ -50,7 +51,10 @@ class _Match:
 
 
 class Program:
-    """A compiled model. Get one from `planish.compile` or `planish.load`. It is thread-safe."""
+    """A compiled model. Get one from `planish.compile` or `planish.load`. It is thread-safe.
+
+    The constructor and the members that start with an underscore are for planish's other modules.
+    """
 
     def __init__(
         self,
@@ -91,18 +95,19 @@ class Program:
         """The `name`, `dtype` and `shape` of each output."""
         return self._source.outputs
 
-    def run(self, feeds: Mapping[str, Any], donate: Collection[str] = ()) -> dict[str, Any]:
+    def run(self, feeds: Mapping[str, Any], donate: Collection[str] = _NONE) -> dict[str, Any]:
         """Return the outputs by name, in the model's order.
 
         They are NumPy arrays, unless an input was a tensor on the program's GPU. An input named
         in `donate` may be overwritten or grown in place; no other is changed.
         """
-        key = None if donate else likeness(feeds)
+        donated = _NONE if donate is _NONE else donated_names(donate, self._source)
+        key = None if donated else likeness(feeds)
         try:
             while True:
                 known = self._shortcuts.get(key)
                 try:
-                    return known(feeds) if known else self._run_checked(feeds, donate, key)
+                    return known(feeds) if known else self._run_checked(feeds, set(donated), key)
                 except NarrowingOverflowError as overflow:
                     overflowed = overflow.names
                 self._keep_wide(overflowed, feeds)
@@ -122,15 +127,21 @@ class Program:
         """Compile what a run on these inputs would, without running."""
         self._match(accept(feeds, self._source, self._device))
 
-    def _with_weights(self, source: Source, arrays: Mapping[str, Array]) -> Program:
-        """Return a program, with no new code, for a source that differs only in these weights."""
-        variants = [variant.with_weights(arrays) for variant in self._variants]
-        return Program(source, self._device, self._optimise, variants, self._precision)
+    def _without_weights(self, names: Set[str]) -> Callable[[Source, Mapping[str, Array]], Program]:
+        """Return what makes a program of a source that differs only in the values of these.
+
+        It keeps the code of each variant whose structure they did not decide.
+        """
+        lasting = [each for each in self._variants if each.assumptions.weights.isdisjoint(names)]
+        fillers = [variant.without_weights(names) for variant in lasting]
+        device, optimise, precision = self._device, self._optimise, self._precision
+        return lambda source, arrays: Program(
+            source, device, optimise, [fill(arrays) for fill in fillers], precision
+        )
 
     def _run_checked(
-        self, feeds: Mapping[str, Any], donate: Collection[str], key: object
+        self, feeds: Mapping[str, Any], donated: set[str], key: object
     ) -> dict[str, Any]:
-        donated = donated_names(donate, self._source) if donate else set()
         tensors = accept(feeds, self._source, self._device, donated)
         shapes = None
         if len(tensors) == self._plain_input_count:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -92,13 +92,19 @@ class Variant:
         weights = prepare(graph.constants, _used(graph), preparing, device, known.values())
         return Variant(graph, assumptions, device, code, weights)
 
-    def with_weights(self, arrays: Mapping[str, Array]) -> Variant:
-        """Return the same code with other values for some weights, given by name."""
-        constants = {value: arrays.get(value.name, x) for value, x in self.graph.constants.items()}
-        graph = replace(self.graph, constants=constants)
-        preparing = {segment: code for segment, code in self.code.items() if segment.prepares}
-        weights = prepare(constants, _used(graph), preparing, self.device, ())
-        return Variant(graph, self.assumptions, self.device, self.code, weights)
+    def without_weights(self, names: Set[str]) -> Callable[[Mapping[str, Array]], Variant]:
+        """Return what makes a variant with this code from new values of these weights."""
+        kept = {v: None if v.name in names else x for v, x in self.graph.constants.items()}
+        bare = replace(self.graph, constants={})
+        assumptions, device, code = self.assumptions, self.device, self.code
+
+        def fill(arrays: Mapping[str, Array]) -> Variant:
+            constants = {v: arrays[v.name] if x is None else x for v, x in kept.items()}
+            preparing = {segment: each for segment, each in code.items() if segment.prepares}
+            weights = prepare(constants, _used(bare), preparing, device, ())
+            return Variant(replace(bare, constants=constants), assumptions, device, code, weights)
+
+        return fill
 
     def sizes_for(self, tensors: Mapping[str, Any]) -> dict[Symbol, int] | None:
         """Return the sizes that these inputs bind, or None if they need another variant."""

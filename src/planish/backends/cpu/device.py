@@ -81,7 +81,9 @@ class CpuDevice:
 
     def adopt(self, foreign: Any) -> tuple[Array, np.dtype[Any]]:
         try:
-            array = np.asarray(np.from_dlpack(foreign), order="C")
+            # DLPack drops the flag by which PyTorch negates a tensor lazily.
+            plain = foreign.resolve_neg() if hasattr(foreign, "resolve_neg") else foreign
+            array = np.asarray(np.from_dlpack(plain), order="C")
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"a tensor cannot be read on the CPU: {error}") from None
         return array, array.dtype

@@ -38,7 +38,8 @@ def first_available(
     providers: Sequence[Provider], options: Sequence[Mapping[str, Any]] | None
 ) -> tuple[str, dict[str, dict[str, str]]]:
     """Return a device, and the providers in use with their options."""
-    if isinstance(providers, str) or (options and len(options) != len(providers)):
+    are_lists = all(isinstance(each, list | tuple) for each in (providers, options or ()))
+    if not are_lists or (options and len(options) != len(providers)):
         raise InputError("providers must be a list, and provider_options one of the same length")
     for place, provider in enumerate(providers):
         name, settings = _with_settings(provider, options[place] if options else {})

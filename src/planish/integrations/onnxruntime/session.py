@@ -20,7 +20,7 @@ from planish.integrations.onnxruntime.descriptions import (
 from planish.integrations.onnxruntime.missing import Partial
 from planish.integrations.onnxruntime.options import SessionOptions
 from planish.integrations.onnxruntime.providers import Provider, first_available
-from planish.ir.signature import Port
+from planish.ir.signature import Port, listed_names
 from planish.loader import load
 from planish.saved.archive import is_archive
 
@@ -43,7 +43,9 @@ class InferenceSession(Partial):
         self._model = path_or_bytes
         self._model_path = os.fsdecode(self._model) if is_path else None
         self._device: str | None = None
-        self._options = sess_options or SessionOptions()
+        self._options = SessionOptions() if sess_options is None else sess_options
+        if not hasattr(self._options, "intra_op_num_threads"):
+            raise InputError(f"sess_options must be SessionOptions, not {sess_options!r}")
         self.set_providers(providers, provider_options)
 
     def set_providers(
@@ -76,9 +78,10 @@ class InferenceSession(Partial):
                 name: fed if isinstance(fed, np.ndarray) else _converted(fed, self._ports.get(name))
                 for name, fed in input_feed.items()
             }
+        names = None if output_names is None else listed_names(output_names, "output_names")
         results = self._program.run(input_feed)
         try:
-            return [results[name] for name in output_names or self._output_names]
+            return [results[name] for name in names or self._output_names]
         except KeyError as error:
             raise InputError(f"unknown output {error}; the model has {list(results)}") from None
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from planish.backends.device import Device
+from planish.compiler import compile_source
 from planish.errors import ExecutionError, InputError
 from planish.frontends.torch.region import RegionSource
 from planish.integrations.torch.stamps import Stamp
@@ -31,21 +33,24 @@ class Frozen:
 
     def __init__(
         self,
-        program: Program,
         weights: Sequence[Any],
         source_for: Callable[[Sequence[Any]], RegionSource],
-        is_asynchronous: bool,
+        device: Device,
     ) -> None:
-        self._latest, self._source_for = program, source_for
-        self._is_asynchronous = is_asynchronous
+        stamp, source = Stamp(weights), source_for(weights)
+        program = compile_source(source, device)
+        self._source_for, self._names = source_for, set(source.weights)
+        self._is_asynchronous = device.name != "cpu"
         self._packed: dict[tuple[int, ...], _Packed] = {}
-        self._keep(program, weights, Stamp(weights))
+        self._refill = program._without_weights(self._names)
+        """It outlives every program, as Dynamo's graph outlives the model."""
+        self._keep(program, weights, stamp)
         _ALL.add(self)
 
     def run(self, weights: Sequence[Any], feeds: dict[str, Any]) -> Mapping[str, Any]:
         """A program changes nothing, so a GPU may start on it while its weights are checked."""
-        if self._is_asynchronous and len(self._packed) == 1:
-            guess = self._latest
+        if self._is_asynchronous and len(kept := [*self._packed.values()]) == 1:
+            guess = kept.pop().program
             with suppress(ExecutionError):
                 results = guess.run(feeds)
                 if self._program_for(weights) is guess:
@@ -53,29 +58,34 @@ class Frozen:
         return self._program_for(weights).run(feeds)
 
     def _program_for(self, weights: Sequence[Any]) -> Program:
-        packed = self._packed.get(tuple(map(id, weights)))
-        if packed is not None and packed.stamp.holds(weights):
-            self._latest = packed.program
+        key = tuple(map(id, weights))
+        if (packed := self._packed.get(key)) and packed.stamp.holds(weights):
             return packed.program
+        for other in [*self._packed.values()][-1:]:  # It may have compiled more variants by now.
+            self._refill = other.program._without_weights(self._names)
         stamp, source = Stamp(weights), self._source_for(weights)
-        program = self._latest = self._latest._with_weights(source, source.weights)
+        program = self._refill(source, source.weights)
         self._keep(program, weights, stamp)
         return program
 
     def _keep(self, program: Program, weights: Sequence[Any], stamp: Stamp) -> None:
-        key, packed = tuple(map(id, weights)), self._packed
+        key = tuple(map(id, weights))
 
         def drop(_: object) -> None:
-            if (kept := packed.get(key)) and kept.stamp is stamp:
-                packed.pop(key, None)
+            if (kept := self._packed.get(key)) and kept.stamp is stamp:
+                self._drop(key)
 
         watched = [*weights, *(x.untyped_storage() for x in weights)]
-        packed[key] = _Packed(program, stamp, [weakref.ref(x, drop) for x in watched])
+        self._packed[key] = _Packed(program, stamp, [weakref.ref(x, drop) for x in watched])
+
+    def _drop(self, key: tuple[int, ...]) -> None:
+        if packed := self._packed.pop(key, None):
+            self._refill = packed.program._without_weights(self._names)
 
     def forget(self, weights: set[int] | None) -> None:
         for key in list(self._packed):
             if weights is None or not weights.isdisjoint(key):
-                self._packed.pop(key, None)
+                self._drop(key)
 
 
 def can_freeze(weight: Any) -> bool:

@@ -55,8 +55,7 @@ class Part:
         self, weights: Sequence[Any], target: Device, place: Any
     ) -> Callable[[Sequence[Any], dict[str, Any]], Mapping[str, Any]]:
         if weights and self._options.freeze:
-            program = compile_source(self._frozen_source(weights), target)
-            return Frozen(program, weights, self._frozen_source, self._stays_on_device).run
+            return Frozen(weights, self._frozen_source, target).run
         program = compile_source(RegionSource(self.nodes, self.reads, self.results, {}), target)
         if weights:
             return Live(program, [*self._held.values()], self._adopted, place).run
