@@ -54,10 +54,11 @@ def listed_names(given: object, what: str) -> list[str]:
     """Return an argument that should name some ports as a list."""
     if isinstance(given, str):
         raise InputError(f"{what} must be a list of names, such as [{given!r}]")
-    names = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", 1) else [None]
-    if not all(isinstance(name, str) for name in names):
-        raise InputError(f"{what} must be a list of names, not {reprlib.repr(given)}")
-    return names
+    if isinstance(given, Iterable) and getattr(given, "shape", None) != ():
+        names = list(given)
+        if all(isinstance(name, str) for name in names):
+            return names
+    raise InputError(f"{what} must be a list of names, not {reprlib.repr(given)}")
 
 
 class Source(Protocol):

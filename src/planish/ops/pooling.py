@@ -61,29 +61,58 @@ def average_pool(x: Tensor, windows: Sequence[Window], *, count_padding: bool) -
     return pointwise(lambda a, b: a / b, total, divisors, dtype=x.dtype)
 
 
-def adaptive_average_pool(x: Tensor, sizes: Sequence[Dim]) -> Tensor:
-    """Average over so many windows along each axis, which share it as evenly as they can."""
+def _adaptive(
+    op: Op, x: Tensor, sizes: Sequence[Dim], position: Sequence[Dim], term: Callable[..., Expr]
+) -> tuple[Expr, Dim]:
+    """Reduce `term(*source)` over a window, and return that with the window's area.
+
+    There are `sizes` windows along the axes, which they share as evenly as they can.
+    """
+    axes = list(zip(position, x.shape[2:], sizes, strict=True))
+    starts = [dims.floordiv(i * length, size) for i, length, size in axes]
+    ends = [dims.ceildiv((i + 1) * length, size) for i, length, size in axes]
+    counts = [end - start for start, end in zip(starts, ends, strict=True)]
+    longest = []
+    for _, length, size in axes:
+        whole, rest = dims.divide(length, size)
+        longest.append(whole if rest == 0 else dims.ceildiv(length, size) + 1)
+
+    def inside(*tap: Dim) -> Expr:
+        value = term(*(start + i for start, i in zip(starts, tap, strict=True)))
+        return expr.branch(expr.in_range(tap, counts), value, scalar.identity(op, value.dtype))
+
+    return reductions.reduce(op, longest, inside), dims.product(counts)
+
+
+def _adaptive_shape(x: Tensor, sizes: Sequence[Dim]) -> Sequence[Dim]:
     require_rank(x, len(sizes) + 2, len(sizes) + 2)
-    lengths = x.shape[2:]
-    quotients = list(map(dims.divide, lengths, sizes))
-    longest = [
-        whole if rest == 0 else dims.ceildiv(length, size) + 1
-        for (whole, rest), length, size in zip(quotients, lengths, sizes, strict=True)
-    ]
+    return (*x.shape[:2], *as_shape(x.graph, sizes))
 
-    def element(item: Dim, channel: Dim, *position: Dim) -> Expr:
-        axes = list(zip(position, lengths, sizes, strict=True))
-        starts = [dims.floordiv(i * length, size) for i, length, size in axes]
-        ends = [dims.ceildiv((i + 1) * length, size) for i, length, size in axes]
-        counts = [end - start for start, end in zip(starts, ends, strict=True)]
 
-        def term(*tap: Dim) -> Expr:
-            source = (start + i for start, i in zip(starts, tap, strict=True))
-            return expr.branch(expr.in_range(tap, counts), x[item, channel, *source], 0)
+def adaptive_average_pool(x: Tensor, sizes: Sequence[Dim]) -> Tensor:
+    def element(*i: Dim) -> Expr:
+        total, area = _adaptive(Op.add, x, sizes, i[2:], lambda *at: x[*i[:2], *at])
+        return total / area
 
-        return reductions.reduce(Op.add, longest, term) / dims.product(counts)
+    return x.graph.map(_adaptive_shape(x, sizes), float_dtype(x), element)
 
-    return x.graph.map((*x.shape[:2], *as_shape(x.graph, sizes)), float_dtype(x), element)
+
+def adaptive_max_pool(x: Tensor, sizes: Sequence[Dim]) -> tuple[Tensor, Tensor]:
+    """Return each window's largest, and its first position within its own channel."""
+    shape, spatial = _adaptive_shape(x, sizes), x.shape[2:]
+
+    def element(*i: Dim) -> Expr:
+        return _adaptive(Op.max, x, sizes, i[2:], lambda *at: x[*i[:2], *at])[0]
+
+    def first_match(*i: Dim) -> Expr:
+        def candidate(*at: Dim) -> Expr:
+            matches = same_value(x[*i[:2], *at], largest[i])
+            return expr.select(matches, row_major.flatten(at, spatial), dims.product(spatial))
+
+        return _adaptive(Op.min, x, sizes, i[2:], candidate)[0]
+
+    largest = x.graph.map(shape, x.dtype, element)
+    return largest, x.graph.map(shape, DType.int64, first_match)
 
 
 def max_pool_indices(

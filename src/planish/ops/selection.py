@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from planish.ir import expr, reductions, row_major
@@ -10,7 +11,7 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
-from planish.ops.checks import axis_of, common_dtype, require_rank
+from planish.ops.checks import axis_of, common_dtype, require_rank, same_shape
 from planish.ops.creation import full, pick, vector
 from planish.ops.elementwise import broadcast_shapes, broadcast_to, cast, same_value
 from planish.ops.indexing import checked_load, gather
@@ -84,6 +85,17 @@ def repeated_positions(counts: Tensor) -> Tensor:
     return cumulative(Op.add, passed, 0)
 
 
+def tally(bins: Tensor, amounts: Tensor, fewest_bins: Dim) -> Tensor:
+    """Add each amount to its bin. There are as many bins as the greatest needs."""
+    require_rank(bins, 1, 1)
+    graph, bins = bins.graph, cast(bins, DType.int64)
+    same_shape(graph, bins.shape, amounts.shape, "the shapes of bins and of their amounts")
+    greatest = expr.maximum(reductions.reduce(Op.max, bins.shape, lambda i: bins[i]), -1)
+    needed = full(graph, (), DType.int64, expr.maximum(greatest + 1, fewest_bins))
+    zeros = full(graph, graph.sizes(needed, signed=False), amounts.dtype, 0)
+    return scatter(zeros, amounts, lambda i: [bins[i]], Op.add, from_end=False)
+
+
 class Unique(NamedTuple):
     values: Tensor
     first_indices: Tensor
@@ -91,17 +103,43 @@ class Unique(NamedTuple):
     counts: Tensor
 
 
-def unique(x: Tensor, axis: int, *, ascending: bool = True) -> Unique:
+Sameness = Callable[[Expr, Expr], Expr]
+
+
+def unique(x: Tensor, axis: int, *, ascending: bool = True, same: Sameness = same_value) -> Unique:
     """Find the distinct slices along `axis`, in ascending order or in that of first appearance."""
-    graph, axis = x.graph, axis_of(axis, x.rank)
-    rows = flatten(transpose(x, sorted(range(x.rank), key=lambda other: other != axis)), 1)
-    count, length = rows.shape
-    order = _sort_rows(rows)
-    ordered = gather(rows, order, 0)
+    axis = axis_of(axis, x.rank)
+    first, inverse, counts = _groups(x, axis, _sort_rows(_rows(x, axis)), same)
+    if not ascending:
+        appearance = argsort(first, 0)
+        first, counts = gather(first, appearance, 0), gather(counts, appearance, 0)
+        inverse = gather(argsort(appearance, 0), inverse, 0)
+    return Unique(gather(x, first, axis), first, inverse, counts)
+
+
+def runs(x: Tensor, axis: int, same: Sameness) -> Unique:
+    """Like `unique`, but only neighbouring slices are merged."""
+    axis = axis_of(axis, x.rank)
+    as_given = x.graph.map([x.shape[axis]], DType.int64, lambda k: k)
+    first, inverse, counts = _groups(x, axis, as_given, same)
+    return Unique(gather(x, first, axis), first, inverse, counts)
+
+
+def _rows(x: Tensor, axis: int) -> Tensor:
+    return flatten(transpose(x, sorted(range(x.rank), key=lambda other: other != axis)), 1)
+
+
+def _groups(x: Tensor, axis: int, order: Tensor, same: Sameness) -> tuple[Tensor, Tensor, Tensor]:
+    """Group the slices that are the same as the one before them in some order.
+
+    Return the first slice of each group, the group of each slice, and the sizes of the groups.
+    """
+    graph, ordered = x.graph, gather(_rows(x, axis), order, 0)
+    count, length = ordered.shape
 
     def starts_group(k: Dim) -> Expr:
         def differs(column: Dim) -> Expr:
-            return ~same_value(ordered[k, column], ordered.padded([k - 1, column]))
+            return ~same(ordered[k, column], ordered.padded([k - 1, column]))
 
         return expr.equal(k, 0) | reductions.reduce(Op.max, [length], differs)
 
@@ -112,11 +150,7 @@ def unique(x: Tensor, axis: int, *, ascending: bool = True) -> Unique:
     seen = cumulative(Op.add, cast(starts, DType.int64), 0)
     groups = graph.map([count], DType.int64, lambda k: seen[k] - 1)
     inverse = scatter(full(graph, [count], DType.int64, 0), groups, lambda k: [order[k]])
-    if not ascending:
-        appearance = argsort(first, 0)
-        first, counts = gather(first, appearance, 0), gather(counts, appearance, 0)
-        inverse = gather(argsort(appearance, 0), inverse, 0)
-    return Unique(gather(x, first, axis), first, inverse, counts)
+    return first, inverse, counts
 
 
 def _sort_rows(rows: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ import torch
 from support.pytorch import assert_same, compiled, fresh_inference
 from torch.nn import functional as F
 
+from planish import PlanishError
+
 EDGES = [0.0, -0.0, 0.1, 1.0, -1.0, 8.0, 1000.0, -3.5, 1e30, math.inf, -math.inf, math.nan]
 
 
@@ -25,6 +27,36 @@ def test_binary_functions():
     x = torch.tensor(EDGES).repeat(len(EDGES) - 4, 1)
     y = torch.tensor([n for n in EDGES if n not in (0.1, -3.5, 1000, 1e30)])[:, None]
     assert_same(compiled(function)(x, y), function(x, y))
+
+
+def test_counting():
+    def function(x, ids):
+        flags = {"return_inverse": True, "return_counts": True}
+        return (
+            x.unique(**flags)[::2],
+            x.unique_consecutive(**flags),
+            ids.view(-1, 2).unique(dim=0, **flags),
+            ids.bincount(),
+            ids.bincount(x.nan_to_num(0, 0, 0), minlength=9),
+            ids[:0].bincount(minlength=2),
+            ids.nonzero_static(size=9),
+        )
+
+    x = torch.tensor([2, 2, math.nan, math.nan, 0, -0.0, math.inf, 2])
+    ids = torch.tensor([3, 0, 3, 0, 1, 5, 0, 0])
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        fast = compiled(function)
+        assert_same(fast(x, ids), function(x, ids))
+        with pytest.raises(PlanishError, match="out of range"):
+            fast(x, ids - 1)
+
+
+def test_adaptive_maximum_with_dynamic_sizes():
+    fast = compiled(lambda x: F.adaptive_max_pool2d(x, (3, 2), True), dynamic=True)
+    for shape in [(2, 4, 7, 5), (3, 5, 6, 9)]:
+        x = torch.randint(-9, 0, shape).float()
+        x[0, 0], x[0, 1, 2, 2] = -math.inf, math.nan
+        assert_same(fast(x), F.adaptive_max_pool2d(x, (3, 2), True))
 
 
 def test_attention():

@@ -11,7 +11,7 @@ FLOATS = """
     index_put index_reduce.amax linalg.det linalg.vector_norm log10 masked_scatter native_batch_norm
     nn.functional.adaptive_avg_pool2d nn.functional.avg_pool3d nn.functional.conv_transpose2d
     nn.functional.group_norm nn.functional.max_pool2d nn.functional.pad.reflect nn.functional.pdist
-    scatter_reduce.mean slice_scatter sort unfold var_mean
+    nn.functional.bilinear scatter_reduce.mean slice_scatter sort unfold var_mean
 """
 CASES = [(name, torch.float32) for name in FLOATS.split()]
 CASES += [(name, torch.int64) for name in ("div.floor_rounding", "pow", "cumsum", "remainder")]

@@ -24,9 +24,9 @@ _LARGEST_FACTOR = 1024
 
 _ON_EACH_PART = """
     _to_copy _unsafe_view alias clone detach diagonal.default embedding expand flip gather.default
-    index.Tensor index_select.default lift_fresh_copy mean.default mean.dim neg permute repeat
-    select.int slice.Tensor split_with_sizes squeeze.dims sum.default sum.dim_IntList t
-    transpose.int unfold unsqueeze view.default
+    index.Tensor index_select.default lift_fresh_copy mean.default mean.dim neg permute
+    reflection_pad1d repeat select.int slice.Tensor split_with_sizes squeeze.dims sum.default
+    sum.dim_IntList t transpose.int unfold unsqueeze view.default
 """
 
 

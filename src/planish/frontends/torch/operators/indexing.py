@@ -222,6 +222,12 @@ def nonzero(_: Call, x: Tensor) -> Tensor:
     return views.transpose(selection.nonzero(x), [1, 0])
 
 
+@reads("nonzero_static")
+def nonzero_static(call: Call, x: Tensor, size: Dim, fill_value: int = -1) -> Tensor:
+    found = nonzero(call, x)
+    return call.graph.map([size, x.rank], DType.int64, lambda *i: found.padded(i, fill_value))
+
+
 @reads("repeat_interleave.Tensor")
 def repeated_positions(call: Call, counts: Tensor, output_size: Dim | None = None) -> Tensor:
     positions = selection.repeated_positions(counts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import string
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from planish.ops import attention, linear, normalization, reduction, views
 from planish.ops.builder import Tensor
 from planish.ops.creation import full
 from planish.ops.determinant import determinant
+from planish.ops.einsum import einsum
 from planish.ops.elementwise import cast
 
 
@@ -44,6 +46,27 @@ def add_products(
 ) -> Tensor:
     rows = views.flatten(views.transpose(a, [1, 0, 2]), 1)
     return add_product(call, c, rows, views.flatten(b, 2), beta, alpha)
+
+
+@reads("_trilinear")
+def trilinear(
+    _: Call,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    not_in_a: Sequence[int],
+    not_in_b: Sequence[int],
+    not_in_c: Sequence[int],
+    summed: Sequence[int],
+    _unrolled: int = 1,
+) -> Tensor:
+    """What `nn.Bilinear` calls."""
+    labels = string.ascii_letters[: a.rank + len(not_in_a)]
+    *operands, result = (
+        "".join(label for label in labels if label not in [labels[axis] for axis in absent])
+        for absent in (not_in_a, not_in_b, not_in_c, summed)
+    )
+    return einsum(f"{','.join(operands)}->{result}", [a, b, c])
 
 
 @reads("_linalg_det.default")

@@ -1,4 +1,4 @@
-"""Operators that go by the order of elements: medians, modes, searches and histograms."""
+"""Operators that go by the order of elements: medians, modes, searches, counts."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
-from planish.ops import ordering, reduction, scans, views
+from planish.ops import ordering, reduction, scans, selection, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of
 from planish.ops.creation import full
@@ -140,3 +140,35 @@ def histogram(call: Call, x: Tensor, bins: int = 100, low: float = 0, high: floa
         Op.add,
         only=lambda *i: (x[i] >= low) & (x[i] <= high),
     )
+
+
+@reads("bincount")
+def bin_counts(call: Call, bins: Tensor, weights: Tensor | None = None, fewest: Dim = 0) -> Tensor:
+    amounts = weights or full(call.graph, bins.shape, call.dtype, 1)
+    return selection.tally(bins, call.tensor(amounts, call.dtype), fewest)
+
+
+def _distinct(find: Callable[..., selection.Unique], x: Tensor, axis: int | None) -> list[Tensor]:
+    """With no axis, the elements are compared. To PyTorch, no NaN is the same as another."""
+    if axis is not None:
+        values, _, inverse, counts = find(x, axis, same=expr.equal)
+        return [values, inverse, counts]
+    values, inverse, counts = _distinct(find, views.reshape(x, [x.size]), 0)
+    return [values, views.reshape(inverse, x.shape), counts]
+
+
+@reads("_unique", "_unique2")
+def unique_elements(_: Call, x: Tensor, *_flags: bool) -> list[Tensor]:
+    return _distinct(selection.unique, x, None)
+
+
+@reads("unique_dim")
+def unique_slices(_: Call, x: Tensor, axis: int, *_flags: bool) -> list[Tensor]:
+    return _distinct(selection.unique, x, axis)
+
+
+@reads("unique_consecutive")
+def runs(
+    _: Call, x: Tensor, _inverse: bool = False, _counts: bool = False, axis: int | None = None
+) -> list[Tensor]:
+    return _distinct(selection.runs, x, axis)

@@ -91,8 +91,12 @@ def _average_pool(
     return pointwise(lambda a: a / divisor, total, dtype=x.dtype)
 
 
-def _adaptive_pool(_: Call, rank: int, x: Tensor, sizes: Sequence[Dim]) -> Tensor:
+def _adaptive_average_pool(_: Call, rank: int, x: Tensor, sizes: Sequence[Dim]) -> Tensor:
     return pooling.adaptive_average_pool(x, _each(rank, sizes))
+
+
+def _adaptive_max_pool(_: Call, rank: int, x: Tensor, sizes: Sequence[Dim]) -> Sequence[Tensor]:
+    return pooling.adaptive_max_pool(x, _each(rank, sizes))
 
 
 def _batched(pool: Callable[..., Any], rank: int, call: Call, x: Tensor, *rest: Any) -> Any:
@@ -108,7 +112,8 @@ def _batched(pool: Callable[..., Any], rank: int, call: Call, x: Tensor, *rest: 
 for _rank in (2, 3):
     reads(f"max_pool{_rank}d_with_indices")(partial(_batched, _max_pool, _rank))
     reads(f"avg_pool{_rank}d")(partial(_batched, _average_pool, _rank))
-    reads(f"_adaptive_avg_pool{_rank}d")(partial(_batched, _adaptive_pool, _rank))
+    reads(f"_adaptive_avg_pool{_rank}d")(partial(_batched, _adaptive_average_pool, _rank))
+    reads(f"adaptive_max_pool{_rank}d")(partial(_batched, _adaptive_max_pool, _rank))
 
 
 def _antialiased(
