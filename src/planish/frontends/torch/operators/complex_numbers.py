@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from planish.errors import ModelError
+from planish.frontends.torch.operators.scalars import settled_by_tracing
 from planish.frontends.torch.pairs import Pair
 from planish.frontends.torch.registry import Call, decoder_for, reads_complex
 from planish.ir import expr
@@ -92,9 +93,7 @@ def size(_: Call, x: Pair, axis: int) -> Dim:
     return x.real.shape[axis]
 
 
-@reads_complex("_assert_tensor_metadata")
-def settled_by_tracing(*_: object, **__: object) -> None:
-    pass
+reads_complex("_assert_tensor_metadata")(settled_by_tracing)
 
 
 @reads_complex("view_as_complex")
