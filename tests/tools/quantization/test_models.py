@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from support.arrays import noise
+from support.arrays import codes, noise
 from support.onnx_text import parse
 from support.quantizing import error_of, judged, mlp, operators, weights_in
 
@@ -142,3 +142,40 @@ def test_quantised_layers_are_not_quantised_again(out, tmp_path):
     assert np.isfinite(judged(out, DATA)).all()
     with pytest.raises(planish.PlanishError, match="nothing to convert to fp8"):
         planish.quantize(out, half, to="fp8")
+
+
+def test_a_stack_of_matrices_runs_in_onnxruntime(out):
+    text = "g (float[n, 3, 5, 48] x) => (float[n, 3, 5, 8] y) { y = MatMul(x, w) }"
+    model, feeds = parse(text, w=noise(3, 48, 8)), {"x": noise(2, 3, 5, 48)}
+    planish.quantize(model, out, to="int8", calibration=feeds)
+    assert 0 < error_of(out, model, feeds) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("to", "dtype", "error"), [("int8", np.int8, 0.02), ("float16", np.float16, 1e-3)]
+)
+def test_a_recurrent_layer_whose_gates_are_reordered_in_the_graph(out, to, dtype, error):
+    text = """g (float[length, n, 32] x) => (float[1, n, 16] h) {
+        i, f, c, o = Split<num_outputs = 4>(gates)
+        joined = Concat<axis = 0>(i, o, f, c)
+        w = Unsqueeze(joined, first)
+        [cell] "", h = LSTM<hidden_size = 16>(x, w, r)
+    }"""
+    model = parse(text, gates=noise(64, 32) / 6, r=noise(1, 64, 16) / 4, first=[0])
+    feeds = {"x": noise(5, 2, 32)}
+    report = planish.quantize(model, out, to=to, calibration=feeds)
+    assert sorted(report.quantized) == ["cell/R", "cell/W"]
+    assert [x.dtype for x in weights_in(out).values() if x.ndim > 1] == [dtype] * 2
+    assert 0 < error_of(out, model, feeds) < error
+
+
+def test_normalised_weights_are_quantised_but_codes_are_left_alone(out):
+    text = """g (float[n, 48] x) => (float[n, 48] y) {
+        norm = ReduceL2<axes = [0]>(v)  w = Div(v, norm)  [normalised] h = MatMul(x, w)
+        wide = Cast<to = 1>(codes)  decoded = Mul(wide, step)  y = MatMul(h, decoded)
+    }"""
+    model = parse(text, 17, v=noise(48, 48), codes=codes(np.int8, 48, 48), step=0.01)
+    feeds = {"x": noise(4, 48)}
+    assert planish.quantize(model, out, to="int8", inputs=feeds).quantized == ("normalised",)
+    assert [x.dtype for x in weights_in(out).values() if x.ndim > 1] == [np.int8] * 2
+    assert 0 < error_of(out, model, feeds) < 0.02

@@ -55,8 +55,13 @@ def _dequantized(
     codes, scale = rounding.per_channel(layer.weight, axis, dtype, least_scale)
     # ONNX Runtime's exact mode fails on an int8 zero point that is left out or shared.
     zero = [nodes.constant(np.zeros(len(scale), np.int8), layer)] if dtype.is_integer else []
-    stored = _stored(nodes, layer, codes, axis)
-    return _decoded(nodes, layer, stored, scale, *zero, axis=axis), scale
+    if not (layer.is_product and codes.ndim > 2):
+        stored = _stored(nodes, layer, codes, axis)
+        return _decoded(nodes, layer, stored, scale, *zero, axis=axis), scale
+    # ONNX Runtime would fuse a stack of matrices into a product that fails on a scale per column.
+    stored = _stored(nodes, layer, codes.reshape(-1, len(scale)), 1)
+    matrix = _decoded(nodes, layer, stored, scale, *zero, axis=1)
+    return nodes.add("Reshape", matrix, np.array(codes.shape)), scale
 
 
 def weights_only(nodes: Nodes, layer: Layer, dtype: DType, least_scale: Array | float = 0) -> None:

@@ -11,7 +11,7 @@ from onnx import NodeProto
 
 from planish.ir.dtypes import Array
 from planish.tools.quantization.draft import Draft, attribute_of, graphs_in, nodes_in, operator_of
-from planish.tools.quantization.folding import constants_of
+from planish.tools.quantization.folding import WEIGHTED, constants_of, recurrent_weights
 
 _MOVES = {"Flatten", "Identity", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 """Their outputs are some of the elements of their first inputs."""
@@ -27,6 +27,7 @@ _LEAST_MASK = 1e4
 @dataclass(frozen=True, eq=False)
 class Layer:
     node: NodeProto
+    """For a matrix of a recurrent layer, the Identity that hands it over."""
     weight: Array
     """A link between other layers has an empty one, of their type."""
     bias: Array | None = None
@@ -53,7 +54,7 @@ class Layer:
     @property
     def inputs(self) -> list[str]:
         """Those that are activations."""
-        if self.operator == "Gather":
+        if self.has_weight and self.operator not in WEIGHTED:
             return []
         return list(self.node.input if self.operator in _MIXES else self.node.input[:1])
 
@@ -87,7 +88,8 @@ class Layer:
         """The axis of the weights along which the outputs, or a table's rows, lie."""
         if self.operator == "Gemm":
             return 0 if attribute_of(self.node, "transB", 0) else 1
-        return {"MatMul": self.weight.ndim - 1, "ConvTranspose": 1}.get(self.operator, 0)
+        axes = {"MatMul": self.weight.ndim - 1, "ConvTranspose": 1, "Identity": 1}
+        return axes.get(self.operator, 0)
 
     @property
     def rows(self) -> Array:
@@ -101,12 +103,12 @@ class Layer:
 
 
 def weighted_layers(draft: Draft) -> list[Layer]:
-    constants = constants_of(draft)
+    constants, recurrent = constants_of(draft), recurrent_weights(draft)
     layers = [
         replace(layer, scope=scope)
         for scope, graph in enumerate(graphs_in(draft.model.graph))
         for node in graph.node
-        if (layer := _layer(node, constants)) and np.isfinite(layer.peak)
+        if (layer := _layer(node, constants, recurrent)) and np.isfinite(layer.peak)
     ]
     layers = [x for x in layers if x.operator != "Gather" or x.peak < _LEAST_MASK]
     alike: dict[bytes, list[Layer]] = {}
@@ -115,12 +117,14 @@ def weighted_layers(draft: Draft) -> list[Layer]:
     return [_with_sharing(layer, alike[layer.rows.flat[:_GLANCE].tobytes()]) for layer in layers]
 
 
-def _layer(node: NodeProto, constants: dict[str, Array]) -> Layer | None:
+def _layer(node: NodeProto, constants: dict[str, Array], recurrent: set[str]) -> Layer | None:
     operator = operator_of(node)
+    if operator == "Identity" and node.output[0] in recurrent and node.input[0] in constants:
+        return Layer(node, constants[node.input[0]])
     if operator == "Gather" and (table := constants.get(node.input[0])) is not None:
         is_table = table.ndim == 2 and table.size >= _LEAST_TABLE
         return Layer(node, table) if is_table and attribute_of(node, "axis", 0) == 0 else None
-    if operator not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or node.input[0] in constants:
+    if operator not in WEIGHTED or node.input[0] in constants:
         return None
     weight = constants.get(node.input[1])
     if weight is None or weight.ndim < 2 or not weight.size:

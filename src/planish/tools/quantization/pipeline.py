@@ -19,7 +19,7 @@ from planish.tools.engines.job import Feeds
 from planish.tools.feeds.generation import make_inputs
 from planish.tools.quantization import budget, measuring, samples, writing
 from planish.tools.quantization.draft import Draft, Nodes
-from planish.tools.quantization.folding import fold_batch_norms
+from planish.tools.quantization.folding import normalised
 from planish.tools.quantization.ranges import METHODS
 from planish.tools.quantization.reading import draft_of, open_original
 from planish.tools.quantization.running import compile_draft
@@ -97,13 +97,13 @@ def quantize(
     draft = draft_of(original, SCHEMES[to].least_opset)
     if original.is_old:
         _check_conversion(compile_draft(draft, target), before, measured_on[:1])
-    draft = fold_batch_norms(draft)
+    draft = normalised(draft, target)
     task = Task(draft, calibrated_on, source, measured_on, method, int(block_size), target)
     replacements = _carry_out(SCHEMES[to].plan(task), draft)
     if not replacements:
         raise ModelError(
-            f"the model has nothing to convert to {to}: no MatMul, Gemm, Conv or embedding in it "
-            "has constant floating-point weights that are not converted already"
+            f"the model has nothing to convert to {to}: no product, convolution, recurrent layer "
+            "or embedding in it has constant floating-point weights that are not converted already"
         )
 
     trial = budget.Judge(draft, replacements, before, measured_on, target).within(max_error)
