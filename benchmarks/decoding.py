@@ -10,6 +10,7 @@ import argparse
 import os
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -20,10 +21,9 @@ import onnxruntime
 
 import planish
 from planish.backends.cpu.cores import usable_cores
+from planish.tools.speed.timing import SETTLING_SECONDS, take_turns
 
 PAST, PRESENT = "past_key_values", "present"
-SETTLING_SECONDS = 0.2
-"""Long enough for the threads of the last engine to stop spinning."""
 
 
 def empty_caches(model, room=0):
@@ -114,7 +114,6 @@ class OnnxRuntime(Engine):
 
 def generate(engine, ids, prompt):
     """Return the milliseconds of the prefill and of each step, and the last logits."""
-    time.sleep(SETTLING_SECONDS)
     engine.restart(ids.shape[1])
     times = []
     for part in np.split(ids, range(prompt, ids.shape[1]), axis=1):
@@ -141,10 +140,8 @@ def main():
         "ONNX Runtime float32": OnnxRuntime(given.float32, given.threads),
     }
     ids = np.random.default_rng(0).integers(100, 10_000, (1, given.prompt + given.steps))
-    runs = {name: [] for name in engines}
-    for _ in range(given.rounds):
-        for name, engine in engines.items():
-            runs[name].append(generate(engine, ids, given.prompt))
+    turn = partial(generate, ids=ids, prompt=given.prompt)
+    runs = take_turns(engines, turn, range(given.rounds), SETTLING_SECONDS)
     steps = {name: statistics.median(t for run in runs[name] for t in run[1]) for name in runs}
     print("| engine | prefill, ms | step, ms | over planish int4 | error of the logits |")
     print("|---|---|---|---|---|")

@@ -10,7 +10,7 @@ import argparse
 import os
 import statistics
 import tempfile
-import time
+from itertools import chain
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -29,8 +29,9 @@ from planish.compiler import compile_source
 from planish.frontends import read
 from planish.tools.engines.catalogue import ENGINES
 from planish.tools.engines.job import Job
+from planish.tools.speed.timing import SETTLING_SECONDS, rounds_for, seconds_of, take_turns
 
-ROUNDS, SECONDS_PER_TURN, SECONDS_BETWEEN_TURNS = 10, 0.3, 0.2
+ROUNDS, SECONDS_PER_TURN = 10, 0.3
 
 
 def engines(threads, target):
@@ -90,15 +91,11 @@ def models(folder):
 
 
 def medians(runs, feeds):
-    times = [[] for _ in runs]
-    for _ in range(ROUNDS):
-        for run, own in zip(runs, times, strict=True):
-            time.sleep(SECONDS_BETWEEN_TURNS)
-            end = time.perf_counter() + SECONDS_PER_TURN
-            while (start := time.perf_counter()) < end:
-                run(feeds)
-                own.append(time.perf_counter() - start)
-    return [1e3 * statistics.median(own) for own in times]
+    def turn(run):
+        return [seconds_of(run, feeds) for _ in rounds_for(SECONDS_PER_TURN)]
+
+    turns = take_turns(dict(enumerate(runs)), turn, range(ROUNDS), SETTLING_SECONDS)
+    return [1e3 * statistics.median(chain(*own)) for own in turns.values()]
 
 
 def main():

@@ -6,8 +6,6 @@ A model's inputs are the inputs.npz beside it, unless there is none or --shape i
 """
 
 import argparse
-import statistics
-import time
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +14,7 @@ import planish
 from planish.frontends import read
 from planish.tools import options
 from planish.tools.feeds.generation import make_inputs
+from planish.tools.speed.timing import rounds_for, seconds_of, take_turns
 
 PRECISIONS = [None, "float16", "bfloat16"]
 
@@ -28,18 +27,13 @@ def inputs_for(path, shapes):
 
 def race(programs, feeds, seconds):
     """Return each program's median latency, and the median ratio of the first one's to it."""
-    turns, end = [], time.perf_counter() + seconds
-    while len(turns) < 5 or time.perf_counter() < end:
-        turns.append([])
-        for program in programs:
-            program.run(feeds)  # Brings its weights back into the cache, if they fit.
-            start = time.perf_counter()
-            program.run(feeds)
-            turns[-1].append(time.perf_counter() - start)
-    return [
-        (statistics.median(t[n] for t in turns), statistics.median(t[0] / t[n] for t in turns))
-        for n in range(len(programs))
-    ]
+
+    def turn(program):
+        program.run(feeds)  # Brings its weights back into the cache, if they fit.
+        return seconds_of(program.run, feeds)
+
+    times = take_turns(dict(enumerate(programs)), turn, rounds_for(seconds, fewest=5))
+    return [(np.median(own), np.median(np.divide(times[0], own))) for own in times.values()]
 
 
 def main():

@@ -9,10 +9,16 @@ import os
 import statistics
 import tempfile
 import time
+from itertools import chain
 
 import diffusers
 import torch
 import transformers
+
+from planish.tools.speed.timing import seconds_of, take_turns
+
+SECONDS_BETWEEN_TURNS = 0.05
+"""The last engine's threads stop spinning."""
 
 
 def bert():
@@ -46,12 +52,6 @@ ENGINES = {
 }
 
 
-def seconds(model, inputs):
-    start = time.perf_counter()
-    model(*inputs)
-    return time.perf_counter() - start
-
-
 @torch.no_grad()
 def serve(name, engine, pipe):
     """Compile one model with one engine, and then time a few calls whenever asked to."""
@@ -65,7 +65,12 @@ def serve(name, engine, pipe):
     torch.testing.assert_close(runner(*inputs)[0], expected, rtol=1e-3, atol=1e-3)
     pipe.send(first_call)
     while pipe.recv():
-        pipe.send([seconds(runner, inputs) for _ in range(3)][1:])
+        pipe.send([seconds_of(runner, *inputs) for _ in range(3)][1:])
+
+
+def turn(pipe):
+    pipe.send(True)
+    return pipe.recv()
 
 
 def race(name, engines, rounds, folder):
@@ -81,15 +86,10 @@ def race(name, engines, rounds, folder):
         context.Process(target=serve, args=(name, engine, theirs)).start()
         theirs.close()
         first_calls[engine] = pipes[engine].recv()
-    times = {engine: [] for engine in engines}
-    for _ in range(rounds):
-        for engine, pipe in pipes.items():
-            time.sleep(0.05)  # The last engine's threads stop spinning.
-            pipe.send(True)
-            times[engine] += pipe.recv()
+    times = take_turns(pipes, turn, range(rounds), SECONDS_BETWEEN_TURNS)
     for engine, pipe in pipes.items():
         pipe.send(False)
-        latency = 1000 * statistics.median(times[engine])
+        latency = 1000 * statistics.median(chain(*times[engine]))
         print(f"{name:10} {engine:9} {latency:7.1f} ms, first call {first_calls[engine]:5.1f} s")
     for process in multiprocessing.active_children():
         process.join()

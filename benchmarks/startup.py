@@ -53,18 +53,20 @@ def measure_here(engine, model, inputs):
     print(seconds, int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]))
 
 
+def measure_elsewhere(job):
+    printed = subprocess.check_output([sys.executable, __file__, "--one", *job])
+    return [*map(float, printed.split())]
+
+
 def compare(folder, engines, rounds):
     import planish
+    from planish.tools.speed.timing import take_turns
 
     with tempfile.TemporaryDirectory() as scratch:
-        saved = Path(scratch, "model.planish")
-        planish.compile(folder / "model.onnx").save(saved)
-        figures = {engine: [] for engine in engines}
-        for _ in range(rounds):
-            for engine in engines:
-                model = saved if engine == "load" else folder / "model.onnx"
-                command = [sys.executable, __file__, "--one", engine, model, folder / "inputs.npz"]
-                figures[engine].append([*map(float, subprocess.check_output(command).split())])
+        model, saved = folder / "model.onnx", Path(scratch, "model.planish")
+        planish.compile(model).save(saved)
+        jobs = {x: (x, saved if x == "load" else model, folder / "inputs.npz") for x in engines}
+        figures = take_turns(jobs, measure_elsewhere, range(rounds))
         cells = [f"file {saved.stat().st_size >> 20} MiB"]
     for engine, rows in figures.items():
         seconds, kibibytes = map(statistics.median, zip(*rows, strict=True))
@@ -75,13 +77,14 @@ def compare(folder, engines, rounds):
 def tiny_call():
     import onnx.parser
 
+    from planish.tools.speed.timing import take_turns
+
     model = onnx.parser.parse_model(TINY).SerializeToString()
     feeds = {"x": np.ones((1, 4), np.float32)}
     runs = {engine: start(engine, model) for engine in ("planish", "onnxruntime")}
-    times = {engine: [] for engine in runs}
-    for _ in range(25):
-        for engine, run in runs.items():
-            times[engine].append(timeit.timeit(lambda: run(feeds), number=1000) * 1000)
+    times = take_turns(
+        runs, lambda run: 1000 * timeit.timeit(lambda: run(feeds), number=1000), range(25)
+    )
     print("a tiny call:", *(f"{name} {statistics.median(us):.1f} µs" for name, us in times.items()))
 
 

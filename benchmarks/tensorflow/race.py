@@ -8,15 +8,15 @@ If tf2onnx has made a NAME.onnx of a model, planish is timed on that too.
 import contextlib
 import statistics
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 
 from planish.tools.engines.job import Job
 from planish.tools.engines.process import EngineProcess
+from planish.tools.speed.timing import SETTLING_SECONDS, take_turns
 
-ROUNDS, SECONDS_A_TURN, SECONDS_BETWEEN = 5, 0.4, 0.2
+ROUNDS, SECONDS_PER_TURN = 5, 0.4
 
 
 def race(folder, name):
@@ -34,12 +34,11 @@ def race(folder, name):
             if path.exists():
                 processes[label] = stack.enter_context(EngineProcess(engine, environment))
                 processes[label].run(Job(str(path)), feeds)
-        latencies = {label: [] for label in processes}
-        for _ in range(ROUNDS):
-            for label, process in processes.items():
-                time.sleep(SECONDS_BETWEEN)
-                latencies[label] += process.time(SECONDS_A_TURN)
-    for label, each in latencies.items():
+        turns = take_turns(
+            processes, lambda x: x.time(SECONDS_PER_TURN), range(ROUNDS), SETTLING_SECONDS
+        )
+    for label, own in turns.items():
+        each = [latency for turn in own for latency in turn]
         median, least = statistics.median(each) * 1e3, min(each) * 1e3
         print(f"{name:15} {label:22} median {median:7.2f} ms, least {least:7.2f} ms", flush=True)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from planish.errors import PlanishError
 from planish.tools.engines.catalogue import ENGINES
 from planish.tools.engines.job import Feeds, Job, Result
+from planish.tools.speed.timing import rounds_for, seconds_of
 
 _FEWEST_CALLS = 2
 
@@ -29,12 +30,8 @@ class Worker:
         """Return the latency of each call in about so long. The first wakes threads and caches."""
         assert self._session is not None
         self._session(self._feeds)
-        latencies: list[float] = []
-        end = time.perf_counter() + seconds
-        while (start := time.perf_counter()) < end or len(latencies) < _FEWEST_CALLS:
-            self._session(self._feeds)
-            latencies.append(time.perf_counter() - start)
-        return latencies
+        rounds = rounds_for(seconds, _FEWEST_CALLS)
+        return [seconds_of(self._session, self._feeds) for _ in rounds]
 
     def peak_bytes(self) -> int:
         """On Linux `getrusage` would count what the parent held when it started this process."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -17,6 +16,7 @@ from planish.ir.requirements import check_requirements
 from planish.runtime.variant import Variant
 from planish.tools.graphs import inputs_for, sizes_for
 from planish.tools.inspection.work import operations, traffic
+from planish.tools.speed.timing import rounds_for, seconds_of
 
 T = TypeVar("T")
 
@@ -59,12 +59,10 @@ def profile(variant: Variant, feeds: Mapping[str, Any]) -> Profile:
     inputs, sizes = inputs_for(variant.graph, feeds), sizes_for(variant.graph, feeds)
     undecided = check_requirements(variant.graph.requirements, sizes)
 
-    def run() -> float:
-        start = time.perf_counter()
+    def run() -> None:
         for result in variant.run(inputs, sizes, undecided):
             if not is_on_host(result):
                 variant.device.download(result)
-        return time.perf_counter() - start
 
     def watched_run() -> list[Span]:
         spans: list[Span] = []
@@ -77,7 +75,7 @@ def profile(variant: Variant, feeds: Mapping[str, Any]) -> Profile:
         watched.run(inputs, sizes, undecided)
         return spans
 
-    run_seconds = min(_repeated(run))
+    run_seconds = min(_repeated(lambda: seconds_of(run)))
     first, *others = _repeated(watched_run)
     # A model that draws random numbers may take another way each time.
     runs = [first, *(r for r in others if [s.node for s in r] == [s.node for s in first])]
@@ -96,11 +94,7 @@ def profile(variant: Variant, feeds: Mapping[str, Any]) -> Profile:
 
 def _repeated(measure: Callable[[], T]) -> list[T]:
     measure()
-    results: list[T] = []
-    end = time.perf_counter() + _SECONDS
-    while len(results) < (_MOST_RUNS if time.perf_counter() < end else _FEWEST_RUNS):
-        results.append(measure())
-    return results
+    return [measure() for _ in rounds_for(_SECONDS, _FEWEST_RUNS, _MOST_RUNS)]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import statistics
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,10 +11,11 @@ import numpy as np
 
 from planish.runtime.program import Program
 from planish.tools.engines.job import Feeds
+from planish.tools.speed.timing import rounds_for, seconds_of, take_turns
 from planish.tools.values import tensors_in, widened
 
 _SECONDS_OF_TIMING = 1.0
-_ROUNDS = range(3, 50)
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 50
 
 
 class Distance:
@@ -75,12 +75,7 @@ def distance(ours: Program, reference: Program, samples: Sequence[Feeds]) -> Dis
 
 
 def latencies(programs: Sequence[Program], feeds: Feeds) -> list[float]:
-    """Medians, in seconds. The programs take turns, so that a busy machine slows all alike."""
-    times: list[list[float]] = [[] for _ in programs]
-    end = time.perf_counter() + _SECONDS_OF_TIMING
-    while len(times[0]) < _ROUNDS.start or (len(times[0]) in _ROUNDS and time.perf_counter() < end):
-        for program, own in zip(programs, times, strict=True):
-            start = time.perf_counter()
-            program.run(feeds)
-            own.append(time.perf_counter() - start)
-    return [statistics.median(own) for own in times]
+    """Medians, in seconds."""
+    rounds = rounds_for(_SECONDS_OF_TIMING, _FEWEST_ROUNDS, _MOST_ROUNDS)
+    times = take_turns(dict(enumerate(programs)), lambda each: seconds_of(each.run, feeds), rounds)
+    return [statistics.median(own) for own in times.values()]

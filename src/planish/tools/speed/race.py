@@ -17,9 +17,7 @@ from planish.tools.engines.catalogue import usual_reference
 from planish.tools.engines.job import EngineError, Result
 from planish.tools.engines.process import EngineProcess
 from planish.tools.speed.records import Accuracy, Record, percentiles
-
-_SECONDS_BETWEEN_TURNS = 0.2
-"""Longer than any engine's idle threads spin, so that they take nothing from the next."""
+from planish.tools.speed.timing import SETTLING_SECONDS
 
 
 @dataclass
@@ -55,7 +53,7 @@ def race(
         for number in range(rounds):
             progress.report(f"round {number + 1} of {rounds}")
             for name, runner in list(runners.items()):
-                time.sleep(min(_SECONDS_BETWEEN_TURNS, seconds))
+                time.sleep(min(SETTLING_SECONDS, seconds))
                 with dropping_on_failure(name):
                     runner.rounds.append(runner.process.time(seconds / rounds))
         for name, runner in list(runners.items()):
