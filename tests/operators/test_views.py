@@ -182,3 +182,11 @@ def test_squeezing_the_sizes_that_data_decides():
 def test_a_computed_zero_copies_its_axis_too():
     nodes = "last = Shape<start=2>(x) shape = Concat<axis=0>(rest, last) y = Reshape(x, shape)"
     agree(nodes, *shaped((4, 3, 2), (4, 3, 0)), rest=[-1])
+
+
+@pytest.mark.parametrize(
+    "bounds", [(-(2**62) - 5, 2**62 + 7, 2**62), (INT64_MAX, INT64_MIN, INT64_MIN), (3, 3, 1)]
+)
+def test_a_fed_range_may_span_more_than_an_int64(bounds):
+    got = run("y = Range(a, b, c)", dict(zip("abc", bounds, strict=True)))
+    assert_same(got, [np.int64(range(*bounds))])

@@ -37,7 +37,7 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
         raise ModelError(f"{list(new)} is not a shape")
     if -1 in new:
         # A 0 on both sides cancels, as a symbolic size does: [0, 3, 4] to [0, -1] is [0, 12].
-        whole = dims.product(size for size in x.shape if size != 0 or 0 not in new)
+        whole = dims.product(dims.maximum(size, 1) for size in x.shape) if 0 in new else x.size
         rest = dims.product(size for size in new if size not in (-1, 0))
         new = with_item(new, new.index(-1), dims.floordiv(whole, rest))
     fits = expr.equal(dims.product(new), x.size)

@@ -396,6 +396,29 @@ def images(x):
     ]
 
 
+def detections(x):
+    boxes = tf.reshape(x, [-1, 4])[:8]
+    scores, items = tf.reduce_sum(boxes, 1), tf.range(8) % tf.shape(x)[0]
+    given = {"boxes": boxes, "scores": scores, "max_output_size": 9}
+    given |= {"iou_threshold": 0.2, "score_threshold": 0.1}
+    return [
+        tf.image.crop_and_resize(x, abs(boxes), items, [3, 4], extrapolation_value=7),
+        tf.image.crop_and_resize(x, abs(boxes), items, [1, 3], "nearest"),
+        *raw.NonMaxSuppressionV4(**given),
+        *raw.NonMaxSuppressionV5(**given, soft_nms_sigma=0.0, pad_to_max_output_size=True),
+    ]
+
+
+def shapes_at_their_edges(a, n):
+    found = tf.squeeze(tf.where(tf.range(6) <= n))
+    return [
+        tf.gather(a, found, axis=1) * 2,
+        tf.cond(n > 1, lambda: a, lambda: a[0]) + 1,
+        tf.reshape(a[tf.shape(a)[0] :], [0, -1]),
+        tf.range(0.0, tf.cast(n, tf.float32) / 10, 0.1),
+    ]
+
+
 def branches(a, n):
     doubled = tf.function(lambda x: (x * 2, tf.function(tf.tanh)(x)))
     return [
@@ -438,5 +461,5 @@ CASES = [
     *(constants, fake_quant, sizes, fed_sizes, rearranging, strided_slices, padding, gathers),
     *(scatters, sized_by_data, reductions, products, convolutions, transposed_convolutions, pools),
     *(normalisations, nchw, resize_nearest, resize_bilinear, resize_bicubic, images, branches),
-    *(loops, tensor_lists, asserted, diagonals, losses),
+    *(loops, tensor_lists, asserted, diagonals, losses, detections, shapes_at_their_edges),
 ]

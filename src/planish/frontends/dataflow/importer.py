@@ -10,7 +10,12 @@ from planish.frontends.dataflow.model import Function, Node, Use
 from planish.frontends.dataflow.registry import Registry
 from planish.frontends.decoders import building, check_arguments
 from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_size
+from planish.frontends.varying_ranks import copies_after, rank_varies
+from planish.ops import control
 from planish.ops.builder import Builder, Tensor
+
+Outputs = dict[str, Sequence[Tensor | None] | None]
+"""Of each node so far; None for a node on a branch that is not taken."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Scope:
     prefix: str = ""
     """The labels of the nodes that called the functions around this scope."""
     depth: int = 0
+    copies: int = 1
+    """How many times these nodes are built, for tensors whose rank varies."""
 
     def call(self, name: str, inputs: Sequence[Tensor]) -> list[Tensor]:
         function = self.functions[name]
@@ -34,29 +41,43 @@ class Scope:
 
     def build(self, function: Function, given: Mapping[str, Tensor]) -> list[Tensor]:
         """A decoder gives None for a branch that is not taken; nothing on that branch is built."""
-        outputs: dict[str, Sequence[Tensor | None]] = {label: [x] for label, x in given.items()}
-        skipped: set[str] = set()
+        return self._finish(function, {label: [x] for label, x in given.items()})
+
+    def _finish(self, function: Function, outputs: Outputs) -> list[Tensor]:
+        """Build the nodes that have no outputs yet."""
 
         def tensor(use: Use) -> Tensor | None:
-            if use.label in skipped:
+            if (made := outputs.get(use.label, ())) is None:
                 return None
-            if not 0 <= use.output < len(outputs.get(use.label, ())):
+            if not 0 <= use.output < len(made):
                 raise ModelError(f"output {use.output} of {use.label!r} is used, but is not there")
-            return outputs[use.label][use.output]
+            return made[use.output]
 
         for node in function.nodes:
-            if node.label in given:
+            if node.label in outputs:
                 continue
             inputs = [x for x in map(tensor, node.inputs) if x is not None]
+            if varying := next(filter(rank_varies, inputs), None):
+                return self._fork(function, outputs, varying)
             needed = 1 if node.operator in self.registry.joins else len(node.inputs)
-            if len(inputs) >= needed and all(map(tensor, node.guards)):
-                outputs[node.label] = self._add(node, inputs)
-            else:
-                skipped.add(node.label)
+            is_taken = len(inputs) >= needed and all(map(tensor, node.guards))
+            outputs[node.label] = self._add(node, inputs) if is_taken else None
         results = [x for x in map(tensor, function.results) if x is not None]
         if len(results) < len(function.results):
             raise ModelError("an output is on a branch that is not taken")
         return results
+
+    def _fork(self, function: Function, outputs: Outputs, x: Tensor) -> list[Tensor]:
+        scope = replace(self, copies=copies_after(x, self.copies))
+
+        def rest(ranked: Tensor) -> list[Tensor]:
+            so_far: Outputs = {
+                label: made and [ranked if each is x else each for each in made]
+                for label, made in outputs.items()
+            }
+            return scope._finish(function, so_far)
+
+        return control.for_each_rank(x, rest)
 
     def _add(self, node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
         decoder, attributes = self.registry.decoders[node.operator], dict(node.attributes)

@@ -13,12 +13,10 @@ from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_size
 from planish.frontends.onnx import early_opsets, registry, schemas
 from planish.frontends.onnx.model import Function, Functions, Graph, Node, Reference, function_for
 from planish.frontends.onnx.strings import decode_on_strings
+from planish.frontends.varying_ranks import copies_after, rank_varies
 from planish.ir.dtypes import DType
-from planish.ir.forms import Boxed, form_of
 from planish.ops import control
 from planish.ops.builder import Builder, Tensor
-
-_MOST_COPIES = 64
 
 
 @dataclass(frozen=True)
@@ -49,16 +47,14 @@ class Scope:
         for position, node in enumerate(graph.nodes[start:], start):
             for name in node.uses:
                 x = self.tensors[name]
-                if x and isinstance(x.value, Boxed) and not x.value.form.containers:
+                if x and rank_varies(x):
                     return list(self._fork(graph, position, name, x))
             self.add(node)
         return [self.tensors[port.name] for port in graph.outputs]
 
     def _fork(self, graph: Graph, start: int, name: str, x: Tensor) -> list[Tensor]:
         """Build the rest of a graph once for each rank that a tensor may have."""
-        copies = self.copies * len(form_of(x.value).shapes)
-        if copies > _MOST_COPIES:
-            raise ModelError(f"the ranks of {name!r} and others vary in over {_MOST_COPIES} ways")
+        copies = copies_after(x, self.copies)
 
         def rest(ranked: Tensor) -> list[Tensor]:
             scope = replace(self, tensors=ChainMap({name: ranked}, self.tensors), copies=copies)

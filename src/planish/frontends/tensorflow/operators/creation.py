@@ -67,7 +67,9 @@ def random(
     return draw(graph, graph.sizes(shape), dtype_named(dtype), 0, 1, both)
 
 
-operator("Range")(creation.arange)
+@operator("Range")
+def range_of(start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
+    return creation.arange(start, limit, step, divide_wide=False)
 
 
 @operator("OneHot")

@@ -12,14 +12,23 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
-from planish.ops import blocks, indexing, resize, special, suppression, views
+from planish.ops import blocks, creation, indexing, resize, special, suppression, views
 from planish.ops.builder import Tensor
-from planish.ops.checks import only_element, only_size, require_rank, same_shape
+from planish.ops.checks import (
+    as_shape,
+    choice,
+    one_of,
+    only_element,
+    only_size,
+    require_rank,
+    same_shape,
+)
 from planish.ops.elementwise import cast
 from planish.ops.resize import Alignment, Scaling
 
 _CUBIC_STEPS = 1024
 """TensorFlow looks the weights of a cubic filter up in a table with so many entries a pixel."""
+_IS_NEAREST = {"bilinear": False, "nearest": True}
 
 
 def _scalings(
@@ -101,6 +110,47 @@ def extract_patches(
     return blocks.patches(x, windows)
 
 
+@operator("CropAndResize")
+def crop_and_resize(
+    x: Tensor,
+    boxes: Tensor,
+    items: Tensor,
+    size: Tensor,
+    *,
+    method: str = "bilinear",
+    extrapolation_value: float = 0,
+) -> Tensor:
+    require_rank(x, 4, 4)
+    same_shape(x.graph, boxes.shape, [items.size, 4], "the shapes of boxes and of their indices")
+    height, width = as_shape(x.graph, x.graph.sizes(size))
+    x, is_nearest = cast(x, DType.float32), choice("method", method, _IS_NEAREST)
+
+    def place(box: Dim, axis: int, i: Dim, count: Dim) -> expr.Expr:
+        start, end, last = boxes[box, axis], boxes[box, axis + 2], x.shape[axis + 1] - 1
+        spread = start * last + (end - start) * last / (count - 1) * i
+        return expr.select(expr.less(1, count), spread, (start + end) * 0.5 * last)
+
+    def element(box: Dim, i: Dim, j: Dim, channel: Dim) -> expr.Expr:
+        point = place(box, 0, i, height), place(box, 1, j, width)
+        pairs = zip(point, x.shape[1:3], strict=True)
+        inside = expr.all_of([(at >= 0) & (at <= length - 1) for at, length in pairs])
+
+        def blend(*pixel: expr.Expr) -> expr.Expr:
+            if len(pixel) == len(point):
+                whole = (expr.cast(at, DType.int64) for at in pixel)
+                return indexing.checked_load(x, [items[box], *whole, channel], from_end=False)
+            at = point[len(pixel)]
+            if is_nearest:
+                return blend(*pixel, special.round_half_away(at))
+            below, above = (expr.apply(op, at) for op in (Op.floor, Op.ceil))
+            first, second = blend(*pixel, below), blend(*pixel, above)
+            return first + (second - first) * (at - below)
+
+        return expr.branch(inside, blend(), extrapolation_value)
+
+    return x.graph.map((items.size, height, width, x.shape[3]), x.dtype, element)
+
+
 @operator("NonMaxSuppressionV2", "NonMaxSuppressionV3")
 def non_max_suppression(
     boxes: Tensor, scores: Tensor, most: Tensor, overlap: Tensor, least_score: Tensor | None = None
@@ -113,3 +163,41 @@ def non_max_suppression(
         None if least_score is None else only_element(least_score),
     )
     return cast(views.item_at(kept, 1, 2), DType.int32)
+
+
+@operator("NonMaxSuppressionV4", outputs=("selected_indices", "valid_outputs"))
+def counted_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    most: Tensor,
+    *thresholds: Tensor,
+    pad_to_max_output_size: bool = False,
+) -> tuple[Tensor, Tensor]:
+    kept = non_max_suppression(boxes, scores, most, *thresholds)
+    count = creation.full(kept.graph, (), DType.int32, kept.size)
+    if pad_to_max_output_size:
+        shape = as_shape(kept.graph, [only_size(most)])
+        return kept.graph.map(shape, kept.dtype, lambda i: kept.padded([i])), count
+    return kept, count
+
+
+@operator("NonMaxSuppressionV5", outputs=("selected_indices", "selected_scores", "valid_outputs"))
+def scored_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    most: Tensor,
+    overlap: Tensor,
+    least_score: Tensor,
+    sigma: Tensor,
+    *,
+    pad_to_max_output_size: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    one_of("soft_nms_sigma", sigma.graph.array(sigma).item(), 0)
+    kept, count = counted_suppression(
+        boxes, scores, most, overlap, least_score, pad_to_max_output_size=pad_to_max_output_size
+    )
+
+    def score(i: Dim) -> expr.Expr:
+        return expr.branch(count[()] > i, indexing.checked_load(scores, [kept[i]]), 0)
+
+    return kept, kept.graph.map(kept.shape, scores.dtype, score), count

@@ -9,7 +9,7 @@ from planish.frontends.limits import check_part_count
 from planish.frontends.tensorflow.registry import operator
 from planish.ir import dims, expr
 from planish.ir.dims import Dim
-from planish.ops import blocks, elementwise, padding, views
+from planish.ops import blocks, control, elementwise, padding, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import (
     as_shape,
@@ -42,7 +42,7 @@ def expand_dims(x: Tensor, axis: Tensor) -> Tensor:
 
 @operator("Squeeze")
 def squeeze(x: Tensor, *, squeeze_dims: Sequence[int] = ()) -> Tensor:
-    return views.squeeze(x, squeeze_dims or None)
+    return views.squeeze(x, squeeze_dims) if squeeze_dims else control.squeeze_all(x)
 
 
 @operator("Transpose", "ConjugateTranspose")
