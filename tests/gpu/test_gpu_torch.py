@@ -53,6 +53,16 @@ def test_a_graph_reads_weights_that_change_unseen(place, monkeypatch):
     assert len(compiles) == 1
 
 
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_call_that_started_on_the_old_layout_is_redone(place, freeze):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4)).to(place)
+    fast, x = compiled(model, freeze=freeze), torch.randn(3, 4, device=place)
+    for _ in range(3):
+        for _ in range(2):
+            assert_same(fast(x), model(x))
+        model[0].weight.data = model[0].weight.data.t()
+
+
 @pytest.mark.parametrize("fallback", [False, True])
 def test_a_bad_index_leaves_the_gpu_usable(place, fallback):
     table = torch.nn.Embedding(5, 3).to(place)

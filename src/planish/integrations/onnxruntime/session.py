@@ -78,12 +78,15 @@ class InferenceSession(Partial):
                 name: fed if isinstance(fed, np.ndarray) else _converted(fed, self._ports.get(name))
                 for name, fed in input_feed.items()
             }
-        names = None if output_names is None else listed_names(output_names, "output_names")
         results = self._program.run(input_feed)
         try:
-            return [results[name] for name in names or self._output_names]
-        except KeyError as error:
-            raise InputError(f"unknown output {error}; the model has {list(results)}") from None
+            return [results[name] for name in output_names or self._output_names]
+        except (KeyError, TypeError, ValueError):
+            names = listed_names(output_names, "output_names")
+        for name in names:
+            if name not in results:
+                raise InputError(f"unknown output {name!r}; the model has {list(results)}")
+        return [results[name] for name in names]
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from planish.errors import ExecutionError
 from planish.frontends.torch.region import TensorInput
 from planish.frontends.torch.tensors import dtype_of, tensor_at
 from planish.integrations.torch.stamps import addresses_of, layout_check
@@ -20,6 +23,9 @@ class _Binding(NamedTuple):
     program: Program
     copied: Sequence[int]
     """The places of the weights that cannot be read where they are."""
+    freed: Sequence[object]
+    """It gains an item when the memory of a weight goes, which another may then take a part of."""
+    watchers: Sequence[object]
 
 
 class Live:
@@ -35,25 +41,36 @@ class Live:
         inputs: Sequence[TensorInput],
         adopt: Callable[[Any], Any],
         place: Any,
+        is_asynchronous: bool,
     ) -> None:
         self._program, self._inputs, self._adopt, self._place = program, inputs, adopt, place
+        self._is_asynchronous = is_asynchronous
         self._binding: _Binding | None = None
         self._latest: list[int] = []
 
-    def run(self, weights: Sequence[Any], feeds: dict[str, Any]) -> Mapping[str, Any]:
+    def run(self, weights: Sequence[Any], feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        """If the memory that is bound is still there, a GPU may start while layouts are checked."""
         addresses, binding = addresses_of(weights), self._binding
         previous, self._latest = self._latest, addresses
-        copied: Sequence[int]
-        if binding and addresses == binding.addresses and binding.have_same_layouts(*weights):
-            program, copied = binding.program, binding.copied
-        elif not binding or addresses == previous:
-            binding = self._binding = self._bind(weights)
-            program, copied = binding.program, binding.copied
-        else:
-            program, copied = self._program, range(len(weights))
-        for at in copied:
-            feeds[self._inputs[at].port.name] = self._adopt(self._inputs[at].feed(weights[at]))
-        return program.run(feeds)
+        if binding and addresses == binding.addresses:
+            if self._is_asynchronous and not (binding.freed or binding.copied):
+                with suppress(ExecutionError):
+                    results = binding.program.run(feeds)
+                    if binding.have_same_layouts(*weights):
+                        return results
+            if binding.have_same_layouts(*weights):
+                return binding.program.run(self._with(feeds, weights, binding.copied))
+        if binding and addresses != previous:
+            return self._program.run(self._with(feeds, weights, range(len(weights))))
+        binding = self._binding = self._bind(weights)
+        return binding.program.run(self._with(feeds, weights, binding.copied))
+
+    def _with(
+        self, feeds: Mapping[str, Any], weights: Sequence[Any], places: Sequence[int]
+    ) -> Mapping[str, Any]:
+        """Return the feeds with the weights at these places."""
+        pairs = [(self._inputs[at], weights[at]) for at in places]
+        return {**feeds, **{each.port.name: self._adopt(each.feed(x)) for each, x in pairs}}
 
     def _bind(self, weights: Sequence[Any]) -> _Binding:
         borrowed, copied = {}, []
@@ -64,7 +81,11 @@ class Live:
             else:
                 copied.append(at)
         program = BorrowingProgram(self._program, borrowed)
-        return _Binding(addresses_of(weights), layout_check(weights), program, copied)
+        freed: list[object] = []
+        watchers = [weakref.ref(x.untyped_storage(), freed.append) for x in weights]
+        return _Binding(
+            addresses_of(weights), layout_check(weights), program, copied, freed, watchers
+        )
 
     def _is_readable(self, x: Any) -> bool:
         is_aligned = x.is_cpu or x.data_ptr() % _GPU_ALIGNMENT == 0

@@ -58,7 +58,8 @@ class Part:
             return Frozen(weights, self._frozen_source, target).run
         program = compile_source(RegionSource(self.nodes, self.reads, self.results, {}), target)
         if weights:
-            return Live(program, [*self._held.values()], self._adopted, place).run
+            held = [*self._held.values()]
+            return Live(program, held, self._adopted, place, self._stays_on_device).run
         return lambda _, feeds: program.run(feeds)
 
     def _frozen_source(self, weights: Sequence[Any]) -> RegionSource:
