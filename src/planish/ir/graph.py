@@ -38,6 +38,18 @@ class Node:
         """Return this node with each of its nested graphs changed."""
         return self
 
+    @property
+    def graphs(self) -> list[Graph]:
+        """Those that are nested in it."""
+        found: list[Graph] = []
+
+        def note(graph: Graph) -> Graph:
+            found.append(graph)
+            return graph
+
+        self.with_graphs(note)
+        return found
+
 
 @dataclass(frozen=True, eq=False)
 class Compute(Node):

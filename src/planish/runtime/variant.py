@@ -192,9 +192,7 @@ def segments_of(graph: Graph) -> Iterator[Segment]:
     for node in graph.nodes:
         if isinstance(node, Segment):
             yield node
-        nested: list[Graph] = []
-        node.with_graphs(lambda inner: nested.append(inner) or inner)  # type: ignore[func-returns-value]
-        for inner in nested:
+        for inner in node.graphs:
             yield from segments_of(inner)
 
 

@@ -10,21 +10,10 @@ from planish.ir.graph import Graph, Node, Segment
 from planish.ir.interpreter import sizes_of
 
 
-def nested_in(node: Node) -> list[Graph]:
-    found: list[Graph] = []
-
-    def note(graph: Graph) -> Graph:
-        found.append(graph)
-        return graph
-
-    node.with_graphs(note)
-    return found
-
-
 def all_nodes(graph: Graph) -> Iterator[Node]:
     """Yield every node, each after the ones inside it."""
     for node in graph.nodes:
-        for inner in nested_in(node):
+        for inner in node.graphs:
             yield from all_nodes(inner)
         if isinstance(node, Segment):
             yield from node.nodes

@@ -12,7 +12,7 @@ import torch
 
 from planish.backends.device import Device
 from planish.compiler import compile_source
-from planish.errors import ExecutionError, InputError
+from planish.errors import InputError, PlanishError
 from planish.frontends.torch.region import RegionSource
 from planish.integrations.torch.stamps import Stamp
 from planish.runtime.program import Program
@@ -51,7 +51,7 @@ class Frozen:
         """A program changes nothing, so a GPU may start on it while its weights are checked."""
         if self._is_asynchronous and len(kept := [*self._packed.values()]) == 1:
             guess = kept.pop().program
-            with suppress(ExecutionError):
+            with suppress(PlanishError):
                 results = guess.run(feeds)
                 if self._program_for(weights) is guess:
                     return results

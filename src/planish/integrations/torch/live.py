@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from planish.errors import ExecutionError
+from planish.errors import PlanishError
 from planish.frontends.torch.region import TensorInput
 from planish.frontends.torch.tensors import dtype_of, tensor_at
 from planish.integrations.torch.stamps import addresses_of, layout_check
@@ -54,7 +54,7 @@ class Live:
         previous, self._latest = self._latest, addresses
         if binding and addresses == binding.addresses:
             if self._is_asynchronous and not (binding.freed or binding.copied):
-                with suppress(ExecutionError):
+                with suppress(PlanishError):
                     results = binding.program.run(feeds)
                     if binding.have_same_layouts(*weights):
                         return results

@@ -14,7 +14,6 @@ from planish.ir.dtypes import Array, DType
 from planish.ir.expr import Value
 from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import anchor_of
-from planish.tools.graphs import nested_in
 
 _RELATIVE = {
     "exact": 0.0,
@@ -71,7 +70,7 @@ def _spread(graph: Graph, coarsest: dict[Value, str], narrow: DType | None) -> N
     """Add each value that depends on an input. Work on weights alone is as good as exact."""
     for node in graph.nodes:
         sources = list(node.inputs)
-        for inner in nested_in(node):
+        for inner in node.graphs:
             coarsest |= dict.fromkeys(inner.inputs, "exact")
             _spread(inner, coarsest, narrow)
             sources += inner.outputs

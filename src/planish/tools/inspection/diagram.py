@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 from planish.ir.expr import Value
 from planish.ir.graph import Node
-from planish.tools.graphs import nested_in
 from planish.tools.inspection.markup import Markup, tag
 from planish.tools.inspection.plan import Plan, Step
 from planish.tools.inspection.profile import Profile
@@ -73,7 +72,7 @@ def _boxes(plan: Plan, outputs: Sequence[str]) -> list[_Box]:
 
 
 def _needs(node: Node) -> list[Value]:
-    return [*node.inputs, *(value for inner in nested_in(node) for value in inner.outputs)]
+    return [*node.inputs, *(value for inner in node.graphs for value in inner.outputs)]
 
 
 def _rows(boxes: Sequence[_Box]) -> list[list[_Box]]:
