@@ -137,7 +137,7 @@ def winograd_layer(channels, filters, pad):
     return Built(between_layers(layer), x=["b", "h", "w", channels])
 
 
-@pytest.mark.parametrize(("channels", "filters", "pad"), [(32, 32, 1), (37, 70, 0), (256, 130, 1)])
+@pytest.mark.parametrize(("channels", "filters", "pad"), [(16, 16, 1), (37, 70, 0), (256, 130, 1)])
 def test_winograd_is_within_its_bound(channels, filters, pad):
     sizes = [{"b": 2, "h": 14, "w": 33}, {"b": 1, "h": 3, "w": 3}, {"b": 0, "h": 8, "w": 8}]
     assert uses_winograd(winograd_layer(channels, filters, pad).check(*sizes, tolerance=1e-5))

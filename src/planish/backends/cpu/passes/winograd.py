@@ -19,7 +19,8 @@ from planish.ir.expr import Expr, Load
 from planish.ir.staging import Stager
 from planish.ir.terms import substitute
 
-_FEWEST_CHANNELS, _MOST_CHANNELS = 32, 768
+_FEWEST_CHANNELS, _MOST_CHANNELS = 16, 768
+_FEWEST_CHANNELS_OF_LINE = 32
 _FEWEST_PATCHES = 16
 _TYPICAL_SIDE = 512
 _MOST_WEIGHT_BYTES = 10 << 20
@@ -77,7 +78,7 @@ def _pays_for_image(places: Sequence[Index], channels: int, filters: int) -> boo
 
 
 def _pays_for_line(place: Index, taps: int, dilation: int, channels: int, filters: int) -> bool:
-    if not 3 <= taps <= _LONGEST_WINDOW:
+    if not 3 <= taps <= _LONGEST_WINDOW or min(channels, filters) < _FEWEST_CHANNELS_OF_LINE:
         return False
     method = Method.for_window(taps)
     depth = -(-taps // method.taps) * channels
