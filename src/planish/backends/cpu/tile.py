@@ -10,7 +10,7 @@ from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 
-_MOST_ROWS = 8
+MOST_ROWS = 8
 """Each row takes a general register for its pointer."""
 
 
@@ -67,4 +67,4 @@ class Tile:
 
         vectors = min(range(widest, 0, -1), key=cost)
         rows = (target.registers - 1 - vectors) // vectors
-        return Tile(min(rows, _MOST_ROWS), vectors, lanes, packed)
+        return Tile(min(rows, MOST_ROWS), vectors, lanes, packed)

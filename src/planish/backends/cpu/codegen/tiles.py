@@ -19,10 +19,12 @@ from planish.backends.cpu.codegen.llvm import (
     Variable,
     constant,
 )
-from planish.backends.cpu.tile import Tile
+from planish.backends.cpu.tile import MOST_ROWS, Tile
 from planish.ir import narrow
 from planish.ir.dtypes import DType
 
+TABLE_STRIDE = 2 * MOST_ROWS
+"""From one tap's pointers to the next: room for a tile's rows, and as many again to overrun."""
 _UNROLL = 4
 
 
@@ -143,7 +145,7 @@ def _multiply(
                 step(b, [b.offset(left, extra, scalar.element) for left in lefts])
 
     with b.loop(0, taps) as (tap, number):
-        first = tap.offset(table, tap.mul(number, tile.rows), "ptr")
+        first = tap.offset(table, tap.mul(number, TABLE_STRIDE), "ptr")
         sources, done = [tap.word(first, row, PTR) for row in range(rows)], constant(0, I64)
         # LLVM would reorder the additions of unrolled pairs, and run out of registers.
         if rows == tile.rows and tile.group != 2:

@@ -6,6 +6,8 @@ the left operand is contiguous along the last index summed; the other indices su
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from planish.backends.cpu.codegen.frame import KernelFrame
 from planish.backends.cpu.codegen.scope import Places, Scope
 from planish.backends.cpu.codegen.tiles import Copy
@@ -13,11 +15,11 @@ from planish.backends.cpu.dots import PanelDot
 from planish.backends.cpu.integer_units import FLOATS, LONGEST_FLOAT_SUM
 from planish.backends.cpu.schedules.panels import DEEPEST_BLOCK, PanelSchedule
 from planish.backends.cpu.target import Target
-from planish.backends.cpu.tile import Tile
+from planish.backends.cpu.tile import MOST_ROWS, Tile
 from planish.backends.cpu.work import MOST_BLOCK_ROWS, ProductWork
 from planish.backends.kernel import Kernel
 from planish.ir import dims, expr, row_major
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.terms import substitute
@@ -26,7 +28,7 @@ _BLOCK_BYTES = 192 << 10
 """So that a block of a panel, and the next one as it is prefetched, stay in the L2 cache."""
 _FEWEST_TILES_FOR_COPY = 5
 _MOST_TAPS = 64
-_MOST_UNROLLED_TAPS = 9
+_MOST_UNROLLED_TAPS = 3
 
 
 def deepest_block(tile: Tile) -> int:
@@ -105,13 +107,40 @@ class Product(PanelSchedule):
     def _fill_table(
         self, tile: Scope, at: Places, top: Dim, rows: Dim, first_tap: Dim, panel: Dim
     ) -> None:
-        """Rows past the last repeat it, so that a taller tile reads nothing it should not."""
-        with tile.loop(self.tile.rows) as (row, slot):
-            number = row.fixed(top + dims.minimum(slot, rows - 1), self.height)
-            at = at | row_major.spread(number, self.rows)
-            self.prefetch_row(row, at, panel)
-            for scope, tap in row.steps(self.most_taps, _MOST_UNROLLED_TAPS):
-                place = substitute(
-                    self.dot.left, at | row_major.spread(first_tap + tap, self.dot.over[:-1])
-                )
-                self.set_row(scope, tap, slot, self.pointer_to(scope, place))
+        """Take a vector of rows at a time, as far as they lie in one line of an image.
+
+        Rows past the last lead to some row or to the padding, since a taller tile may read them.
+        """
+        *_, x = indices = self.rows or (Index(-1, 1),)
+        together, filled = min(tile.lanes, MOST_ROWS), tile.block.variable(tile[0])
+        with tile.block.repeat() as (block, again):
+            line = tile.inside(block)
+            slot = line.named(filled.get(block))
+            number = line.fixed(dims.minimum(top + slot, self.height - 1), self.height)
+            at = at | line.spread(number, indices)
+            end = line.named(line[slot + dims.minimum(together, x.extent - at[x])])
+            with line.loop(together, 0, dims.minimum(end, rows) - slot) as (row, n):
+                self.prefetch_row(row, at | {x: at[x] + n}, panel)
+            at[x] += line.lane
+            for scope, tap, places in self._taps(line, first_tap):
+                left = scope.at(self.dot.left, at | places, expr.less(at[x], x.extent))
+                pointers = scope.block.splat(self.pointer_to(scope, left), scope.lanes)
+                first = scope.block.shuffle(pointers, pointers, range(together))
+                self.set_row(scope, tap, slot, first)
+            filled.set(block, line[end])
+            again.set(
+                block, line[expr.less(end, rows) | expr.less(slot + together, self.tile.rows)]
+            )
+
+    def _taps(self, outer: Scope, first: Dim) -> Iterator[tuple[Scope, Dim, Places]]:
+        """Loop over a block of taps; over whole rows of them if it can, which spares divisions."""
+        taps = self.dot.over[:-1]
+        across = taps[-1].extent if len(taps) > 1 else None
+        if isinstance(across, int) and self.most_taps % across == 0:
+            with outer.loop(self.most_taps // across) as (row, number):
+                places = row.spread(first // across + number, taps[:-1])
+                for scope, tap in row.steps(across, _MOST_UNROLLED_TAPS):
+                    yield scope, number * across + tap, places | {taps[-1]: tap}
+        else:
+            for scope, tap in outer.steps(self.most_taps, _MOST_UNROLLED_TAPS):
+                yield scope, tap, row_major.spread(first + tap, taps)

@@ -52,7 +52,7 @@ class PanelSchedule:
         frames = kernel_frame(module, self.kernel, self.target, self.tile.lanes, self.settings)
         with frames as (frame, root):
             self._multiplier = root.block.word(frame.entry, Entry.helper, PTR)
-            self._table = frame.scratch(root, self.most_taps * self.tile.rows, DType.int64)
+            self._table = frame.scratch(root, self.most_taps * tiles.TABLE_STRIDE, DType.int64)
             self._padding = self._filled_run(frame, root)
             self.emit(frame, root)
         return Generated(str(module), self.work(), tiles.multiplier(self.tile))
@@ -79,7 +79,8 @@ class PanelSchedule:
         return scope.block.select(scope[place.mask], inside, self._padding)
 
     def set_row(self, scope: Scope, tap: Dim, slot: Dim, pointer: Reg) -> None:
-        scope.block.store(pointer, scope.address(self._table, tap * self.tile.rows + slot))
+        """A vector of pointers sets as many rows."""
+        scope.block.store(pointer, scope.address(self._table, tap * tiles.TABLE_STRIDE + slot))
 
     def multiply(
         self, scope: Scope, shape: tuple[Dim, Dim, Dim], weights: Dim, sums: Reg, resumes: Dim,
