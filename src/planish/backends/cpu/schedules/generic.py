@@ -91,7 +91,7 @@ def _sliding(kernel: Kernel, window: Reduce, target: Target) -> Generalised:
     extents = {index: sizes.symbol(index.extent) for index in outer}
     extents[channel] = sizes.multiple(count, lanes)
     if isinstance(x.extent, int) and x.extent > _LARGEST_KEPT:
-        together = windows.outputs_together(x.extent, target)
+        together = windows.outputs_together(x.extent)
         extents[x] = together + sizes.symbol(x.extent - together)
     # Neighbouring windows share a load only if they spell its place alike.
     sizes.units = dict.fromkeys([(x,), (window.over[-1],)], (count, extents[channel]))

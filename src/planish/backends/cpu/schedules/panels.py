@@ -123,9 +123,9 @@ class PanelSchedule:
                     row.block.prefetch(row.block.offset(start, offset))
 
     def _vectors(self, row: Scope, panel: Dim) -> Iterable[tuple[Scope, Dim, Expr]]:
-        """An integer product is quick enough for the steps of a short loop to show."""
+        """The steps of a loop would show, if it is very short or follows an integer product."""
         tile = self.tile
-        if tile.units is None or dims.mod(self.width, tile.width) != 0:
+        if (tile.units is None and tile.vectors > 2) or dims.mod(self.width, tile.width) != 0:
             return row.vectors(self.width, *self.vectors_of(panel))
         starts = range(0, tile.width, tile.lanes)
         return [(row, panel * tile.width + start + row.lane, TRUE) for start in starts]

@@ -22,7 +22,8 @@ from planish.ir.terms import rewrite
 
 _MOST_TAPS_ACROSS = 16
 _MOST_TAPS = 256
-_FEWEST_TOGETHER = 4
+_MOST_TOGETHER = 8
+"""So many sums keep two units busy, and leave room in 16 registers for a row of weights."""
 
 
 def window_of(kernel: Kernel, target: Target) -> Reduce | None:
@@ -43,7 +44,7 @@ def window_of(kernel: Kernel, target: Target) -> Reduce | None:
 
 def generate(kernel: Kernel, window: Reduce, target: Target) -> Generated:
     *outer, x, channel = kernel.indices
-    together = outputs_together(x.extent, target)
+    together = outputs_together(x.extent)
     chunk = Index(-2, dims.ceildiv(channel.extent, MOST_CHANNELS))
     block = Index(-1, dims.ceildiv(x.extent, together))
     units = dims.extent_of([*outer, chunk, block])
@@ -67,14 +68,13 @@ def generate(kernel: Kernel, window: Reduce, target: Target) -> Generated:
     return Generated(str(module), PlainWork(units, units * together * vectors * window.extent))
 
 
-def outputs_together(width: Dim, target: Target) -> int:
-    most = target.registers // 4
+def outputs_together(width: Dim) -> int:
+    most = _MOST_TOGETHER
     if isinstance(width, int):
         # An odd count that divides a width divides its halves too, so a pyramid shares one kernel.
-        takes_odd = most > _FEWEST_TOGETHER and width % (most - 1) == 0
-        return most - 1 if takes_odd else -(-width // -(-width // most))
-    # As many as there are sure to be, if that is enough.
-    return next((n for n in range(most, most // 2, -1) if dims.at_most(n, width)), most)
+        return most - 1 if width % (most - 1) == 0 else -(-width // -(-width // most))
+    # As many as there are sure to be, if that is enough; or the last width of the usual pyramid.
+    return next((n for n in range(most, most // 2, -1) if dims.at_most(n, width)), most - 1)
 
 
 def _outputs(
