@@ -177,3 +177,12 @@ def test_winograd_along_one_axis_spreads_nothing_beyond_the_window(poison):
     feeds["x"][0, -1, 3] = feeds["x"][1, 150, 0] = poison
     [got], [want] = source.program().run(feeds).values(), source.expected(feeds)
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-3)
+
+
+def test_long_depthwise_window_along_one_axis():
+    def layer(x):
+        window = linear.Window(31, 1, 1, 15, 15)
+        y = linear.conv(views.transpose(x, [0, 2, 1]), weight(x, 40, 1, 31), [window], 40)
+        return views.transpose(y, [0, 2, 1])
+
+    Built(layer, x=["b", "n", 40]).check({"b": 2, "n": 45}, {"b": 1, "n": 3})

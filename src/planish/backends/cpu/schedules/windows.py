@@ -20,7 +20,7 @@ from planish.ir.dtypes import DType
 from planish.ir.reductions import Reduce, reductions_in
 from planish.ir.terms import rewrite
 
-_MOST_TAPS_ACROSS = 16
+_MOST_TAPS_ACROSS = 32
 _MOST_TAPS = 256
 _MOST_TOGETHER = 8
 """So many sums keep two units busy, and leave room in 16 registers for a row of weights."""
