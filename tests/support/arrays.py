@@ -1,7 +1,6 @@
 """Seeded random arrays, and the comparison of results."""
 
 import numpy as np
-import pytest
 
 
 def noise(*shape, dtype=np.float32, seed=0):
@@ -30,7 +29,10 @@ def assert_same(got, wanted, tolerance=1e-5, atol=None):
     if got is None or wanted is None:
         assert got is wanted
     elif isinstance(wanted, dict):
-        assert got == pytest.approx(wanted, rel=tolerance, abs=tolerance)
+        assert got.keys() == wanted.keys()
+        np.testing.assert_allclose(
+            [*map(got.get, wanted)], [*wanted.values()], tolerance, tolerance
+        )
     elif isinstance(got, np.ndarray | np.generic):
         _assert_same_array(got, as_array(wanted), tolerance, atol)
     else:
