@@ -17,7 +17,7 @@ from planish.ops.creation import full
 from planish.ops.elementwise import pointwise, where
 from planish.ops.indexing import reverse_sequences
 from planish.ops.linear import gemm
-from planish.ops.views import flip, split_evenly
+from planish.ops.views import flip, split, split_evenly
 
 Activation: TypeAlias = Callable[[Expr], Expr]
 Cell: TypeAlias = Callable[..., Sequence[Tensor]]
@@ -40,14 +40,17 @@ def plain_cell(recurrence: Recurrence, activation: Activation) -> Cell:
 
 
 def gru_cell(
-    gates: Recurrence,
-    candidate: Recurrence,
+    whole: Recurrence,
     gate: Activation,
     activation: Activation,
     *,
     reset_last: bool,
 ) -> Cell:
     """The input's order is update gate, reset gate, candidate."""
+    width = whole.weight.shape[0]
+    weights = split(whole.weight, 1, [2 * width, width])
+    biases = [None, None] if whole.bias is None else split(whole.bias, 0, [2 * width, width])
+    gates, candidate = map(Recurrence, weights, biases)
 
     def cell(x: Tensor, hidden: Tensor) -> list[Tensor]:
         *shares, fresh = split_evenly(x, 1, 3)

@@ -10,9 +10,11 @@ import torch
 from support import torch_models as models
 from torch import nn
 from torch.export import Dim, export
+from torch.utils._pytree import tree_leaves
 
 import planish
 from planish.frontends.torch import registry, saved
+from planish.ir.control import Loop
 from planish.tools.cli import main
 
 
@@ -46,6 +48,26 @@ def test_transformer(tmp_path):
     program = planish.compile(tmp_path / "bert.planish")
     results = program.run({name: x.numpy() for name, x in inputs.items()})
     for actual, expected in zip(results.values(), model(**inputs).values(), strict=True):
+        np.testing.assert_allclose(actual, expected.detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 6, 2, bidirectional=True, batch_first=True),
+        lambda: nn.LSTM(4, 6, bias=False, proj_size=3),
+        lambda: nn.GRU(4, 6, 2),
+        lambda: nn.RNN(4, 6, nonlinearity="relu", bias=False, bidirectional=True),
+    ],
+    ids=["lstm", "projected", "gru", "rnn"],
+)
+@pytest.mark.filterwarnings("ignore:.*(_flat_weights|projections)")
+def test_recurrent_layers_stay_loops(make):
+    model, x = make().eval(), torch.randn(5, 7, 4)
+    program = planish.compile(export(model, (x,)))
+    assert any(isinstance(node, Loop) for node in program._variants[0].graph.nodes)
+    results = program.run({"input": x.numpy()}).values()
+    for actual, expected in zip(results, tree_leaves(model(x)), strict=True):
         np.testing.assert_allclose(actual, expected.detach(), atol=1e-5)
 
 

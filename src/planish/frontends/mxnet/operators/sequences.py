@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import partial
-
 from planish.frontends.limits import check_part_count
 from planish.frontends.mxnet.operators.arithmetic import divide_by_root_of_size
 from planish.frontends.mxnet.registry import operator
@@ -12,15 +9,11 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
-from planish.ir.scalar import Op
-from planish.ops import activations, creation, indexing, linear, recurrent, views
+from planish.ops import creation, indexing, linear, recurrent_stacks, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, one_of, require_rank, same_shape
 from planish.ops.elementwise import cast
-from planish.ops.recurrent import Recurrence
-
-_GATE_ORDERS = {"rnn_relu": [0], "rnn_tanh": [0], "gru": [1, 0, 2], "lstm": [0, 3, 1, 2]}
-"""Where MXNet keeps each gate, in the order in which the builders take them."""
+from planish.ops.recurrent_stacks import Direction
 
 
 def _lengths(x: Tensor, lengths: Tensor | None, axis: int) -> Tensor:
@@ -92,55 +85,26 @@ def rnn(
     one_of("use_sequence_length", use_sequence_length, False)
     require_rank(x, 3, 3)
     check_part_count(num_layers)
-    order, ways = choice("mode", mode, _GATE_ORDERS), 2 if bidirectional else 1
+    order, ways = choice("mode", mode, recurrent_stacks.GATE_ORDERS), 2 if bidirectional else 1
     shape = (num_layers * ways, x.shape[1], state_size)
     states = states or (creation.full(x.graph, shape, x.dtype, 0),) * (1 + (mode == "lstm"))
     for state in states:
         same_shape(x.graph, state.shape, shape, "the given and expected shapes of the states")
-    weights = _unpacked(parameters, order, state_size, num_layers, ways)
-    finals: list[list[Tensor]] = []
-    for _ in range(num_layers):
-        outputs = []
-        for way in range(ways):
-            weight, hidden_weight, bias, hidden_bias = next(weights)
-            first = [views.item_at(state, 0, len(finals)) for state in states]
-            cell, projected = _cell(mode, hidden_weight, hidden_bias), linear.gemm(x, weight, bias)
-            output, last = recurrent.run(cell, projected, first, backward=bool(way))
-            outputs.append(output)
-            finals.append(last)
-        x = views.concat(outputs, 2)
-    return [x, *(views.stack(each, 0) for each in zip(*finals, strict=True))]
+    directions = _unpacked(parameters, len(order) * state_size, state_size, num_layers, ways)
+    return recurrent_stacks.run(mode, x, states, directions, ways)
 
 
 def _unpacked(
-    parameters: Tensor, order: Sequence[int], hidden: int, layers: int, ways: int
-) -> Iterator[list[Tensor]]:
-    """Yield each direction's weights and biases. The vector holds every weight before any bias."""
-    rows, count = len(order) * hidden, layers * ways
-    later = (layers - 1) * ways * hidden
+    parameters: Tensor, rows: int, hidden: int, layers: int, ways: int
+) -> list[Direction]:
+    """The vector holds every weight before any bias."""
+    count, later = layers * ways, (layers - 1) * ways * hidden
     features = dims.floordiv(parameters.size, rows * ways) - layers * (hidden + 2) - later
     depths = [n for k in range(count) for n in (features if k < ways else ways * hidden, hidden)]
     parts = views.split(parameters, 0, [rows * depth for depth in depths] + [rows] * 2 * count)
-
-    def gates(part: Tensor, *depth: Dim) -> Tensor:
-        each = views.split_exactly(views.reshape(part, [rows, *depth]), 0, len(order))
-        return views.move_axis(views.concat([each[k] for k in order], 0), 0, -1)
-
-    weights, biases = [*map(gates, parts, depths)], [*map(gates, parts[2 * count :])]
-    return (weights[k : k + 2] + biases[k : k + 2] for k in range(0, 2 * count, 2))
-
-
-def _cell(mode: str, weight: Tensor, bias: Tensor) -> recurrent.Cell:
-    tanh, whole = partial(expr.apply, Op.tanh), Recurrence(weight, bias)
-    if mode == "lstm":
-        return recurrent.lstm_cell(whole, None, activations.sigmoid, tanh, tanh)
-    if mode == "gru":
-        sizes = [2 * weight.shape[0], weight.shape[0]]
-        gates, candidate = map(
-            Recurrence, views.split(weight, 1, sizes), views.split(bias, 0, sizes)
-        )
-        return recurrent.gru_cell(gates, candidate, activations.sigmoid, tanh, reset_last=True)
-    return recurrent.plain_cell(whole, tanh if mode == "rnn_tanh" else activations.relu)
+    weights = [views.reshape(part, [rows, n]) for part, n in zip(parts, depths, strict=False)]
+    biases = parts[2 * count :]
+    return [Direction(*weights[k : k + 2], *biases[k : k + 2]) for k in range(0, 2 * count, 2)]
 
 
 def _projection(x: Tensor, heads: int, which: int, count: int) -> Tensor:

@@ -17,7 +17,7 @@ from planish.ops.creation import full
 from planish.ops.elementwise import cast
 from planish.ops.linear import gemm
 from planish.ops.recurrent import Activation, Cell, Recurrence
-from planish.ops.views import concat, split, split_evenly, squeeze, strided, transpose, unsqueeze
+from planish.ops.views import concat, split_evenly, squeeze, strided, transpose, unsqueeze
 
 _BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
@@ -124,15 +124,7 @@ def gru(
     linear_before_reset: int = 0,
     **shared: Any,
 ) -> list[Tensor]:
-    def make_cell(whole: Recurrence, *functions: Activation) -> Cell:
-        width = whole.weight.shape[0]
-        weights = split(whole.weight, 1, [2 * width, width])
-        biases = [None, None] if whole.bias is None else split(whole.bias, 0, [2 * width, width])
-        (gates, candidate), (gate, activation) = map(Recurrence, weights, biases), functions
-        return recurrent.gru_cell(
-            gates, candidate, gate, activation, reset_last=bool(linear_before_reset)
-        )
-
+    make_cell = partial(recurrent.gru_cell, reset_last=bool(linear_before_reset))
     inputs = x, weight, recurrence, bias, lengths, [hidden]
     return _layer(make_cell, 3, ["Sigmoid", "Tanh"], *inputs, **shared)
 
