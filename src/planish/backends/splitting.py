@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from planish.backends.kernel import stride_in
-from planish.ir import dims, expr, scalar
+from planish.ir import dims, expr, row_major, scalar
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import Expr
 from planish.ir.graph import Graph, Map
@@ -37,15 +37,17 @@ def split_reductions(graph: Graph, enough_results: int) -> Graph:
             if not isinstance(term, Reduce):
                 return None if term.loops else term
             whole = with_children(term, [visit(term.body)])
-            if dims.estimate(whole.extent, _LONG_SIZE) < _SHORTEST_SPLIT or whole.body.loops:
+            if dims.estimate(whole.extent, _LONG_SIZE) < _SHORTEST_SPLIT:
                 return whole
+            if whole.body.loops:
+                return _in_memory_order(whole)
             own = [index for index in axes if index in whole.variables]
             if len(own) < len(dims.indices_in(whole.variables)):
                 return whole
             if len(own) == len(axes):
                 return _in_two_steps(stager, _without_divisions(whole), own, enough_results)
             if axes[-1] not in own:
-                return whole
+                return _in_memory_order(whole)
             # Here the kernel would walk down the columns of its data, for each statistic in turn.
             return stager.staged(own, _in_two_steps(stager, whole, own, enough_results))
 
@@ -59,6 +61,14 @@ def split_reductions(graph: Graph, enough_results: int) -> Graph:
 def _without_divisions(whole: Reduce) -> Reduce:
     over, [body] = split_divided(whole.over, [whole.body])
     return Reduce(whole.op, over, body)
+
+
+def _in_memory_order(whole: Reduce) -> Reduce:
+    """A norm over a flattened image would gather its elements, if the channels are last."""
+    last = whole.over[-1]
+    offsets = (row_major.flatten(x.index, x.value.shape) for x in expr.loads_in(whole.body))
+    is_regular = all(dims.stride_along(dims.recombine(at), last) is not None for at in offsets)
+    return whole if is_regular else _without_divisions(whole)
 
 
 def split_divided(

@@ -34,6 +34,8 @@ _ALMOST_FREE = 2
 _MOST_COST_OF_DECODING = 6
 _MOST_RECOMPUTATIONS = 4
 _FEWEST_ROWS = 8
+_SMALL_BATCH = 3
+"""Very long rows, such as whole images, are taken to be so few for each size that varies."""
 _SMALL_TENSOR = 1 << 16
 
 
@@ -210,7 +212,9 @@ class _Fuser:
                 and use.is_once
                 and _keeps_roles(node, anchor, load)
             )
-        rows = dims.estimate(dims.extent_of(needs))
+        count = dims.extent_of(needs)
+        is_long = dims.estimate(kernel.root.output.size) >= dims.estimate(count) * _SMALL_TENSOR
+        rows = dims.estimate(count, _SMALL_BATCH) if is_long else dims.estimate(count)
         nested = all(needs <= other or other <= needs for other in kernel.row_indices)
         parallel = rows >= _FEWEST_ROWS or dims.estimate(kernel.root.output.size) < _SMALL_TENSOR
         return nested and parallel and replace(use, loops=needs).is_once

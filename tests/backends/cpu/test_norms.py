@@ -66,3 +66,15 @@ def test_group_norm_on_channels_last_data(groups, sides):
 def test_long_reductions_in_two_steps(op, axes):
     source = Built(lambda x: reduction.reduce(op, x, axes), x=["n", 3])
     source.check({"n": 50_021}, {"n": 1}, {"n": 0})
+
+
+@pytest.mark.parametrize("side", [5, 48])
+def test_a_norm_of_a_whole_flattened_image_reads_along_memory(side):
+    def norm(x):
+        flat = views.reshape(views.transpose(x, [0, 3, 1, 2]), [x.shape[0], -1])
+        image = views.reshape(layer_norm(flat), [x.shape[0], 40, side, side])
+        return views.transpose(image, [0, 2, 3, 1])
+
+    program = Built(norm, x=["b", side, side, 40]).check({"b": 2})
+    [segment] = program._variants[0].graph.nodes
+    assert "//" not in "".join(str(load.index) for node in segment.nodes for load in node.loads)

@@ -53,6 +53,16 @@ def test_few_filters_share_their_vectors_with_taps(filters, windows):
     assert anchor_of(product.body).extent < 96 * taps or program._device.target.lanes() < 8
 
 
+@pytest.mark.parametrize("windows", [SAME, [linear.Window(7, 2, 1, 3, 3)] * 2])
+def test_a_few_filters_for_each_channel_are_depthwise(windows):
+    source = Built(
+        lambda x: conv(conv(conv(x, 24), 48, windows, groups=24), 20), x=[2, 8, "h", "w"]
+    )
+    program = source.check(*SIZES)
+    assert sum(anchor_of(node.body) is not None for node in kernels(program)) == 2
+    assert largest_stored(program) < 2 * (2 * 48 * 32 * 32)
+
+
 def test_a_bias_for_rows_and_columns_of_keys_is_not_expanded():
     def attention(q, down, across):
         scores = linear.matmul(q, views.transpose(q, [0, 2, 1]))

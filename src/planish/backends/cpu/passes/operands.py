@@ -20,7 +20,6 @@ from planish.ir.staging import Stager
 from planish.ir.terms import substitute, variables_of
 
 _SHORTEST_RUN = 8
-_STRIDES = (1, 2, 3, 4)
 
 
 class Operands:
@@ -58,7 +57,7 @@ class Operands:
             return load, order
         copy = None if load is None else self._padded_copy(load, over, fill)
         if load is not None and copy is None:
-            image = self._resampled_copy(load, over, outer, fill)
+            image = self.image_copy(load, over, outer, fill)
             if image is not None:
                 return self.readable(image, over, outer, fill, group)
         *order, last = by_falling_stride(over, left if copy is None else copy)
@@ -74,16 +73,25 @@ class Operands:
         element = expr.branch(expr.less(whole, last.extent), _filled(left, fill), 0)
         return Load(self.stager.store(indices, element, left.dtype), tuple(indices), TRUE), order
 
-    def _resampled_copy(
-        self, left: Expr, over: Sequence[Index], outer: Sequence[Index], fill: Expr | None
+    def image_copy(
+        self,
+        left: Expr,
+        over: Sequence[Index],
+        outer: Sequence[Index],
+        fill: Expr | None = None,
+        repeats: Sequence[Index] = (),
     ) -> Expr | None:
-        """Store an image that is mirrored or shuffled as it is read, but not each window of it."""
-        found = [*sliding.slides_of(left, outer, over, _STRIDES)]
+        """Store an image that is mirrored or shuffled as it is read, but not each window of it.
+
+        Each element is stored once for each value of `repeats`.
+        """
+        found = [*sliding.slides_of(left, outer, over)]
         if not found:
             return None
         slides, image = [slide for slide, _ in found], found[-1][1]
         indices = [i for i in sliding.with_pixels([*outer, *over], slides) if i in image.variables]
-        return sliding.at_places(self.stager.staged(indices, _filled(image, fill)), slides)
+        stored = self.stager.staged([*indices, *repeats], _filled(image, fill))
+        return sliding.at_places(stored, slides)
 
     def _padded_copy(self, load: Load, over: Sequence[Index], fill: Expr | None) -> Load | None:
         """Copy a window's source with its padding, channels last: a row of taps is then one run."""
@@ -96,11 +104,12 @@ class Operands:
         source = [i + start for i, start in zip(copy, starts, strict=True)]
         element = expr.load(load.value, source, expr.in_range(source, load.value.shape))
 
-        def is_channel(axis: int) -> bool:
+        def depth_of(axis: int) -> int:
+            """Return 1 for an axis that windows slide along, and 2 for channels."""
             used = set(dims.indices_in(variables_of(load.index[axis])))
-            return bool(used) and used <= set(over)
+            return 0 if used.isdisjoint(over) else 1 + (used <= set(over))
 
-        order = sorted(range(len(copy)), key=is_channel)
+        order = sorted(range(len(copy)), key=depth_of)
         value = self.stager.store([copy[a] for a in order], _filled(element, fill), load.dtype)
         return Load(value, tuple(load.index[axis] - starts[axis] for axis in order), TRUE)
 

@@ -62,6 +62,8 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
         swapped = Dot(dot.over, dot.right, dot.left, dot.precision)
         order = [*batch, *columns, *rows]
         return stager.staged(order, _packed(swapped, order, operands))
+    if is_weight and (depthwise := _as_depthwise(dot, axes, operands)) is not None:
+        return depthwise
     if is_weight and (shifted := _with_taps_as_columns(dot, axes, operands)) is not None:
         return shifted
     left, over = operands.readable(dot.left, dot.over, [*batch, *rows])
@@ -72,6 +74,19 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     right = operands.panels(dot.right, tile, [batch, columns, over, ()])
     packed = PanelDot(tuple(over), left, right, dot.precision, tile)
     return winograd.where_it_pays(packed, axes, stager) if is_weight else packed
+
+
+def _as_depthwise(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr | None:
+    """Where each channel has a few filters of its own, repeat it for them."""
+    batch, rows, columns = dot.roles(axes)
+    lanes = operands.target.lanes(dot.dtype)
+    is_narrow = dims.at_most(2 * dims.extent_of(columns), lanes)
+    if not (is_narrow and batch and tuple(axes[-len(batch + columns) :]) == batch + columns):
+        return None
+    if len([*sliding.slides_of(dot.left, rows, dot.over)]) < len(dot.over):
+        return None
+    image = operands.image_copy(dot.left, dot.over, [*rows, *batch], repeats=columns)
+    return None if image is None else Reduce(Op.add, dot.over, image * dot.right)
 
 
 def _with_taps_as_columns(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr | None:

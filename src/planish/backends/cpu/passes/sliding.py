@@ -22,7 +22,7 @@ class Slide(NamedTuple):
 
 
 def slides_of(
-    left: Expr, rows: Sequence[Index], over: Sequence[Index], strides: Sequence[int]
+    left: Expr, rows: Sequence[Index], over: Sequence[Index], strides: Sequence[int] = (1, 2, 3, 4)
 ) -> Iterator[tuple[Slide, Expr]]:
     """Yield each slide, with the operand in terms of its pixel and those before it."""
     for tap, position, stride in product(over, rows, strides):

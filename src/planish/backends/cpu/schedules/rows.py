@@ -31,7 +31,7 @@ def generate(kernel: Kernel, target: Target) -> Generated:
     widest = max(
         [4, *(buffer.dtype.itemsize for buffer in kernel.buffers if buffer.dtype.is_float)]
     )
-    if not kernel.body.loops:
+    if all(r.variables.issuperset(kernel.indices) for r in reductions_in(kernel.body)):
         terms = (kernel.target, kernel.body)
         indices, (place, body) = split_divided(kernel.indices, terms, target.lanes() // 2)
         kernel = replace(kernel, indices=indices, target=place, body=body)
