@@ -52,10 +52,13 @@ def mean(
     count = dims.product(x.shape[axis] for axis in axes_of(axes, x.rank))
     if x.dtype.is_float:
         return reduce(Op.add, x, axes, keep=keep, after=lambda total: total / count, dtype=dtype)
+    if x.dtype.bits < 64:
+        wide = cast(x, DType.int64)
+        means = reduce(Op.add, wide, axes, keep=keep, after=lambda total: total / count)
+        return cast(means, dtype or x.dtype)
     # Quotients and remainders have sums of their own, so that neither overflows.
-    whole = cast(x, x.dtype if x.dtype.bits == 64 else DType.int64)
     wholes, rests = (
-        reduce(Op.add, whole, axes, keep=keep, before=lambda a: expr.apply(op, a, count))
+        reduce(Op.add, x, axes, keep=keep, before=lambda a: expr.apply(op, a, count))
         for op in (Op.div, Op.rem)
     )
 
@@ -90,15 +93,22 @@ def norm(
 def normalize(x: Tensor, axes: Sequence[int], p: float) -> Tensor:
     """Scale to a norm of 1. Zeros stay zeros."""
     scaled, _ = _in_safe_range(x, axes)
+    length, dtype = _plain_norm(scaled, axes, p), float_dtype(x)
+    inverse = pointwise(lambda a: expr.select(expr.equal(a, 0), 0, 1 / a), length)
 
-    def share(a: Expr, length: Expr) -> Expr:
-        return expr.cast(expr.select(expr.equal(length, 0), 0, a / length), x.dtype.compute)
+    def share(a: Expr, factor: Expr) -> Expr:
+        return expr.cast(expr.cast(a, factor.dtype) * factor, dtype.compute)
 
-    return pointwise(share, scaled, _plain_norm(scaled, axes, p), dtype=float_dtype(x))
+    return pointwise(share, scaled, inverse, dtype=dtype)
 
 
 def _plain_norm(x: Tensor, axes: Sequence[int], p: float) -> Tensor:
-    return reduce(Op.add, x, axes, before=partial(magnitude_power, p=p), after=partial(root, p=p))
+    wide = type_of_squares(x.dtype)
+
+    def power(a: Expr) -> Expr:
+        return magnitude_power(expr.cast(a, wide), p)
+
+    return reduce(Op.add, x, axes, before=power, after=partial(root, p=p), dtype=wide)
 
 
 def type_of_squares(dtype: DType) -> DType:
@@ -109,8 +119,7 @@ def type_of_squares(dtype: DType) -> DType:
 def _in_safe_range(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Return two factors of `x`: one that can be squared, and a power of two for each row."""
     if x.dtype is not DType.float64:
-        wide = type_of_squares(x.dtype)
-        return cast(x, wide), full(x.graph, (), wide, 1)
+        return x, full(x.graph, (), type_of_squares(x.dtype), 1)
 
     def unit_for(peak: Expr) -> Expr:
         small = expr.select(peak < 1 / _FAR_FROM_ONE, expr.const(_FAR_FROM_ONE**-2, x.dtype), 1)
