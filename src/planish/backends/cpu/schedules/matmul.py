@@ -86,7 +86,11 @@ class Product(PanelSchedule):
             with block.loop(dims.ceildiv(count, tile.rows)) as (scope, turn):
                 top = scope.fixed(first + turn * tile.rows, self.height)
                 rows = scope.named(scope[dims.minimum(tile.rows, count - turn * tile.rows)])
-                self._fill_table(scope, at | {self.dot.over[-1]: start}, top, rows, tap, panel)
+                origin = at | {self.dot.over[-1]: start}
+                if len(self.dot.over) == 1:
+                    self._point_to_rows(scope, origin, top, rows, panel)
+                else:
+                    self._point_to_windows(scope, origin, top, rows, tap, panel)
                 sums = 0 if steps == 1 else turn * tile.rows * tile.width
                 shape, to = (rows, taps, depth), scope.address(self.sums, sums)
                 copy = self.copy, self._use_of_copy(count, turn)
@@ -104,12 +108,20 @@ class Product(PanelSchedule):
             expr.less(rows, _FEWEST_TILES_FOR_COPY * self.tile.rows), Copy.unused, use
         )
 
-    def _fill_table(
+    def _point_to_rows(self, tile: Scope, at: Places, top: Dim, rows: Dim, panel: Dim) -> None:
+        """Rows past the last repeat it, so that a taller tile reads nothing it should not."""
+        with tile.loop(self.tile.rows) as (row, slot):
+            number = row.fixed(top + dims.minimum(slot, rows - 1), self.height)
+            at = at | row_major.spread(number, self.rows)
+            self.prefetch_row(row, at, panel)
+            self.set_row(row, 0, slot, self.pointer_to(row, substitute(self.dot.left, at)))
+
+    def _point_to_windows(
         self, tile: Scope, at: Places, top: Dim, rows: Dim, first_tap: Dim, panel: Dim
     ) -> None:
         """Take a vector of rows at a time, as far as they lie in one line of an image.
 
-        Rows past the last lead to some row or to the padding, since a taller tile may read them.
+        Rows past the last lead to some other row, or to the padding.
         """
         *_, x = indices = self.rows or (Index(-1, 1),)
         together, filled = min(tile.lanes, MOST_ROWS), tile.block.variable(tile[0])
