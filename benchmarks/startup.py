@@ -82,9 +82,11 @@ def tiny_call():
     model = onnx.parser.parse_model(TINY).SerializeToString()
     feeds = {"x": np.ones((1, 4), np.float32)}
     runs = {engine: start(engine, model) for engine in ("planish", "onnxruntime")}
-    times = take_turns(
-        runs, lambda run: 1000 * timeit.timeit(lambda: run(feeds), number=1000), range(25)
-    )
+
+    def microseconds(run):
+        return timeit.timeit(lambda: run(feeds), number=1000) * 1000
+
+    times = take_turns(runs, microseconds, range(25))
     print("a tiny call:", *(f"{name} {statistics.median(us):.1f} µs" for name, us in times.items()))
 
 

@@ -45,8 +45,8 @@ def _assert_same_array(got, wanted, tolerance, atol):
     assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
     if wanted.dtype.kind not in "biuOSU":
         atol = tolerance if atol is None else atol
-        np.testing.assert_allclose(np.float64(got), np.float64(wanted), tolerance, atol)
+        np.testing.assert_allclose(got.astype(float), wanted.astype(float), tolerance, atol)
     elif atol is not None and atol >= 1:
-        np.testing.assert_allclose(np.float64(got), np.float64(wanted), 0, atol)
+        np.testing.assert_allclose(got.astype(float), wanted.astype(float), 0, atol)
     else:
         np.testing.assert_array_equal(got, wanted)
