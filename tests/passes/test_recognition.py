@@ -25,6 +25,16 @@ def test_attention_with_its_mask_is_one_kernel(zero_nan):
     assert [each.zero_nan for each in attends(source)] == [zero_nan]
 
 
+def test_attention_with_channels_first():
+    def transposed(q, k, v):
+        scores = linear.matmul(views.transpose(k, [0, 2, 1]), q)
+        return linear.matmul(v, reduction.softmax(scores, [1]))
+
+    source = Built(transposed, q=["b", 8, "s"], k=["b", 8, "t"], v=["b", 24, "t"])
+    assert len(source.kernels()) == len(attends(source)) == 1
+    source.check({"b": 2, "s": 37, "t": 70}, {"b": 1, "s": 1, "t": 3})
+
+
 def test_weights_that_are_also_an_output_stay_right():
     def both(q, k, v):
         weights = attention_weights(q, k)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from planish.ir import dims, expr
+from planish.ir.analysis import weight_values
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr, Select
@@ -26,26 +27,36 @@ def recognise_attention(graph: Graph) -> Graph:
 
 
 class _AttentionMatcher(Matcher):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self._constant = weight_values(graph)
+
     def recognised(self, node: Node) -> Node:
         if not (isinstance(node, Map) and isinstance(node.body, Dot) and len(node.body.over) == 1):
             return node
-        [key] = node.body.over
-        cleaned = self._before_nan_is_zeroed(node.body.left)
-        score = self._softmax_input(node.body.left if cleaned is None else cleaned, key)
+        dot = node.body
+        found = self._as_attention(node, dot)
+        # Models that keep channels first write `value @ weights`.
+        if found is None and not self._constant.issuperset(
+            x.value for x in expr.loads_in(dot.right)
+        ):
+            found = self._as_attention(node, Dot(dot.over, dot.right, dot.left, dot.precision))
+        return found or node
+
+    def _as_attention(self, node: Map, dot: Dot) -> Map | None:
+        [key] = dot.over
+        cleaned = self._before_nan_is_zeroed(dot.left)
+        score = self._softmax_input(dot.left if cleaned is None else cleaned, key)
         self._passed: list[str] = []
         score = None if score is None else self._with_product(score, key, _MOST_STEPS_FROM_PRODUCT)
-        if (
-            score is None
-            or node.body.dtype is not DType.float32
-            or score.dtype is not DType.float32
-        ):
-            return node
-        attend = Attend((key,), score, node.body.right, node.body.precision, cleaned is not None)
+        if score is None or dot.dtype is not DType.float32 or score.dtype is not DType.float32:
+            return None
+        attend = Attend((key,), score, dot.right, dot.precision, cleaned is not None)
         axes = dims.indices_in(node.axes)
         columns = (attend.value.variables - score.variables).intersection(axes)
         if not all(map(fits_a_head, (columns, attend.product.over))):
-            return node
-        for weight in (cleaned, node.body.left):
+            return None
+        for weight in (cleaned, dot.left):
             if isinstance(weight, expr.Load):
                 self._passed += self.graph.producers[weight.value].origins
         return replace(node, body=attend, origins=(*self._passed, *node.origins))
