@@ -1,13 +1,15 @@
+import numpy as np
 import pytest
 from fuzz import graphs
 from support.built import Built, weight
 
+from planish.errors import ExecutionError
 from planish.frontends import read
 from planish.ir import dims
 from planish.ir.graph import Segment
 from planish.ir.reductions import Dot, anchor_of
 from planish.ir.scalar import Op
-from planish.ops import activations, elementwise, linear, reduction, views
+from planish.ops import activations, elementwise, indexing, linear, reduction, views
 from planish.passes.pipeline import optimise, stages
 from planish.tools.graphs import all_nodes
 
@@ -96,3 +98,15 @@ def test_values_that_are_alive_together_never_share_memory(seed):
             written = spans.get(node.output, range(0))
             for other in (spans[value] for value in alive if value in spans):
                 assert max(written.start, other.start) >= min(written.stop, other.stop)
+
+
+def test_the_weights_that_each_token_picks_are_not_copied():
+    def experts(x, chosen):
+        return linear.matmul(x, indexing.gather(weight(x, 4, 40, 24), chosen, 0))
+
+    source = Built(experts, x=["n", 1, 40], chosen=("int64", ["n"]))
+    assert len(source.kernels()) == 1
+    feeds = source.feeds(n=3)
+    program = source.check(feeds | {"chosen": np.array([3, 0, -2])})
+    with pytest.raises(ExecutionError, match="index out of range"):
+        program.run(feeds | {"chosen": np.array([3, 4, 0])})

@@ -159,7 +159,9 @@ class _Fuser:
         if value in self.pinned or _is_too_deep(node, uses):
             return False
         if any(use.place is _Place.multiplied for use in uses):
-            return isinstance(body, Load) and len(node.loads) == 1
+            # Such as the weights of the expert that each token has chosen.
+            is_picked = len(uses) == 1 and uses[0].is_once and _looks_up_floats(body)
+            return is_picked or (isinstance(body, Load) and len(node.loads) == 1)
         at_run_time = any(use.kernel.root.output not in self.weights for use in uses)
         if value in self.weights and at_run_time and value not in self.expansion_cost:
             return False
@@ -333,6 +335,11 @@ def _full_inputs(node: Map) -> set[Value]:
     """Return the inputs that are not broadcast."""
     axes = frozenset(dims.indices_in(node.axes))
     return {load.value for load in node.loads if axes <= load.variables}
+
+
+def _looks_up_floats(x: Expr) -> bool:
+    stored = x.result.value.dtype if isinstance(x, Check) and isinstance(x.result, Load) else None
+    return stored is not None and stored.is_float and stored.bits >= 16
 
 
 def _is_gathered(index: dims.Dim) -> bool:
