@@ -22,7 +22,7 @@ from planish.ops.views import reshape, transpose
 
 @dataclass(frozen=True)
 class _Phases:
-    """Along one axis, tap `phase + step * count` of the window belongs to that phase's plane."""
+    """Along one axis, every `count`-th tap of the window from `phase` on belongs to its plane."""
 
     window: Window
     count: Dim
@@ -49,10 +49,11 @@ class _Phases:
         return dims.ceildiv(self.count, self.window.stride) if dense else self.count
 
     def source(self, position: Dim, step: Dim) -> Dim:
-        return self.first + position - step * self.window.dilation
+        """Steps take the taps from last to first, so that they go forwards through the input."""
+        return self.first + position - (self.steps - 1 - step) * self.window.dilation
 
     def tap(self, phase: Dim, step: Dim) -> Dim:
-        return phase + step * self.count
+        return phase + (self.steps - 1 - step) * self.count
 
     def reaching(self, i: Dim, layer: Dim) -> tuple[Dim, Dim, Expr]:
         """Return the phase and the position of one layer of result `i`, and whether it has one."""
