@@ -1,4 +1,5 @@
 import os
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -168,3 +169,24 @@ def test_ctrl_c_leaves_whole_files_and_a_mark_and_nothing_is_written_over(run, m
     Path("out/_INCOMPLETE").unlink()
     assert "the folder 'out' holds files" in run(DOUBLE, "in").err
     assert len(pq.read_table("out")) == 1
+
+
+@pytest.mark.parametrize("width", ["k", 2])
+def test_an_output_that_only_happens_to_be_as_long_as_the_batch_is_refused(run, width):
+    write(x=[[1.0, 2.0], [3.0, 4.0]])
+    outcome = run(f"""g (float[n, {width}] x) => (y) <int64[1] rows = {{0}}> {{
+        y = ReduceMax<keepdims = 0>(x, rows)
+    }}""")
+    assert outcome.status == 2 and f"'y' is float32[{width}]" in outcome.err
+
+
+def test_decimal_columns(run):
+    write(x=[[Decimal("0.1"), Decimal(3)]], id=[Decimal(2**60 + 1)])
+    assert run("g (float[n, 2] x, int64[n] id) => (y, z) { y = Neg(x)  z = Neg(id) }").status == 0
+    assert pq.read_table("out").to_pydict() == {"y": [[np.float32(-0.1), -3]], "z": [-(2**60) - 1]}
+
+
+def test_bytes_that_parquet_cannot_hold_as_text(run):
+    write(x=[b"\xff"])
+    outcome = run("g (string[n] x) => (y) { y = Identity(x) }")
+    assert outcome.status == 2 and "not UTF-8" in outcome.err

@@ -195,3 +195,8 @@ def test_an_input_given_twice_is_an_error():
     np.save("ids.npy", FEEDS["ids"])
     with pytest.raises(InputError, match="'ids' is given twice"):
         check("in.npz", "ids.npy")
+
+
+def test_strings_that_are_not_utf8_keep_their_bytes():
+    [text] = one(np.array([b"caf\xe9"]), object)
+    assert text.encode(errors="surrogateescape") == b"caf\xe9"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from planish.errors import InputError
 from planish.ir.dtypes import Array, Container
 from planish.ir.signature import Port
 
@@ -64,7 +65,12 @@ def to_arrow(column: Array, port: Port) -> Any:
     else:
         shapes = np.tile(np.array(column.shape[1:], np.int64), (len(column), 1))
         elements = column.ravel()
-    array = pa.array(elements, _element(elements.dtype))
+    try:
+        array = pa.array(elements, _element(elements.dtype))
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"the output {port.name!r} holds {error.object!r:.60}, which is not UTF-8"
+        ) from None
     for axis in reversed(range(shapes.shape[1])):
         lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
         array = pa.LargeListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]), array)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,8 @@ def _array(value: Any) -> Array:
     """Lists and arrays of objects may nest in any way."""
     if value is None:
         raise ValueError
+    if isinstance(value, Decimal):  # As databases export numbers, ids among them.
+        value = int(value) if value.is_finite() and value == int(value) else float(value)
     array = np.asarray(value, object if isinstance(value, str | bytes) else None)
     if array.dtype == object and array.ndim and len(array):
         return np.stack([_array(item) for item in array])

@@ -9,7 +9,7 @@ import numpy as np
 
 from planish.errors import ExecutionError, InputError, ModelError, PlanishError
 from planish.ir.dtypes import Array
-from planish.ir.signature import Port, own_name
+from planish.ir.signature import Port, is_named, own_name
 from planish.runtime.program import Program
 from planish.tools.batch.columns import RowError, by_row, joined, rows_of, stacked
 from planish.tools.values import describe_port
@@ -109,9 +109,7 @@ def fixed_batch(program: Program) -> int | None:
     if not program.inputs:
         raise ModelError("a model with no inputs cannot run on rows")
     for port in (*program.inputs, *program.outputs):
-        is_batch = ["batch" in str(size).lower() for size in port.shape or ()]
-        is_elsewhere = any(is_batch) and not is_batch[0]
-        if is_elsewhere or (port in program.inputs and (port.containers or port.shape == ())):
+        if _lacks_batch_first(port, program.inputs):
             raise ModelError(
                 f"to run on rows, a model needs the batch as the first axis of each input and "
                 f"output, but {port.name!r} is {describe_port(port)}"
@@ -120,6 +118,22 @@ def fixed_batch(program: Program) -> int | None:
     if len(sizes) > 1:
         raise ModelError(f"the inputs' first axes cannot be one batch: they are {sorted(sizes)}")
     return sizes.pop() if sizes else None
+
+
+def _lacks_batch_first(port: Port, inputs: Sequence[Port]) -> bool:
+    """Counting an output's rows is not enough, as another axis may happen to be as long."""
+    is_batch = ["batch" in str(size).lower() for size in port.shape or ()]
+    if any(is_batch):
+        return not is_batch[0] or (port in inputs and bool(port.containers))
+    if port in inputs:
+        return bool(port.containers) or port.shape == ()
+    shapes = [each.shape or (None,) for each in inputs]
+    if port.containers or not port.shape or any(x[0] == port.shape[0] for x in shapes):
+        return False
+    first = port.shape[0]
+    if isinstance(first, int):
+        return first != 1  # Such a model still serves a row at a time.
+    return is_named(first) and any(first in shape for shape in shapes)
 
 
 def _labels(columns: Mapping[str, Any], place: int) -> str:

@@ -24,7 +24,9 @@ def converted(value: Any, port: Port) -> Any:
         return value
     fault = f"input {port.name!r} has dtype {value.dtype}, expected {describe_port(port)}"
     if port.dtype.kind == "O" and value.dtype.kind in "US":
-        return (np.char.decode(value) if value.dtype.kind == "S" else value).astype(object)
+        is_bytes = value.dtype.kind == "S"
+        text = np.char.decode(value, "utf-8", "surrogateescape") if is_bytes else value
+        return text.astype(object)
     if _is_anonymous(value.dtype) and port.dtype.type.__module__ != "numpy":
         if value.itemsize != port.dtype.itemsize:
             raise InputError(fault)
