@@ -15,6 +15,12 @@ from typing import Any
 from planish.backends.cpu.abi import Base, Entry
 from planish.backends.cpu.codegen import arithmetic
 from planish.backends.cpu.codegen.llvm import I64, PTR, Block, Reg, Type, constant, sequence
+from planish.backends.cpu.codegen.shuffles import (
+    WIDEST_STRIDE,
+    is_worth_picking,
+    load_scattered,
+    load_strided,
+)
 from planish.ir import dims, expr, ranges, row_major
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
@@ -24,7 +30,6 @@ from planish.ir.scalar import Op
 from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of
 
 _FIRST_LOOP_NUMBER = 1000
-_WIDEST_SHUFFLED_STRIDE = 4
 _LONGEST_CHAIN = 16
 
 Places = dict[Index, Dim]
@@ -172,7 +177,7 @@ class Scope:
             return constant(term, I64)
         if isinstance(term, Const):
             return constant(term.value, Type(arithmetic.element_of(term.dtype)))
-        home = self._home(term.variables)
+        home = self.home(term.variables)
         known = home._known(term)
         if known is None:
             known = home._done[term] = home._compute(term)
@@ -182,13 +187,14 @@ class Scope:
         reg = self[term]
         if reg.type.lanes > 1 or isinstance(term, int):
             return self.block.splat(reg, self.lanes)
-        home, key = self._home(term.variables), ("splat", term)
+        home, key = self.home(term.variables), ("splat", term)
         known = home._known(key)
         if known is None:
             known = home._done[key] = home.block.splat(reg, self.lanes)
         return known
 
-    def _home(self, variables: frozenset[Any]) -> Scope:
+    def home(self, variables: frozenset[Any]) -> Scope:
+        """Return the outermost scope in which these can be used."""
         home = self._floor
         for variable in variables:
             if self._homes[variable].depth > home.depth:
@@ -248,7 +254,7 @@ class Scope:
         terms = dims.terms_of(dim)
         if not terms or not terms[-1][0]:
             return dims.from_terms(terms[:-1]), dims.from_terms(terms[-1:])
-        depths = [self._home(variables_of(*atoms)).depth for atoms, _ in terms]
+        depths = [self.home(variables_of(*atoms)).depth for atoms, _ in terms]
         inner = dims.from_terms(t for t, d in zip(terms, depths, strict=True) if d == max(depths))
         return dim - inner, inner
 
@@ -307,7 +313,7 @@ class Scope:
         """Return a pointer, or a vector of them if `offset` depends on the lane."""
         if offset == 0:
             return self.frame.pointers[buffer]
-        home, key = self._home(variables_of(offset)), (buffer, offset)
+        home, key = self.home(variables_of(offset)), (buffer, offset)
         known = home._known(key)
         if known is None:
             outer, inner = home._peeled(offset)
@@ -329,63 +335,22 @@ class Scope:
     def load(self, place: Load) -> Reg:
         """Load now. Unlike `scope[place]` this is neither hoisted nor shared, as scratch needs."""
         stride = dims.stride_along(place.index[0], self.lane)
-        if (
-            isinstance(stride, int)
-            and stride not in (0, 1)
-            and abs(stride) <= _WIDEST_SHUFFLED_STRIDE
-        ):
-            return arithmetic.widen(
-                self.block, self._load_strided(place, stride), place.value.dtype
-            )
-        if stride is None and place.mask is TRUE and place.value.dtype is DType.float32:
-            return self._load_scattered(place)
+        if isinstance(stride, int) and stride not in (0, 1) and abs(stride) <= WIDEST_STRIDE:
+            return load_strided(self, place, stride)
+        if stride is None and place.value.dtype is DType.float32 and is_worth_picking(self, place):
+            return load_scattered(self, place)
         b, (pointer, type_) = self.block, self._access(place)
         mask = None if place.mask is TRUE else self[place.mask]
         if mask is not None and mask.type.lanes == pointer.type.lanes == 1:
             pointer, mask = b.select(mask, pointer, self.frame.zeros), None
-        is_constant = mask is not None and place.mask.variables <= {self.lane}
-        load = self._constantly_masked_load if is_constant else b.load
-        return arithmetic.widen(b, load(type_, pointer, mask), place.value.dtype)
+        if mask is not None and place.mask.variables <= {self.lane}:
+            mask = self.veiled(mask)
+        return arithmetic.widen(b, b.load(type_, pointer, mask), place.value.dtype)
 
-    def _constantly_masked_load(self, type_: Type, pointer: Reg, mask: Reg | None) -> Reg:
-        """Without AVX-512, LLVM takes an unused lane of a constant mask to be on, and if the first
-        and the last are on it loads them all: past the end of a buffer."""
-        if mask is not None and self.frame.veil is not None:
-            mask = self.block.binary("xor", mask, self.frame.veil)
-        return self.block.load(type_, pointer, mask)
-
-    def _load_strided(self, place: Load, stride: int) -> Reg:
-        """Masked loads of the whole span and a shuffle are much quicker than a gather."""
-        b, wanted = self.block, self.vector(place.mask)
-        lowest = min(0, stride * (self.lanes - 1))
-        spots = [lane * stride - lowest for lane in range(self.lanes)]
-        span = range(self.lanes * (1 << (abs(stride) - 1).bit_length()))
-        off = constant(0, wanted.type)
-        mask = b.shuffle(wanted, off, [spots.index(n) if n in spots else self.lanes for n in span])
-        start = self.address(place.value, place.index[0] - stride * self.lane + lowest)
-        whole = self._constantly_masked_load(
-            Type(arithmetic.stored_element_of(place.value.dtype), len(span)), start, mask
-        )
-        return b.shuffle(whole, whole, spots)
-
-    def _load_scattered(self, place: Load) -> Reg:
-        """Lanes that read close together, as in a padded or enlarged row, need no gather."""
-        b, [offset], type_ = self.block, place.index, Type("float", self.lanes)
-        parts = dims.terms_of(offset)
-        varying = dims.from_terms(x for x in parts if self.lane in variables_of(*x[0]))
-        start, spots = self.address(place.value, offset - varying), self[varying]
-        first, last = (b.lane_of(spots, lane) for lane in (0, self.lanes - 1))
-        picks, reach = b.sub(spots, first), b.sub(last, first)
-        is_near = b.compare("ult", reach, self.lanes)
-        is_astray = b.any(b.compare("ugt", picks, b.select(is_near, reach, 0)))
-        result = b.variable(constant(0, type_))
-        with b.either(is_astray) as (far, near):
-            result.set(far, far.load(type_, far.offset(start, spots, "float")))
-            count = near.convert("trunc", reach, "i32")
-            wanted = near.compare("ule", sequence(range(self.lanes), "i32"), count)
-            run = near.load(type_, near.offset(start, first, "float"), wanted)
-            result.set(near, near.permute(run, near.convert("trunc", picks, "i32")))
-        return result.get(b)
+    def veiled(self, mask: Reg) -> Reg:
+        """Hide that a load's mask is constant. Without AVX-512, LLVM takes an unused lane of one to
+        be on, and if the first and the last are on it loads them all: past the end of a buffer."""
+        return mask if self.frame.veil is None else self.block.binary("xor", mask, self.frame.veil)
 
     def load_from(self, pointer: Reg, place: Load) -> Reg:
         """Load from a buffer that starts wherever `pointer` says."""
@@ -396,21 +361,6 @@ class Scope:
         b, (pointer, type_) = self.block, self._access(place)
         stored = b.splat(arithmetic.narrow(b, x, place.value.dtype), type_.lanes)
         b.store(stored, pointer, None if place.mask is TRUE else self[place.mask])
-
-    def store_woven(self, place: Load, strands: Sequence[Reg]) -> None:
-        """Store up to four vectors interleaved. `place` is that of the first."""
-        b, count = self.block, len(strands)
-        parts = [arithmetic.narrow(b, x, place.value.dtype) for x in strands]
-        parts += parts[-1:] * (4 - count)
-        pairs = [b.shuffle(parts[n], parts[n + 1], range(2 * self.lanes)) for n in (0, 2)]
-        spots = [divmod(n, count) for n in range(count * self.lanes)]
-        picks = [strand * self.lanes + lane for lane, strand in spots]
-        woven = b.shuffle(pairs[0], pairs[1], picks)
-        mask = None
-        if place.mask is not TRUE:
-            active = self.vector(place.mask)
-            mask = b.shuffle(active, active, [lane for lane, _ in spots])
-        b.store(woven, self.address(place.value, place.index[0] - count * self.lane), mask)
 
 
 def _fits_int32(x: expr.Cast) -> bool:

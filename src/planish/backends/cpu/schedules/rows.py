@@ -11,6 +11,7 @@ from dataclasses import replace
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module
 from planish.backends.cpu.codegen.scope import Scope, is_contiguous
+from planish.backends.cpu.codegen.shuffles import store_woven
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel
@@ -18,7 +19,7 @@ from planish.backends.splitting import split_divided
 from planish.ir import dims
 from planish.ir.analysis import cost_of
 from planish.ir.dims import Dim, Index
-from planish.ir.expr import Expr, Load
+from planish.ir.expr import Expr, Load, loads_in
 from planish.ir.reductions import Reduction, reductions_in
 from planish.ir.terms import substitute
 
@@ -104,7 +105,18 @@ class _Nest:
         *places, chunk = scope.spread(unit, [*counters, Index(-100, self.chunks)]).values()
         stop = dims.minimum((chunk + 1) * self.chunk, self.count(self.inner[0]))
         ranges = [(at, at + 1) for at in places] + [(chunk * self.chunk, stop)]
-        self._emit(scope, [*self.outer, *self.inner], ranges, self.kernel.target, self.kernel.body)
+        loops = [*self.outer, *self.inner]
+        if self._resamples_rows():  # Then a vector finds its lanes once for all the rows.
+            ranges += [(0, self.count(index)) for index in self.inner[1:]]
+            loops[-2:], ranges[-2:] = reversed(loops[-2:]), reversed(ranges[-2:])
+        self._emit(scope, loops, ranges, self.kernel.target, self.kernel.body)
+
+    def _resamples_rows(self) -> bool:
+        """Tell whether lanes read where a table says, and that is the same for each row."""
+        if self.kernel.body.loops or len(self.inner) < 2 or self.inner[-1] is not self.vector:
+            return False
+        tables = (x for load in loads_in(self.kernel.body) for x in loads_in(*load.index))
+        return any(dims.indices_in(table.variables) == (self.vector,) for table in tables)
 
     def _emit(
         self,
@@ -117,7 +129,7 @@ class _Nest:
         if not loops and self.woven is not None:
             steps = range(dims.estimate(self.woven.extent))
             strands = [scope.vector(substitute(body, {self.woven: step})) for step in steps]
-            scope.store_woven(substitute(target, {self.woven: 0}), strands)
+            store_woven(scope, substitute(target, {self.woven: 0}), strands)
             return
         if not loops:
             scope.store(target, scope[body])
