@@ -1,9 +1,13 @@
 import numpy as np
 import pytest
 from support.arrays import noise
+from support.built import Built, weight
 from support.one_node import OneNode
 
 from planish import PlanishError
+from planish.ir.control import Loop
+from planish.ir.reductions import anchor_of
+from planish.ops import activations, recurrent, views
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 STEPS, BATCH, INPUTS, WIDTH = 6, 3, 5, 4
@@ -64,3 +68,14 @@ def test_with_no_steps_the_state_passes_through():
 def test_a_length_past_the_end_is_an_error():
     with pytest.raises(PlanishError, match="out of range"):
         layer("RNN", inputs_of("RNN", lengths=np.int32([1, 7, 2]))).run()
+
+
+def test_a_batch_of_one_multiplies_by_packed_weights():
+    def summing(x):
+        recurrence = recurrent.Recurrence(views.transpose(weight(x, 40, 40), [1, 0]), None)
+        cell = recurrent.plain_cell(recurrence, activations.sigmoid)
+        return recurrent.run(cell, x, [views.item_at(x, 0, 0)])[0]
+
+    graph = Built(summing, x=["steps", 1, 40]).check({"steps": 9})._variants[0].graph
+    [loop] = (node for node in graph.nodes if isinstance(node, Loop))
+    assert [anchor_of(node.body) is not None for node in loop.body.nodes[0].nodes] == [True]

@@ -16,7 +16,7 @@ C = TypeVar("C", bound=Compute)
 
 def weight_values(graph: Graph) -> set[Value]:
     """Return the values that are the same on every call: constants, and what they alone make."""
-    fixed = set(graph.constants)
+    fixed = {*graph.constants, *graph.outer_weights}
     for node in graph.nodes:
         if isinstance(node, Compute) and fixed.issuperset(node.inputs) and not node.symbols:
             fixed.add(node.output)

@@ -250,6 +250,8 @@ class Graph:
     constants: Mapping[Value, Array] = field(default_factory=dict)
     """The outermost graph holds them all."""
     requirements: tuple[Requirement, ...] = ()
+    outer_weights: frozenset[Value] = frozenset()
+    """While a pass works on a nested graph: what its parents make of constants alone."""
 
     @cached_property
     def producers(self) -> dict[Value, Node]:

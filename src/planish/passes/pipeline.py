@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 from planish import progress
+from planish.ir.analysis import weight_values
 from planish.ir.graph import Graph
 from planish.ir.precision import Precision
 from planish.passes.attention import recognise_attention
@@ -69,9 +71,11 @@ def optimise(
 
 
 def _everywhere(step: Pass, graph: Graph) -> Graph:
-    """Apply a pass to a graph and to those nested in it, which see the same constants."""
+    """Apply a pass to a graph and to those nested in it, which see the same weights."""
+    weights = cache(lambda: frozenset(weight_values(graph)))
 
     def inner(nested: Graph) -> Graph:
-        return replace(_everywhere(step, replace(nested, constants=graph.constants)), constants={})
+        informed = replace(nested, constants=graph.constants, outer_weights=weights())
+        return replace(_everywhere(step, informed), constants={}, outer_weights=frozenset())
 
     return step(replace(graph, nodes=tuple(node.with_graphs(inner) for node in graph.nodes)))
