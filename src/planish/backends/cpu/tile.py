@@ -46,8 +46,8 @@ class Tile:
 
     @property
     def widened(self) -> Tile:
-        """The tile that reads a panel of 16-bit floats once it has been copied in float32."""
-        return replace(self, packed=self.packed.compute)
+        """The tile that reads a panel once it has been copied in the type that is multiplied."""
+        return replace(self, packed=DType.int16 if self.group == 2 else self.packed.compute)
 
     @staticmethod
     def for_integers(target: Target, columns: Dim) -> Tile:

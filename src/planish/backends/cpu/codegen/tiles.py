@@ -74,7 +74,7 @@ def multiplier(tile: Tile) -> str:
 
     It takes: a pointer for each tap and row; how many rows are in use; taps; depth; the panel;
     the tile of sums; whether to add to that; where to prefetch from, by what step; and for a
-    panel of 16-bit floats, room for a float32 copy of it and what to do with that.
+    panel that must be widened, room for the wide copy and what to do with that.
     """
     module = Module()
     parameters = (PTR, I64, I64, I64, PTR, PTR, I64, PTR, I64, PTR, I64)
@@ -129,6 +129,8 @@ def _multiply(
         right = weights.get(b)
         starts = (b.offset(right, n * packed.lanes, packed.element) for n in range(tile.vectors))
         vectors = [arithmetic.widen(b, b.load(packed, start), tile.packed) for start in starts]
+        if not is_float:
+            vectors = [b.convert("sext", x, f"i{tile.widened.packed.bits}") for x in vectors]
         if copied is not None:
             for number, widened in enumerate(vectors):
                 b.store(widened, b.offset(copied.get(b), number * tile.lanes, scalar.element))
@@ -169,7 +171,6 @@ def _add_products(tile: Tile, b: Block, left: Reg, right: Reg, total: Reg) -> Re
     left_type, _, intrinsic = tile.units
     codes = Type(arithmetic.element_of(left_type), right.type.lanes)
     left = b.emit(codes, f"bitcast {left} to {codes}")
-    right = b.convert("sext", right, codes.element)
     if intrinsic and tile.group == 2:
         return b.add(total, b.call(intrinsic, total.type, left, right))
     if intrinsic:
