@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -179,6 +179,13 @@ class Block:
     def lane_of(self, x: Reg, lane: Reg | int) -> Reg:
         lane = constant(lane, I32) if isinstance(lane, int) else lane
         return self.emit(Type(x.type.element), f"extractelement {x}, {lane}")
+
+    def across(self, combine: Callable[[Reg, Reg], Reg], x: Reg) -> Reg:
+        """Return a vector whose every lane is all the lanes of `x` combined."""
+        lanes = range(x.type.lanes)
+        for level in reversed(range(len(lanes).bit_length() - 1)):
+            x = combine(x, self.shuffle(x, x, [lane ^ 1 << level for lane in lanes]))
+        return x
 
     def permute(self, x: Reg, picks: Reg) -> Reg:
         """Shuffle by lanes that are known only at run time. LLVM makes one instruction of it."""

@@ -106,9 +106,5 @@ class _Accumulator:
             self.total.set(b, arithmetic.apply(b, op, self.dtype, [self.total.get(b), part]))
 
     def _across_lanes(self, b: Block, x: Reg) -> Reg:
-        count = x.type.lanes
-        while count > 1:
-            count //= 2
-            upper = b.shuffle(x, x, [(lane + count) % x.type.lanes for lane in range(x.type.lanes)])
-            x = arithmetic.apply(b, self.term.op, self.dtype, [x, upper])
-        return b.lane_of(x, 0)
+        op, dtype = self.term.op, self.dtype
+        return b.lane_of(b.across(lambda *pair: arithmetic.apply(b, op, dtype, pair), x), 0)

@@ -15,6 +15,7 @@ from planish.backends.cpu.codegen import maths, tiles
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module, Reg, Type, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
+from planish.backends.cpu.schedules import softmax
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import MOST_QUERY_PANELS, AttentionWork
 from planish.backends.kernel import Kernel
@@ -123,13 +124,10 @@ class Attention:
 
     def _stage_keys(self, block: Scope, start: Dim, keys: Dim) -> None:
         """The last key is repeated to fill its tile, which leaves the maximum as it is."""
-        with block.loop(_BLOCK_KEYS, 0, dims.ceildiv(keys, self.tile_rows) * self.tile_rows) as (
-            scope,
-            j,
-        ):
-            at = self.at | {
-                self.key: scope.fixed(start + dims.minimum(j, keys - 1), self.key.extent)
-            }
+        filled = dims.ceildiv(keys, self.tile_rows) * self.tile_rows
+        with block.loop(_BLOCK_KEYS, 0, filled) as (scope, j):
+            place = scope.fixed(start + dims.minimum(j, keys - 1), self.key.extent)
+            at = self.at | {self.key: place}
             key, value = element(self.k, j * self.depth_room), element(self.v, j * self.width_room)
             self._stage(scope, self.product.right, at, self.product.over, key)
             self._stage(scope, self.attend.value, at, self.columns, value)
@@ -197,18 +195,12 @@ class Attention:
             inner.store(self._lanes_of(inner, self.out, self.width_room, group, d), self.zero)
 
     def _finish(self, scope: Scope, group: Dim) -> None:
-        b, room = scope.block, self.width_room
+        room = self.width_room
         total = scope.load(self._lanes_of(scope, self.totals, 1, group, 0))
-        # Nothing is normalised if there are no keys, or if all weights count as 0.
-        is_empty = scope[expr.equal(self.key.extent, 0)]
-        is_sum = b.compare("oeq", total, 0) if self.attend.zero_nan else is_empty
-        is_zero = b.compare("uno" if self.attend.zero_nan else "false", total, 0)
-        inverse = b.select(is_sum, 1.0, b.binary("fdiv", 1.0, total))
+        normalised = softmax.normaliser(scope, self.attend, total)
         with scope.loop(self.width) as (inner, d):
             place = self._lanes_of(inner, self.out, room, group, d)
-            inner.store(
-                place, inner.block.select(is_zero, 0, inner.block.mul(inner.load(place), inverse))
-            )
+            inner.store(place, normalised(inner.block, inner.load(place)))
         self._transpose(scope, self.out, room, group, inwards=False)
         rows = dims.minimum(self.lanes, self.count - group * self.lanes)
         with scope.loop(self.lanes, 0, rows) as (each, n):
@@ -302,9 +294,9 @@ class Attention:
             old = scope.load(place)
             new = b.larger(peak, old)
             scope.store(place, new)
-            # While every score is -inf the weights are 0, not the NaN of -inf less -inf.
-            shifts.append(b.select(b.compare("oeq", new, -math.inf), 0, new))
-            scales.append(maths.softmax_weight(b, b.sub(old, shifts[-1])))
+            shift, scale = softmax.rebased(b, old, new)
+            shifts.append(shift)
+            scales.append(scale)
         sums = [b.variable(self.zero) for _ in shifts]
         with scope.loop(_BLOCK_KEYS, 0, keys) as (each, j):
             for v, place in enumerate(self._panel_row(each, self.weights, j)):

@@ -7,12 +7,13 @@ lanes; scores and weights have keys along them.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from planish.backends.cpu.codegen import maths
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Block, Module, Reg, Type, Variable, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
+from planish.backends.cpu.schedules import softmax
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel
@@ -69,7 +70,7 @@ class FewQueries:
             earlier = peak.get(block.block)
             self._score(block, first, keys, peak)
             self._add_values(block, first, keys, self._weigh(block, keys, earlier, peak, total))
-        self._finish(unit, _across(b, b.add, total.get(b)))
+        self._finish(unit, b.across(b.add, total.get(b)))
 
     def _piece(self, scope: Scope, x: Expr, at: Places, along: Sequence[Index], start: int) -> Reg:
         """Return one vector of a query, a key or a value, with zeros past its end."""
@@ -102,11 +103,9 @@ class FewQueries:
     def _weigh(self, block: Scope, keys: Dim, earlier: Reg, peak: Variable, total: Variable) -> Reg:
         """Turn the scores into weights; return what to scale the earlier sums by."""
         b = block.block
-        highest = _across(b, b.larger, peak.get(b))
+        highest = b.across(b.larger, peak.get(b))
         peak.set(b, highest)
-        # While every score is -inf the weights are 0, not the NaN of -inf less -inf.
-        shift = b.select(b.compare("oeq", highest, -math.inf), 0, highest)
-        scale = maths.softmax_weight(b, b.sub(earlier, shift))
+        shift, scale = softmax.rebased(b, earlier, highest)
         total.set(b, b.mul(total.get(b), scale))
         with block.loop(dims.ceildiv(keys, self.lanes)) as (scope, number):
             b, place = scope.block, _vector(scope, self.weights, number * self.lanes)
@@ -130,16 +129,11 @@ class FewQueries:
                 block.store(out, b.fma(block.load(out), scale, total.get(b)))
 
     def _finish(self, unit: Scope, total: Reg) -> None:
-        b, zero_nan = unit.block, self.attend.zero_nan
-        # Nothing is normalised if there are no keys, or if all weights count as 0.
-        is_sum = b.compare("oeq", total, 0) if zero_nan else unit[expr.equal(self.key.extent, 0)]
-        inverse = b.select(is_sum, 1.0, b.binary("fdiv", 1.0, total))
-        is_zero = b.compare("uno" if zero_nan else "false", total, 0)
+        normalised = softmax.normaliser(unit, self.attend, total)
         for vector, column, active in unit.vectors(self.width):
-            sums = vector.load(element(self.out, column))
-            result = vector.block.select(is_zero, 0, vector.block.mul(sums, inverse))
+            result = normalised(vector.block, vector.load(element(self.out, column)))
             if not self.columns:
-                result = b.lane_of(result, 0)
+                result = vector.block.lane_of(result, 0)
             scope, at = (
                 vector.given(self.result, result),
                 self.at | row_major.spread(column, self.columns),
@@ -150,14 +144,6 @@ class FewQueries:
 
 def _vector(scope: Scope, buffer: Value, start: Dim) -> Load:
     return element(buffer, start + scope.lane)
-
-
-def _across(b: Block, combine: Callable[[Reg, Reg], Reg], x: Reg) -> Reg:
-    """Return a vector whose every lane is all the lanes of `x` combined."""
-    lanes = range(x.type.lanes)
-    for level in range(len(lanes).bit_length() - 1):
-        x = combine(x, b.shuffle(x, x, [lane ^ 1 << level for lane in lanes]))
-    return x
 
 
 def _sum_of_each(b: Block, vectors: list[Reg]) -> Reg:

@@ -1,0 +1,29 @@
+"""The steps of a running softmax that both schedules of attention take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from planish.backends.cpu.codegen import maths
+from planish.backends.cpu.codegen.llvm import Block, Reg
+from planish.backends.cpu.codegen.scope import Scope
+from planish.ir import expr
+from planish.ir.reductions import Attend
+
+
+def rebased(b: Block, earlier: Reg, peak: Reg) -> tuple[Reg, Reg]:
+    """Return what to subtract from scores under a new peak, and what to scale earlier sums by."""
+    # While every score is -inf the weights are 0, not the NaN of -inf less -inf.
+    shift = b.select(b.compare("oeq", peak, -math.inf), 0, peak)
+    return shift, maths.softmax_weight(b, b.sub(earlier, shift))
+
+
+def normaliser(scope: Scope, attend: Attend, total: Reg) -> Callable[[Block, Reg], Reg]:
+    """Return what turns weighted sums into results, given the total of the weights."""
+    b = scope.block
+    # Nothing is normalised if there are no keys, or if all weights count as 0.
+    is_sum = b.compare("oeq", total, 0) if attend.zero_nan else scope[expr.equal(attend.extent, 0)]
+    is_zero = b.compare("uno" if attend.zero_nan else "false", total, 0)
+    inverse = b.select(is_sum, 1.0, b.binary("fdiv", 1.0, total))
+    return lambda block, sums: block.select(is_zero, 0, block.mul(sums, inverse))
