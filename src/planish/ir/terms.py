@@ -134,6 +134,11 @@ def rewrite(root: T, rule: Callable[[Any, Visit], Any]) -> T:
     return rewritten
 
 
+def swapped(root: T, old: Term, new: Any) -> T:
+    """Replace one term, which need not be a variable."""
+    return rewrite(root, lambda term, _: new if term is old else None)
+
+
 def with_children(term: Term, children: Iterable[Any]) -> Any:
     new = list(children)
     return term if all(map(operator.is_, new, term.children)) else term.rebuild(new)

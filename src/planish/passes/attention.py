@@ -15,7 +15,7 @@ from planish.ir.expr import Const, Expr, Select
 from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import Attend, Dot, Reduce, fits_a_head, reductions_in
 from planish.ir.scalar import Op
-from planish.ir.terms import rewrite, substitute
+from planish.ir.terms import substitute, swapped
 from planish.passes.matching import Matcher
 
 _MOST_STEPS_FROM_PRODUCT = 10
@@ -107,5 +107,5 @@ class _AttentionMatcher(Matcher):
                 found = self._with_product(inner, key, steps - 1)
                 if found is not None:
                     self._passed += self.graph.producers[load.value].origins
-                    return rewrite(score, lambda term, _: found if term is load else None)
+                    return swapped(score, load, found)
         return None

@@ -19,7 +19,7 @@ from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Dot, Reduce, anchor_of
 from planish.ir.scalar import Op
 from planish.ir.staging import Stager
-from planish.ir.terms import rewrite
+from planish.ir.terms import swapped
 
 _FEWEST_COLUMNS = 2
 _LEAST_SAVING = 2
@@ -35,7 +35,7 @@ def pack_operands(graph: Graph, target: Target) -> Graph:
         if not isinstance(dot, Dot):
             return node
         packed = _packed(dot, dims.indices_in(node.axes), operands)
-        return replace(node, body=rewrite(node.body, lambda t, _: packed if t is dot else None))
+        return replace(node, body=swapped(node.body, dot, packed))
 
     return operands.stager.rewritten(change)
 
@@ -59,9 +59,9 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     if is_weight and (unpacking := quantized_products.packed(dot, axes, operands)) is not None:
         return unpacking
     if not is_weight and _is_cheaper_transposed(dot, rows, columns):
-        swapped = Dot(dot.over, dot.right, dot.left, dot.precision)
+        turned = Dot(dot.over, dot.right, dot.left, dot.precision)
         order = [*batch, *columns, *rows]
-        return stager.staged(order, _packed(swapped, order, operands))
+        return stager.staged(order, _packed(turned, order, operands))
     if is_weight and (depthwise := _as_depthwise(dot, axes, operands)) is not None:
         return depthwise
     if is_weight and (shifted := _with_taps_as_columns(dot, axes, operands)) is not None:

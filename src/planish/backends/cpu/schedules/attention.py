@@ -25,7 +25,7 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load, Value
 from planish.ir.reductions import Attend, reductions_in
 from planish.ir.scalar import Op
-from planish.ir.terms import Term, Visit, rewrite, substitute
+from planish.ir.terms import Term, Visit, rewrite, substitute, swapped
 
 _BLOCK_KEYS = 64
 _UNROLL = 4
@@ -53,7 +53,7 @@ class Attention:
         )
         self.dot, self.result = Given("dot", DType.float32), Given("result", DType.float32)
         self.score = rewrite(attend.score, self._score_term)
-        self.epilogue = rewrite(kernel.body, lambda t, _: self.result if t is attend else None)
+        self.epilogue = swapped(kernel.body, attend, self.result)
 
     def _score_term(self, term: Term, visit: Visit) -> Expr | None:
         """A division by the root of the head's size would cost as much as a narrow product."""

@@ -22,7 +22,7 @@ from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load, Value
 from planish.ir.reductions import Attend
-from planish.ir.terms import rewrite
+from planish.ir.terms import swapped
 
 MOST_QUERIES = 4
 _BLOCK_KEYS = 512
@@ -40,8 +40,8 @@ class FewQueries:
         self.width = dims.estimate(dims.extent_of(self.columns))
         self.zero = constant(0, Type("float", self.lanes))
         self.dot, self.result = Given("dot", DType.float32), Given("result", DType.float32)
-        self.score = rewrite(attend.score, lambda t, _: self.dot if t is self.product else None)
-        self.epilogue = rewrite(kernel.body, lambda t, _: self.result if t is attend else None)
+        self.score = swapped(attend.score, self.product, self.dot)
+        self.epilogue = swapped(kernel.body, attend, self.result)
 
     def generate(self) -> Generated:
         module, units = Module(), dims.extent_of(self.outer)

@@ -18,7 +18,7 @@ from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Load, Select, Value, loads_in
 from planish.ir.steps import NOTHING
-from planish.ir.terms import rewrite, substitute
+from planish.ir.terms import substitute, swapped
 
 DEEPEST_BLOCK = 1024
 
@@ -31,7 +31,7 @@ class PanelSchedule:
 
     def __init__(self, kernel: Kernel, dot: PanelDot, packed: Expr, target: Target) -> None:
         self.sum_type, self._sum = dot.dtype, Given("sum", dot.dtype)
-        self._epilogue = rewrite(kernel.body, lambda term, _: self._sum if term is dot else None)
+        self._epilogue = swapped(kernel.body, dot, self._sum)
         self.batch, self.rows, self.columns = dot.roles(kernel.indices)
         self.tile, self.width, self._fill = dot.tile, dims.extent_of(self.columns), NOTHING
         if dot.dtype.is_integer:

@@ -17,7 +17,7 @@ from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Load
 from planish.ir.reductions import Reduce
-from planish.ir.terms import rewrite, substitute
+from planish.ir.terms import substitute, swapped
 
 MOST_CHANNELS = abi.ZERO_BYTES // 16
 """For one filling of the table. So many of any type fit in the zeros, with room to spare."""
@@ -93,4 +93,4 @@ class PixelTable:
         row = row_major.flatten(self.rows, [index.extent for index in self.rows])
         entry = element(self.offsets, row * self.width + self._column(neighbour, self.tap))
         pixel = element(image.value, expr.computed(entry, _ANYWHERE) + self.slide.channel)
-        return rewrite(self.window, lambda term, _: pixel if term is image else None)
+        return swapped(self.window, image, pixel)

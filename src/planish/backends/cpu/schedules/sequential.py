@@ -12,7 +12,7 @@ from planish.backends.kernel import Kernel, combined, encoded
 from planish.ir import dims, expr, scalar
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import TRUE, Expr, Load
-from planish.ir.terms import rewrite, substitute
+from planish.ir.terms import substitute, swapped
 
 _CYCLES_PER_ELEMENT = {"scan": 4, "sort": 200, "scatter": 4}
 
@@ -65,7 +65,7 @@ def _scatter(
             _scatter(inner, kernel, loops[1:], at | {loops[0]: position})
         return
     old = Given("old", kernel.target.dtype)
-    new = rewrite(combined(kernel, kernel.body), lambda t, _: old if t is kernel.target else None)
+    new = swapped(combined(kernel, kernel.body), kernel.target, old)
     place = scope.at(kernel.target, at, active)
     if isinstance(place, Load):
         scope.bind(old, scope.load(place))

@@ -25,7 +25,7 @@ from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Computed, Expr, Load, Value, loads_in
-from planish.ir.terms import Term, Visit, rewrite, substitute
+from planish.ir.terms import Term, Visit, rewrite, substitute, swapped
 
 MOST_DIRECT_ROWS = 3
 _CHAINS = 4
@@ -79,7 +79,7 @@ class _Strips:
         # Beneath the cast to an index and the mask, which the instruction has no need of.
         codes = table.index[0].children[0].children[0].children[0]  # type: ignore[union-attr]
         scope = scope.given(_LEVEL, permutes.look_up(scope.block, parts, scope.vector(codes)))
-        return scope.vector(rewrite(x, lambda term, _: _LEVEL if term is table else None))
+        return scope.vector(swapped(x, table, _LEVEL))
 
     def _is_lookup(self, load: Load) -> bool:
         """Tell a table of levels, which a word picks from, from scales that are picked by group."""
@@ -108,7 +108,7 @@ def direct(kernel: Kernel, dot: UnpackingDot, target: Target) -> Generated:
     strips, module = _Strips(kernel, dot, target), Module()
     height, units = dims.extent_of(strips.rows), dims.extent_of(strips.batch) * strips.count
     total = Given("sum", dot.dtype)
-    epilogue = rewrite(kernel.body, lambda term, _: total if term is dot else None)
+    epilogue = swapped(kernel.body, dot, total)
     with (
         kernel_frame(module, kernel, target, strips.lanes) as (frame, root),
         frame.units(root, units) as (outer, unit),
@@ -155,7 +155,7 @@ class UnpackedPanels(Product):
         offset = (panel * dot.extent + strips.depth) * width + column % width
         panels = element(Value(dot.dtype, (0,)), offset)
         plain = PanelDot(dot.over, dot.left, panels, dot.precision, tile)
-        body = rewrite(kernel.body, lambda term, _: plain if term is dot else None)
+        body = swapped(kernel.body, dot, plain)
         super().__init__(replace(kernel, body=body), plain, target)
         self.block_depth = max(_SHALLOWEST_BLOCK, _BLOCK_BYTES // self.tile.step_bytes)
         self.block_depth -= self.block_depth % dot.packing.run

@@ -18,7 +18,7 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.reductions import Reduce, reductions_in
-from planish.ir.terms import rewrite
+from planish.ir.terms import swapped
 
 _MOST_TAPS_ACROSS = 32
 _MOST_TAPS = 256
@@ -84,7 +84,7 @@ def _outputs(
     """Compute a chunk of the channels of `count` neighbours."""
     *_, x, channel = kernel.indices
     result = Given("result", window.dtype)
-    epilogue = rewrite(kernel.body, lambda term, _: result if term is window else None)
+    epilogue = swapped(kernel.body, window, result)
     windows = [table.window_of(n) if table else window for n in range(count)]
     outer = table.fill(outer, corner) if table else outer
     start, vectors = corner[channel] // outer.lanes, dims.ceildiv(channel.extent, outer.lanes)
