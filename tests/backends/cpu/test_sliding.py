@@ -53,14 +53,28 @@ def test_few_filters_share_their_vectors_with_taps(filters, windows):
     assert anchor_of(product.body).extent < 96 * taps or program._device.target.lanes() < 8
 
 
-@pytest.mark.parametrize("windows", [SAME, [linear.Window(7, 2, 1, 3, 3)] * 2])
-def test_a_few_filters_for_each_channel_are_depthwise(windows):
-    source = Built(
-        lambda x: conv(conv(conv(x, 24), 48, windows, groups=24), 20), x=[2, 8, "h", "w"]
+@pytest.mark.parametrize(
+    ("groups", "depth", "filters", "windows"),
+    [
+        (24, 1, 2, [linear.Window(7, 2, 1, 3, 3)] * 2),
+        (13, 4, 4, SAME),
+        (13, 8, 8, HALVING),
+        (9, 2, 4, [linear.Window(3, 1, 2, 2, 2)] * 2),
+        (1100, 1, 2, SAME),
+    ],
+)
+def test_narrow_groups_share_vectors(groups, depth, filters, windows):
+    def layers(x):
+        y = conv(views.transpose(x, [0, 3, 1, 2]), groups * filters, windows, groups)
+        return views.transpose(y, [0, 2, 3, 1])
+
+    source = Built(layers, x=[2, "h", "w", groups * depth])
+    spoilt = source.feeds(h=3, w=9)
+    spoilt["x"][1, 2, 0, 5] = np.inf
+    program = source.check(*SIZES, spoilt)
+    assert (anchor_of(kernels(program)[0].body) is None) == (
+        2 * filters <= program._device.target.lanes()
     )
-    program = source.check(*SIZES)
-    assert sum(anchor_of(node.body) is not None for node in kernels(program)) == 2
-    assert largest_stored(program) < 2 * (2 * 48 * 32 * 32)
 
 
 def test_a_bias_for_rows_and_columns_of_keys_is_not_expanded():

@@ -17,7 +17,9 @@ from planish.backends.cpu.codegen import arithmetic
 from planish.backends.cpu.codegen.llvm import I64, PTR, Block, Reg, Type, constant, sequence
 from planish.backends.cpu.codegen.shuffles import (
     WIDEST_STRIDE,
+    fixed_spots,
     is_worth_picking,
+    load_repeated,
     load_scattered,
     load_strided,
 )
@@ -337,8 +339,12 @@ class Scope:
         stride = dims.stride_along(place.index[0], self.lane)
         if isinstance(stride, int) and stride not in (0, 1) and abs(stride) <= WIDEST_STRIDE:
             return load_strided(self, place, stride)
-        if stride is None and place.value.dtype is DType.float32 and is_worth_picking(self, place):
-            return load_scattered(self, place)
+        if stride is None and place.value.dtype is DType.float32:
+            spots = fixed_spots(place.index[0], self.lane)
+            if spots and place.mask.variables <= {self.lane} and not place.mask.reads_memory:
+                return load_repeated(self, place, spots)
+            if is_worth_picking(self, place):
+                return load_scattered(self, place)
         b, (pointer, type_) = self.block, self._access(place)
         mask = None if place.mask is TRUE else self[place.mask]
         if mask is not None and mask.type.lanes == pointer.type.lanes == 1:
@@ -380,7 +386,7 @@ def is_contiguous(x: Expr, index: Index, lanes: int) -> bool:
     offsets = (
         substitute(load.index[0], {index: vector * lanes + lane}) for load in expr.loads_in(x)
     )
-    return all(dims.stride_along(offset, lane) in (0, 1) for offset in offsets)
+    return all(dims.stride_along(at, lane) in (0, 1) or fixed_spots(at, lane) for at in offsets)
 
 
 def element(buffer: Value, offset: Dim, mask: Expr = TRUE) -> Load:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from planish.backends.cpu.codegen import arithmetic
 from planish.backends.cpu.codegen.llvm import I64, Reg, Type, constant, sequence
 from planish.ir import dims
-from planish.ir.dims import Dim
-from planish.ir.expr import TRUE, Load
-from planish.ir.terms import variables_of
+from planish.ir.dims import Dim, Index
+from planish.ir.expr import TRUE, Load, loads_in
+from planish.ir.terms import substitute, variables_of
 
 if TYPE_CHECKING:
     from planish.backends.cpu.codegen.scope import Scope
@@ -32,15 +32,36 @@ def load_strided(scope: Scope, place: Load, stride: int) -> Reg:
     return arithmetic.widen(b, b.shuffle(whole, whole, spots), place.value.dtype)
 
 
+def fixed_spots(offset: Dim, lane: Index) -> list[int] | None:
+    """Return where each lane reads, if that is always the same element of one vector."""
+    varying = terms_in(offset, lane)
+    if variables_of(varying) != {lane} or loads_in(varying):
+        return None
+    lanes = range(dims.estimate(lane.extent))
+    spots = [dims.estimate(substitute(varying, {lane: n})) for n in lanes]
+    return spots if all(spot in lanes for spot in spots) else None
+
+
+def load_repeated(scope: Scope, place: Load, spots: Sequence[int]) -> Reg:
+    """Load lanes that share elements, as the filters of a group do. The mask is a constant."""
+    b, lanes, [offset] = scope.block, range(scope.lanes), place.index
+    is_on = [substitute(place.mask, {scope.lane: n}) is TRUE for n in lanes]
+    picks = [spot if on else scope.lanes for spot, on in zip(spots, is_on, strict=True)]
+    mask = scope.veiled(sequence([int(n in picks) for n in lanes], "i1"))
+    start = scope.address(place.value, offset - terms_in(offset, scope.lane))
+    whole = b.load(Type("float", scope.lanes), start, mask)
+    return b.shuffle(whole, constant(0, whole.type), picks)
+
+
 def is_worth_picking(scope: Scope, place: Load) -> bool:
     """A mask mostly makes the end of a row, whose code is repaid only if rows share the work."""
-    variables = variables_of(_varying(scope, place), place.mask)
+    variables = variables_of(terms_in(place.index[0], scope.lane), place.mask)
     return place.mask is TRUE or scope.home(variables).block is not scope.block
 
 
-def _varying(scope: Scope, place: Load) -> Dim:
-    parts = dims.terms_of(place.index[0])
-    return dims.from_terms(x for x in parts if scope.lane in variables_of(*x[0]))
+def terms_in(offset: Dim, index: Index) -> Dim:
+    """Return the part of an offset that varies with an index."""
+    return dims.from_terms(x for x in dims.terms_of(offset) if index in variables_of(*x[0]))
 
 
 def load_scattered(scope: Scope, place: Load) -> Reg:
@@ -48,7 +69,7 @@ def load_scattered(scope: Scope, place: Load) -> Reg:
 
     How to pick them is worked out once for all the rows that the loops allow.
     """
-    lanes, varying = scope.lanes, _varying(scope, place)
+    lanes, varying = scope.lanes, terms_in(place.index[0], scope.lane)
     start = scope.address(place.value, place.index[0] - varying)
     spots, mask = scope[varying], scope.vector(place.mask)
     home = scope.home(variables_of(varying, place.mask))

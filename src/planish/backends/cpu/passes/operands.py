@@ -57,7 +57,7 @@ class Operands:
             return load, order
         copy = None if load is None else self._padded_copy(load, over, fill)
         if load is not None and copy is None:
-            image = self.image_copy(load, over, outer, fill)
+            image = self._resampled_copy(load, over, outer, fill)
             if image is not None:
                 return self.readable(image, over, outer, fill, group)
         *order, last = by_falling_stride(over, left if copy is None else copy)
@@ -73,24 +73,16 @@ class Operands:
         element = expr.branch(expr.less(whole, last.extent), _filled(left, fill), 0)
         return Load(self.stager.store(indices, element, left.dtype), tuple(indices), TRUE), order
 
-    def image_copy(
-        self,
-        left: Expr,
-        over: Sequence[Index],
-        outer: Sequence[Index],
-        fill: Expr | None = None,
-        repeats: Sequence[Index] = (),
+    def _resampled_copy(
+        self, left: Expr, over: Sequence[Index], outer: Sequence[Index], fill: Expr | None
     ) -> Expr | None:
-        """Store an image that is mirrored or shuffled as it is read, but not each window of it.
-
-        Each element is stored once for each value of `repeats`.
-        """
+        """Store an image that is mirrored or shuffled as it is read, but not each window of it."""
         found = [*sliding.slides_of(left, outer, over)]
         if not found:
             return None
         slides, image = [slide for slide, _ in found], found[-1][1]
         indices = [i for i in sliding.with_pixels([*outer, *over], slides) if i in image.variables]
-        stored = self.stager.staged([*indices, *repeats], _filled(image, fill))
+        stored = self.stager.staged(indices, _filled(image, fill))
         return sliding.at_places(stored, slides)
 
     def _padded_copy(self, load: Load, over: Sequence[Index], fill: Expr | None) -> Load | None:

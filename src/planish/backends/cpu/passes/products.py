@@ -11,7 +11,7 @@ from planish.backends.cpu.passes.operands import Operands, is_read_in_place
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.tile import Tile
 from planish.backends.kernel import by_falling_stride
-from planish.ir import dims
+from planish.ir import dims, row_major
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load
@@ -23,6 +23,7 @@ from planish.ir.terms import swapped
 
 _FEWEST_COLUMNS = 2
 _LEAST_SAVING = 2
+_LONGEST_WINDOW = 256
 _COST_OF_GATHERING = 3
 """One element of a partial sum, in multiply-adds of whole vectors."""
 
@@ -62,8 +63,8 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
         turned = Dot(dot.over, dot.right, dot.left, dot.precision)
         order = [*batch, *columns, *rows]
         return stager.staged(order, _packed(turned, order, operands))
-    if is_weight and (depthwise := _as_depthwise(dot, axes, operands)) is not None:
-        return depthwise
+    if is_weight and _has_narrow_groups(dot, axes, target):
+        return dot.spelled_out()
     if is_weight and (shifted := _with_taps_as_columns(dot, axes, operands)) is not None:
         return shifted
     left, over = operands.readable(dot.left, dot.over, [*batch, *rows])
@@ -76,17 +77,20 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     return winograd.where_it_pays(packed, axes, stager) if is_weight else packed
 
 
-def _as_depthwise(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr | None:
-    """Where each channel has a few filters of its own, repeat it for them."""
+def _has_narrow_groups(dot: Dot, axes: Sequence[Index], target: Target) -> bool:
+    """Tell whether a convolution should run like a depthwise one, several groups to a vector."""
     batch, rows, columns = dot.roles(axes)
-    lanes = operands.target.lanes(dot.dtype)
-    is_narrow = dims.at_most(2 * dims.extent_of(columns), lanes)
-    if not (is_narrow and batch and tuple(axes[-len(batch + columns) :]) == batch + columns):
-        return None
-    if len([*sliding.slides_of(dot.left, rows, dot.over)]) < len(dot.over):
-        return None
-    image = operands.image_copy(dot.left, dot.over, [*rows, *batch], repeats=columns)
-    return None if image is None else Reduce(Op.add, dot.over, image * dot.right)
+    image, filters = dot.left, dims.extent_of(columns)
+    if not (isinstance(image, Load) and isinstance(dot.right, Load) and isinstance(filters, int)):
+        return False
+    if len(batch) != 1 or tuple(axes[-1 - len(columns) :]) != batch + columns:
+        return False
+    taps = {slide.tap for slide, _ in sliding.slides_of(image, rows, dot.over)}
+    depth = dims.extent_of(index for index in dot.over if index not in taps)
+    is_dense = dims.stride_along(row_major.flatten(image.index, image.value.shape), *batch) == depth
+    fills = dims.mod(target.lanes() // 2, filters) == 0 and dims.at_most(depth, filters)
+    is_small = dims.at_most(dot.extent, _LONGEST_WINDOW)
+    return bool(taps) and is_dense and fills and is_small and image.value.dtype is DType.float32
 
 
 def _with_taps_as_columns(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr | None:

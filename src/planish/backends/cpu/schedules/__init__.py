@@ -62,6 +62,7 @@ def generate(kernel: Kernel, target: Target) -> Generated:
         return unpacking.UnpackedPanels(kernel, anchor, target).generate()
     if isinstance(anchor, PanelDot):
         return matmul.Product(kernel, anchor, target).generate()
+    kernel = windows.with_groups_joined(kernel, target)
     if (window := windows.window_of(kernel, target)) is not None:
         return windows.generate(kernel, window, target)
     return rows.generate(kernel, target)

@@ -12,6 +12,7 @@ from planish.backends.cpu import abi
 from planish.backends.cpu.codegen.frame import KernelFrame
 from planish.backends.cpu.codegen.llvm import Reg
 from planish.backends.cpu.codegen.scope import Places, Scope, element
+from planish.backends.cpu.codegen.shuffles import terms_in
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
@@ -26,7 +27,7 @@ _ANYWHERE = 1 << 62
 
 
 class Slide(NamedTuple):
-    """A load of contiguous channels from pixel `x * stride + tap * dilation`. One step is 1."""
+    """A load of neighbouring channels from pixel `x * stride + tap * dilation`. One step is 1."""
 
     image: Load
     x: Index
@@ -34,13 +35,19 @@ class Slide(NamedTuple):
     stride: int
     dilation: int
 
+    @property
+    def within_pixel(self) -> Dim:
+        """The channel itself, or the first of its group."""
+        return terms_in(self.image.index[0], self.channel)
+
 
 def slides_in(window: Reduce, x: Index, channel: Index) -> Iterator[Slide]:
     tap = window.over[-1]
     for load in expr.loads_in(window):
-        by_x, by_tap, by_channel = (dims.stride_along(load.index[0], i) for i in (x, tap, channel))
+        by_x, by_tap = (dims.stride_along(load.index[0], i) for i in (x, tap))
+        is_dense = _keeps_up(terms_in(load.index[0], channel), channel)
         is_plain = channel not in load.mask.variables and not expr.loads_in(*load.children)
-        if not is_plain or by_channel != 1 or by_x is None or by_tap is None:
+        if not is_plain or not is_dense or by_x is None or by_tap is None:
             continue
         for stride, dilation in (
             (dims.divide(by_x, by_tap)[0], 1),
@@ -50,6 +57,14 @@ def slides_in(window: Reduce, x: Index, channel: Index) -> Iterator[Slide]:
                 moved = substitute(load, {x: x + dilation, tap: tap - stride})
                 if moved is load and 0 < stride * dilation <= _LONGEST_STEP:
                     yield Slide(load, x, channel, stride, dilation)
+
+
+def _keeps_up(place: Dim, channel: Index) -> bool:
+    """Tell whether a place is the channel, or rises with it in steps and never gets ahead."""
+    match dims.terms_of(place):
+        case [((dims.FloorDiv(left=left, right=int(size)),), step)]:
+            return left is channel and 0 < step <= size
+    return place is channel
 
 
 class PixelTable:
@@ -69,7 +84,8 @@ class PixelTable:
     def fill(self, outer: Scope, corner: Places) -> Scope:
         """`corner` is the first neighbour's first channel. Return where the table may be read."""
         image, x, channel, _, dilation = self.slide
-        padding = outer.block.sub(self._offset_of_zeros(outer), outer[corner[channel]])
+        first = substitute(self.slide.within_pixel, corner)
+        padding = outer.block.sub(self._offset_of_zeros(outer), outer[first])
         with outer.loop(dims.extent_of(self.rows)) as (row, number):
             at = corner | row.spread(number, self.rows) | {channel: 0, self.tap: 0}
             for scope, column, _ in row.vectors(self.width):
@@ -92,5 +108,5 @@ class PixelTable:
         image = self.slide.image
         row = row_major.flatten(self.rows, [index.extent for index in self.rows])
         entry = element(self.offsets, row * self.width + self._column(neighbour, self.tap))
-        pixel = element(image.value, expr.computed(entry, _ANYWHERE) + self.slide.channel)
+        pixel = element(image.value, expr.computed(entry, _ANYWHERE) + self.slide.within_pixel)
         return swapped(self.window, image, pixel)

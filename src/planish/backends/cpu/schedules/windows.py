@@ -1,10 +1,12 @@
-"""Depthwise convolutions and pools on channels-last data.
+"""Depthwise convolutions, those of narrow groups, and pools, on channels-last data.
 
 Several neighbouring outputs are computed at once, so each input vector is loaded once for all the
 windows that hold it, and their sums do not wait for each other.
 """
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module
@@ -14,11 +16,11 @@ from planish.backends.cpu.schedules.pixels import MOST_CHANNELS, PixelTable, sli
 from planish.backends.cpu.target import Target
 from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel
-from planish.ir import dims, expr
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.reductions import Reduce, reductions_in
-from planish.ir.terms import swapped
+from planish.ir.terms import substitute, swapped
 
 _MOST_TAPS_ACROSS = 32
 _MOST_TAPS = 256
@@ -40,6 +42,26 @@ def window_of(kernel: Kernel, target: Target) -> Reduce | None:
     has_vectors = dims.estimate(channel.extent) >= target.lanes() // 2
     suits = is_small and isinstance(taps, int) and slides and has_vectors
     return window if suits and is_contiguous(window, channel, target.lanes()) else None
+
+
+def with_groups_joined(kernel: Kernel, target: Target) -> Kernel:
+    """Make one loop of a convolution's groups and their few filters, so that they fill vectors."""
+    found = reductions_in(kernel.body)
+    if len(found) != 1 or len(kernel.indices) < 3:
+        return kernel
+    (*outer, group, member), [window] = kernel.indices, found
+    shared = (x for x in expr.loads_in(window) if x.variables & {group, member} == {group})
+    image = next(shared, None)
+    is_narrow = isinstance(member.extent, int) and dims.mod(target.lanes() // 2, member.extent) == 0
+    if image is None or not is_narrow:
+        return kernel
+    over = sorted(window.over, key=lambda index: dims.stride_along(image.index[0], index) != 1)
+    body = swapped(kernel.body, window, window.rebind(over, window.children))
+    channel = Index(group.number, group.extent * member.extent)
+    places = row_major.spread(channel, [group, member])
+    place, body = substitute(kernel.target, places), substitute(body, places)
+    joined = replace(kernel, indices=(*outer, channel), target=place, body=body)
+    return kernel if window_of(joined, target) is None else joined
 
 
 def generate(kernel: Kernel, window: Reduce, target: Target) -> Generated:
