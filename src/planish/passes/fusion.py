@@ -34,6 +34,7 @@ _ALMOST_FREE = 2
 _MOST_COST_OF_DECODING = 6
 _MOST_RECOMPUTATIONS = 4
 _FEWEST_ROWS = 8
+_LONG_AXIS = 4096
 _SMALL_BATCH = 3
 """Very long rows, such as whole images, are taken to be so few for each size that varies."""
 _SMALL_TENSOR = 1 << 16
@@ -215,10 +216,12 @@ class _Fuser:
                 and _keeps_roles(node, anchor, load)
             )
         count = dims.extent_of(needs)
-        is_long = dims.estimate(kernel.root.output.size) >= dims.estimate(count) * _SMALL_TENSOR
+        length = dims.floordiv(kernel.root.output.size, count)
+        is_long = dims.estimate(length, _LONG_AXIS) >= _SMALL_TENSOR
         rows = dims.estimate(count, _SMALL_BATCH) if is_long else dims.estimate(count)
         nested = all(needs <= other or other <= needs for other in kernel.row_indices)
-        parallel = rows >= _FEWEST_ROWS or dims.estimate(kernel.root.output.size) < _SMALL_TENSOR
+        is_small = not is_long and dims.estimate(kernel.root.output.size) < _SMALL_TENSOR
+        parallel = rows >= _FEWEST_ROWS or is_small
         return nested and parallel and replace(use, loops=needs).is_once
 
     # Bookkeeping

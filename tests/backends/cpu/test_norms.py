@@ -1,11 +1,14 @@
 """Every normalisation, in every layout, copes with a mean that dwarfs the spread."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-from support.built import Built
+from support.built import Built, weight
 
+from planish.ir import dims
 from planish.ir.scalar import Op
-from planish.ops import normalization, reduction, views
+from planish.ops import linear, normalization, reduction, views
 
 
 def large_mean(*shape):
@@ -78,3 +81,22 @@ def test_a_norm_of_a_whole_flattened_image_reads_along_memory(side):
     program = Built(norm, x=["b", side, side, 40]).check({"b": 2})
     [segment] = program._variants[0].graph.nodes
     assert "//" not in "".join(str(load.index) for node in segment.nodes for load in node.loads)
+
+
+@pytest.mark.parametrize(
+    ("norm", "stride"),
+    [
+        (lambda x: normalization.group_norm(x, 1, None, None, 1e-5), 8),
+        (lambda x: linear.add_bias(x, weight(x, 256)), 320),
+    ],
+    ids=["statistics", "shift"],
+)
+def test_one_long_sound_is_shared_among_threads(norm, stride):
+    def layer(x):
+        frames = views.transpose(views.sliced(x, {1: (0, x.shape[1], stride)}), [0, 2, 1])
+        return views.transpose(norm(frames), [0, 2, 1])
+
+    variant = Built(layer, x=["b", "n", 256]).check({"b": 2, "n": 1700})._variants[0]
+    [segment] = variant.graph.nodes
+    size = partial(dims.evaluate, sizes=dict(zip(segment.symbols, [1, 1 << 22], strict=True)))
+    assert variant.code[segment].plan.steps[-1].work.partition(size, 8).tasks >= 8

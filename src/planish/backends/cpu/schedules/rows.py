@@ -76,6 +76,9 @@ class _Nest:
         rows = [len(dims.indices_in(r.variables)) for r in reductions]
         cut = min([len(loops), *filter(None, rows)]) - 1
         while cut > 0 and self._steps_from(loops, cut) < _STEPS_PER_UNIT:
+            # A loop of unknown length may be all that there is to share, in a batch of one.
+            if cut < len(loops) - 1 and not isinstance(loops[cut].extent, int):
+                break
             cut -= 1
         self.outer, self.inner = loops[:cut], loops[cut:]
         self.chunk = max(1, _STEPS_PER_UNIT // self._steps_from(loops, cut + 1))
