@@ -13,6 +13,7 @@ from torch.export.graph_signature import OutputKind
 
 from planish.errors import InputError, ModelError
 from planish.frontends.torch.decompositions import decompositions
+from planish.frontends.torch.grouped_products import grouped_products
 from planish.frontends.torch.tensors import as_array, as_reals, declared_shape, declared_size
 from planish.ir.dtypes import Array
 
@@ -77,7 +78,7 @@ def _functional(program: Any) -> Any:
             " torch.export.export, or use torch.compile(module, backend='planish')"
         )
     try:
-        program = program.run_decompositions(dict(decompositions()))
+        program = program.run_decompositions(decompositions() | grouped_products())
     except Exception as error:
         raise ModelError(f"PyTorch cannot make the program functional: {error}") from error
     for spec in program.graph_signature.output_specs:
