@@ -1,7 +1,6 @@
 """The ways to run a model. Each has a process of its own, and so its own caches and peak memory."""
 
 import copy
-import fcntl
 import gc
 import itertools
 import os
@@ -11,10 +10,10 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from measuring import AsFunction, at_two_addresses, converted, error, holding_gpu, turn
 
 import planish
 
-_TURN_SECONDS = 0.1
 _PAUSE_CYCLES = 5_000_000
 
 
@@ -33,12 +32,8 @@ class Case:
         with torch.device("cuda"):
             model = MODELS[name](*map(int, sizes.split("x")))
         model.module.to(getattr(torch, dtype))
-        model.inputs = _converted(model.inputs, getattr(torch, dtype))
+        model.inputs = converted(model.inputs, getattr(torch, dtype))
         return model
-
-
-def _converted(inputs, dtype):
-    return {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
 
 
 # Each of these returns the inputs, and what makes the function. Only that is on the clock.
@@ -49,31 +44,22 @@ def _eager(case):
     model = case.model()
     model.module.requires_grad_(False)
     exact = copy.deepcopy(model.module).float()
-    want = exact(*_converted(model.inputs, torch.float32).values())
+    want = exact(*converted(model.inputs, torch.float32).values())
     torch.save(want.cpu(), case.folder / "exact.pt")
     torch.save(model.inputs, case.folder / "inputs.pt")
     torch.save(model.work(), case.folder / "work.pt")
     return model.inputs, lambda: model.module
 
 
-class _Program:
-    def __init__(self, program):
-        self.program, self.names = program, [port.name for port in program.inputs]
-
-    def __call__(self, *inputs):
-        [result] = self.program.run(dict(zip(self.names, inputs, strict=True))).values()
-        return result
-
-
 def _from_file(opener, name, case):
     inputs = torch.load(case.folder / "inputs.pt")
-    return inputs, lambda: _Program(opener(case.folder / name, device="cuda"))
+    return inputs, lambda: AsFunction(opener(case.folder / name, device="cuda"))
 
 
 def _exported(case):
     model = case.model()
     exported = torch.export.export(model.module, tuple(model.inputs.values()))
-    return model.inputs, lambda: _Program(planish.compile(exported, device="cuda"))
+    return model.inputs, lambda: AsFunction(planish.compile(exported, device="cuda"))
 
 
 def _compiled(case, **arguments):
@@ -83,13 +69,23 @@ def _compiled(case, **arguments):
 
 def _by_inductor(case, mode):
     from torch._inductor import config
-    from torch._inductor.async_compile import AsyncCompile
 
     config.freezing = True
     if mode == "max-autotune":
-        # Until its workers are up it compiles in threads, which slow the one that times kernels.
-        AsyncCompile.wait_pool_ready()
+        _prepare_to_autotune()
     return _compiled(case, mode=mode)
+
+
+def _prepare_to_autotune():
+    """Keep Inductor's compiles from slowing the process that times their kernels."""
+    from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+
+    # With another ptxas than its workers', it would compile each of their kernels again.
+    _set_triton_ptxas_path()
+    workers = AsyncCompile.process_pool().process.pid
+    os.setpriority(os.PRIO_PROCESS, workers, os.nice(0) + 10)
+    AsyncCompile.wait_pool_ready()  # Until then it compiles in threads.
 
 
 def _by_planish(case, **options):
@@ -135,32 +131,30 @@ class Engine:
     waited = 0
 
     @torch.no_grad()
-    def start(self, name, case, cache, lock):
+    def start(self, name, case, cache):
         """Return the seconds to the first result."""
         os.environ["PLANISH_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
         os.environ["TRITON_CACHE_DIR"] = str(cache / "triton")
         torch.backends.cudnn.allow_tf32 = False
         inputs, make = ENGINES[name](case)
-        # Inputs take turns at two addresses, so that no engine can count on where they are.
-        self.input_sets = [[*inputs.values()], [x.clone() for x in inputs.values()]]
+        self.input_sets = at_two_addresses(inputs.values())
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
-        self._tune_alone(name, lock)
+        self._tune_alone(name)
         self.function = make()
         self.results = [self.function(*self.input_sets[0]).cpu()]
         seconds = time.perf_counter() - start - self.waited
         self.results += [self.function(*inputs).cpu() for inputs in self.input_sets * 2]
         return round(seconds, 1)
 
-    def _tune_alone(self, name, lock):
+    def _tune_alone(self, name):
         """Engines compile side by side, but take turns to time the kernels they choose from."""
 
         def alone(measure, *arguments, **keywords):
-            with open(lock, "w") as file:
-                start = time.perf_counter()
-                fcntl.flock(file, fcntl.LOCK_EX)
+            start = time.perf_counter()
+            with holding_gpu(alone=True):
                 self.waited += time.perf_counter() - start
                 return measure(*arguments, **keywords)
 
@@ -188,21 +182,14 @@ class Engine:
 
     @torch.no_grad()
     def turn(self):
-        """Return the seconds of some whole calls, each from an idle GPU until it is idle again."""
-        times, deadline = [], time.perf_counter() + _TURN_SECONDS
-        while len(times) < 10 or time.perf_counter() < deadline:
-            inputs = self.input_sets[len(times) % 2]
-            start = time.perf_counter()
-            self.function(*inputs)
-            torch.cuda.synchronize()
-            times.append(time.perf_counter() - start)
-        self.results[-1] = self.function(*inputs).cpu()
-        return times[3:]
+        times = turn(self.function, self.input_sets)
+        self.results[-1] = self.function(*self.input_sets[0]).cpu()
+        return times
 
     def figures(self, case):
-        want = torch.load(case.folder / "exact.pt").double()
-        errors = torch.stack([(got.double() - want).norm() / want.norm() for got in self.results])
-        return {"error": float(errors.max()), "peak_mib": torch.cuda.max_memory_allocated() >> 20}
+        want = torch.load(case.folder / "exact.pt")
+        worst = torch.stack([error(got, want) for got in self.results]).max()
+        return {"error": float(worst), "peak_mib": torch.cuda.max_memory_allocated() >> 20}
 
     def limits(self):
         """Return what PyTorch reaches in a large float16 product and in a large copy."""

@@ -3,23 +3,20 @@
     python benchmarks/gpu/low_precision.py [CASE ...] [--json FILE]
 
 A case is MODEL:SIZES:SCHEME, such as bert-large:32x128:fp8, which `planish.quantize` makes from the
-float16 model. If it ends in :float32, it is made from the float32 model instead, and is run with
-precision="float16". The model `matmul` has sizes ROWSxDEPTHxCOLUMNS and blocked weights, and its
-time is that of one product. An error is ‖result - exact‖ / ‖exact‖, where exact is PyTorch in
+float16 model. If it ends in :float32, it is made from the float32 model instead, and both are run
+with precision="float16". The model `matmul` has sizes ROWSxDEPTHxCOLUMNS and blocked weights, and
+its time is that of one product. An error is ‖result - exact‖ / ‖exact‖, where exact is PyTorch in
 float32: of the original model, or for `matmul` of the dequantised weights.
 """
 
 import argparse
-import contextlib
 import copy
-import fcntl
 import json
 import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
-import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -29,6 +26,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import torch
+from measuring import TURNS, AsFunction, at_two_addresses, converted, error, holding_gpu, turn
 from onnx import helper, numpy_helper
 
 import planish
@@ -41,17 +39,10 @@ MATRICES = 8
 PRODUCTS = 64
 """In one call, which takes the matrices in turn."""
 BLOCK = 32
-TURNS, TURN_SECONDS = 5, 0.05
 
 
 def running(model, **options):
-    program = planish.compile(model, device="cuda", **options)
-    names = [port.name for port in program.inputs]
-    return lambda *inputs: program.run(dict(zip(names, inputs, strict=True)))["output"]
-
-
-def converted(inputs, dtype):
-    return {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
+    return AsFunction(planish.compile(model, device="cuda", **options))
 
 
 def network(name, sizes, scheme, dtype, folder):
@@ -71,6 +62,7 @@ def network(name, sizes, scheme, dtype, folder):
     planish.quantize(original, quantized, to=scheme, **options)
     make = partial(running, precision="float16" if dtype is torch.float32 else None)
     makers = {"float16": partial(make, original), scheme: partial(make, quantized)}
+    makers |= {"float32": partial(running, original)} if dtype is torch.float32 else {}
     return makers, [*model.inputs.values()], want
 
 
@@ -135,46 +127,27 @@ def _matmul_model(x, columns, decoding, constants):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)])
 
 
-@contextlib.contextmanager
-def holding(folder, kind):
-    """Cases are prepared side by side, but each is timed alone."""
-    with open(folder / "lock", "w") as file:
-        fcntl.flock(file, kind)
-        yield
-
-
-def turn(engine, input_sets):
-    """Return the seconds of some whole calls, each from an idle GPU until it is idle again."""
-    times, deadline = [], time.perf_counter() + TURN_SECONDS
-    while len(times) < 10 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        engine(*input_sets[len(times) % 2])
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return times[3:]
-
-
 @torch.no_grad()
 def measure(case, folder):
     name, sizes, scheme, dtype = (*case.split(":"), "float16")[:4]
     sizes, own = [*map(int, sizes.split("x"))], Path(tempfile.mkdtemp(dir=folder))
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
-    with holding(folder, fcntl.LOCK_SH):
+    with holding_gpu(alone=False):
         os.environ["PLANISH_CACHE"] = str(own / "cache")
         if name == "matmul":
             makers, inputs, want = matmuls(*sizes, scheme)
         else:
             makers, inputs, want = network(name, sizes, scheme, getattr(torch, dtype), own)
         engines = {label: make() for label, make in makers.items()}
-    input_sets, figures = [inputs, [x.clone() for x in inputs]], {}
-    with holding(folder, fcntl.LOCK_EX):
+    input_sets, figures = at_two_addresses(inputs), {}
+    with holding_gpu(alone=True):
         turns = [{x: turn(engines[x], input_sets) for x in engines} for _ in range(TURNS)]
         for label, engine in engines.items():
             seconds = statistics.median(each for times in turns for each in times[label])
             figures[label] = {
                 "ms": seconds * 1000 / (PRODUCTS if name == "matmul" else 1),
-                "error": float((engine(*inputs).double() - want).norm() / want.double().norm()),
+                "error": float(error(engine(*inputs), want)),
             }
     fastest = min(each["ms"] for label, each in figures.items() if label != scheme)
     return {"case": case, "speed_up": fastest / figures[scheme]["ms"], "engines": figures}

@@ -25,6 +25,7 @@ from pathlib import Path
 
 import torch
 from engines import ENGINES, PEERS, Case, Engine
+from measuring import TURNS
 
 ZOO = ["minilm", "bert-base", "distilgpt2", "resnet50", "mobilenet-v2", "vit-base"]
 ZOO += ["whisper-tiny-encoder", "unet-small"]
@@ -43,7 +44,6 @@ SUITES = {
 RESTARTS = ("planish-warm", "planish-saved")
 """They start from what `planish` left, and end after their first results."""
 FLOAT32_TOLERANCE = 1e-4
-TURNS = 5
 
 
 class FailedError(Exception):
@@ -98,7 +98,7 @@ class Heat:
 
     def __init__(self, name, engines, folder, kept, deadline):
         self.case = Case(name, Path(tempfile.mkdtemp(dir=folder)))
-        self.lock, self.kept, self.deadline = folder / "lock", kept, deadline
+        self.kept, self.deadline = kept, deadline
         self.figures = {engine: {} for engine in ENGINES if engine in {"eager", *engines}}
         self.processes = {}
 
@@ -128,7 +128,7 @@ class Heat:
             cache = self.kept.resolve() / case.name.replace(":", "-")
         is_cold = name == "planish-warm" or not cache.exists()
         process = Process()
-        seconds = process.call(Engine.start, name, case, cache, self.lock, deadline=deadline)
+        seconds = process.call(Engine.start, name, case, cache, deadline=deadline)
         self.figures[name]["first_result_s" if is_cold else "first_result_kept_s"] = seconds
         if name in RESTARTS:
             self.figures[name] |= process.call(Engine.figures, case)
