@@ -17,7 +17,7 @@ def count(dtype, options):
     for name in options.operators:
         op = OPERATORS[name]
         chosen = samples_of(op, getattr(torch, dtype), options.samples, options.seed)
-        outcomes = [outcome(op, sample, options.dynamic) for sample in chosen]
+        outcomes = [outcome(op, sample, options.dynamic, options.export) for sample in chosen]
         samples.update(kind for kind, _ in outcomes)
         remarks = dict(outcomes)
         worst = next((k for k in ("wrong", "unsupported", "right", "untraced") if k in remarks), "")
@@ -33,7 +33,9 @@ def main():
     parser.add_argument("--dtypes", nargs="+", default=["float32"])
     parser.add_argument("--samples", type=int, help="at most so many for each operator")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
+    route = parser.add_mutually_exclusive_group()
+    route.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
+    route.add_argument("--export", action="store_true", help="use torch.export, not torch.compile")
     options = parser.parse_args()
     gc.freeze()  # Or most of the time goes on looking through the database for garbage.
     for dtype in options.dtypes:

@@ -5,10 +5,12 @@ import random
 import warnings
 
 import torch
+from support.pytorch import Function
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from planish import PlanishError
+import planish
+from planish.frontends.torch.tensors import as_array, as_tensor
 from planish.integrations.torch.backend import backend
 
 # Dynamo cannot trace the wrapper that seeds random operators; `outcome` seeds them itself.
@@ -27,10 +29,11 @@ def samples_of(op, dtype, count, seed=0):
     return random.Random(seed).sample(samples, min(count or len(samples), len(samples)))
 
 
-def outcome(op, sample, dynamic=False):
+def outcome(op, sample, dynamic=False, exported=False):
     """Return "right", "unsupported", "wrong" or "untraced", and what is to be said of it.
 
-    A sample is untraced if PyTorch itself cannot run it, or capture it as one graph.
+    A sample is untraced if PyTorch itself cannot run it, or capture it as one graph. It goes
+    through torch.compile, or if `exported` through torch.export.
     """
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
@@ -43,22 +46,28 @@ def outcome(op, sample, dynamic=False):
         first, args, kwargs = tree_unflatten(filled, structure)
         return operator(first, *args, **kwargs)
 
-    def run(**settings):
+    tensors = [leaves[place] for place in places]
+
+    def run(by_planish):
         torch._dynamo.reset()
         torch.manual_seed(0)
-        compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, **settings)
-        return (compiled if settings else function)(*(leaves[place] for place in places))
+        if exported:
+            return _by_export(function, tensors, by_planish)
+        ours = {"backend": backend, "options": {"fallback": False}}
+        settings = ours if by_planish else {"backend": "aot_eager"}
+        return torch.compile(function, fullgraph=True, dynamic=dynamic, **settings)(*tensors)
 
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         try:
-            expected = tree_map(_kept, run())
-            actual = run(backend=backend, options={"fallback": False})
-        except PlanishError as error:
+            torch.manual_seed(0)
+            expected = tree_map(_kept, function(*tensors))
+            actual = run(by_planish=True)
+        except planish.PlanishError as error:
             return "unsupported", str(error)
         except Exception as error:
             try:
-                run(backend="aot_eager")
+                run(by_planish=False)
             except Exception:
                 return "untraced", repr(error)
             return "wrong", repr(error)
@@ -69,10 +78,19 @@ def outcome(op, sample, dynamic=False):
         try:
             _compare(actual, expected, has_values="empty" not in op.name)
         except AssertionError as error:
-            tensors = [leaves[place] for place in places]
             if not _is_as_in_float32(function, tensors, actual):
                 return "wrong", str(error)
     return "right", ""
+
+
+def _by_export(function, tensors, by_planish):
+    exported = torch.export.export(Function(function), tuple(tensors))
+    if not by_planish:
+        return exported.run_decompositions().module()(*tensors)
+    program = planish.compile(exported)
+    names = [port.name for port in program.inputs]
+    results = program.run(dict(zip(names, map(as_array, tensors), strict=True)))
+    return tree_unflatten([*map(as_tensor, results.values())], exported.call_spec.out_spec)
 
 
 def _points_at_values(x, values, indices):

@@ -53,3 +53,14 @@ def fresh_inference():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+class Function(torch.nn.Module):
+    """torch.export takes only modules."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *x):
+        return self.function(*x)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support import torch_models as models
+from support.pytorch import Function
 from torch import nn
 from torch.export import Dim, export
 from torch.utils._pytree import tree_leaves
@@ -16,15 +17,6 @@ import planish
 from planish.frontends.torch import registry, saved
 from planish.ir.control import Loop
 from planish.tools.cli import main
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def test_file_with_dynamic_sizes(tmp_path):
@@ -40,6 +32,13 @@ def test_file_with_dynamic_sizes(tmp_path):
         np.testing.assert_allclose(actual, model(x).detach(), atol=1e-5)
     with pytest.raises(planish.PlanishError, match="at most 8"):
         program.run({"input": np.zeros((9, 3, 8, 8), np.float32)})
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic", "area"])
+def test_interpolation(mode):
+    model, x = nn.Upsample(size=(11, 7), mode=mode), torch.randn(1, 2, 5, 9)
+    [actual] = planish.compile(export(model, (x,))).run({"input": x.numpy()}).values()
+    np.testing.assert_allclose(actual, model(x), atol=1e-5)
 
 
 def test_transformer(tmp_path):
@@ -74,21 +73,21 @@ def test_recurrent_layers_stay_loops(make):
 def test_inputs_belong_to_the_caller():
     program = planish.compile(export(Function(lambda x: x.add_(1).nonzero()), (torch.ones(3),)))
     x = np.array([0, -1, 2], np.float32)
-    assert [each.tolist() for each in program.run({"x": x}).values()] == [[[0], [2]]]
+    assert [each.tolist() for each in program.run({"x_0": x}).values()] == [[[0], [2]]]
     assert x.tolist() == [0, -1, 2]
 
 
 def test_complex_weights():
     turns, x = torch.randn(4, dtype=torch.cfloat).conj(), torch.randn(4)
     model = Function(lambda x: torch.fft.ifft(x * turns).imag.clone().resize_(3))
-    [actual] = planish.compile(export(model, (x,))).run({"x": x}).values()
+    [actual] = planish.compile(export(model, (x,))).run({"x_0": x}).values()
     np.testing.assert_allclose(actual, model(x), atol=1e-6)
 
 
 def test_random_numbers():
     model = Function(lambda x: (x + torch.randn(1000), torch.randperm(9)))
     normal, order = (
-        planish.compile(export(model, (torch.ones(1),))).run({"x": torch.ones(1)}).values()
+        planish.compile(export(model, (torch.ones(1),))).run({"x_0": torch.ones(1)}).values()
     )
     assert abs(normal.mean() - 1) < 0.2
     assert sorted(order) == list(range(9))

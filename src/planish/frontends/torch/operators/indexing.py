@@ -64,10 +64,27 @@ def _without_masks(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor |
     return result
 
 
-@reads("index.Tensor", "_unsafe_index.Tensor")
+@reads("index.Tensor")
 def index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     shape, locate = indexing.by_arrays(x, _without_masks(x, indices))
     return call.graph.map(shape, x.dtype, lambda *i: checked_load(x, locate(*i)))
+
+
+@reads("_unsafe_index.Tensor")
+def index_within_range(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """PyTorch's own spelling of a resize. With no check, a call need not wait for the GPU.
+
+    A position can round up to the size, where PyTorch's kernels take the last element.
+    """
+    shape, locate = indexing.by_arrays(x, _without_masks(x, indices))
+
+    def inside(i: Dim | Expr, size: Dim) -> Dim | Expr:
+        return expr.minimum(expr.cast(i, DType.int64), size - 1) if isinstance(i, Expr) else i
+
+    def element(*index: Dim) -> Expr:
+        return indexing.load_or_zero(x, [*map(inside, locate(*index), x.shape)])
+
+    return call.graph.map(shape, x.dtype, element)
 
 
 @reads("index_put", "_unsafe_index_put")
