@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.built import Built, assert_close
+from support.onnx_text import parse, read
 
 from planish.backends.device import open_device
+from planish.compiler import compile_source
 from planish.errors import DeviceError, ExecutionError
 from planish.ir.scalar import Op
 from planish.ops import elementwise, indexing, linear, reduction, scatter, views
@@ -98,6 +100,23 @@ def test_a_bad_index_is_an_error_and_the_next_call_works(gpu):
         with pytest.raises(ExecutionError, match="index out of range"):
             program.run(good | {"at": np.array([0, 1 << 40])})
         assert_close(program.run(good)["y0"], source.expected(good)[0], 1e-5)
+
+
+def test_an_index_that_is_computed_from_sizes_alone(gpu):
+    text = """g (float[n] x) => (float[n] y) {
+        shape = Shape (x)
+        fars = Expand (far, shape)
+        wrapped = Mod (fars, shape)
+        y = ScatterElements <reduction = "add"> (x, wrapped, x)
+    }"""
+    program = compile_source(read(parse(text, far=np.int64(-16))), gpu)
+    assert program.run({"x": np.float32([1, 2, 4])})["y"].tolist() == [1, 2, 11]
+
+
+@pytest.mark.filterwarnings("error")
+def test_empty_inputs_capture_no_empty_graph(gpu):
+    program = LAYERS.program(gpu)
+    assert {program.run(LAYERS.feeds(n=0))["y0"].shape for _ in range(3)} == {(0, 16)}
 
 
 def test_threads_share_a_program(gpu):

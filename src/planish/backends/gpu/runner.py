@@ -227,9 +227,13 @@ class _Runner:
 
         shape.copied = {slot: live[self.fed[slot]] for slot in copied}
         shape.results = [live[value] for value in self.segment.results]
-        head, tail = steps[: self.fallible], steps[self.fallible :]
-        replay = [self.hardware.record(head), self.checkpoint.mark] if head else []
-        return replay + ([self.hardware.record(tail)] if tail else [])
+
+        def recorded(part: slice) -> list[Work]:
+            launches = any(call.steps for call in shape.calls[part])  # PyTorch warns of none.
+            return [self.hardware.record(steps[part])] if launches else []
+
+        head = [*recorded(slice(self.fallible)), self.checkpoint.mark] if self.fallible else []
+        return head + recorded(slice(self.fallible, None))
 
     def _reserve(self, count: int) -> None:
         if count > len(self.arena):

@@ -55,7 +55,8 @@ def stand_in(dtype: DType) -> Expr:
 
 def is_size(term: Term) -> bool:
     """Tell whether the host can work out a dim."""
-    return not term.reads_memory and all(isinstance(v, Symbol) for v in term.variables)
+    is_of_sizes = not term.reads_memory and all(isinstance(v, Symbol) for v in term.variables)
+    return is_of_sizes and not any(isinstance(part, Expr) for part in walk(term))
 
 
 @dataclass(frozen=True)
