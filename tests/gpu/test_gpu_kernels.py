@@ -187,6 +187,14 @@ def test_attention_in_one_step(check_every_plan, head, width):
     check_every_plan(source, tolerance=4 * TOLERANCES["float16"])
 
 
+@pytest.mark.parametrize(("dtype", "kernels"), [("float16", 1), ("float32", 2)])
+def test_float32_keys_are_transposed_first(gpu, dtype, kernels):
+    shapes = {"q": [2, 40, 80], "k": [2, "k", 80], "v": [2, "k", 80], "bias": [40, "k"]}
+    source = Built(attention, **{name: (dtype, shape) for name, shape in shapes.items()})
+    program = source.check({"k": 45}, device=gpu, tolerance=4 * TOLERANCES[dtype])
+    assert len(listing(program)) == kernels
+
+
 def test_gelu_is_within_one_float16_step_everywhere(gpu):
     x = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     source = Built(lambda x: activations.activate(activations.gelu, x), x=("float16", [1 << 16]))

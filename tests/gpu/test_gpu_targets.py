@@ -62,6 +62,11 @@ def test_products_use_matrix_instructions(target, function, dtype, shape):
 
 
 @on_each_target
+def test_float32_attention_uses_no_tf32(target):
+    assert not re.search("tf32|xf32", assembly(attention, target, shape=["n", 128]))
+
+
+@on_each_target
 def test_programs_that_stay_use_matrix_instructions(target, monkeypatch):
     monkeypatch.setattr("planish.backends.gpu.schedules.tilings._MOST_RACED", None)
     [node] = Built(dense, x=("float16", [1 << 16, 512])).kernels()

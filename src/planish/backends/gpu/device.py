@@ -20,6 +20,7 @@ from planish.backends.gpu.passes.copies import (
     quantize_before_views,
 )
 from planish.backends.gpu.passes.gates import fuse_gates
+from planish.backends.gpu.passes.keys import transpose_keys
 from planish.backends.gpu.passes.moments import pair_moments
 from planish.backends.gpu.passes.packing import pack_weights
 from planish.backends.gpu.passes.siblings import merge_sibling_products
@@ -50,6 +51,7 @@ class GpuDevice:
         remove_zero_points,
         pack_codes,
         pack_weights,
+        transpose_keys,
         fuse_gates,
         split_reductions,
         pair_moments,

@@ -48,7 +48,8 @@ def plans(job: Job, anchor: Attend) -> list[Plan]:
     width = dims.estimate(dims.maximum(attention.depth.extent, attention.column.extent))
     tilings: tuple[Tiling, ...]
     if anchor.precision.bits > 16:
-        tilings = (Tiling(64, 32, 4, 2) if width <= 64 else Tiling(16, 32, 4, 1),)
+        queries = 64 if width <= 32 else 32 if width <= 128 else 16  # More spill their sums.
+        tilings = (Tiling(queries, 32, warps=4, stages=2 if width <= 128 else 1),)
     elif width > 192:
         tilings = (Tiling(32, 32, warps=8, stages=2),)
     elif job.kernel.symbols:
