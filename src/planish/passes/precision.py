@@ -27,7 +27,7 @@ from planish.ir.precision import NARROWING, Precision
 from planish.ir.quantized import Quantized
 from planish.ir.reductions import Attend, Dot, anchor_of, reduce
 from planish.ir.scalar import Op
-from planish.ir.terms import rewrite, variables_of
+from planish.ir.terms import swapped, variables_of
 from planish.passes.exactness import counted_values, delicate_values
 from planish.passes.fit import RANGES, Fit
 from planish.passes.matching import Matcher
@@ -71,7 +71,7 @@ class _Narrower:
         if anchor.precision is not DType.float32 or anchor.dtype is not DType.float32:
             return node
         new = self._attention(anchor) if isinstance(anchor, Attend) else self._product(anchor, node)
-        return replace(node, body=rewrite(node.body, lambda x, _: new if x is anchor else None))
+        return replace(node, body=swapped(node.body, anchor, new))
 
     def _product(self, dot: Dot, node: Map) -> Expr:
         left, right, dtype = dot.left, dot.right, self.precision.dtype
@@ -135,7 +135,7 @@ class _Narrower:
         if not (self.precision.activations and all(fits)):
             return attend
         scaled = Dot(product.over, self._narrowed(query), self._narrowed(key), dtype) * (a * b)
-        score = rewrite(attend.score, lambda x, _: scaled if x is product else None)
+        score = swapped(attend.score, product, scaled)
         return Attend(attend.over, score, self._narrowed(attend.value), dtype, attend.zero_nan)
 
     def _without_scale(self, x: Expr) -> tuple[Expr, float]:

@@ -18,7 +18,7 @@ from planish.ir.analysis import pinned_values, replace_loads, weight_values
 from planish.ir.expr import TRUE, Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
 from planish.ir.reductions import Reduction, anchor_of
-from planish.ir.terms import rewrite, walk
+from planish.ir.terms import swapped, walk
 
 
 def quantize_before_views(graph: Graph) -> Graph:
@@ -30,7 +30,7 @@ def quantize_before_views(graph: Graph) -> Graph:
         match expr.loads_in(x):
             case [load] if load.mask is TRUE and users[load.value] == 1:
                 source = graph.producers.get(load.value)
-                is_pointwise = not _replaced(x, load, stand_in(load.dtype)).variables
+                is_pointwise = not swapped(x, load, stand_in(load.dtype)).variables
                 return (load, source) if isinstance(source, Map) and is_pointwise else None
         return None
 
@@ -41,11 +41,11 @@ def quantize_before_views(graph: Graph) -> Graph:
             if load.index != node.axes and anchor_of(source.body) is not None:
                 codes = replace(node.output, shape=load.value.shape)
                 views[node.output] = Map(node.output, expr.load(codes, load.index))
-                body = _replaced(body, load, expr.load(load.value, source.axes))
+                body = swapped(body, load, expr.load(load.value, source.axes))
                 return [Map(codes, body, origins=origins), views[node.output]]
             if source.body.loops:
                 break
-            body, origins = _replaced(body, load, source.inlined(load)), source.origins + origins
+            body, origins = swapped(body, load, source.inlined(load)), source.origins + origins
         return [node]
 
     def through_view(load: Load) -> Expr | None:
@@ -76,7 +76,7 @@ def copy_at_the_source(graph: Graph) -> Graph:
                 source = graph.producers.get(load.value)
                 is_free = source not in copies and load.value not in moved
                 if isinstance(source, Map) and is_free and _is_narrower(node, source):
-                    body = _replaced(node.body, load, source.body)
+                    body = swapped(node.body, load, source.body)
                     copies[source] = replace(node, body=body, origins=source.origins + node.origins)
                     moved.add(node.output)
     stays = [node for node in graph.nodes if moved.isdisjoint(node.outputs)]
@@ -92,7 +92,7 @@ def paired_launches(nodes: Sequence[Compute]) -> Iterator[Launch]:
         if (source := sources.get(node)) is not None:
             x, value = source.body, source.output
             kept = Kept(x, encoded(x, value.dtype), expr.load(value, source.axes))
-            [launch] = launches(replace(node, body=_replaced(node.body, x, kept)))
+            [launch] = launches(replace(node, body=swapped(node.body, x, kept)))
             yield replace(launch, node=node)
         elif node not in covered:
             yield from launches(node)
@@ -109,7 +109,3 @@ def _is_copy(node: Compute, source: Compute) -> bool:
     x = source.body
     on_top = walk(node.body, enter=lambda t: t is x or not isinstance(t, Reduction | Load))
     return x.reads_memory and x in on_top and source.output not in node.inputs
-
-
-def _replaced(x: Expr, old: Expr, new: Expr) -> Expr:
-    return rewrite(x, lambda term, _: new if term is old else None)

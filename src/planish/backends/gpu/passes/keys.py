@@ -12,7 +12,7 @@ from planish.ir import dims
 from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Attend, anchor_of
 from planish.ir.staging import Stager
-from planish.ir.terms import rewrite
+from planish.ir.terms import swapped
 
 
 def transpose_keys(graph: Graph) -> Graph:
@@ -27,6 +27,6 @@ def transpose_keys(graph: Graph) -> Graph:
         if by_falling_stride(order, product.right)[-1:] == [*attend.over]:
             return node
         new = product.rebuild([product.left, stager.staged(order, product.right)])
-        return replace(node, body=rewrite(node.body, lambda x, _: new if x is product else None))
+        return replace(node, body=swapped(node.body, product, new))
 
     return stager.rewritten(change)

@@ -10,7 +10,7 @@ from planish.ir.expr import Expr, Load
 from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Dot, anchor_of
 from planish.ir.staging import Stager
-from planish.ir.terms import rewrite
+from planish.ir.terms import swapped
 
 
 def pack_weights(graph: Graph) -> Graph:
@@ -39,6 +39,6 @@ def pack_weights(graph: Graph) -> Graph:
         if not stager.is_weight(dot.right) or not dot.roles(dims.indices_in(node.axes)).columns:
             return node
         new = dot.rebuild([dot.left, packed(node, dot, dot.right)])
-        return replace(node, body=rewrite(node.body, lambda term, _: new if term is dot else None))
+        return replace(node, body=swapped(node.body, dot, new))
 
     return stager.rewritten(change)

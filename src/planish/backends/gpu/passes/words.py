@@ -19,7 +19,7 @@ from planish.ir.graph import Graph, Map
 from planish.ir.quantized import Quantized, run_length
 from planish.ir.reductions import Dot, anchor_of
 from planish.ir.staging import Stager
-from planish.ir.terms import rewrite, substitute, walk
+from planish.ir.terms import substitute, swapped, walk
 
 _LEAST_RUN = 32
 _WORD = DType.uint32
@@ -40,7 +40,7 @@ def pack_codes(graph: Graph) -> Graph:
         if found is None or not (columns and is_fixed and dot.over[0] in found.codes.variables):
             return node
         new = _Packer(stager, dot, found, dims.indices_in(node.axes)).product()
-        return replace(node, body=rewrite(node.body, lambda term, _: new if term is dot else None))
+        return replace(node, body=swapped(node.body, dot, new))
 
     return stager.rewritten(change)
 

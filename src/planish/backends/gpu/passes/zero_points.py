@@ -16,7 +16,7 @@ from planish.ir.reductions import Dot, Reduce, anchor_of
 from planish.ir.scalar import Op
 from planish.ir.staging import Stager
 from planish.ir.steps import NOTHING, Steps
-from planish.ir.terms import rewrite
+from planish.ir.terms import swapped
 
 _LONGEST_SUM = 2**31 // 128**2 - 1
 """An integer operator wraps, where some matrix instructions saturate."""
@@ -34,7 +34,7 @@ def remove_zero_points(graph: Graph) -> Graph:
         if not isinstance(dot, Dot) or dot.dtype.is_float:
             return node
         new = _without_zero_points(dot, dims.indices_in(node.axes), stager)
-        return replace(node, body=rewrite(node.body, lambda term, _: new if term is dot else None))
+        return replace(node, body=swapped(node.body, dot, new))
 
     return stager.rewritten(change)
 

@@ -15,7 +15,7 @@ from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.reductions import Attend, anchor_of
 from planish.ir.scalar import Op
-from planish.ir.terms import rewrite
+from planish.ir.terms import swapped
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class _Attention:
         (query, a), (key, b) = map(without_scale, self.product.children)
         self.depth, self.factors = flattened(self.product.over, query, key)
         scaled = self.product * (a * b)
-        score = rewrite(attend.score, lambda term, _: scaled if term is self.product else None)
+        score = swapped(attend.score, self.product, scaled)
         self.score, self.scale = without_scale(score)
 
     def routine(self, tiling: Tiling) -> Routine:
