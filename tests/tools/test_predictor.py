@@ -34,5 +34,7 @@ def test_a_bad_row_is_told_by_its_other_columns(predictor):
 def test_bad_arguments(predictor):
     with pytest.raises(planish.PlanishError, match="different numbers of rows"):
         predictor({"name": ["a"], "ids": [[1], [2]]})
+    with pytest.raises(planish.PlanishError, match="dict of columns, not a list"):
+        predictor([[1], [2]])
     with pytest.raises(planish.PlanishError, match="Program, not a str"):
         planish.Predictor("model.onnx")

@@ -47,6 +47,8 @@ class Predictor:
 
         An output whose rows differ in shape is an array of arrays.
         """
+        if not hasattr(batch, "keys"):  # A DataFrame is no Mapping.
+            raise InputError(f"a batch is a dict of columns, not a {type(batch).__name__}")
         columns = dict(batch)
         inputs = input_columns(self._program, columns)
         if len(counts := set(map(len, columns.values()))) > 1:
