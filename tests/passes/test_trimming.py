@@ -32,6 +32,28 @@ def test_one_token_of_a_layer_needs_only_the_keys_and_values_of_all(token, lengt
     built.check({"b": 2, "s": 9}, {"b": 1, "s": 1}, {"b": 0, "s": 3}, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("length", ["s", 40])
+@pytest.mark.parametrize("token", [0, -1])
+def test_one_token_of_each_sequence_in_flattened_rows(token, length):
+    def pooled(x):
+        rows = dense(views.flatten(x, 2), 1)
+        return views.item_at(views.reshape(rows, x.shape), 1, token)
+
+    built = Built(pooled, x=["b", length, 16])
+    assert length == "s" or whole_products(built) == 0
+    built.check({"b": 3, "s": 9}, {"b": 1, "s": 1}, {"b": 0, "s": 3})
+
+
+def test_a_stride_trims_the_convolution_before_it():
+    def strided(x):
+        image = linear.conv(x, weight(x, 8, 4, 3, 3), [linear.Window(3, before=1, after=1)] * 2)
+        return views.sliced(reduction.softmax(image, [1]), {2: (0, 20, 2), 3: (19, 0, -3)})
+
+    built = Built(strided, x=[1, 4, 20, 20])
+    assert max(kernel.output.size for kernel in built.kernels()) == 8 * 10 * 20
+    built.check()
+
+
 @pytest.mark.parametrize(("start", "end"), [(0, 1), (-1, None), (-3, None), (2, 4)])
 def test_a_slice_that_may_be_empty_reads_nothing_that_is_not_there(start, end):
     built = Built(lambda x: views.python_slice(dense(x, 1), 1, start, end, 1), x=[2, "s", 16])

@@ -20,6 +20,7 @@ from planish.ir.terms import substitute, variables_of
 class _Span(NamedTuple):
     start: Dim
     length: Dim
+    step: Dim = 1
 
 
 def trim_unread(graph: Graph) -> Graph:
@@ -43,7 +44,7 @@ def trim_unread(graph: Graph) -> Graph:
         if load.value not in trimmed:
             return None
         value, spans = trimmed[load.value]
-        index = [i - span.start for i, span in zip(load.index, spans, strict=True)]
+        index = [(i - x.start) // x.step for i, x in zip(load.index, spans, strict=True)]
         return expr.load(value, index, load.mask)
 
     return graph.with_nodes(
@@ -63,7 +64,8 @@ def _read(loads: list[Load], axis: int, size: Dim) -> _Span:
         return _Span(0, size)
     # Loads that are masked, or whose loops are empty, may name elements that do not exist.
     is_an_end = span.length == dims.minimum(size, 1) and span.start in (0, size - 1)
-    is_inside = dims.is_nonnegative(span.start) and dims.at_most(span.start + span.length, size)
+    last = span.start + (span.length - 1) * span.step
+    is_inside = dims.is_nonnegative(span.start) and dims.at_most(last + 1, size)
     return span if is_an_end or is_inside else _Span(0, size)
 
 
@@ -73,13 +75,16 @@ def _span(position: Dim, size: Dim) -> _Span | None:
     match dims.indices_in(variables_of(position)):
         case ():
             return _Span(position, dims.minimum(size, 1))
-        case (index,) if dims.stride_along(position, index) == 1:
-            return _Span(position - index, index.extent)
+        case (index,):
+            # One token of each sequence is every so many rows, where PyTorch has flattened them.
+            step = dims.stride_along(position, index)
+            if step is not None and dims.at_most(1, step):
+                return _Span(position - index * step, index.extent, step)
     return None
 
 
 def _part(node: Map, spans: list[_Span]) -> Map:
     output = replace(node.output, shape=tuple(span.length for span in spans))
     places = zip(node.axes, dims.axes(output.shape), spans, strict=True)
-    moves = {old: new + span.start for old, new, span in places if isinstance(old, Index)}
+    moves = {old: x.start + new * x.step for old, new, x in places if isinstance(old, Index)}
     return replace(node, output=output, body=substitute(node.body, moves))
