@@ -81,6 +81,9 @@ def batch_norm(
         cast(per_channel(each, x), wide) for each in (scale, bias, center, variance)
     )
     factor = pointwise(lambda a, b: a * b, scale, inverse_deviation(variance, epsilon))
+    if x.dtype is DType.float16:  # What cancels is far less than the rounding of `x`.
+        shift = pointwise(lambda m, f, b: b - m * f, center, factor, bias)
+        return pointwise(lambda a, f, b: a * f + b, x, factor, shift, dtype=x.dtype)
     return pointwise(lambda a, m, f, b: (a - m) * f + b, x, center, factor, bias, dtype=x.dtype)
 
 
