@@ -7,12 +7,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 from fuzz import graphs
+from support.attention import softmax
 from support.awkward import INTEGERS, awkward
 from support.built import Built, weight
 
 from planish.backends.gpu.schedules import tilings
-from planish.ir import expr, scalar
+from planish.ir import scalar
 from planish.ir.dtypes import DType
+from planish.ir.reductions import Zeroed
 from planish.ir.scalar import Op
 from planish.ops import activations, elementwise, linear, reduction, scans, scatter, views
 
@@ -154,24 +156,21 @@ def test_a_group_norm_of_channels_last_data_is_three_kernels(gpu):
     )
 
 
-def attention(q, k, v, bias, zero_nan=False):
+def attention(q, k, v, bias, zeroed=Zeroed.none):
     scores = linear.matmul(
         elementwise.pointwise(lambda a: a * 0.25, q), views.transpose(k, [0, 2, 1])
     )
-    weights = reduction.softmax(elementwise.apply(Op.add, scores, bias), [-1])
-    if zero_nan:
-        weights = elementwise.pointwise(lambda w: expr.select(expr.is_nan(w), 0, w), weights)
-    return linear.matmul(weights, v)
+    return linear.matmul(softmax(elementwise.apply(Op.add, scores, bias), zeroed), v)
 
 
-@pytest.mark.parametrize("zero_nan", [False, True])
+@pytest.mark.parametrize("zeroed", Zeroed)
 @pytest.mark.parametrize(
     ("dtype", "head"), [("float32", 8), ("float16", 40), ("bfloat16", 64), ("float16", 256)]
 )
-def test_attention_with_masked_rows(check_every_plan, dtype, head, zero_nan):
+def test_attention_with_masked_rows(check_every_plan, dtype, head, zeroed):
     keys = (dtype, [2, "k", head])
     inputs = {"q": (dtype, [2, 19, head]), "k": keys, "v": keys, "bias": (dtype, [19, "k"])}
-    source = Built(partial(attention, zero_nan=zero_nan), **inputs)
+    source = Built(partial(attention, zeroed=zeroed), **inputs)
     feeds = source.feeds(k=150)
     bias = feeds["bias"]
     bias[0], bias[1, :140], bias[2, 5], bias[3, 70] = -np.inf, -np.inf, np.nan, np.inf

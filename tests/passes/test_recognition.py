@@ -5,7 +5,8 @@ import pytest
 from support.attention import attention, attention_weights
 from support.built import Built
 
-from planish.ir.reductions import Attend, anchor_of
+from planish.ir.dtypes import DType
+from planish.ir.reductions import Attend, Zeroed, anchor_of
 from planish.ir.scalar import Op
 from planish.ops import elementwise, linear, reduction, views
 from planish.ops.attention import attend, score_shape, stored_mask
@@ -17,12 +18,26 @@ def attends(source):
     return [a for node in source.kernels() if isinstance(a := anchor_of(node.body), Attend)]
 
 
-@pytest.mark.parametrize("zero_nan", [False, True])
-def test_attention_with_its_mask_is_one_kernel(zero_nan):
-    spelled = partial(attention, zero_nan=zero_nan)
+@pytest.mark.parametrize("zeroed", Zeroed)
+def test_attention_with_its_mask_is_one_kernel(zeroed):
+    spelled = partial(attention, zeroed=zeroed)
     source = Built(spelled, q=HEADS, k=HEADS, v=HEADS, mask=["b", 1, 1, "s"])
     assert len(source.kernels()) == 1
-    assert [each.zero_nan for each in attends(source)] == [zero_nan]
+    assert [each.zeroed for each in attends(source)] == [zeroed]
+
+
+@pytest.mark.parametrize("half", [DType.float16, DType.bfloat16])
+@pytest.mark.parametrize("is_rounded", [False, True])
+def test_widened_attention_is_narrow_if_its_result_is(half, is_rounded):
+    def widened(**operands):
+        q, k, v = (elementwise.cast(x, DType.float32) for x in operands.values())
+        result = attention(elementwise.pointwise(lambda x: x * 0.3, q), k, v, zeroed=Zeroed.blind)
+        return elementwise.cast(result, half) if is_rounded else result
+
+    source = Built(widened, **dict.fromkeys("qkv", (half.numpy, HEADS)))
+    [found] = attends(source)
+    assert found.precision is found.product.precision is (half if is_rounded else DType.float32)
+    source.check({"b": 2, "s": 37}, tolerance=1e-2 if is_rounded else 1e-5)
 
 
 def test_attention_with_channels_first():

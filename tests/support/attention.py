@@ -1,22 +1,35 @@
 """Attention as exporters spell it."""
 
+import math
+
 from planish.ir import expr
+from planish.ir.dtypes import DType
+from planish.ir.reductions import Zeroed
 from planish.ir.scalar import Op
 from planish.ops import elementwise, linear, reduction, views
+from planish.ops.elementwise import pointwise
 
 
-def attention_weights(q, k, mask=None, *, zero_nan=False):
+def softmax(scores, zeroed):
+    weights = reduction.softmax(scores, [-1])
+    if zeroed is Zeroed.none:
+        return weights
+    if zeroed is Zeroed.every_nan:
+        return pointwise(lambda p: expr.select(expr.is_nan(p), 0, p), weights)
+    is_hidden = pointwise(lambda x: expr.equal(x, -math.inf), scores, dtype=DType.bool)
+    is_blind = reduction.reduce(Op.min, is_hidden, [-1], keep=True)
+    return pointwise(lambda b, p: expr.select(b, 0, p), is_blind, weights, dtype=weights.dtype)
+
+
+def attention_weights(q, k, mask=None, *, zeroed=Zeroed.none):
     """`q` and `k` are [batch, length, heads, depth]; `mask` is added to the scores."""
     scores = linear.matmul(views.transpose(q, [0, 2, 1, 3]), views.transpose(k, [0, 2, 3, 1]))
-    scores = elementwise.pointwise(lambda score: score * 0.125, scores)
+    scores = pointwise(lambda score: score * 0.125, scores)
     if mask is not None:
         scores = elementwise.apply(Op.add, scores, mask)
-    weights = reduction.softmax(scores, [-1])
-    if zero_nan:
-        weights = elementwise.pointwise(lambda p: expr.select(expr.is_nan(p), 0, p), weights)
-    return weights
+    return softmax(scores, zeroed)
 
 
-def attention(q, k, v, mask=None, *, zero_nan=False):
-    weights = attention_weights(q, k, mask, zero_nan=zero_nan)
+def attention(q, k, v, mask=None, *, zeroed=Zeroed.none):
+    weights = attention_weights(q, k, mask, zeroed=zeroed)
     return linear.matmul(weights, views.transpose(v, [0, 2, 1, 3]))

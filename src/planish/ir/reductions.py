@@ -5,13 +5,15 @@ A matrix product and a convolution are both a `Dot`; they differ only in how the
 
 from __future__ import annotations
 
+import enum
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from planish.ir import dims, scalar
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import Expr, apply, const, is_nan, select
+from planish.ir.expr import Expr, apply, const, equal, is_nan, select
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute, walk
 
@@ -88,22 +90,30 @@ class Dot(Reduction):
         return Reduce(Op.add, self.over, self.left * self.right)
 
 
+class Zeroed(enum.Enum):
+    """Which of a softmax's weights count as zero, where they would be NaN."""
+
+    none = enum.auto()
+    blind = enum.auto()
+    """Those of a row whose scores are all -inf."""
+    every_nan = enum.auto()
+
+
 class Attend(Reduction):
     """The sum of `softmax(score) * value` over one index, that of the keys.
 
     `score` holds exactly one `Dot`, of query and key; the rest of it is scale, mask and bias.
-    With `zero_nan`, weights that come out NaN (as those of a row of -inf do) count as zero.
     """
 
     def __init__(
-        self, over: tuple[Index, ...], score: Expr, value: Expr, precision: DType, zero_nan: bool
+        self, over: tuple[Index, ...], score: Expr, value: Expr, precision: DType, zeroed: Zeroed
     ) -> None:
         self.score, self.value = score, value
-        self.precision, self.zero_nan = precision, zero_nan
+        self.precision, self.zeroed = precision, zeroed
         self._bind(over, score, value)
 
     def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
-        return Attend(tuple(over), children[0], children[1], self.precision, self.zero_nan)
+        return Attend(tuple(over), children[0], children[1], self.precision, self.zeroed)
 
     @property
     def product(self) -> Dot:
@@ -129,8 +139,10 @@ class Attend(Reduction):
         peak = reduce(Op.max, [key.extent], score)
         total = reduce(Op.add, [key.extent], lambda at: apply(Op.exp, score(at) - peak))
         weight = apply(Op.exp, self.score - peak) / total
-        if self.zero_nan:
+        if self.zeroed is Zeroed.every_nan:
             weight = select(is_nan(weight), 0, weight)
+        elif self.zeroed is Zeroed.blind:
+            weight = select(equal(peak, -math.inf), 0, weight)
         return Dot(self.over, weight, self.value, self.precision)
 
 

@@ -5,6 +5,7 @@ The nodes that were matched stay in the graph for as long as anything else uses 
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from planish.ir import dims, expr
@@ -13,7 +14,7 @@ from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr, Select
 from planish.ir.graph import Graph, Map, Node
-from planish.ir.reductions import Attend, Dot, Reduce, fits_a_head, reductions_in
+from planish.ir.reductions import Attend, Dot, Reduce, Zeroed, fits_a_head, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute, swapped
 from planish.passes.matching import Matcher
@@ -45,49 +46,61 @@ class _AttentionMatcher(Matcher):
 
     def _as_attention(self, node: Map, dot: Dot) -> Map | None:
         [key] = dot.over
-        cleaned = self._before_nan_is_zeroed(dot.left)
-        score = self._softmax_input(dot.left if cleaned is None else cleaned, key)
+        weights, is_zeroed = self._before_zeroing(dot.left)
+        score = self._softmax_input(weights, key)
+        if score is None or (zeroed := self._zeroed(is_zeroed, weights, score, key)) is None:
+            return None
         self._passed: list[str] = []
-        score = None if score is None else self._with_product(score, key, _MOST_STEPS_FROM_PRODUCT)
+        score = self._with_product(score, key, _MOST_STEPS_FROM_PRODUCT)
         if score is None or dot.dtype is not DType.float32 or score.dtype is not DType.float32:
             return None
-        attend = Attend((key,), score, dot.right, dot.precision, cleaned is not None)
+        attend = Attend((key,), score, dot.right, dot.precision, zeroed)
         axes = dims.indices_in(node.axes)
         columns = (attend.value.variables - score.variables).intersection(axes)
         if not all(map(fits_a_head, (columns, attend.product.over))):
             return None
-        for weight in (cleaned, dot.left):
+        for weight in dict.fromkeys((weights, dot.left)):
             if isinstance(weight, expr.Load):
                 self._passed += self.graph.producers[weight.value].origins
         return replace(node, body=attend, origins=(*self._passed, *node.origins))
 
-    def _before_nan_is_zeroed(self, weight: Expr) -> Expr | None:
+    def _before_zeroing(self, weight: Expr) -> tuple[Expr, Expr]:
+        """Return a weight, and the condition on which zero stands for it."""
         choice = self.definition(weight)
-        if isinstance(choice, Select) and self.definition(choice.condition) is expr.is_nan(
-            choice.otherwise
-        ):
+        if isinstance(choice, Select):
             fill = self.definition(choice.then)
-            return choice.otherwise if isinstance(fill, Const) and fill.value == 0 else None
-        return None
+            if isinstance(fill, Const) and fill.value == 0:
+                return choice.otherwise, self.definition(choice.condition)
+        return weight, expr.FALSE
+
+    def _zeroed(self, condition: Expr, weight: Expr, score: Expr, key: Index) -> Zeroed | None:
+        if condition is expr.FALSE:
+            return Zeroed.none
+        if condition is expr.is_nan(weight):
+            return Zeroed.every_nan
+        of_each = self._reduced(condition, Op.min, key)
+        is_blind = of_each is not None and self.definition(of_each) is expr.equal(score, -math.inf)
+        return Zeroed.blind if is_blind else None
 
     def _softmax_input(self, weight: Expr, key: Index) -> Expr | None:
         quotient = self.operands(weight, Op.div)
-        if quotient is None or not self._reduces(quotient[1], Op.add, quotient[0], key):
+        if quotient is None or self._reduced(quotient[1], Op.add, key) is not quotient[0]:
             return None
         exponent = self.operands(quotient[0], Op.exp)
         shifted = None if exponent is None else self.operands(exponent[0], Op.sub)
-        if shifted is None or not self._reduces(shifted[1], Op.max, shifted[0], key):
+        if shifted is None or self._reduced(shifted[1], Op.max, key) is not shifted[0]:
             return None
         return shifted[0]
 
-    def _reduces(self, total: Expr, op: Op, element: Expr, key: Index) -> bool:
-        """Tell whether `total` is `element` reduced over all the keys."""
+    def _reduced(self, total: Expr, op: Op, key: Index) -> Expr | None:
+        """If `total` is a reduction over all the keys, return its element at `key`."""
         reduction = self.definition(total)
         if not isinstance(reduction, Reduce) or reduction.op is not op or key in total.variables:
-            return False
+            return None
         index, *others = reduction.over
-        same_range = self._known_equal(index.extent, key.extent)
-        return not others and same_range and substitute(reduction.body, {index: key}) is element
+        if others or not self._known_equal(index.extent, key.extent):
+            return None
+        return substitute(reduction.body, {index: key})
 
     def _known_equal(self, a: dims.Dim, b: dims.Dim) -> bool:
         required = (requirement.condition for requirement in self.graph.requirements)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from planish.ir.expr import TRUE, Apply, Cast, Expr, Load
+from planish.ir.expr import TRUE, Apply, Cast, Const, Expr, Load
 from planish.ir.graph import Graph, Map
 from planish.ir.scalar import Op
+
+_LEAST_SCALE = 1e-2
 
 
 class Matcher:
@@ -32,3 +34,10 @@ class Matcher:
         """Return the operands if `x` is defined by this operation."""
         x = self.definition(x)
         return x.operands if isinstance(x, Apply) and x.op is op else None
+
+    def without_scale(self, x: Expr) -> tuple[Expr, float]:
+        """Exporters scale query and key. Return what either was before, and the scale."""
+        match self.behind(x):
+            case Apply(op=Op.mul, operands=(Load() as bare, Const(value=scale))):
+                return (bare, scale) if _LEAST_SCALE <= scale <= 1 else (x, 1.0)
+        return x, 1.0

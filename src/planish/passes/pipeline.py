@@ -22,6 +22,7 @@ from planish.passes.segments import cut_segments, hoist_weights
 from planish.passes.simplify import simplify
 from planish.passes.trimming import trim_unread
 from planish.passes.variance import stabilise_variance
+from planish.passes.widened import narrow_widened_attention
 
 Pass = Callable[[Graph], Graph]
 
@@ -38,6 +39,7 @@ def stages(
         stabilise_variance,
         trim_unread,
         recognise_attention,
+        narrow_widened_attention,
         recognise_products_of_codes,
         keep_weights_quantized,
         *before_fusion,

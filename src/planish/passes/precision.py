@@ -21,7 +21,7 @@ from planish.ir.analysis import weight_values
 from planish.ir.dims import Dim
 from planish.ir.dtypes import Array, DType
 from planish.ir.evaluator import evaluate
-from planish.ir.expr import TRUE, Apply, Const, Expr, Fault, Load, Value
+from planish.ir.expr import TRUE, Const, Expr, Fault, Load, Value
 from planish.ir.graph import Graph, Map, Node
 from planish.ir.precision import NARROWING, Precision
 from planish.ir.quantized import Quantized
@@ -32,7 +32,6 @@ from planish.passes.exactness import counted_values, delicate_values
 from planish.passes.fit import RANGES, Fit
 from planish.passes.matching import Matcher
 
-_LEAST_SCALE = 1e-2
 _RAISED_PEAK = 2.0**14
 _LEAST_PEAK = 2.0**-100
 """Keeps the unit of a column of zeros a normal float32."""
@@ -130,20 +129,13 @@ class _Narrower:
     def _attention(self, attend: Attend) -> Expr:
         """Scores, masks and the softmax stay float32."""
         product, dtype = attend.product, self.precision.dtype
-        (query, a), (key, b) = map(self._without_scale, product.children)
+        (query, a), (key, b) = map(Matcher(self.graph).without_scale, product.children)
         fits = (self._fit(x) is Fit.good for x in (query, key, attend.value))
         if not (self.precision.activations and all(fits)):
             return attend
         scaled = Dot(product.over, self._narrowed(query), self._narrowed(key), dtype) * (a * b)
         score = swapped(attend.score, product, scaled)
-        return Attend(attend.over, score, self._narrowed(attend.value), dtype, attend.zero_nan)
-
-    def _without_scale(self, x: Expr) -> tuple[Expr, float]:
-        """Exporters scale query and key. Narrowed before that, the three can share one copy."""
-        match Matcher(self.graph).behind(x):
-            case Apply(op=Op.mul, operands=(Load() as bare, Const(value=scale))):
-                return (bare, scale) if _LEAST_SCALE <= scale <= 1 else (x, 1.0)
-        return x, 1.0
+        return Attend(attend.over, score, self._narrowed(attend.value), dtype, attend.zeroed)
 
     # Which operands may be narrowed
 

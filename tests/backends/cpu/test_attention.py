@@ -5,12 +5,14 @@ import pytest
 from support.attention import attention
 from support.built import Built
 
+from planish.ir.reductions import Zeroed
+
 LOWEST = np.finfo(np.float32).min
 
 
-def masked_attention(depth=16, width=16, zero_nan=False):
+def masked_attention(depth=16, width=16, zeroed=Zeroed.none):
     return Built(
-        partial(attention, zero_nan=zero_nan),
+        partial(attention, zeroed=zeroed),
         q=["b", "m", 2, depth],
         k=["b", "n", 2, depth],
         v=["b", "n", 2, width],
@@ -25,9 +27,9 @@ def test_awkward_lengths(depth, width):
 
 
 @pytest.mark.parametrize("fill", [LOWEST, -1e4, -np.inf])
-@pytest.mark.parametrize("zero_nan", [False, True])
-def test_masks_give_what_the_graph_gives(fill, zero_nan):
-    source = masked_attention(zero_nan=zero_nan)
+@pytest.mark.parametrize("zeroed", Zeroed)
+def test_masks_give_what_the_graph_gives(fill, zeroed):
+    source = masked_attention(zeroed=zeroed)
     feeds = source.feeds(b=3, m=200, n=200)
     feeds["mask"][0, 0] = np.triu(np.full((200, 200), fill), 1)
     feeds["mask"][1, 0, :, :150] = fill
@@ -48,7 +50,7 @@ def test_a_nan_under_a_mask_still_shows(name, poison):
 
 
 def test_weights_that_count_as_zero_still_meet_an_infinite_value():
-    source = masked_attention(zero_nan=True)
+    source = masked_attention(zeroed=Zeroed.every_nan)
     feeds = source.feeds(b=1, m=5, n=9)
     feeds["mask"][0, 0, 2] = -np.inf
     feeds["v"][0, 4, 1, 3] = np.inf
@@ -64,9 +66,9 @@ def test_large_scores_do_not_overflow():
 
 
 @pytest.mark.parametrize("fill", [LOWEST, -np.inf])
-@pytest.mark.parametrize("zero_nan", [False, True])
-def test_a_few_queries_with_masks_and_poison(fill, zero_nan):
-    source = masked_attention(zero_nan=zero_nan)
+@pytest.mark.parametrize("zeroed", Zeroed)
+def test_a_few_queries_with_masks_and_poison(fill, zeroed):
+    source = masked_attention(zeroed=zeroed)
     feeds = source.feeds(b=6, m=2, n=700)
     feeds["mask"][0, 0, 0] = feeds["mask"][1:, ..., :600] = feeds["mask"][5] = fill
     feeds["q"][1] *= 4096

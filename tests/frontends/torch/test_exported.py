@@ -41,6 +41,18 @@ def test_interpolation(mode):
     np.testing.assert_allclose(actual, model(x), atol=1e-5)
 
 
+def test_attention_that_pytorch_spells_out_is_one_kernel(tmp_path, capsys):
+    """It does for operands of three axes."""
+    model = Function(nn.functional.scaled_dot_product_attention)
+    inputs = (*torch.randn(3, 2, 9, 16).half(), torch.ones(9, 9, dtype=torch.bool).tril(-1))
+    torch.export.save(export(model, inputs), tmp_path / "model.pt2")
+    feeds = {f"x_{n}": x.numpy() for n, x in enumerate(inputs)}
+    [actual] = planish.compile(tmp_path / "model.pt2").run(feeds).values()
+    np.testing.assert_allclose(actual, model(*inputs), atol=2e-3)
+    assert main(["inspect", str(tmp_path / "model.pt2"), "--ir"]) == 0
+    assert capsys.readouterr().out.count("attend(") == 1
+
+
 def test_transformer(tmp_path):
     model, inputs = models.bert()
     planish.compile(export(model.eval(), (), inputs)).save(tmp_path / "bert.planish")

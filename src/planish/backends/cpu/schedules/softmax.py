@@ -9,7 +9,7 @@ from planish.backends.cpu.codegen import maths
 from planish.backends.cpu.codegen.llvm import Block, Reg
 from planish.backends.cpu.codegen.scope import Scope
 from planish.ir import expr
-from planish.ir.reductions import Attend
+from planish.ir.reductions import Attend, Zeroed
 
 
 def rebased(b: Block, earlier: Reg, peak: Reg) -> tuple[Reg, Reg]:
@@ -23,7 +23,8 @@ def normaliser(scope: Scope, attend: Attend, total: Reg) -> Callable[[Block, Reg
     """Return what turns weighted sums into results, given the total of the weights."""
     b = scope.block
     # Nothing is normalised if there are no keys, or if all weights count as 0.
-    is_sum = b.compare("oeq", total, 0) if attend.zero_nan else scope[expr.equal(attend.extent, 0)]
-    is_zero = b.compare("uno" if attend.zero_nan else "false", total, 0)
+    keeps_nan = attend.zeroed is Zeroed.none
+    is_sum = scope[expr.equal(attend.extent, 0)] if keeps_nan else b.compare("oeq", total, 0)
+    is_zero = b.compare("uno" if attend.zeroed is Zeroed.every_nan else "false", total, 0)
     inverse = b.select(is_sum, 1.0, b.binary("fdiv", 1.0, total))
     return lambda block, sums: block.select(is_zero, 0, block.mul(sums, inverse))

@@ -13,7 +13,7 @@ from planish.backends.kernel import Kernel
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
-from planish.ir.reductions import Attend, anchor_of
+from planish.ir.reductions import Attend, Zeroed, anchor_of
 from planish.ir.scalar import Op
 from planish.ir.terms import swapped
 
@@ -148,7 +148,9 @@ class _Attention:
         """The total is 0 for a row of -inf or of no keys, and NaN for one with NaN or inf."""
         let = emitter.writer.let
         result = let("{} * {}", weighted, let("tl.div_rn(1.0, {})", total))
-        if self.attend.zero_nan:
+        if self.attend.zeroed is Zeroed.blind:
+            return let("tl.where({} == 0, {}, {})", total, weighted, result)
+        if self.attend.zeroed is Zeroed.every_nan:
             return let(
                 "tl.where({0} > 0, {1}, tl.where({0} == 0, {2}, 0.0))", total, result, weighted
             )
