@@ -63,6 +63,26 @@ def test_a_call_that_started_on_the_old_layout_is_redone(place, freeze):
         model[0].weight.data = model[0].weight.data.t()
 
 
+def test_freezing_copies_no_weight_that_is_read_as_it_is(gpu, place, monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Embedding(50, 32), torch.nn.Linear(32, 32)).to(place)
+    monkeypatch.setattr(type(gpu), "upload", lambda *_: pytest.fail("a weight was uploaded"))
+    fast, ids = compiled(model, freeze=True), torch.arange(20, device=place)
+    for _ in range(3):
+        assert_same(fast(ids), model(ids))
+        model[0].weight.data = model[0].weight.data * 2
+
+
+def test_a_frozen_model_that_leaves_the_gpu_frees_it(card, place):
+    model, x = torch.nn.Embedding(2048, 2048), torch.arange(4, device=place)
+    fast, before = compiled(model, freeze=True), torch.cuda.memory_allocated()
+    for _ in range(2):
+        expected = fast.to(place)(x).cpu()
+        assert torch.cuda.memory_allocated() - before < 1.1 * model.weight.nbytes
+        assert_same(expected, model.cpu()(x.cpu()))
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_allocated() - before < 0.1 * model.weight.nbytes
+
+
 @pytest.mark.parametrize("fallback", [False, True])
 def test_a_bad_index_leaves_the_gpu_usable(place, fallback):
     table = torch.nn.Embedding(5, 3).to(place)

@@ -48,12 +48,15 @@ class Frozen:
         _ALL.add(self)
 
     def run(self, weights: Sequence[Any], feeds: dict[str, Any]) -> Mapping[str, Any]:
-        """A program changes nothing, so a GPU may start on it while its weights are checked."""
-        if self._is_asynchronous and len(kept := [*self._packed.values()]) == 1:
-            guess = kept.pop().program
+        """A program changes nothing, so a GPU may start on it while its weights are checked.
+
+        Only their addresses come first, for it reads some of them where they lie.
+        """
+        packed = self._packed.get(tuple(map(id, weights))) if self._is_asynchronous else None
+        if packed and packed.stamp.is_in_place(weights):
             with suppress(PlanishError):
-                results = guess.run(feeds)
-                if self._program_for(weights) is guess:
+                results = packed.program.run(feeds)
+                if packed.stamp.is_unchanged(weights):
                     return results
         return self._program_for(weights).run(feeds)
 

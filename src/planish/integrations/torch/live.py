@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 
 from planish.errors import PlanishError
 from planish.frontends.torch.region import TensorInput
-from planish.frontends.torch.tensors import dtype_of, tensor_at
+from planish.integrations.torch.lending import lent
 from planish.integrations.torch.stamps import addresses_of, layout_check
 from planish.runtime.borrowing import BorrowingProgram
 from planish.runtime.program import Program
-
-_GPU_ALIGNMENT = 16
 
 
 class _Binding(NamedTuple):
@@ -75,9 +73,8 @@ class Live:
     def _bind(self, weights: Sequence[Any]) -> _Binding:
         borrowed, copied = {}, []
         for at, (each, weight) in enumerate(zip(self._inputs, weights, strict=True)):
-            is_plain = each.admits(weight) and not weight.is_conj()
-            if is_plain and self._is_readable(stored := each.feed(weight)):
-                borrowed[each.port.name] = self._adopt(_unowned(stored))
+            if (tensor := lent(each, weight, self._place)) is not None:
+                borrowed[each.port.name] = self._adopt(tensor)
             else:
                 copied.append(at)
         program = BorrowingProgram(self._program, borrowed)
@@ -86,15 +83,3 @@ class Live:
         return _Binding(
             addresses_of(weights), layout_check(weights), program, copied, freed, watchers
         )
-
-    def _is_readable(self, x: Any) -> bool:
-        is_aligned = x.is_cpu or x.data_ptr() % _GPU_ALIGNMENT == 0
-        return bool(x.device == self._place and x.is_contiguous() and x.data_ptr() and is_aligned)
-
-
-def _unowned(x: Any) -> Any:
-    """Return a tensor at the same address that does not keep an unloaded model's memory alive."""
-    storage = x.untyped_storage()  # All of it, for an allocator knows only where that starts.
-    count, start = storage.nbytes() // x.itemsize, x.storage_offset()
-    whole = tensor_at(storage.data_ptr(), x.device, dtype_of(x.dtype), [count])
-    return whole[start : start + x.numel()].view(x.shape)

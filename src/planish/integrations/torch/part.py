@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from planish.errors import ExecutionError, InputError
 from planish.frontends.torch.region import RegionSource, TensorInput, input_for
 from planish.frontends.torch.tensors import as_array
 from planish.integrations.torch.frozen import Frozen
+from planish.integrations.torch.lending import LendingDevice, lent
 from planish.integrations.torch.live import Live
 from planish.integrations.torch.options import Options, describe
 from planish.integrations.torch.results import restorer
@@ -55,19 +56,24 @@ class Part:
         self, weights: Sequence[Any], target: Device, place: Any
     ) -> Callable[[Sequence[Any], dict[str, Any]], Mapping[str, Any]]:
         if weights and self._options.freeze:
-            return Frozen(weights, self._frozen_source, target).run
+            lender = LendingDevice(target)
+            return Frozen(weights, partial(self._frozen_source, lender, place), lender).run
         program = compile_source(RegionSource(self.nodes, self.reads, self.results, {}), target)
         if weights:
             held = [*self._held.values()]
             return Live(program, held, self._adopted, place, self._stays_on_device).run
         return lambda _, feeds: program.run(feeds)
 
-    def _frozen_source(self, weights: Sequence[Any]) -> RegionSource:
+    def _frozen_source(
+        self, lender: LendingDevice, place: Any, weights: Sequence[Any]
+    ) -> RegionSource:
         arrays = {}
         for each, weight in zip(self._held.values(), weights, strict=True):
             if not each.admits(weight):
                 raise InputError("a weight has changed its shape or type since it was traced")
-            arrays[each.port.name] = as_array(each.feed(weight))
+            array = arrays[each.port.name] = as_array(each.feed(weight))
+            if self._stays_on_device:
+                lender.note(array, lent(each, weight, place))
         return RegionSource(self.nodes, self.reads, self.results, arrays)
 
     def as_function(self) -> Callable[..., Sequence[Any]]:

@@ -29,8 +29,13 @@ class Stamp:
         self._versions = self._versions_of(weights)
 
     def holds(self, weights: Sequence[Any]) -> bool:
-        is_in_place = addresses_of(weights) == self._addresses and self._have_same_layouts(*weights)
-        return is_in_place and self._versions_of(weights) == self._versions
+        return self.is_in_place(weights) and self.is_unchanged(weights)
+
+    def is_in_place(self, weights: Sequence[Any]) -> bool:
+        return addresses_of(weights) == self._addresses
+
+    def is_unchanged(self, weights: Sequence[Any]) -> bool:
+        return self._have_same_layouts(*weights) and self._versions_of(weights) == self._versions
 
     def _versions_of(self, weights: Sequence[Any]) -> list[int]:
         return [*map(attrgetter("_version"), compress(weights, self._has_version))]
