@@ -103,7 +103,12 @@ def _mobilenet_v2(batch):
 
 
 def _vit_base(batch):
-    config = transformers.ViTConfig(num_labels=1000)
+    """Traced, transformers adds a mask that hides nothing, but that PyTorch's fused kernels refuse.
+
+    That would slow Inductor. Attention by a name of its own gets no mask.
+    """
+    transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
+    config = transformers.ViTConfig(num_labels=1000, attn_implementation="unmasked")
     return _classifier(transformers.ViTForImageClassification(config), batch, dynamo=True)
 
 
