@@ -60,8 +60,9 @@ def outcome(op, sample, dynamic=False, exported=False):
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         try:
-            torch.manual_seed(0)
+            state = torch.manual_seed(0).get_state()
             expected = tree_map(_kept, function(*tensors))
+            draws_its_own = exported and not torch.equal(state, torch.get_rng_state())
             actual = run(by_planish=True)
         except planish.PlanishError as error:
             return "unsupported", str(error)
@@ -76,7 +77,7 @@ def outcome(op, sample, dynamic=False, exported=False):
                 return "wrong", "the indices are not those of the values"
             actual, expected = actual[0], expected[0]
         try:
-            _compare(actual, expected, has_values="empty" not in op.name)
+            _compare(actual, expected, has_values=not ("empty" in op.name or draws_its_own))
         except AssertionError as error:
             if not _is_as_in_float32(function, tensors, actual):
                 return "wrong", str(error)

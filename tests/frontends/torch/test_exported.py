@@ -106,6 +106,23 @@ def test_random_numbers():
 
 
 @pytest.mark.parametrize(
+    ("draw", "mean", "deviation"),
+    [
+        (torch.randn_like, 0, 1),
+        (torch.rand_like, 0.5, 12**-0.5),
+        (torch.bernoulli, 0.2, 0.4),
+        (lambda x: x.clone().bernoulli_(0.9), 0.9, 0.3),
+    ],
+)
+def test_random_numbers_in_a_tensors_shape(draw, mean, deviation):
+    x = torch.full([100, 200], 0.2)
+    program = planish.compile(export(Function(draw), (x,)))
+    [first], [second] = (program.run({"x_0": x.numpy()}).values() for _ in range(2))
+    np.testing.assert_allclose([first.mean(), first.std()], [mean, deviation], atol=0.05)
+    assert not np.array_equal(first, second)
+
+
+@pytest.mark.parametrize(
     ("model", "cause"), [(nn.BatchNorm1d(3), "running_mean"), (Function(torch.i0), "i0")]
 )
 def test_refusals(model, cause):

@@ -10,7 +10,7 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Operand
 from planish.ops import creation, ordering, randomness
 from planish.ops.builder import Tensor
-from planish.ops.elementwise import broadcast_to
+from planish.ops.elementwise import broadcast_to, cast
 
 
 @reads("full.default")
@@ -72,6 +72,22 @@ def uniform(call: Call, shape: Sequence[Dim], **_: object) -> Tensor:
 @reads("randn.default")
 def normal(call: Call, shape: Sequence[Dim], **_: object) -> Tensor:
     return randomness.normal(call.graph, shape, call.dtype, 0, 1, None)
+
+
+@reads("rand_like.default")
+def uniform_like(call: Call, x: Tensor, **_: object) -> Tensor:
+    return uniform(call, x.shape)
+
+
+@reads("randn_like.default")
+def normal_like(call: Call, x: Tensor, **_: object) -> Tensor:
+    return normal(call, x.shape)
+
+
+@reads("bernoulli.default", "bernoulli.p")
+def bernoulli(call: Call, x: Tensor, p: float | None = None, **_: object) -> Tensor:
+    chances = x if p is None else creation.full(call.graph, x.shape, DType.float32, p)
+    return cast(randomness.bernoulli(chances, None), x.dtype)
 
 
 @reads("randperm.default")
