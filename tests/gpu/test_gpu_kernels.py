@@ -120,6 +120,17 @@ def test_convolutions(check_every_plan, dtype, channels):
     check_every_plan(source, {"n": 2, "h": 7}, tolerance=TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize(("taps", "side", "kernels"), [(3, 8, 3), (1, 8, 2), (3, 4, 2)])
+def test_fed_filters_are_packed_if_many_rows_would_gather_them(gpu, taps, side, kernels):
+    def two_layers(x, filters):
+        x = linear.conv(x, weight(x, 16, 16, 1, 1), [linear.Window(1)] * 2)
+        return linear.conv(x, filters, [linear.Window(taps, before=taps // 2, after=taps // 2)] * 2)
+
+    shapes = {"x": [1, 16, side, side], "filters": [24, 16, taps, taps]}
+    source = Built(two_layers, **{name: ("float16", shape) for name, shape in shapes.items()})
+    assert len(listing(source.check(device=gpu, tolerance=TOLERANCES["float16"]))) == kernels
+
+
 def test_products_with_one_input_become_one(gpu):
     def siblings(x):
         products = [linear.matmul(x, weight(x, 24, n, seed=n)) for n in (8, 16, 40)]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from planish.backends.kernel import by_falling_stride
+from planish.backends.kernel import by_falling_stride, stride_in
 from planish.ir import dims, expr, row_major
 from planish.ir.expr import Expr, Load
 from planish.ir.graph import Graph, Map
-from planish.ir.reductions import Dot, anchor_of
+from planish.ir.reductions import Dot, Roles, anchor_of
 from planish.ir.staging import Stager
 from planish.ir.terms import swapped
+
+_FEWEST_ROWS = 32
 
 
 def pack_weights(graph: Graph) -> Graph:
@@ -36,9 +38,18 @@ def pack_weights(graph: Graph) -> Graph:
         dot = anchor_of(node.body)
         if not isinstance(dot, Dot) or not isinstance(dot.right, Load):
             return node
-        if not stager.is_weight(dot.right) or not dot.roles(dims.indices_in(node.axes)).columns:
+        roles = dot.roles(dims.indices_in(node.axes))
+        if not (roles.columns and (stager.is_weight(dot.right) or _pays_on_each_call(dot, roles))):
             return node
         new = dot.rebuild([dot.left, packed(node, dot, dot.right)])
         return replace(node, body=swapped(node.body, dot, new))
 
     return stager.rewritten(change)
+
+
+def _pays_on_each_call(dot: Dot, roles: Roles) -> bool:
+    """It does for a convolution's fed filters, which each tile of rows would gather one by one."""
+    if len(dot.over) < 2 or dims.estimate(dims.extent_of(roles.rows)) < _FEWEST_ROWS:
+        return False
+    sides = by_falling_stride(dot.over, dot.left)[-1], roles.columns[-1]
+    return 1 not in map(stride_in(dot.right, sides), sides)
