@@ -1,9 +1,11 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from support.built import Built, weight
 
 from planish.backends.cpu.codegen import objects
 from planish.backends.cpu.dots import WinogradDot
+from planish.backends.cpu.schedules.winograd import Winograd
 from planish.ir.reductions import anchor_of
 from planish.ir.scalar import Op
 from planish.ops import activations, elementwise, linear, pooling, views
@@ -129,18 +131,32 @@ def test_convolutions_of_one_shape_keep_their_own_weights():
             np.testing.assert_allclose(got, want, atol=1e-3)
 
 
-def winograd_layer(channels, filters, pad):
+@pytest.fixture
+def no_second_try(monkeypatch):
+    """Or a fault that gives NaN would show only as lost time."""
+    monkeypatch.setattr(Winograd, "_directly", lambda *_: None)
+
+
+def winograd_layer(channels, filters, pad, dtype="float32"):
     def layer(x):
         y = linear.conv(x, weight(x, filters, channels, 3, 3), windows(3, pad=pad))
         return elementwise.apply(Op.add, y, weight(x, filters, 1, 1))
 
-    return Built(between_layers(layer), x=["b", "h", "w", channels])
+    return Built(between_layers(layer), x=(dtype, ["b", "h", "w", channels]))
 
 
+@pytest.mark.usefixtures("no_second_try")
 @pytest.mark.parametrize(("channels", "filters", "pad"), [(16, 16, 1), (37, 70, 0), (256, 130, 1)])
 def test_winograd_is_within_its_bound(channels, filters, pad):
     sizes = [{"b": 2, "h": 14, "w": 33}, {"b": 1, "h": 3, "w": 3}, {"b": 0, "h": 8, "w": 8}]
     assert uses_winograd(winograd_layer(channels, filters, pad).check(*sizes, tolerance=1e-5))
+
+
+@pytest.mark.usefixtures("no_second_try")
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2e-3), (ml_dtypes.bfloat16, 2e-2)])
+def test_winograd_with_16_bit_filters(dtype, tolerance):
+    source = winograd_layer(32, 40, 1, dtype)
+    assert uses_winograd(source.check({"b": 1, "h": 14, "w": 17}, tolerance=tolerance))
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf, 3e38])
@@ -161,6 +177,7 @@ def line_layer(taps, dilation, pad):
     return Built(layer, x=["b", "n", 40])
 
 
+@pytest.mark.usefixtures("no_second_try")
 @pytest.mark.parametrize(
     ("taps", "dilation", "pad"), [(3, 1, 0), (3, 7, 14), (4, 1, 2), (5, 2, 0), (11, 5, 25)]
 )

@@ -53,7 +53,7 @@ def where_it_pays(dot: PanelDot, axes: Sequence[Index], stager: Stager) -> Panel
     if not pays:
         return dot
     transformed = _transformed(dot.right, taps, stager)
-    return WinogradDot(dot.over, dot.left, dot.right, transformed, dot.tile, dilation)
+    return WinogradDot(dot.over, dot.left, dot.right, transformed, dot.tile.widened, dilation)
 
 
 def short_line(taps: int, dilation: int) -> int:
