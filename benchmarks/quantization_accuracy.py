@@ -151,7 +151,7 @@ def resnet50(out):
     calibrated = {"to": "int8", "calibration": seen}
     settings = [
         *(calibrated | {"method": method} for method in ("minmax", "percentile", "mse")),
-        calibrated | {"max_error": 0.04},
+        *(calibrated | {"max_error": budget} for budget in (0.04, 0.03)),
     ]
     return cosines(f"ResNet-50, {len(unseen)} photographs", model, settings, unseen, out)
 
