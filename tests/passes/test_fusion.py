@@ -41,6 +41,17 @@ def test_bias_activation_and_residual_join_the_product_across_reshapes():
     assert [type(anchor_of(kernel.body)) for kernel in kernels] == [Dot, Dot]
 
 
+def test_each_of_two_added_products_keeps_its_own_scale():
+    def scaled(x):
+        return elementwise.apply(Op.mul, linear.matmul(x, weight(x, 32, 64)), weight(x, 64))
+
+    def block(x, y):
+        return elementwise.apply(Op.add, scaled(x), scaled(y))
+
+    kernels = Built(block, x=["b", 32], y=["b", 32]).kernels()
+    assert [sum(len(value.shape) == 1 for value in k.inputs) for k in kernels] == [1, 1]
+
+
 @pytest.mark.parametrize(
     "rowwise",
     [lambda x: reduction.softmax(x, [-1]), lambda x: reduction.standardize(x, [-1], 1e-5)],

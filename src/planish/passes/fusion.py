@@ -176,7 +176,7 @@ class _Fuser:
         if is_piece and cost_of(body) <= _ALMOST_FREE and not has_checks(body):
             return value not in self.after_anchor
         if len(uses) == 1 and uses[0].is_once:
-            return uses[0].place is not _Place.staged or value not in self.after_anchor
+            return value not in self.after_anchor or not _is_better_at_its_source(node, uses[0])
         return self._is_worth_recomputing(node, uses)
 
     def _is_of_codes(self, value: Value) -> bool:
@@ -299,6 +299,19 @@ class _Fuser:
         origins = {name: None for node in reversed(kernel.members) for name in node.origins}
         node = kernel.root.with_terms(lambda term: rewrite(term, rule))
         return replace(node, origins=tuple(origins))
+
+
+def _is_better_at_its_source(node: Map, use: _Use) -> bool:
+    """Tell whether what follows a product should stay in that product's epilogue.
+
+    Attention would compute it again for each tile. Another product's epilogue is short of
+    registers for the vectors of a second bias or norm, such as that of a ResNet's shortcut.
+    """
+    if use.place is _Place.staged:
+        return True
+    large = [value for value in node.inputs if value.size == node.output.size]
+    is_scaling = len(large) == 1 and _full_inputs(node) == {*large} != {*node.inputs}
+    return is_scaling and use.kernel.anchored and use.place is _Place.top
 
 
 def _is_too_deep(node: Map, uses: list[_Use]) -> bool:
