@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 from fuzz import graphs
+from support.attention import attention
 from support.built import Built, weight
 
 from planish.errors import ExecutionError
 from planish.frontends import read
 from planish.ir import dims
+from planish.ir.dtypes import DType
 from planish.ir.graph import Segment
 from planish.ir.reductions import Dot, anchor_of
 from planish.ir.scalar import Op
@@ -77,6 +79,25 @@ def test_convolutions_meet_channels_last_with_no_copy():
 
     first, _ = Built(two, x=["b", 8, 10, 12]).kernels()
     assert [size for size in first.output.shape[1:] if size != 1] == [10, 12, 24]
+
+
+def test_attention_reads_a_bias_along_its_keys():
+    def biased(x, distances):
+        bias = indexing.gather(weight(x, 32, 6), distances, 0)
+        return attention(x, x, x, views.transpose(bias, [2, 0, 1]))
+
+    source = Built(biased, x=[1, 20, 6, 16], distances=("uint8", [20, 20]))
+    lookup, _ = source.kernels()
+    assert lookup.output.shape == (20, 6, 20)
+    source.check(source.feeds() | {"distances": np.arange(400).reshape(20, 20).astype("u1") % 32})
+
+
+def test_attention_reads_keys_that_were_narrowed_before():
+    def narrowed(q, k):
+        return attention(q, elementwise.cast(k, DType.float16), q)
+
+    *_, attending = Built(narrowed, q=("float16", [1, 200, 2, 16]), k=[1, 200, 2, 16]).kernels()
+    assert {value.dtype for value in attending.inputs} == {DType.float16}
 
 
 def test_a_very_long_chain_is_cut_into_kernels():

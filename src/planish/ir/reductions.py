@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from planish.ir import dims, scalar
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import Expr, apply, const, equal, is_nan, select
+from planish.ir.expr import Expr, Load, apply, const, equal, is_nan, select
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute, walk
 
@@ -181,6 +181,12 @@ def reductions_in(*terms: Any) -> list[Reduction]:
     """Return every reduction, the outermost first."""
     found = walk(*terms, enter=lambda term: term.loops)
     return [term for term in found if isinstance(term, Reduction)]
+
+
+def outer_loads(x: Expr) -> list[Load]:
+    """Return the loads that are in no reduction, and need none."""
+    terms = walk(x, enter=lambda term: term.reads_memory and not isinstance(term, Reduction))
+    return [term for term in terms if isinstance(term, Load) and not reductions_in(term)]
 
 
 def anchor_of(x: Expr) -> Dot | Attend | None:

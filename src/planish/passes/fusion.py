@@ -188,13 +188,13 @@ class _Fuser:
         if node.output in self.after_anchor or len(full) > 1 or has_checks(node.body):
             return False
         is_shared = len({use.kernel for use in uses}) > 1
-        if is_shared and any(x.dtype.bits > node.output.dtype.bits >= 8 for x in full):
+        if _narrows(node) and (is_shared or any(use.place is _Place.staged for use in uses)):
             return False
         if len(uses) > _MOST_RECOMPUTATIONS or not all(
             u.is_once or u.place is _Place.staged for u in uses
         ):
             return False
-        budget = _RECOMPUTE_BUDGET if len({use.kernel for use in uses}) == 1 else _ALMOST_FREE
+        budget = _ALMOST_FREE if is_shared else _RECOMPUTE_BUDGET
         return all(use.spent + cost_of(node.body) <= budget for use in uses)
 
     def _fits(self, node: Map, use: _Use) -> bool:
@@ -351,6 +351,10 @@ def _full_inputs(node: Map) -> set[Value]:
     """Return the inputs that are not broadcast."""
     axes = frozenset(dims.indices_in(node.axes))
     return {load.value for load in node.loads if axes <= load.variables}
+
+
+def _narrows(node: Map) -> bool:
+    return any(x.dtype.bits > node.output.dtype.bits >= 8 for x in _full_inputs(node))
 
 
 def _looks_up_floats(x: Expr) -> bool:

@@ -13,7 +13,7 @@ from planish.ir.analysis import pinned_values, replace_loads, weight_values
 from planish.ir.dims import Index
 from planish.ir.expr import Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
-from planish.ir.reductions import Attend, Dot, anchor_of
+from planish.ir.reductions import Attend, Dot, anchor_of, outer_loads
 from planish.ir.steps import Steps
 from planish.ir.terms import substitute, variables_of
 
@@ -46,19 +46,26 @@ def choose_layouts(graph: Graph) -> Graph:
 
 
 def _wanted_innermost(graph: Graph) -> dict[Value, list[int]]:
-    """Return for each operand of a product the axes that it is read along."""
+    """Return the axes along which each operand of a product, or bias of attention, is read."""
     wanted: dict[Value, list[int]] = {}
     for node in graph.nodes:
         anchor = anchor_of(node.body) if isinstance(node, Map) else None
-        if not isinstance(anchor, Dot):
+        if anchor is None:
             continue
-        steps = Steps.of(anchor.left, anchor.over)
-        if isinstance(left := anchor.left if steps is None else steps.codes, Load):
-            used = [set(dims.indices_in(variables_of(i))) for i in left.index]
+        for load in _read_along_the_sum(anchor):
+            used = [set(dims.indices_in(variables_of(i))) for i in load.index]
             depth = [axis for axis, by in enumerate(used) if by and by <= set(anchor.over)]
-            if dims.estimate(dims.product(left.value.shape[a] for a in depth)) > _FEW_CHANNELS:
-                wanted.setdefault(left.value, depth)
+            if dims.estimate(dims.product(load.value.shape[a] for a in depth)) > _FEW_CHANNELS:
+                wanted.setdefault(load.value, depth)
     return wanted
+
+
+def _read_along_the_sum(anchor: Dot | Attend) -> list[Load]:
+    if isinstance(anchor, Attend):
+        return outer_loads(anchor.score)
+    steps = Steps.of(anchor.left, anchor.over)
+    left = anchor.left if steps is None else steps.codes
+    return [left] if isinstance(left, Load) else []
 
 
 def _order(node: Map, wanted: list[int], weights: set[Value]) -> list[int]:

@@ -30,7 +30,7 @@ from planish.ir import dims, expr, narrow, row_major, scalar
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.expr import TRUE, Apply, Bitcast, Cast, Check, Const, Expr, Load, Position, Select
-from planish.ir.reductions import Attend, Dot, Reduce, Reduction, reductions_in
+from planish.ir.reductions import Attend, Dot, Reduce, outer_loads, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import Term, substitute, variables_of, walk
 
@@ -377,12 +377,6 @@ class Emitter:
                 "{} = {}", total, self.apply(x.op, dtype, total.inside(step.block), terms)
             )
         return self.convert(self.across(x.op, total) if count > 1 else total, dtype, x.dtype)
-
-
-def outer_loads(x: Expr) -> list[Load]:
-    """Return the loads that are in no reduction, and need none."""
-    terms = walk(x, enter=lambda term: term.reads_memory and not isinstance(term, Reduction))
-    return [term for term in terms if isinstance(term, Load) and not reductions_in(term)]
 
 
 def bare_load(x: Expr, dtype: DType) -> Load | None:

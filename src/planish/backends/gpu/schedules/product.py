@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 
 from planish.backends.gpu.codegen.arithmetic import type_name
-from planish.backends.gpu.codegen.emitter import Emitter, bare_load, flattened, outer_loads
+from planish.backends.gpu.codegen.emitter import Emitter, bare_load, flattened
 from planish.backends.gpu.codegen.writer import Tile, Writer, in_memory, power_of_two, powers_in
 from planish.backends.gpu.passes.words import fields_in
 from planish.backends.gpu.plans import SPLITS, Job, Matrix, Plan, Routine
@@ -24,7 +24,7 @@ from planish.ir import dims, expr, row_major
 from planish.ir.dims import Index
 from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.expr import Expr, Load
-from planish.ir.reductions import Dot, reductions_in
+from planish.ir.reductions import Dot, outer_loads, reductions_in
 from planish.ir.terms import substitute
 
 _MOST_PRELOADED = 128 * 64
