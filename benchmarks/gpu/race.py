@@ -32,13 +32,11 @@ ZOO += ["whisper-tiny-encoder", "unet-small"]
 RACE = ["unet-sd15:2", "bert-large:1x384", "resnet50:32", "resnet50:1", "vit-base:8"]
 RACE += ["bert-base:32x128", "bert-base:1x128", "distilgpt2:1x128"]
 RACERS = ",".join([*PEERS, "planish,planish-warm,planish-saved,planish-export"])
+BACKEND = ["resnet50:32", "resnet50:1", "vit-base:8", "bert-base:32x128", "bert-base:1x128"]
 SUITES = {
     "zoo": [f"{name}:1:{dtype}:dynamic" for name in ZOO for dtype in ("float32", "float16")],
     "race": [f"{case}:float16={RACERS}" for case in RACE],
-    "backend": [
-        f"{case}:float16=planish,planish-torch,planish-torch-frozen"
-        for case in ("bert-base:32x128", "bert-base:1x128", "resnet50:1")
-    ],
+    "backend": [f"{case}:float16=planish,planish-torch,planish-torch-frozen" for case in BACKEND],
     "sdxl": ["unet-sdxl:2:float16=reduce-overhead,planish-export"],
 }
 RESTARTS = ("planish-warm", "planish-saved")

@@ -11,7 +11,7 @@ from support.attention import softmax
 from support.awkward import INTEGERS, awkward
 from support.built import Built, weight
 
-from planish.backends.gpu.schedules import tilings
+from planish.backends.gpu.schedules import depthwise, tilings
 from planish.ir import scalar
 from planish.ir.dtypes import DType
 from planish.ir.reductions import Zeroed
@@ -120,6 +120,30 @@ def test_convolutions(check_every_plan, dtype, channels):
     check_every_plan(source, {"n": 2, "h": 7}, tolerance=TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape", "window", "plans"),
+    [
+        ("float16", [2, 5, 14, 72], linear.Window(7, before=3, after=3), 3),
+        ("float32", ["n", 6, 16, 40], linear.Window(3, 2, after=1), 2),
+        ("bfloat16", [2, 24, 200], linear.Window(4, before=3), 3),
+        ("float16", [2, 6, 12, 24], linear.Window(3, dilation=2, before=2, after=2), 1),
+        ("float16", [2, 6, 11, 24], linear.Window(3, before=1, after=1), 1),
+    ],
+)
+def test_depthwise_convolutions(check_every_plan, monkeypatch, dtype, shape, window, plans):
+    monkeypatch.setattr(depthwise, "_FEWEST_OUTPUTS", 0)
+    channels, windows = shape[-1], [window] * (len(shape) - 2)
+
+    def channels_last(x):
+        planes = views.transpose(x, [0, x.rank - 1, *range(1, x.rank - 1)])
+        filters = weight(x, channels, 1, *(each.size for each in windows))
+        y = activations.activate(activations.gelu, linear.conv(planes, filters, windows, channels))
+        return views.transpose(y, [0, *range(2, x.rank), 1])
+
+    source = Built(channels_last, x=(dtype, shape))
+    assert check_every_plan(source, {"n": 3}, tolerance=TOLERANCES[dtype]) == plans
+
+
 @pytest.mark.parametrize(("taps", "side", "kernels"), [(3, 8, 3), (1, 8, 2), (3, 4, 2)])
 def test_fed_filters_are_packed_if_many_rows_would_gather_them(gpu, taps, side, kernels):
     def two_layers(x, filters):
@@ -195,6 +219,13 @@ def test_attention_in_one_step(check_every_plan, head, width):
     shapes = {"q": [2, 70, head], "k": [2, 77, head], "v": [2, 77, width], "bias": [70, 77]}
     source = Built(attention, **{name: ("float16", shape) for name, shape in shapes.items()})
     check_every_plan(source, tolerance=4 * TOLERANCES["float16"])
+
+
+@pytest.mark.parametrize(("head", "width", "plans"), [(256, 256, 2), (200, 32, 2), (320, 512, 1)])
+def test_attention_with_wide_heads(check_every_plan, head, width, plans):
+    shapes = {"q": [2, 140, head], "k": [2, 150, head], "v": [2, 150, width], "bias": [140, 150]}
+    source = Built(attention, **{name: ("float16", shape) for name, shape in shapes.items()})
+    assert check_every_plan(source, tolerance=4 * TOLERANCES["float16"]) == plans
 
 
 @pytest.mark.parametrize(("dtype", "kernels"), [("float16", 1), ("float32", 2)])

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import ml_dtypes
 import pytest
+import support.attention
 from support.built import Built, weight
-from support.gpus import MI300
+from support.gpus import L4, MI300
 
 from planish.backends.gpu.plans import Job
 from planish.backends.gpu.schedules import plans_for
@@ -64,6 +65,28 @@ def test_products_use_matrix_instructions(target, function, dtype, shape):
 @on_each_target
 def test_float32_attention_uses_no_tf32(target):
     assert not re.search("tf32|xf32", assembly(attention, target, shape=["n", 128]))
+
+
+@pytest.mark.parametrize("target", [L4, MI300], ids=["sm_89", "gfx942"])
+@pytest.mark.parametrize("head", [256, 512])
+def test_wide_heads_fit_in_little_shared_memory(target, head):
+    inputs = dict.fromkeys("qkv", ("float16", [1, 512, 2, head]))
+    [node] = Built(support.attention.attention, **inputs).kernels()
+    plans = plans_for(Job(launches(node)[0].kernel, target, wide=False))
+    needs = [build.compiled(plan.routines[0].source, target).metadata.shared for plan in plans]
+    assert max(needs) <= target.shared_bytes
+
+
+@on_each_target
+def test_depthwise_convolutions_compile(target):
+    def depthwise(x):
+        windows = [linear.Window(5, before=2, after=2)]
+        y = linear.conv(views.transpose(x, [0, 2, 1]), weight(x, 96, 1, 5), windows, groups=96)
+        return views.transpose(y, [0, 2, 1])
+
+    [node] = Built(depthwise, x=("float16", [4, 1024, 96])).kernels()
+    _, sliding, _ = plans_for(Job(launches(node)[0].kernel, target, wide=False))
+    assert build.compiled(sliding.routines[0].source, target).kernel.startswith(b"\x7fELF")
 
 
 @on_each_target

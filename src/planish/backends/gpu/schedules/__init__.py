@@ -3,7 +3,16 @@
 from __future__ import annotations
 
 from planish.backends.gpu.plans import Job, Plan
-from planish.backends.gpu.schedules import attention, product, rows, scan, scatter, sort, vector
+from planish.backends.gpu.schedules import (
+    attention,
+    depthwise,
+    product,
+    rows,
+    scan,
+    scatter,
+    sort,
+    vector,
+)
 from planish.ir.reductions import Attend, Dot, anchor_of
 
 
@@ -20,6 +29,8 @@ def plans_for(job: Job) -> list[Plan]:
             sides = product.Product(job, anchor)
             by_vector = vector.plans(sides) if sides.fields > 1 else []
             return by_vector + (product.plans(sides) if sides.row.extent != 1 else [])
+        case _, Dot() as anchor:
+            return rows.plans(job) + depthwise.plans(job, anchor)
         case _, Attend() as anchor if attention.suits(job.kernel, anchor):
             return attention.plans(job, anchor)
     return rows.plans(job)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from planish.backends.gpu.codegen.arithmetic import without_scale
@@ -46,18 +47,31 @@ def suits(kernel: Kernel, anchor: Attend) -> bool:
 def plans(job: Job, anchor: Attend) -> list[Plan]:
     attention = _Attention(job, anchor)
     width = dims.estimate(dims.maximum(attention.depth.extent, attention.column.extent))
-    tilings: tuple[Tiling, ...]
+    tilings: Sequence[Tiling]
     if anchor.precision.bits > 16:
         queries = 64 if width <= 32 else 32 if width <= 128 else 16  # More spill their sums.
-        tilings = (Tiling(queries, 32, warps=4, stages=2 if width <= 128 else 1),)
+        tilings = [Tiling(queries, 32, warps=4, stages=2 if width <= 128 else 1)]
     elif width > 192:
-        tilings = (Tiling(32, 32, warps=8, stages=2),)
-    elif job.kernel.symbols:
-        tilings = _HALF_TILINGS[:1] if width <= 64 else _HALF_TILINGS[1:2]
+        tilings = _wide_tilings(width, job.target.shared_bytes)
+    elif job.kernel.symbols and width > 64:
+        tilings = _HALF_TILINGS[1:]
     else:
-        work = dims.estimate(dims.extent_of([*job.kernel.indices, *anchor.over]))
-        tilings = _HALF_TILINGS[: None if work >= _WORTH_RACING else 1]
-    return [Plan((attention.routine(tiling),)) for tiling in tilings]
+        tilings = _HALF_TILINGS
+    work = dims.estimate(dims.extent_of([*job.kernel.indices, *anchor.over]))
+    is_raced = work >= _WORTH_RACING and not job.kernel.symbols
+    return [Plan((attention.routine(tiling),)) for tiling in tilings[: None if is_raced else 1]]
+
+
+def _wide_tilings(width: int, shared_bytes: int) -> list[Tiling]:
+    """Queries, keys and their scores must fit in shared memory together."""
+    large = [Tiling(32, 64, warps=8, stages=2)]
+    if width <= 256:
+        large = [Tiling(64, 64, warps=4, stages=2), Tiling(128, 64, warps=8, stages=2)]
+
+    def fits(x: Tiling) -> bool:
+        return 2 * (power_of_two(width) * (x.queries + x.keys) + x.queries * x.keys) <= shared_bytes
+
+    return [*filter(fits, large)] or [Tiling(32, 32, warps=8, stages=2)]
 
 
 class _Attention:

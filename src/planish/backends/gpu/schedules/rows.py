@@ -63,7 +63,7 @@ def _is_better_serial(reduction: Reduction, indices: Sequence[Index]) -> bool:
     )
 
 
-def _snug(extent: Dim, most: int) -> int:
+def snug(extent: Dim, most: int) -> int:
     """Return the widest tile that leaves few lanes idle."""
     if not isinstance(extent, int):
         return min(most, max(64, power_of_two(dims.estimate(extent) // 32)))
@@ -83,7 +83,7 @@ def _elementwise(job: Job, area: int) -> Plan:
     outputs = row.extent * column.extent
     if isinstance(outputs, int):
         area = min(area, max(128, power_of_two(outputs // job.target.processors)))
-    width = _snug(column.extent, 32 if transposes else min(area, 256)) if row.extent != 1 else area
+    width = snug(column.extent, 32 if transposes else min(area, 256)) if row.extent != 1 else area
     height = area // width
     if isinstance(row.extent, int):
         height = min(height, power_of_two(row.extent))
