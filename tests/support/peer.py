@@ -6,12 +6,27 @@ from support.arrays import assert_same
 
 import planish
 
+_INTEGER_PRODUCTS = {
+    *("MatMulInteger", "QLinearMatMul", "QLinearConv", "QGemm", "QAttention"),
+    *("MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
+}
+
+
+def _least_exact_level(model):
+    """`session.x64quantprecision` is an extended optimisation, and does nothing at lower levels."""
+    if not isinstance(model, onnx.ModelProto):
+        model = onnx.load(model, load_external_data=False)
+    levels = onnxruntime.GraphOptimizationLevel
+    may_saturate = any(node.op_type in _INTEGER_PRODUCTS for node in model.graph.node)
+    return levels.ORT_ENABLE_EXTENDED if may_saturate else levels.ORT_DISABLE_ALL
+
 
 def peer(model, *, optimise=False):
     """Return an ONNX Runtime session, which by default runs the model's own nodes as they are."""
     options = onnxruntime.SessionOptions()
     if not optimise:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.graph_optimization_level = _least_exact_level(model)
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     # Without this, its products of uint8 and int8 saturate on AVX2.

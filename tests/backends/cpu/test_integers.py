@@ -92,7 +92,9 @@ def test_a_float_product_too_long_for_int32_does_not_wrap():
             scaled(x, 0), scaled(x.graph.weight(np.full((70000, 2), 255, "u1")), 0)
         )
 
-    Built(layer, x=("uint8", [2, 70000])).check({"x": np.full((2, 70000), 255, np.uint8)})
+    # Equal terms all round one way in float32, by an amount that depends on the CPU's blocks.
+    source = Built(layer, x=("uint8", [2, 70000]))
+    source.check({"x": np.full((2, 70000), 255, np.uint8)}, tolerance=1e-4)
 
 
 def test_a_folded_scale_moves_only_codes_that_were_all_but_tied():

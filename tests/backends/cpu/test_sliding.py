@@ -50,7 +50,8 @@ def test_few_filters_share_their_vectors_with_taps(filters, windows):
     program = source.check(*SIZES, spoilt)
     [product] = (node for node in kernels(program) if isinstance(anchor_of(node.body), Dot))
     taps = windows[0].size * windows[1].size
-    assert anchor_of(product.body).extent < 96 * taps or program._device.target.lanes() < 8
+    is_worth_it = 4 * filters <= program._device.target.lanes()
+    assert anchor_of(product.body).extent < 96 * taps or not is_worth_it
 
 
 @pytest.mark.parametrize(
