@@ -18,7 +18,7 @@ from pathlib import Path
 import chart
 import numpy as np
 
-from planish.backends.cache import cache_folder
+from planish.system.cache import cache_folder
 
 GROUPS = {
     "Tuned on": [

@@ -20,8 +20,8 @@ import onnx
 import onnxruntime
 
 import planish
-from planish.backends.cpu.cores import usable_cores
-from planish.tools.speed.timing import SETTLING_SECONDS, take_turns
+from planish.system.cores import usable_cores
+from planish.system.timing import SETTLING_SECONDS, take_turns
 
 PAST, PRESENT = "past_key_values", "present"
 

@@ -22,14 +22,14 @@ from cpu import model_folder
 from huggingface_hub import hf_hub_download
 
 import planish
-from planish.backends.cpu.cores import usable_cores
 from planish.backends.cpu.device import CpuDevice
-from planish.backends.cpu.target import named_target
-from planish.compiler import compile_source
+from planish.executable.cpu.target import named_target
 from planish.frontends import read
+from planish.jit.compiler import compile_source
+from planish.system.cores import usable_cores
+from planish.system.timing import SETTLING_SECONDS, rounds_for, seconds_of, take_turns
 from planish.tools.engines.catalogue import ENGINES
 from planish.tools.engines.job import Job
-from planish.tools.speed.timing import SETTLING_SECONDS, rounds_for, seconds_of, take_turns
 
 ROUNDS, SECONDS_PER_TURN = 10, 0.3
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 import planish
+from planish.cli import options
+from planish.data.feeds.generation import make_inputs
 from planish.frontends import read
-from planish.tools import options
-from planish.tools.feeds.generation import make_inputs
-from planish.tools.speed.timing import rounds_for, seconds_of, take_turns
+from planish.system.timing import rounds_for, seconds_of, take_turns
 
 PRECISIONS = [None, "float16", "bfloat16"]
 

@@ -15,7 +15,7 @@ import diffusers
 import torch
 import transformers
 
-from planish.tools.speed.timing import seconds_of, take_turns
+from planish.system.timing import seconds_of, take_turns
 
 SECONDS_BETWEEN_TURNS = 0.05
 """The last engine's threads stop spinning."""

@@ -19,8 +19,8 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import planish
-from planish.backends.cache import cache_folder
-from planish.tools.text import markdown_table
+from planish.system.cache import cache_folder
+from planish.text import markdown_table
 
 LICENCE = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
 MANUAL = [" ".join(topics[name].split()) for name in sorted(topics)]

@@ -60,7 +60,7 @@ def measure_elsewhere(job):
 
 def compare(folder, engines, rounds):
     import planish
-    from planish.tools.speed.timing import take_turns
+    from planish.system.timing import take_turns
 
     with tempfile.TemporaryDirectory() as scratch:
         model, saved = folder / "model.onnx", Path(scratch, "model.planish")
@@ -77,7 +77,7 @@ def compare(folder, engines, rounds):
 def tiny_call():
     import onnx.parser
 
-    from planish.tools.speed.timing import take_turns
+    from planish.system.timing import take_turns
 
     model = onnx.parser.parse_model(TINY).SerializeToString()
     feeds = {"x": np.ones((1, 4), np.float32)}

@@ -15,12 +15,12 @@ from support.pages import blocks, commands, prose, run, runnable
 
 import planish
 from planish.backends.cpu.device import CpuDevice
-from planish.backends.cpu.target import named_target
+from planish.cli import main as cli
+from planish.executable.cpu.target import named_target
 from planish.frontends.onnx import registry
-from planish.ir.precision import Precision
 from planish.ir.printer import format_graph
+from planish.numerics.precision import Precision
 from planish.passes.pipeline import stages
-from planish.tools import cli
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -11,12 +11,12 @@ import runpy
 from pathlib import Path
 
 import planish
+from planish.cli.main import _parser
+from planish.cli.status import Status
+from planish.executable.signature import Port
 from planish.integrations.onnxruntime.descriptions import ModelMetadata, NodeArg
 from planish.integrations.torch.options import Options
-from planish.ir.signature import Port
-from planish.tools.cli import _parser
-from planish.tools.quantization.pipeline import Report
-from planish.tools.status import Status
+from planish.quantization.pipeline import Report
 
 LISTING = Path(__file__).with_name("interface.txt")
 COMFYUI = Path(__file__).parents[1] / "comfyui_planish" / "__init__.py"

@@ -30,7 +30,7 @@ import sys
 sys.modules |= dict.fromkeys("torch triton ray pyarrow re2 PIL onnxruntime openvino".split())
 sys.stderr = sys.stdout
 from planish import *
-from planish.tools.cli import main
+from planish.cli.main import main
 for command in {commands}:
     main(command.split())
 for function in (accelerate, refresh):

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from planish.system.timing import SETTLING_SECONDS, take_turns
 from planish.tools.engines.job import Job
 from planish.tools.engines.process import EngineProcess
-from planish.tools.speed.timing import SETTLING_SECONDS, take_turns
 
 ROUNDS, SECONDS_PER_TURN = 5, 0.4
 

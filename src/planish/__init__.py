@@ -12,7 +12,7 @@ from planish.extras import needing
 
 if TYPE_CHECKING:
     from planish import backend
-    from planish.compiler import compile
+    from planish.data.predictor import Predictor
     from planish.frontends.onnx.custom import register_operator
     from planish.integrations.onnxruntime.binding import IOBinding
     from planish.integrations.onnxruntime.options import (
@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from planish.integrations.onnxruntime.session import InferenceSession
     from planish.integrations.torch.frozen import refresh
     from planish.integrations.torch.pipelines import accelerate
-    from planish.loader import load
-    from planish.runtime.program import Program
-    from planish.tools.batch.predictor import Predictor
-    from planish.tools.quantization.pipeline import quantize
+    from planish.jit.compiler import compile
+    from planish.jit.loader import load
+    from planish.jit.program import Program
+    from planish.quantization.pipeline import quantize
 
     __version__: str
 
@@ -69,11 +69,11 @@ _HOMES = {
     "register_operator": "planish.frontends.onnx.custom",
     "accelerate": "planish.integrations.torch.pipelines",
     "refresh": "planish.integrations.torch.frozen",
-    "Predictor": "planish.tools.batch.predictor",
-    "Program": "planish.runtime.program",
-    "compile": "planish.compiler",
-    "load": "planish.loader",
-    "quantize": "planish.tools.quantization.pipeline",
+    "Predictor": "planish.data.predictor",
+    "Program": "planish.jit.program",
+    "compile": "planish.jit.compiler",
+    "load": "planish.jit.loader",
+    "quantize": "planish.quantization.pipeline",
 }
 
 
@@ -81,7 +81,7 @@ def _find(name: str) -> Any:
     if name == "backend":
         return importlib.import_module("planish.backend")
     if name == "__version__":
-        return importlib.import_module("planish.tools.versions").version_of("planish")
+        return importlib.import_module("planish.system.versions").version_of("planish")
     if name not in _HOMES:
         raise AttributeError(f"module 'planish' has no attribute {name!r}")
     if _HOMES[name].startswith("planish.integrations.torch."):

@@ -2,6 +2,6 @@
 
 import sys
 
-from planish.tools.cli import main
+from planish.cli.main import main
 
 sys.exit(main())

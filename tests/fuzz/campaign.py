@@ -20,7 +20,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from planish.backends.device import open_device
+from planish.jit.devices import open_device
 
 MOST_SECONDS = 300
 MOST_BYTES = 6 << 30

@@ -19,17 +19,17 @@ from support.node_tests import node_tests, plain
 from support.recorded import read_calls
 
 import planish
-from planish.compiler import compile_source
+from planish.data.feeds.files import read_inputs
+from planish.data.feeds.graphs import all_nodes
+from planish.executable.guards import NeedsExampleError
+from planish.executable.signature import Port
 from planish.frontends import read
 from planish.ir import dims
-from planish.ir.assumptions import NeedsExampleError
 from planish.ir.control import Loop
 from planish.ir.graph import Compute
-from planish.ir.signature import Port
+from planish.jit.compiler import compile_source
+from planish.jit.feeds import accept, check_shapes
 from planish.passes.pipeline import optimise
-from planish.runtime.feeds import accept, check_shapes
-from planish.tools.feeds.files import read_inputs
-from planish.tools.graphs import all_nodes
 
 TESTS = Path(__file__).parents[1]
 SHARE_COMPILED = 0.15
@@ -148,7 +148,7 @@ def inputs_file(rng, folder):
 
 
 def saved_program(rng, folder):
-    original = (TESTS / "runtime" / "format-1.planish").read_bytes()
+    original = (TESTS / "jit" / "format-1.planish").read_bytes()
     (folder / "saved.planish").write_bytes(data := damaged(original, rng))
     planish.load(folder / "saved.planish")
     assert data == original, "the damage went unnoticed"

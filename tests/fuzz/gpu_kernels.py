@@ -10,8 +10,8 @@ from planish.backends.gpu import build
 from planish.backends.gpu.device import GpuDevice
 from planish.backends.gpu.hardware import Hardware
 from planish.backends.gpu.target import H100
-from planish.compiler import compile_source
 from planish.frontends import read
+from planish.jit.compiler import compile_source
 
 
 class _Absent(Hardware):

@@ -10,12 +10,12 @@ from support.built import beside_guard_pages
 from support.peer import peer
 
 from planish import PlanishError
-from planish.backends.cpu.target import host_target, named_target
-from planish.compiler import compile_source
+from planish.data.feeds.graphs import inputs_for
+from planish.executable.cpu.target import host_target, named_target
 from planish.frontends import read
 from planish.ir.evaluator import evaluate
+from planish.jit.compiler import compile_source
 from planish.tools.engines.widening import widen
-from planish.tools.graphs import inputs_for
 
 LEVELS = ["native", "native", "x86-64-v3", "x86-64"]
 SPECIAL_VALUES = [np.nan, np.inf, -np.inf, -0.0]

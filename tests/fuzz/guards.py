@@ -7,8 +7,8 @@ import numpy as np
 from support.built import beside_guard_pages
 
 from planish.backends.cpu.device import CpuDevice
-from planish.backends.cpu.running.memory import Reserves
 from planish.ir.graph import Sort
+from planish.runtime.cpu.memory import Reserves
 
 
 class GuardedDevice(CpuDevice):

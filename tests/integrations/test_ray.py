@@ -22,7 +22,7 @@ import pytest
 from support.rows import WORDS, assert_rows, encoder, sentences
 
 import planish
-from planish.tools.cli import main
+from planish.cli.main import main
 
 FILES, ROWS = 10, 200
 

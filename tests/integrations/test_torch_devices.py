@@ -4,11 +4,11 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from planish.backends.device import open_device
 from planish.frontends.torch.decompositions import decompositions
 from planish.integrations.torch import part
 from planish.integrations.torch.options import Options
 from planish.integrations.torch.partition import compile_parts
+from planish.jit.devices import open_device
 
 aten = torch.ops.aten
 

@@ -4,6 +4,7 @@ from fuzz import graphs
 from support.attention import attention
 from support.built import Built, weight
 
+from planish.data.feeds.graphs import all_nodes
 from planish.errors import ExecutionError
 from planish.frontends import read
 from planish.ir import dims
@@ -11,9 +12,9 @@ from planish.ir.dtypes import DType
 from planish.ir.graph import Segment
 from planish.ir.reductions import Dot, anchor_of
 from planish.ir.scalar import Op
-from planish.ops import activations, elementwise, indexing, linear, reduction, views
+from planish.ops.core import elementwise, indexing, linear, reduction, views
+from planish.ops.nn import activations
 from planish.passes.pipeline import optimise, stages
-from planish.tools.graphs import all_nodes
 
 PADDED = [linear.Window(3, before=1, after=1)] * 2
 

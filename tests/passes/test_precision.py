@@ -1,4 +1,4 @@
-"""`precision=` on the CPU, which narrows weights. tests/gpu has the tests of activations."""
+"""`precision=` on the CPU, which narrows weights. The GPU has the tests of activations."""
 
 import numpy as np
 import pytest
@@ -8,14 +8,15 @@ from support.narrowing import loud_t5, rounded
 from support.onnx_text import parse
 
 import planish
+from planish.data.feeds.graphs import all_nodes
 from planish.ir.dtypes import DType
 from planish.ir.graph import Map
-from planish.ir.precision import Precision
 from planish.ir.reductions import anchor_of
 from planish.ir.scalar import Op
-from planish.ops import elementwise, linear, quantization, reduction, spectral, views
+from planish.numerics.precision import Precision
+from planish.ops.core import elementwise, linear, reduction, spectral, views
+from planish.ops.quant import quantization
 from planish.passes.pipeline import stages
-from planish.tools.graphs import all_nodes
 
 each_precision = pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 X, W = noise(5, 32), noise(32, 32, seed=1)
@@ -102,7 +103,7 @@ def types_on_a_gpu(function, **inputs):
     """Return the type in which each product multiplies, where activations are narrowed too."""
     graph, _ = Built(function, **inputs).build()
     passes = dict(stages(graph, precision=Precision(DType.float16, activations=True)))
-    nodes = [node for node in all_nodes(passes["narrow_products"]) if isinstance(node, Map)]
+    nodes = [node for node in all_nodes(passes["narrow_matmuls"]) if isinstance(node, Map)]
     anchors = [anchor_of(node.body) for node in nodes]
     return [anchor.precision.name for anchor in anchors if anchor is not None]
 
@@ -204,7 +205,7 @@ def test_a_saved_program_keeps_its_precision(precision, tmp_path, monkeypatch):
     path, want = tmp_path / "model.planish", expect(rounded(W, precision))
     planish.compile(dense(W), precision=precision).save(path)
     assert_close(planish.load(path).run({"x": X})["y"], want, 1e-6)
-    monkeypatch.setattr("planish.saved.objects.fingerprint", lambda: "a later release")
+    monkeypatch.setattr("planish.executable.saved.objects.fingerprint", lambda: "a later release")
     assert_close(planish.load(path).run({"x": X})["y"], want, 1e-6)
     assert_close(run(path, None), want, 1e-6)
     assert_close(run(path, "bfloat16"), expect(rounded(W, "bfloat16")), 1e-6)

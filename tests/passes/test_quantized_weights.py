@@ -11,8 +11,8 @@ from support.quantized_weights import PRODUCTS, check_product, codes, model
 
 import planish
 from planish.ir.evaluator import evaluate
-from planish.ir.quantized import Quantized
 from planish.ir.reductions import reductions_in
+from planish.numerics.quantized_weights import Quantized
 from planish.passes.pipeline import stages
 
 

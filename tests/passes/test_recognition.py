@@ -8,8 +8,8 @@ from support.built import Built
 from planish.ir.dtypes import DType
 from planish.ir.reductions import Attend, Zeroed, anchor_of
 from planish.ir.scalar import Op
-from planish.ops import elementwise, linear, reduction, views
-from planish.ops.attention import attend, score_shape, stored_mask
+from planish.ops.core import elementwise, linear, reduction, views
+from planish.ops.nn.attention import attend, score_shape, stored_mask
 
 HEADS = ["b", "s", 2, 16]
 

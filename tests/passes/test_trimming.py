@@ -6,7 +6,7 @@ from planish.errors import ExecutionError
 from planish.ir import dims
 from planish.ir.reductions import anchor_of
 from planish.ir.scalar import Op
-from planish.ops import elementwise, indexing, linear, reduction, views
+from planish.ops.core import elementwise, indexing, linear, reduction, views
 
 
 def dense(x, seed):

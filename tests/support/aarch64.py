@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from planish.backends.cpu import abi
-from planish.backends.cpu.abi import Base, Entry
 from planish.backends.cpu.device import CpuDevice
-from planish.backends.cpu.running import rooms, threads
-from planish.backends.cpu.running.entries import Entries
 from planish.errors import ExecutionError
+from planish.executable.cpu import abi
+from planish.executable.cpu.abi import Base, Entry
 from planish.ir import dims
+from planish.runtime.cpu import kv_cache, threads
+from planish.runtime.cpu.entries import Entries
 
 PREFIX = "aarch64-linux-gnu-"
 _ORIGIN = 0x20_0000_0000
@@ -74,7 +74,7 @@ class Emulator:
         def locate(routine):
             return numbers.setdefault(routine, len(numbers) + 1)
 
-        sizes = rooms.when_copied(plan.caches, sizes)
+        sizes = kv_cache.when_copied(plan.caches, sizes)
         entries = Entries(plan, code.threads, places, locate, sizes).for_sizes(sizes)
         tables = [image.add(x) for x in (entries, bases, pool)]
         head = [locate(plan.runner), locate(plan.worker), len(plan.steps), *tables]

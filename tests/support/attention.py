@@ -6,8 +6,8 @@ from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.reductions import Zeroed
 from planish.ir.scalar import Op
-from planish.ops import elementwise, linear, reduction, views
-from planish.ops.elementwise import pointwise
+from planish.ops.core import elementwise, linear, reduction, views
+from planish.ops.core.elementwise import pointwise
 
 
 def softmax(scores, zeroed):

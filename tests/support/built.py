@@ -5,11 +5,11 @@ import mmap
 
 import numpy as np
 
-from planish.backends.device import open_device
-from planish.compiler import compile_source
+from planish.executable.signature import Port
 from planish.ir.evaluator import evaluate
 from planish.ir.graph import Segment
-from planish.ir.signature import Port
+from planish.jit.compiler import compile_source
+from planish.jit.devices import open_device
 from planish.ops.builder import Builder
 from planish.ops.inputs import declare_inputs
 from planish.passes.pipeline import optimise
@@ -33,7 +33,7 @@ class Built:
         results = self.function(**declare_inputs(builder, self.inputs, example))
         results = results if isinstance(results, list | tuple) else [results]
         self.outputs = tuple(Port(f"y{n}", None, None) for n in range(len(results)))
-        return builder.finish(results), builder.assumptions
+        return builder.finish(results), builder.guards
 
     def program(self, device="cpu", precision=None):
         device = open_device(device) if isinstance(device, str) else device

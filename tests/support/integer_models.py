@@ -5,9 +5,11 @@ from support.built import Built
 
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
-from planish.ops import activations, elementwise, integer_products, linear, pooling, views
-from planish.ops.integer_products import Codes
-from planish.ops.quantization import dequantize, quantize, quantize_dynamically
+from planish.ops.core import elementwise, linear, views
+from planish.ops.nn import activations, pooling
+from planish.ops.quant import integer_matmul
+from planish.ops.quant.integer_matmul import Codes
+from planish.ops.quant.quantization import dequantize, quantize, quantize_dynamically
 
 
 def codes(dtype, *shape, seed=0):
@@ -35,12 +37,12 @@ def matmuls(a, signed, fed, zero):
 
     depth = a.shape[-1]
     return [
-        integer_products.matmul(Codes(a), Codes(weight(np.int8, depth, 70))),
-        integer_products.matmul(
+        integer_matmul.matmul(Codes(a), Codes(weight(np.int8, depth, 70))),
+        integer_matmul.matmul(
             Codes(signed, weight(np.int8)),
             Codes(weight(np.uint8, 4500, 19), weight(np.uint8, 19)),
         ),
-        integer_products.matmul(Codes(a, zero), Codes(fed)),
+        integer_matmul.matmul(Codes(a, zero), Codes(fed)),
     ]
 
 
@@ -52,7 +54,7 @@ def convolutions(x):
         shape = (filters, image.shape[1] // groups, window[0].size, window[0].size)
         weight = Codes(graph.weight(codes(np.int8, *shape, seed=filters)))
         image = Codes(image, graph.constant(zero, image.dtype))
-        return integer_products.conv(image, weight, window, groups)
+        return integer_matmul.conv(image, weight, window, groups)
 
     first = layer(x, 24, windows(5, stride=2, pad=2))
     inner = elementwise.cast(first, DType.uint8)
@@ -88,7 +90,7 @@ def network(x):
 def dynamic(x):
     steps, scale, zero = quantize_dynamically(x)
     weight = Codes(x.graph.weight(codes(np.int8, x.shape[-1], 50)))
-    return integer_products.rescale(integer_products.matmul(Codes(steps, zero), weight), scale)
+    return integer_matmul.rescale(integer_matmul.matmul(Codes(steps, zero), weight), scale)
 
 
 def _with_calls(source, *sizes):

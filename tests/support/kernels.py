@@ -4,7 +4,8 @@ from support.built import Built, weight
 
 from planish.ir import expr
 from planish.ir.scalar import Op
-from planish.ops import activations, elementwise, linear, normalization, pooling, reduction, views
+from planish.ops.core import elementwise, linear, reduction, views
+from planish.ops.nn import activations, normalization, pooling
 
 SAME = [linear.Window(3, 1, 1, 1, 1)] * 2
 HALVING = [linear.Window(3, 2, 1, 1, 1)] * 2

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 import transformers
 
+from planish.data.feeds.graphs import all_nodes
 from planish.ir.dtypes import DType
 from planish.ir.graph import Segment
 from planish.ir.reductions import Attend, Dot, reductions_in
-from planish.tools.graphs import all_nodes
 
 
 def rounded(array, precision):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from support import stand_ins
 
-from planish.tools.cli import main
+from planish.cli.main import main
 
 _FENCE = re.compile(r"^```(\w*)[^\n]*\n(.*?)^```\n(?:\n?```text\n(.*?)^```\n)?", re.M | re.S)
 _OUT_OF_REACH = re.compile(r"\b(cuda|ray|from_pretrained|planish bench)\b")

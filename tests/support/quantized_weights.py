@@ -7,7 +7,7 @@ from support.built import assert_close, beside_guard_pages
 from support.onnx_models import attributes, make_model
 from support.onnx_text import evaluated, read
 
-from planish.compiler import compile_source
+from planish.jit.compiler import compile_source
 
 
 def check_product(made, x, run):

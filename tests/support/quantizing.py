@@ -9,7 +9,7 @@ from support.arrays import noise
 from support.onnx_text import parse
 from support.peer import peer
 
-from planish.tools.quantization.draft import nodes_in
+from planish.quantization.draft import nodes_in
 
 MLP = """g (float[batch, 48] x) => (float[batch, 16] y) {
     [first] a = MatMul(x, w)

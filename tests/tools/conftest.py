@@ -4,9 +4,9 @@ import onnx
 import pytest
 from support.onnx_text import parse
 
+from planish.cli.main import main
 from planish.ir.graph import Map
 from planish.passes import pipeline
-from planish.tools.cli import main
 
 
 @dataclass

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from planish.tools.commands import bench
+from planish.cli.commands import bench
 from planish.tools.speed.records import Accuracy, Record, Report
 from planish.tools.speed.regression import Verdict, changes
 

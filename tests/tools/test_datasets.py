@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from support.rows import WORDS, assert_rows, encoder, sentences
 
-from planish.runtime.program import Program
+from planish.jit.program import Program
 
 DOUBLE = "g (float[n, 2, 3] x) => (float[n, 2, 3] y) { y = Add(x, x) }"
 X = np.arange(24, dtype=np.float32).reshape(4, 2, 3)

@@ -7,11 +7,11 @@ import onnx.numpy_helper
 import pytest
 from support.arrays import assert_same
 
+from planish.data.feeds.files import read_inputs
+from planish.data.values import save_npz
 from planish.errors import InputError, PlanishError
+from planish.executable.signature import Port
 from planish.ir.dtypes import Container
-from planish.ir.signature import Port
-from planish.tools.feeds.files import read_inputs
-from planish.tools.values import save_npz
 
 PORTS = [Port("ids", np.dtype(np.int64), ("n", 2)), Port("x:0", np.dtype(np.float32), (2,))]
 FEEDS = {"ids": np.int64([[1, 2**60 + 1]]), "x:0": np.float32([0.1, -np.inf])}

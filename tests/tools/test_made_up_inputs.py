@@ -3,8 +3,8 @@ import pytest
 from support.onnx_text import parse, read
 
 import planish
+from planish.data.feeds.generation import make_inputs
 from planish.errors import InputError
-from planish.tools.feeds.generation import make_inputs
 
 TEXT_MODEL = """g (int64[b, s] a, int64[b, s] m, int64[b, s] t) => (float[b, s, 1] y) {
     zero = Constant <value_int = 0> ()

@@ -44,5 +44,5 @@ def test_bench(cli, model, tmp_path):
 def test_inspect(cli, model):
     assert "float16" not in cli("inspect", model, "--ir").out
     assert (
-        "float16" in cli("inspect", model, "--precision", "float16", "--ir", "narrow_products").out
+        "float16" in cli("inspect", model, "--precision", "float16", "--ir", "narrow_matmuls").out
     )

@@ -10,8 +10,8 @@ import onnx
 import pytest
 from support.onnx_text import parse
 
+from planish.cli.main import COMMANDS
 from planish.frontends import read
-from planish.tools.cli import COMMANDS
 
 FRONT_ENDS = Path(__file__).parents[1] / "frontends"
 ADD = "g (float[n, 2] a, float[2] b) => (float[n, 2] file) { file = Add(a, b) }"

@@ -5,7 +5,7 @@ import sys
 from support.onnx_text import parse
 
 import planish
-from planish.tools.spinner import busy
+from planish.cli.spinner import busy
 
 
 def test_a_terminal_sees_what_a_compile_is_doing(monkeypatch):

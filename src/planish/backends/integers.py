@@ -12,8 +12,8 @@ from planish.ir.expr import Expr, Load, Value
 from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import Dot, Reduce
 from planish.ir.scalar import Op
-from planish.ir.staging import Stager
-from planish.ir.steps import NOTHING, Steps, recode
+from planish.numerics.integer_operands import NOTHING, Steps, recode
+from planish.rewrite.staging import Stager
 
 
 def recode_left_operands(graph: Graph, dtype: DType) -> Graph:

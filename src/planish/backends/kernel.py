@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, Literal
 
-from planish.ir import dims, expr, narrow, row_major
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Cast, Expr, Load, Position, Value
@@ -19,6 +19,7 @@ from planish.ir.graph import Append, Compute, Scan, Scatter, Sort
 from planish.ir.reductions import Reduce, Reduction, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of, walk
+from planish.numerics import narrow
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from planish.errors import InputError
+from planish.executable.saved.archive import Archive, is_archive
+from planish.executable.signature import Source, listed_names
 from planish.frontends.formats import framework_of, reader_of
 from planish.frontends.saved import SavedSource
-from planish.ir.signature import Source, listed_names
-from planish.saved.archive import Archive, is_archive
 
 
 def read(

@@ -7,8 +7,8 @@ import os
 import stat
 from pathlib import Path
 
-from planish.disk import is_rewritten
 from planish.errors import ModelError
+from planish.system.disk import is_rewritten
 
 _LEAST_MAPPED = 4 << 20
 """Smaller files are read, for each map holds a file descriptor and a model may have thousands."""

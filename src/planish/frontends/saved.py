@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from planish.executable.guards import Guards
+from planish.executable.saved.archive import Archive
+from planish.executable.saved.schema import restore_ports, restore_precision, too_new
+from planish.executable.signature import Source
 from planish.frontends.formats import FRONT_ENDS, reader_of
-from planish.ir.assumptions import Assumptions
 from planish.ir.graph import Graph
-from planish.ir.precision import Precision
-from planish.ir.signature import Source
-from planish.saved.archive import Archive
-from planish.saved.schema import restore_ports, restore_precision, too_new
+from planish.numerics.precision import Precision
 
 
 class SavedSource:
@@ -34,7 +34,7 @@ class SavedSource:
         source: Source = reader.restore(model)
         return source
 
-    def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Assumptions]:
+    def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
         self._file.check_unchanged()
         return self.original.build(example)
 

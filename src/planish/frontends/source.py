@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from planish.errors import ModelError
+from planish.executable.guards import Guards, NeedsExampleError
+from planish.executable.signature import Port
 from planish.frontends.files import Files
-from planish.ir.assumptions import Assumptions, NeedsExampleError
 from planish.ir.graph import Graph
-from planish.ir.signature import Port
 from planish.ops.builder import Builder, Tensor
 from planish.ops.inputs import declare_inputs, describe_outputs
 
@@ -29,7 +29,7 @@ class FileSource(ABC):
         """The model's own file, and those of its weights."""
         return self._files.paths
 
-    def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Assumptions]:
+    def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
         self._files.check_unchanged()
         builder = Builder(example)
         ports = [*self.inputs, *(port for port in self.overridable if port.name in (example or ()))]
@@ -43,7 +43,7 @@ class FileSource(ABC):
         graph = builder.finish(results)
         if example is None:
             self.outputs = describe_outputs(self.outputs, graph, ports)
-        return graph, builder.assumptions
+        return graph, builder.guards
 
     @abstractmethod
     def _results(self, builder: Builder, fed: Mapping[str, Tensor]) -> Sequence[Tensor]:

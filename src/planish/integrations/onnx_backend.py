@@ -10,12 +10,12 @@ import onnx
 from onnx import helper
 from onnx.backend.base import BackendRep, namedtupledict
 
-from planish.backends.device import open_device
-from planish.compiler import compile
 from planish.errors import DeviceError, InputError, ModelError
 from planish.frontends.onnx.registry import NEWEST_OPSETS
 from planish.frontends.onnx.source import OnnxSource
-from planish.runtime.program import Program
+from planish.jit.compiler import compile
+from planish.jit.devices import open_device
+from planish.jit.program import Program
 
 
 class _Prepared(BackendRep):

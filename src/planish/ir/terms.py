@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from planish.forks import no_fork
+from planish.system.forks import no_fork
 
 T = TypeVar("T")
 

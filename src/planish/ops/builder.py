@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from planish.errors import ModelError
+from planish.executable.guards import Guards, NeedsExampleError
 from planish.ir import dims, expr, row_major
-from planish.ir.assumptions import Assumptions, NeedsExampleError
 from planish.ir.control import HostCall
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.dtypes import FLOAT8, Array, DType
@@ -73,7 +73,7 @@ class Tensor:
 
 
 class Builder:
-    """Collects nodes, and the assumptions under which they mean what the model means.
+    """Collects nodes, and the guards under which they mean what the model means.
 
     `example` is the inputs of the call that this graph is for, if there has been one.
     """
@@ -84,7 +84,7 @@ class Builder:
         self.known: dict[Value, tuple[Expr, ...]] = {}
         self.broadcasts: dict[Dim, frozenset[Dim]] = {}
         """For a size that is broadcast at run time, the sizes that it is made of."""
-        self.assumptions = Assumptions()
+        self.guards = Guards()
         self.symbols: list[Symbol] = []
         """Those that nodes bind, in the order in which they were made."""
         self.trips: tuple[Symbol, ...] = ()
@@ -253,7 +253,7 @@ class Builder:
             return bool(condition.value)
         if not condition.variables <= self._input_symbols:
             return None
-        conditions = self.assumptions.conditions
+        conditions = self.guards.conditions
         if condition not in conditions:
             guess = likely if self._example is None else holds(condition, self._example_sizes)
             conditions[condition] = guess
@@ -268,7 +268,7 @@ class Builder:
         if self._example is None:
             raise NeedsExampleError
         size = dims.evaluate(dim, self._example_sizes)
-        self.assumptions.conditions[expr.equal(dim, size)] = True
+        self.guards.conditions[expr.equal(dim, size)] = True
         return size
 
     def _fed_size(self, symbol: Symbol) -> int:
@@ -334,7 +334,7 @@ class Builder:
         If it comes from inputs, a call that feeds other values gets another graph.
         """
         if tensor.value in self._constants:
-            self.assumptions.weights |= {tensor.value.name}
+            self.guards.weights |= {tensor.value.name}
             return self._constants[tensor.value]
         elements = tensor.elements
         if elements is not None and all(isinstance(x, Const) for x in elements):
@@ -369,7 +369,7 @@ class Builder:
             if source in self._inputs:
                 evaluator.bind([source], [self._fed(source)])
             elif source in self._constants:
-                self.assumptions.weights |= {source.name}
+                self.guards.weights |= {source.name}
             elif not isinstance(self._producers.get(source), Compute):
                 raise ModelError("a value that decides the graph's structure depends on data")
         nodes = (node for value, node in self._producers.items() if value in needed)
@@ -378,7 +378,7 @@ class Builder:
     def _fed(self, value: Value) -> Array:
         if self._example is None:
             raise NeedsExampleError
-        return self.assumptions.assume_fed(value.name, self._example[value.name])
+        return self.guards.assume_fed(value.name, self._example[value.name])
 
 
 def _unrolled(term: Reduce) -> Expr:

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from planish.errors import InputError, ModelError
-from planish.ir.assumptions import NeedsExampleError
+from planish.executable.guards import NeedsExampleError
+from planish.executable.signature import Port, fits, is_named, own_name
 from planish.ir.dims import Dim, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import Value
 from planish.ir.forms import Boxed, Form, shapes_in
 from planish.ir.graph import Graph
-from planish.ir.signature import Port, fits, is_named, own_name
 from planish.ops.builder import Builder, Tensor
 
 

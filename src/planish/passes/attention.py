@@ -9,7 +9,6 @@ import math
 from dataclasses import replace
 
 from planish.ir import dims, expr
-from planish.ir.analysis import weight_values
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr, Select
@@ -17,7 +16,8 @@ from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import Attend, Dot, Reduce, Zeroed, fits_a_head, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute, swapped
-from planish.passes.matching import Matcher
+from planish.rewrite.analysis import weight_values
+from planish.rewrite.matching import Matcher
 
 _MOST_STEPS_FROM_PRODUCT = 10
 

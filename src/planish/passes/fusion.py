@@ -12,13 +12,14 @@ from functools import cache
 from itertools import combinations
 from typing import Any
 
-from planish.ir import dims, narrow
-from planish.ir.analysis import cost_of, has_checks, pinned_values, weight_values
+from planish.ir import dims
 from planish.ir.dims import Index
 from planish.ir.expr import TRUE, Cast, Check, Expr, Fault, Load, Value, loads_in
 from planish.ir.graph import Compute, Graph, Map, Node, Scatter
 from planish.ir.reductions import Attend, Dot, Reduction, anchor_of, fits_a_head, reductions_in
 from planish.ir.terms import Term, Visit, rewrite, variables_of, walk
+from planish.numerics import narrow
+from planish.rewrite.analysis import cost_of, has_checks, pinned_values, weight_values
 
 _MOST_NODES = 48
 """In one kernel. It bounds the time to compile it."""

@@ -9,13 +9,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from planish.ir import dims, expr
-from planish.ir.analysis import pinned_values, replace_loads, weight_values
 from planish.ir.dims import Index
 from planish.ir.expr import Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
 from planish.ir.reductions import Attend, Dot, anchor_of, outer_loads
-from planish.ir.steps import Steps
 from planish.ir.terms import substitute, variables_of
+from planish.numerics.integer_operands import Steps
+from planish.rewrite.analysis import pinned_values, replace_loads, weight_values
 
 _FEW_CHANNELS = 4
 """An image with no more is best made plane by plane, and interleaved when it is padded."""

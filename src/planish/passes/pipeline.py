@@ -7,15 +7,14 @@ from dataclasses import replace
 from functools import cache
 
 from planish import progress
-from planish.ir.analysis import weight_values
 from planish.ir.graph import Graph
-from planish.ir.precision import Precision
+from planish.numerics.precision import Precision
 from planish.passes.attention import recognise_attention
-from planish.passes.codes import recognise_products_of_codes
 from planish.passes.fusion import fuse
 from planish.passes.layout import choose_layouts
 from planish.passes.memory import plan_memory
-from planish.passes.precision import narrow_products
+from planish.passes.precision import narrow_matmuls
+from planish.passes.quantized_matmuls import recognise_quantized_matmuls
 from planish.passes.quantized_weights import keep_weights_quantized
 from planish.passes.requantization import shorten_requantization
 from planish.passes.segments import cut_segments, hoist_weights
@@ -23,6 +22,7 @@ from planish.passes.simplify import simplify
 from planish.passes.trimming import trim_unread
 from planish.passes.variance import stabilise_variance
 from planish.passes.widened import narrow_widened_attention
+from planish.rewrite.analysis import weight_values
 
 Pass = Callable[[Graph], Graph]
 
@@ -40,7 +40,7 @@ def stages(
         trim_unread,
         recognise_attention,
         narrow_widened_attention,
-        recognise_products_of_codes,
+        recognise_quantized_matmuls,
         keep_weights_quantized,
         *before_fusion,
     ):
@@ -48,8 +48,8 @@ def stages(
         graph = _everywhere(step, graph)
         yield step.__name__, graph
     if precision is not None:
-        graph = narrow_products(graph, precision)
-        yield narrow_products.__name__, graph
+        graph = narrow_matmuls(graph, precision)
+        yield narrow_matmuls.__name__, graph
     for step in (fuse, shorten_requantization, choose_layouts, *after_fusion):
         progress.report(f"optimising: {step.__name__}")
         graph = _everywhere(step, graph)

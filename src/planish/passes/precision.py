@@ -14,30 +14,30 @@ from typing import Any
 
 import numpy as np
 
-from planish.disk import release_pages
 from planish.errors import ExecutionError
 from planish.ir import dims, expr
-from planish.ir.analysis import weight_values
 from planish.ir.dims import Dim
 from planish.ir.dtypes import Array, DType
 from planish.ir.evaluator import evaluate
 from planish.ir.expr import TRUE, Const, Expr, Fault, Load, Value
 from planish.ir.graph import Graph, Map, Node
-from planish.ir.precision import NARROWING, Precision
-from planish.ir.quantized import Quantized
 from planish.ir.reductions import Attend, Dot, anchor_of, reduce
 from planish.ir.scalar import Op
 from planish.ir.terms import swapped, variables_of
+from planish.numerics.precision import NARROWING, Precision
+from planish.numerics.quantized_weights import Quantized
 from planish.passes.exactness import counted_values, delicate_values
 from planish.passes.fit import RANGES, Fit
-from planish.passes.matching import Matcher
+from planish.rewrite.analysis import weight_values
+from planish.rewrite.matching import Matcher
+from planish.system.disk import release_pages
 
 _RAISED_PEAK = 2.0**14
 _LEAST_PEAK = 2.0**-100
 """Keeps the unit of a column of zeros a normal float32."""
 
 
-def narrow_products(graph: Graph, precision: Precision) -> Graph:
+def narrow_matmuls(graph: Graph, precision: Precision) -> Graph:
     return _Narrower(graph, precision, None).run()
 
 

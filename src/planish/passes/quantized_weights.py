@@ -1,22 +1,23 @@
 """Keep quantised weights as codes: their users dequantise them, where `prepare` would once.
 
-A matrix product's right operand becomes the expression that `ir/quantized.py` describes, and so
-does a gather from a quantised table.
+A matmul's right operand becomes the expression that `numerics/quantized_weights.py` describes,
+and so does a gather from a quantised table.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from planish.ir import dims, expr, narrow
-from planish.ir.analysis import replace_loads, weight_values
+from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load, Value, loads_in
 from planish.ir.graph import Graph, Map, Node
-from planish.ir.quantized import Quantized
 from planish.ir.reductions import Dot
-from planish.passes.matching import Matcher
+from planish.numerics import narrow
+from planish.numerics.quantized_weights import Quantized
+from planish.rewrite.analysis import replace_loads, weight_values
+from planish.rewrite.matching import Matcher
 
 _FEWEST_SHARERS = 4
 """A scale that serves fewer codes takes about as much room as they would as floats."""

@@ -8,13 +8,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from planish.ir import dims, expr, ranges
+from planish.ir import dims, expr
 from planish.ir.dtypes import DType
 from planish.ir.expr import Apply, Cast, Const, Expr
 from planish.ir.graph import Graph, Map
 from planish.ir.scalar import Op
-from planish.ir.staging import Stager
 from planish.ir.terms import Term, Visit, rewrite, with_children
+from planish.numerics import ranges
+from planish.rewrite.staging import Stager
 
 _PLAIN_SCALES = (2.0**-40, 2.0**40)
 """Dividing weights by one of these early makes nothing overflow."""

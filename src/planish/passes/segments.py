@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import replace
 from itertools import groupby
 
-from planish.ir.analysis import has_checks
 from planish.ir.expr import Value
 from planish.ir.graph import Compute, Graph, Node, Segment
+from planish.rewrite.analysis import has_checks
 
 
 def hoist_weights(graph: Graph) -> Graph:

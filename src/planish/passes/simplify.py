@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from planish.ir import dims, expr
-from planish.ir.analysis import replace_loads
 from planish.ir.dims import Index
 from planish.ir.expr import TRUE, Const, Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
 from planish.ir.reductions import Reduction, anchor_of, reductions_in
 from planish.ir.terms import Term, Visit, rewrite
+from planish.rewrite.analysis import replace_loads
 
 _DEEPEST_INDEX = 6
 """Reshapes and transposes that do not cancel nest their divisions; past this a view is stored."""

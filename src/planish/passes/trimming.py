@@ -10,11 +10,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from planish.ir import dims, expr
-from planish.ir.analysis import has_checks, pinned_values, replace_loads, weight_values
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
 from planish.ir.terms import substitute, variables_of
+from planish.rewrite.analysis import has_checks, pinned_values, replace_loads, weight_values
 
 
 class _Span(NamedTuple):

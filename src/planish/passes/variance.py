@@ -18,8 +18,8 @@ from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import Reduce
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute
-from planish.passes.matching import Matcher
 from planish.passes.simplify import simplify
+from planish.rewrite.matching import Matcher
 
 _MOST_STEPS = 6
 _MOST_NESTED_ADDITIONS = 2

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from planish.ir.analysis import pinned_values
 from planish.ir.dtypes import DType
 from planish.ir.expr import Cast, Expr, Load, Value
 from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import Attend, Dot
 from planish.ir.terms import swapped
-from planish.passes.matching import Matcher
+from planish.rewrite.analysis import pinned_values
+from planish.rewrite.matching import Matcher
 
 _HALVES = (DType.float16, DType.bfloat16)
 

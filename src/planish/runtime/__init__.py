@@ -1,1 +1,1 @@
-"""The runtime (private but for `Program`): checks a call, picks a variant, runs its segments."""
+"""Runs an Executable. It imports no pass and no back end."""

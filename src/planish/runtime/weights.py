@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from planish.backends.device import Code, Device
-from planish.disk import release_pages
 from planish.ir import dims
 from planish.ir.dtypes import Array, DType
 from planish.ir.expr import Value
 from planish.ir.graph import Compute, Segment
+from planish.runtime.device import Code, Device
+from planish.system.disk import release_pages
 
 _PIECE_BYTES = 32 << 20
 

@@ -1,1 +1,1 @@
-"""The command line, and the tools behind it (private)."""
+"""What the command line's verify, bench and inspect do."""

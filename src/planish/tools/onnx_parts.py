@@ -11,10 +11,10 @@ import onnx.external_data_helper
 import onnx.helper
 import onnx.numpy_helper
 
+from planish.executable.signature import Port
 from planish.frontends.onnx.model import Node, load
 from planish.frontends.onnx.tensors import element_type_of
 from planish.ir.dtypes import Array, Container, DType
-from planish.ir.signature import Port
 
 _MOST_BYTES_INSIDE = 1 << 30
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import planish
-from planish.runtime.program import Program
-from planish.saved.archive import is_archive
+from planish.executable.saved.archive import is_archive
+from planish.jit.program import Program
 
 
 def open_program(

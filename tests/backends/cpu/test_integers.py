@@ -8,9 +8,11 @@ from planish.ir.expr import Apply
 from planish.ir.reductions import Dot, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import walk
-from planish.ops import activations, elementwise, integer_products, linear, padding, views
-from planish.ops.integer_products import Codes
-from planish.ops.quantization import dequantize, quantize
+from planish.ops.core import elementwise, linear, padding, views
+from planish.ops.nn import activations
+from planish.ops.quant import integer_matmul
+from planish.ops.quant.integer_matmul import Codes
+from planish.ops.quant.quantization import dequantize, quantize
 
 
 def product_types(source):
@@ -26,7 +28,7 @@ def test_a_quantised_network_is_all_integer_products_and_stores_only_codes():
 
 def test_operands_of_any_size_compile_once():
     source = Built(
-        lambda a, b, zero: integer_products.matmul(Codes(a, zero), Codes(b, zero)),
+        lambda a, b, zero: integer_matmul.matmul(Codes(a, zero), Codes(b, zero)),
         a=("uint8", ["g", "m", "k"]),
         b=("uint8", ["g", "k", "n"]),
         zero=("uint8", []),
@@ -48,7 +50,7 @@ def test_few_channels(channels, window):
     def layer(x):
         filters = codes(np.uint8, 5, channels, window[0].size, window[0].size)
         zero = x.graph.constant(9, DType.uint8)
-        return integer_products.conv(Codes(x, zero), Codes(x.graph.weight(filters), zero), window)
+        return integer_matmul.conv(Codes(x, zero), Codes(x.graph.weight(filters), zero), window)
 
     source = Built(layer, x=("uint8", [1, channels, 28, 15]))
     source.check(feeds(source))

@@ -10,8 +10,9 @@ from support.quantized_weights import PRODUCTS, check, codes, dequantized, n_bit
 
 import planish
 from planish.backends.cpu.device import CpuDevice
-from planish.ops import activations, linear, views
-from planish.ops.quantization import dequantize
+from planish.ops.core import linear, views
+from planish.ops.nn import activations
+from planish.ops.quant.quantization import dequantize
 
 
 @pytest.mark.parametrize("name", PRODUCTS)

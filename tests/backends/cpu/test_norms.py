@@ -8,7 +8,8 @@ from support.built import Built, weight
 
 from planish.ir import dims
 from planish.ir.scalar import Op
-from planish.ops import linear, normalization, reduction, views
+from planish.ops.core import linear, reduction, views
+from planish.ops.nn import normalization
 
 
 def large_mean(*shape):

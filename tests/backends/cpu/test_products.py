@@ -8,7 +8,8 @@ from planish.backends.cpu.dots import WinogradDot
 from planish.backends.cpu.schedules.winograd import Winograd
 from planish.ir.reductions import anchor_of
 from planish.ir.scalar import Op
-from planish.ops import activations, elementwise, linear, pooling, views
+from planish.ops.core import elementwise, linear, views
+from planish.ops.nn import activations, pooling
 
 
 def windows(size, stride=1, dilation=1, pad=0):

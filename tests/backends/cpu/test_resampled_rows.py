@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from support.built import Built
 
-from planish.ops import indexing, padding, resize
+from planish.ops.core import indexing, padding
+from planish.ops.nn import resize
 
 
 @pytest.mark.parametrize("border", ["edge", "reflect", "wrap"])

@@ -11,7 +11,7 @@ import planish
 from planish.ir import expr, scalar
 from planish.ir.dtypes import DType
 from planish.ir.scalar import TRANSCENDENTALS, Op
-from planish.ops import elementwise
+from planish.ops.core import elementwise
 
 FLOATS = [0, -0.0, 1, -1, 0.5, -2.5, 3.5, 1e-40, 65520, -7e4, 3e9, -1e19, 3e38, math.inf, -math.inf]
 BITWISE = {Op.not_, Op.and_, Op.or_, Op.xor, Op.shl, Op.shr}

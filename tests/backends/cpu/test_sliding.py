@@ -7,7 +7,7 @@ from support.kernels import HALVING, SAME, conv
 
 from planish.ir import dims
 from planish.ir.reductions import Dot, anchor_of
-from planish.ops import linear, padding, reduction, views
+from planish.ops.core import linear, padding, reduction, views
 
 SIZES = [{"h": 9, "w": 21}, {"h": 4, "w": 4}]
 

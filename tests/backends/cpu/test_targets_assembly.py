@@ -9,7 +9,7 @@ from support.aarch64 import PREFIX, require
 from support.kernels import MODELS
 
 from planish.backends.cpu.device import CpuDevice
-from planish.backends.cpu.target import named_target
+from planish.executable.cpu.target import named_target
 
 X86_STACK = r"[xyz]mm\d.*\(%rsp|\(%rsp.*[xyz]mm\d"
 # The disassembler, a full-width multiply-add, and a vector's trip to or from the stack.

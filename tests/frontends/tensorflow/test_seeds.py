@@ -5,8 +5,8 @@ import pytest
 
 from planish.frontends.tensorflow.operators.creation import random
 from planish.ir.evaluator import evaluate
-from planish.ops import randomness
 from planish.ops.builder import Builder
+from planish.ops.core import randomness
 
 
 @pytest.mark.parametrize(("seed", "seed2"), [(0, 0), (7, 0), (0, 7), (7, 7), (7, 8)])

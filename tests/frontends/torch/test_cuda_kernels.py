@@ -5,10 +5,10 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention
 
-from planish.backends.device import open_device
-from planish.compiler import compile_source
 from planish.frontends.torch.region import RegionSource, input_for
 from planish.frontends.torch.tensors import as_array, as_tensor, inverse, memory_order
+from planish.jit.compiler import compile_source
+from planish.jit.devices import open_device
 
 aten = torch.ops.aten
 KERNELS = {

@@ -14,9 +14,9 @@ from torch.export import Dim, export
 from torch.utils._pytree import tree_leaves
 
 import planish
+from planish.cli.main import main
 from planish.frontends.torch import registry, saved
 from planish.ir.control import Loop
-from planish.tools.cli import main
 
 
 def test_file_with_dynamic_sizes(tmp_path):

@@ -8,7 +8,7 @@ from support.quantizing import error_of, judged, mlp, operators, weights_in
 
 import planish
 from planish.ir.dtypes import DType
-from planish.tools.quantization.rounding import in_blocks
+from planish.quantization.rounding import in_blocks
 
 DATA = {"x": noise(64, 48)}
 HELD_OUT = {"x": noise(32, 48)}

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from planish.backends.cpu.cores import usable_cores
-from planish.backends.cpu.plan import Plan
-from planish.backends.cpu.running import memory
-from planish.backends.cpu.running.segment import CpuCode
-from planish.backends.cpu.target import Target, host_target
-from planish.backends.device import Code
 from planish.errors import InputError
+from planish.executable.cpu.code import Plan
+from planish.executable.cpu.target import Target, host_target
 from planish.ir.dtypes import Array
 from planish.ir.graph import Graph, Segment
+from planish.runtime.cpu import memory
+from planish.runtime.cpu.segment import CpuCode
+from planish.runtime.device import Code
+from planish.system.cores import usable_cores
 
 
 class CpuDevice:

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
-from planish.backends.cpu import caches, schedules
+from planish.backends.cpu import kv_cache, schedules
 from planish.backends.cpu.codegen import objects, pool
 from planish.backends.cpu.codegen.frame import Generated
-from planish.backends.cpu.plan import Plan, Step
 from planish.backends.cpu.schedules import generic
-from planish.backends.cpu.target import Target
 from planish.backends.kernel import Kernel, Launch
+from planish.executable.cpu.code import Plan, Step
+from planish.executable.cpu.target import Target
 from planish.ir.dims import Dim, Symbol
 from planish.ir.graph import Segment
 from planish.ir.terms import substitute
@@ -36,13 +36,13 @@ def plans(segments: Sequence[Segment], target: Target) -> list[tuple[Plan, list[
     runner, worker = _pool_sources(target)
     generated: dict[Kernel, list[Generated]] = {}
     planned: list[list[_Planned]] = [[] for _ in segments]
-    cached = [caches.caches_of(segment) for segment in segments]
+    cached = [kv_cache.caches_of(segment) for segment in segments]
     generalised = cache(partial(generic.generalised, target=target))
 
     def sources() -> Iterator[str]:
         yield from (runner, worker)
         for segment, groups, found in zip(segments, cached, planned, strict=True):
-            for place, launch in caches.launches_of(segment, groups):
+            for place, launch in kv_cache.launches_of(segment, groups):
                 kernel, constants = generalised(launch.kernel, runs_once=segment.prepares)
                 if kernel not in generated:
                     generated[kernel] = schedules.alternatives(kernel, target)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from planish.backends.cpu.integer_units import IntegerUnits
-from planish.backends.cpu.target import Target
+from planish.executable.cpu.integer_units import IntegerUnits
+from planish.executable.cpu.target import Target
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType

@@ -7,9 +7,9 @@ import shutil
 import sysconfig
 from pathlib import Path
 
-from planish.backends.device import Device
 from planish.errors import DeviceError
 from planish.extras import needing
+from planish.runtime.device import Device
 
 
 def open_gpu(number: int | None) -> Device:

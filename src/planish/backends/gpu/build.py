@@ -31,12 +31,12 @@ from triton.language.extra import cuda, libdevice
 from triton.runtime import JITFunction
 from triton.runtime.cache import triton_key
 
-from planish.backends.cache import cache_folder, key_of
 from planish.backends.gpu.codegen import lanes
 from planish.backends.gpu.codegen.conversions import FLOAT8_NAMES
 from planish.backends.gpu.plans import Source
 from planish.backends.gpu.target import Target
 from planish.ir.dtypes import DType
+from planish.system.cache import cache_folder, key_of
 
 _SOURCES_PER_WORKER = 3
 """A worker takes about as long to start as this many take to compile."""

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from planish.backends.cache import Cache, key_of
 from planish.backends.gpu.build import image_key
 from planish.backends.gpu.codegen.emitter import is_size
 from planish.backends.gpu.hardware import Binary, Hardware, Work
@@ -22,6 +21,7 @@ from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.reductions import reductions_in
 from planish.ir.terms import walk
+from planish.system.cache import Cache, key_of
 
 _NARROW_LIMIT = (1 << 31) - (1 << 20)
 """Leaves room for the lanes past an extent."""

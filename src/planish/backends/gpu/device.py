@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from planish.backends import splitting
-from planish.backends.device import Code
+from planish.backends import split_reductions as splitting
 from planish.backends.gpu import tensors
 from planish.backends.gpu.choices import Choices
 from planish.backends.gpu.hardware import Hardware
@@ -23,14 +22,15 @@ from planish.backends.gpu.passes.gates import fuse_gates
 from planish.backends.gpu.passes.keys import transpose_keys
 from planish.backends.gpu.passes.moments import pair_moments
 from planish.backends.gpu.passes.packing import pack_weights
-from planish.backends.gpu.passes.siblings import merge_sibling_products
+from planish.backends.gpu.passes.siblings import merge_sibling_matmuls
 from planish.backends.gpu.passes.words import pack_codes
 from planish.backends.gpu.passes.zero_points import recode_left_operands, remove_zero_points
 from planish.backends.gpu.runner import GpuCode
-from planish.disk import release_pages
 from planish.errors import InputError
 from planish.ir.dtypes import Array, DType
 from planish.ir.graph import Graph, Segment
+from planish.runtime.device import Code
+from planish.system.disk import release_pages
 
 _ENOUGH_REDUCTIONS = 64
 _Exported = tuple[str, Sequence[SlicedLaunch], dict[str, bytes]]
@@ -43,7 +43,7 @@ def split_reductions(graph: Graph) -> Graph:
 class GpuDevice:
     multiplies_narrow = True
     before_fusion: Sequence[Callable[[Graph], Graph]] = (
-        merge_sibling_products,
+        merge_sibling_matmuls,
         quantize_before_views,
         recode_left_operands,
     )

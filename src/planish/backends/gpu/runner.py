@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from planish.backends.device import Runner
 from planish.backends.gpu import tensors
 from planish.backends.gpu.choices import Call, Choices
 from planish.backends.gpu.hardware import Hardware, Work, take
@@ -25,9 +24,10 @@ from planish.ir import dims
 from planish.ir.dtypes import DType
 from planish.ir.expr import Check, Fault, Value
 from planish.ir.graph import Segment
-from planish.ir.precision import NarrowingOverflowError
 from planish.ir.reductions import anchor_of
 from planish.ir.terms import walk
+from planish.numerics.precision import NarrowingOverflowError
+from planish.runtime.device import Runner
 
 MOST_SHAPES = 32
 """How many graphs a segment keeps. They share one arena, which is as big as the biggest needs."""

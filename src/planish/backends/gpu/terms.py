@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from planish.ir import expr, ranges
+from planish.ir import expr
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr, Load
+from planish.numerics import ranges
 
 _MODERATE = 1e15
 

@@ -11,8 +11,8 @@ from planish.frontends.dataflow.registry import Registry
 from planish.frontends.decoders import building, check_arguments
 from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_size
 from planish.frontends.varying_ranks import copies_after, rank_varies
-from planish.ops import control
 from planish.ops.builder import Builder, Tensor
+from planish.ops.core import control
 
 Outputs = dict[str, Sequence[Tensor | None] | None]
 """Of each node so far; None for a node on a branch that is not taken."""

@@ -6,8 +6,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from planish.executable.signature import Port
 from planish.frontends.scheduling import in_order
-from planish.ir.signature import Port
 
 
 class Use(NamedTuple):

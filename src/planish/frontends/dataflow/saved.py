@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from planish.executable.saved import schema
+from planish.executable.saved.schema import Document
 from planish.frontends.dataflow.model import Function, Model, Node, Use
-from planish.saved import schema
-from planish.saved.schema import Document
 
 
 def store(model: Model) -> Document:

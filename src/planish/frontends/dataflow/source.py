@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from planish.errors import ModelError
+from planish.executable.signature import Port
 from planish.frontends.dataflow import saved
 from planish.frontends.dataflow.importer import Scope
 from planish.frontends.dataflow.model import Function, Model
@@ -14,7 +15,6 @@ from planish.frontends.dataflow.registry import Registry
 from planish.frontends.files import Files
 from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_supported
 from planish.frontends.source import FileSource
-from planish.ir.signature import Port
 from planish.ops.builder import Builder, Tensor
 from planish.ops.inputs import pin_shapes
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from planish.errors import InputError, ModelError
+from planish.executable.signature import Port
 from planish.frontends.dataflow.model import Function, Model, Node, Use, needed_nodes
 from planish.frontends.files import Files
 from planish.frontends.mxnet.parameters import locate, read_parameters
 from planish.frontends.mxnet.registry import DTYPES, REGISTRY
 from planish.frontends.mxnet.symbols import VARIABLE, output_name, read_symbol
 from planish.ir.dtypes import Array, DType
-from planish.ir.signature import Port
 from planish.ops.checks import choice
 
 _PARAMETER = re.compile(r".*_(weight|bias|gamma|beta|(moving|running)_(mean|var))")

@@ -9,7 +9,7 @@ from planish.frontends.dataflow.registry import Registry
 from planish.ir.dtypes import DType
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice
-from planish.ops.views import reshape
+from planish.ops.core.views import reshape
 
 REGISTRY = Registry("mxnet")
 operator, family = REGISTRY.operator, REGISTRY.family

@@ -7,9 +7,9 @@ from typing import Any
 
 from planish.errors import ModelError
 from planish.ir.dtypes import DType
-from planish.ops import views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, choice
+from planish.ops.core import views
 
 LAST = 6
 

@@ -15,8 +15,8 @@ from planish.frontends.onnx.model import Function, Functions, Graph, Node, Refer
 from planish.frontends.onnx.strings import decode_on_strings
 from planish.frontends.varying_ranks import copies_after, rank_varies
 from planish.ir.dtypes import DType
-from planish.ops import control
 from planish.ops.builder import Builder, Tensor
+from planish.ops.core import control
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from planish.errors import InputError, ModelError
+from planish.executable.signature import Port
 from planish.frontends.files import Files, refuse_lfs_pointer
 from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_size
 from planish.frontends.onnx import registry, wire
@@ -17,7 +18,6 @@ from planish.frontends.onnx.tensors import TensorReader, dtype_of
 from planish.frontends.protobuf import text
 from planish.frontends.scheduling import in_order
 from planish.ir.dtypes import Array, Container, DType
-from planish.ir.signature import Port
 
 if TYPE_CHECKING:
     import onnx

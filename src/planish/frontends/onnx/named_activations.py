@@ -9,8 +9,8 @@ from functools import partial
 from planish.ir import expr
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
-from planish.ops import activations
 from planish.ops.checks import choice
+from planish.ops.nn import activations
 
 _tanh = partial(expr.apply, Op.tanh)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from planish.executable.saved import schema
+from planish.executable.saved.schema import Document
+from planish.executable.signature import Port
 from planish.frontends.files import Files
 from planish.frontends.onnx.model import Function, Graph, Model, Node, Reference
-from planish.ir.signature import Port
-from planish.saved import schema
-from planish.saved.schema import Document
 
 
 def store(model: Model) -> Document:

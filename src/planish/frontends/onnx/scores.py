@@ -10,10 +10,12 @@ import numpy as np
 from planish.errors import ModelError
 from planish.ir.dtypes import Array, DType
 from planish.ir.scalar import Op
-from planish.ops import activations, estimators, lookup, ordering, reduction, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, require_rank, same_size
-from planish.ops.elementwise import cast, pointwise
+from planish.ops.classical import estimators, lookup
+from planish.ops.core import ordering, reduction, views
+from planish.ops.core.elementwise import cast, pointwise
+from planish.ops.nn import activations
 
 ML = "ai.onnx.ml"
 

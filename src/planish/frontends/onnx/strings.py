@@ -9,8 +9,8 @@ from planish.errors import ModelError
 from planish.frontends.decoders import Decoder
 from planish.frontends.onnx.model import Node
 from planish.ir.dtypes import DType
-from planish.ops import strings
 from planish.ops.builder import Tensor
+from planish.ops.core import strings
 
 _MOVERS = """
     CenterCropPad Compress Concat DepthToSpace Expand Flatten Gather GatherElements GatherND OneHot

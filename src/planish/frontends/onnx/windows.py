@@ -9,7 +9,7 @@ from planish.errors import ModelError
 from planish.ir.dims import Dim
 from planish.ops.builder import Tensor
 from planish.ops.checks import one_of, require_rank, same_shape
-from planish.ops.linear import Window
+from planish.ops.core.linear import Window
 
 
 def per_axis(name: str, values: Sequence[int], count: int, default: int) -> Sequence[int]:

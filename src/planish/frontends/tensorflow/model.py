@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from planish.errors import InputError, ModelError
+from planish.executable.signature import Port
 from planish.frontends.dataflow.model import Function, Model, Node, Use, needed_nodes
 from planish.frontends.files import Files
 from planish.frontends.formats import SAVED_MODEL
@@ -20,7 +21,6 @@ from planish.frontends.tensorflow.messages import DamagedError, Message
 from planish.frontends.tensorflow.registry import REGISTRY
 from planish.frontends.tensorflow.tensors import dtype_named, read_shape, type_name
 from planish.ir.dtypes import Array
-from planish.ir.signature import Port
 
 _VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 _EFFECTS = (

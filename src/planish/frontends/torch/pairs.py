@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from planish.ops import views
 from planish.ops.builder import Tensor
+from planish.ops.core import views
 
 
 @dataclass(frozen=True)

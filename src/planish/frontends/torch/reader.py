@@ -10,15 +10,15 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from planish.errors import ModelError
+from planish.executable.guards import NeedsExampleError
 from planish.frontends.torch import operators  # noqa: F401 - registers the decoders
 from planish.frontends.torch.pairs import Pair
 from planish.frontends.torch.registry import Call, decoder_for
 from planish.frontends.torch.tensors import check_tensor, declared_shape, dtype_of
-from planish.ir.assumptions import NeedsExampleError
 from planish.ops.builder import Builder, Tensor
-from planish.ops.creation import full
-from planish.ops.elementwise import cast
-from planish.ops.views import reshape
+from planish.ops.core.creation import full
+from planish.ops.core.elementwise import cast
+from planish.ops.core.views import reshape
 
 
 class NodeError(ModelError):

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from planish.executable.guards import Guards
+from planish.executable.signature import Port, fits
 from planish.frontends.torch.pairs import Pair
 from planish.frontends.torch.reader import from_reals, read_nodes
 from planish.frontends.torch.tensors import (
@@ -24,13 +26,11 @@ from planish.frontends.torch.tensors import (
     inverse,
     memory_order,
 )
-from planish.ir.assumptions import Assumptions
 from planish.ir.dtypes import Array
 from planish.ir.graph import Graph
-from planish.ir.signature import Port, fits
 from planish.ops.builder import Builder, Tensor
+from planish.ops.core.views import transpose
 from planish.ops.inputs import declare_inputs
-from planish.ops.views import transpose
 
 
 class TensorInput:
@@ -115,14 +115,14 @@ class RegionSource:
     def outputs(self) -> tuple[Port, ...]:
         return tuple(TensorInput(node).port for node in self.results)
 
-    def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Assumptions]:
+    def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
         graph = Builder(example)
         fed = declare_inputs(graph, self.inputs, example)
         fed |= {name: graph.weight(array, name) for name, array in self.weights.items()}
         values = {node: each.read(fed[node.name]) for node, each in self.reads.items()}
         read_nodes(graph, self.nodes, values)
         results = [_as_stored(values[node], node) for node in self.results]
-        return graph.finish(results), graph.assumptions
+        return graph.finish(results), graph.guards
 
 
 def _stored_order(traced: Any) -> list[int]:

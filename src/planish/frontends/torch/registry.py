@@ -15,9 +15,9 @@ from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Operand
 from planish.ops.builder import Builder, Tensor
-from planish.ops.creation import full
-from planish.ops.elementwise import cast
-from planish.ops.views import reshape
+from planish.ops.core.creation import full
+from planish.ops.core.elementwise import cast
+from planish.ops.core.views import reshape
 
 Argument: TypeAlias = "Tensor | Operand"
 """A SymInt is a dim; a SymFloat or a SymBool is an expression."""

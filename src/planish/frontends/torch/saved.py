@@ -15,6 +15,8 @@ from typing import Any
 import torch
 
 from planish.errors import ModelError
+from planish.executable.saved import schema
+from planish.executable.saved.schema import Document
 from planish.frontends.torch.exported import Exported
 from planish.frontends.torch.tensors import (
     declared_shape,
@@ -23,8 +25,6 @@ from planish.frontends.torch.tensors import (
     stand_in,
     traced_size,
 )
-from planish.saved import schema
-from planish.saved.schema import Document
 
 FUNCTIONS = {
     name: getattr(module, name)

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from planish.errors import ModelError
+from planish.executable.guards import Guards
+from planish.executable.signature import Port
 from planish.frontends.torch import saved
 from planish.frontends.torch.exported import Exported, load
 from planish.frontends.torch.reader import NodeError, check_node, from_reals, read_nodes
 from planish.frontends.torch.registry import Call
 from planish.frontends.torch.tensors import check_tensor, declared_shape, dtype_of
 from planish.ir import expr
-from planish.ir.assumptions import Assumptions
 from planish.ir.dtypes import DType
 from planish.ir.graph import Graph
-from planish.ir.signature import Port
 from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import only_size
 from planish.ops.inputs import declare_inputs, describe_outputs, pin_shapes
@@ -41,7 +41,7 @@ class ExportedSource:
         self.overridable: tuple[Port, ...] = ()
         self.outputs = tuple(_port(name, node) for name, node in self._results.items())
 
-    def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Assumptions]:
+    def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
         graph = Builder(example)
         fed = declare_inputs(graph, self.inputs, example)
         values: dict[Any, Any] = {
@@ -55,7 +55,7 @@ class ExportedSource:
         finished = graph.finish(results)
         if example is None:
             self.outputs = describe_outputs(self.outputs, finished, self.inputs)
-        return finished, graph.assumptions
+        return finished, graph.guards
 
     def describe(self) -> tuple[str, Any]:
         return "torch", saved.store(self._model) | {"shapes": self._pinned}

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from planish.executable.signature import Port, Source
 from planish.frontends.onnx.source import OnnxSource
 from planish.frontends.saved import SavedSource
 from planish.ir.dtypes import Container, DType
-from planish.ir.signature import Port, Source
 
 _ELEMENT_NAMES = {
     None: "undefined",

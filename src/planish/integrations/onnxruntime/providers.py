@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from planish.backends.device import open_device
 from planish.errors import DeviceError, InputError
+from planish.jit.devices import open_device
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _GPU_PROVIDERS = (

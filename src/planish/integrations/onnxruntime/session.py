@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from planish.compiler import compile
 from planish.errors import ExecutionError, InputError
+from planish.executable.saved.archive import is_archive
+from planish.executable.signature import Port, listed_names
 from planish.integrations.onnxruntime.binding import IOBinding
 from planish.integrations.onnxruntime.descriptions import (
     ModelMetadata,
@@ -20,9 +21,8 @@ from planish.integrations.onnxruntime.descriptions import (
 from planish.integrations.onnxruntime.missing import Partial
 from planish.integrations.onnxruntime.options import SessionOptions
 from planish.integrations.onnxruntime.providers import Provider, first_available
-from planish.ir.signature import Port, listed_names
-from planish.loader import load
-from planish.saved.archive import is_archive
+from planish.jit.compiler import compile
+from planish.jit.loader import load
 
 
 class InferenceSession(Partial):

@@ -25,7 +25,7 @@ from planish.frontends.torch.decompositions import decompositions
 from planish.integrations.torch.frozen import can_freeze
 from planish.integrations.torch.options import Options, describe
 from planish.integrations.torch.partition import compile_parts
-from planish.runtime.collector import collector_paused
+from planish.jit.collector import collector_paused
 
 _NEEDS_GRADIENTS = "a call that needs gradients; make it under torch.no_grad() or inference_mode()"
 

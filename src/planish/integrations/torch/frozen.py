@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from planish.backends.device import Device
-from planish.compiler import compile_source
 from planish.errors import InputError, PlanishError
 from planish.frontends.torch.region import RegionSource
 from planish.integrations.torch.stamps import Stamp
-from planish.runtime.program import Program
+from planish.jit.compiler import compile_source
+from planish.jit.program import Program
+from planish.runtime.device import Device
 
 _ALL: weakref.WeakSet[Frozen] = weakref.WeakSet()
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from planish.backends.device import Device
 from planish.frontends.torch.region import TensorInput
 from planish.frontends.torch.tensors import dtype_of, tensor_at
 from planish.ir.dtypes import Array
+from planish.runtime.device import Device
 
 _GPU_ALIGNMENT = 16
 

@@ -11,8 +11,8 @@ from planish.errors import PlanishError
 from planish.frontends.torch.region import TensorInput
 from planish.integrations.torch.lending import lent
 from planish.integrations.torch.stamps import addresses_of, layout_check
-from planish.runtime.borrowing import BorrowingProgram
-from planish.runtime.program import Program
+from planish.jit.borrowing import BorrowingProgram
+from planish.jit.program import Program
 
 
 class _Binding(NamedTuple):

@@ -10,9 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from planish.backends.cpu.cores import usable_cores
-from planish.backends.device import Device, open_device
-from planish.compiler import compile_source
 from planish.errors import ExecutionError, InputError
 from planish.frontends.torch.region import RegionSource, TensorInput, input_for
 from planish.frontends.torch.tensors import as_array
@@ -21,6 +18,10 @@ from planish.integrations.torch.lending import LendingDevice, lent
 from planish.integrations.torch.live import Live
 from planish.integrations.torch.options import Options, describe
 from planish.integrations.torch.results import restorer
+from planish.jit.compiler import compile_source
+from planish.jit.devices import open_device
+from planish.runtime.device import Device
+from planish.system.cores import usable_cores
 
 
 def open_like(device: Any) -> Device:

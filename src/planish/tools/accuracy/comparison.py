@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from planish.data.values import describe, tensors_in, widened
 from planish.ir.dtypes import Array
 from planish.tools.accuracy.tolerances import Tolerance
-from planish.tools.values import describe, tensors_in, widened
 
 _MOST_POSITIONS = 3
 

@@ -18,16 +18,16 @@ from typing import Any
 import numpy as np
 
 from planish import progress
+from planish.data.values import save_npz
+from planish.executable.signature import Port
 from planish.frontends.onnx.model import Node, load
 from planish.ir.expr import Value
 from planish.ir.forms import form_of
-from planish.ir.signature import Port
 from planish.tools.accuracy.comparison import Comparison
 from planish.tools.accuracy.tolerances import Tolerance
 from planish.tools.accuracy.trial import Question, Trial
 from planish.tools.engines.process import EngineProcess
 from planish.tools.onnx_parts import write_part
-from planish.tools.values import save_npz
 
 MODEL_FILE, INPUTS_FILE = "model.onnx", "inputs.npz"
 

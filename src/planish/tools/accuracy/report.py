@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from planish.frontends.onnx.model import Node
+from planish.text import table
 from planish.tools.accuracy.comparison import Comparison, compare
 from planish.tools.accuracy.tolerances import Tolerance
 from planish.tools.accuracy.trial import Trial
 from planish.tools.engines.job import Result
-from planish.tools.text import table
 
 _HEADING = ("output", "type", "max abs", "max rel", "RMS", "cosine", "NaN", "Inf", "tolerance", "")
 _MOST_NAMED = 12

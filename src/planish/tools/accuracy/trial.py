@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from planish.compiler import precision_for
+from planish.executable.signature import Feeds, Source
 from planish.frontends import read
 from planish.ir.graph import Graph
-from planish.ir.signature import Source
+from planish.jit.compiler import precision_for
 from planish.tools.accuracy.comparison import Comparison, compare, mismatched
 from planish.tools.accuracy.tolerances import Tolerance, tolerances_for
 from planish.tools.engines.catalogue import ENGINES
-from planish.tools.engines.job import Feeds, Job, Result
+from planish.tools.engines.job import Job, Result
 from planish.tools.engines.process import EngineProcess
 
 

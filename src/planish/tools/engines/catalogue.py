@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from planish.backends.cpu.cores import usable_cores
+from planish.executable.saved.archive import is_archive
+from planish.executable.signature import Feeds
 from planish.frontends.formats import framework_of
-from planish.saved.archive import is_archive
-from planish.tools.engines.job import EngineError, Feeds, Job, Result, Session
+from planish.system.cores import usable_cores
+from planish.tools.engines.job import EngineError, Job, Result, Session
 from planish.tools.engines.tensorflow import open_tensorflow
 from planish.tools.engines.torch import open_torch
 from planish.tools.programs import open_program

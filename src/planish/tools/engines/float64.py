@@ -11,15 +11,16 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from planish.data.feeds.graphs import inputs_for
+from planish.data.values import tensors_in, widened
+from planish.executable.signature import Feeds
 from planish.frontends import read
 from planish.ir.dtypes import Array
 from planish.ir.evaluator import Evaluator
 from planish.ir.expr import Value
 from planish.ir.graph import Compute, Graph, Node, Segment
-from planish.tools.engines.job import Feeds, Job, Result, Session
+from planish.tools.engines.job import Job, Result, Session
 from planish.tools.engines.widening import widen
-from planish.tools.graphs import inputs_for
-from planish.tools.values import tensors_in, widened
 
 _MASK_TYPES = (np.float16, ml_dtypes.bfloat16, np.float32)
 _MASK_FILLS = (-np.inf, *(float(ml_dtypes.finfo(each).min) for each in _MASK_TYPES))

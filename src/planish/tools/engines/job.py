@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from planish.errors import PlanishError
+from planish.executable.signature import Feeds
 
 
 class EngineError(PlanishError):
@@ -32,6 +33,5 @@ class Result(NamedTuple):
     """Where the first overflow and the first NaN arise, if the engine can tell."""
 
 
-Feeds: TypeAlias = Mapping[str, Any]
 Session: TypeAlias = Callable[[Feeds], Result]
 """A loaded model. It is fed just the inputs that the job's outputs need."""

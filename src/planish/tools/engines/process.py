@@ -12,10 +12,11 @@ from dataclasses import replace
 from multiprocessing import Pipe
 from typing import Any, Self
 
-from planish.saved.archive import is_archive
+from planish.executable.saved.archive import is_archive
+from planish.executable.signature import Feeds
+from planish.system.versions import version_of
 from planish.tools.engines.catalogue import ENGINES
-from planish.tools.engines.job import EngineError, Feeds, Job, Result
-from planish.tools.versions import version_of
+from planish.tools.engines.job import EngineError, Job, Result
 
 _LONGEST_REASON = 400
 

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from planish.executable.signature import Feeds
 from planish.frontends import read
 from planish.frontends.formats import SAVED_MODEL, framework_of
-from planish.tools.engines.job import EngineError, Feeds, Job, Result, Session
+from planish.tools.engines.job import EngineError, Job, Result, Session
 
 
 def open_tensorflow(job: Job) -> Session:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from planish.executable.signature import Feeds
 from planish.frontends.formats import framework_of
-from planish.tools.engines.job import EngineError, Feeds, Job, Result, Session
+from planish.tools.engines.job import EngineError, Job, Result, Session
 
 
 def open_torch(job: Job) -> Session:

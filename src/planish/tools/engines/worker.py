@@ -11,9 +11,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from planish.errors import PlanishError
+from planish.executable.signature import Feeds
+from planish.system.timing import rounds_for, seconds_of
 from planish.tools.engines.catalogue import ENGINES
-from planish.tools.engines.job import Feeds, Job, Result
-from planish.tools.speed.timing import rounds_for, seconds_of
+from planish.tools.engines.job import Job, Result
 
 _FEWEST_CALLS = 2
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from planish.ir.expr import Value
 from planish.ir.graph import Node
+from planish.text import duration
 from planish.tools.inspection.markup import Markup, tag
 from planish.tools.inspection.plan import Plan, Step
 from planish.tools.inspection.profile import Profile
-from planish.tools.text import duration
 
 _WIDTH, _HEIGHT, _GAP_X, _GAP_Y = 232, 46, 14, 26
 _LANE, _MARGIN = 9, 16

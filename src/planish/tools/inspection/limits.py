@@ -9,27 +9,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planish.backends.cpu import abi
 from planish.backends.cpu.codegen import objects
 from planish.backends.cpu.codegen.llvm import I64, PTR, Module, Type, constant
 from planish.backends.cpu.device import CpuDevice
-from planish.backends.cpu.running.linker import link
-from planish.backends.cpu.target import Target
-from planish.backends.device import Device
+from planish.data.feeds.graphs import all_nodes
+from planish.executable.cpu import abi
+from planish.executable.cpu.target import Target
+from planish.executable.guards import Guards
 from planish.ir import dims
-from planish.ir.assumptions import Assumptions
 from planish.ir.dtypes import DType
 from planish.ir.graph import Compute, Graph
 from planish.ir.reductions import Dot, reductions_in
 from planish.ir.scalar import Op
+from planish.jit.variant import Variant
 from planish.ops.builder import Builder, Tensor
-from planish.ops.integer_products import Codes
-from planish.ops.linear import matmul
-from planish.ops.reduction import reduce
-from planish.ops.views import transpose
+from planish.ops.core.linear import matmul
+from planish.ops.core.reduction import reduce
+from planish.ops.core.views import transpose
+from planish.ops.quant.integer_matmul import Codes
 from planish.passes.pipeline import optimise
-from planish.runtime.variant import Variant
-from planish.tools.graphs import all_nodes
+from planish.runtime.cpu.linker import link
+from planish.runtime.device import Device
 from planish.tools.inspection.profile import Cost, profile
 
 _STREAM_SHAPE = (1 << 14, 1 << 12)
@@ -76,7 +76,7 @@ def _cost_of(result: Tensor, device: Device) -> Cost:
     """Return the cost of the longest kernel."""
     graph = optimise(result.graph.finish([result]), device.before_fusion, device.after_fusion)
     feeds = {x.name: np.ones([*map(dims.estimate, x.shape)], x.dtype.numpy) for x in graph.inputs}
-    costs = profile(Variant.compile(graph, Assumptions(), device), feeds).costs
+    costs = profile(Variant.compile(graph, Guards(), device), feeds).costs
     return max(costs.values(), key=lambda cost: cost.seconds)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable
 
-from planish.tools.text import printable
+from planish.text import printable
 
 
 class Markup(str):

@@ -10,6 +10,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from planish.errors import ModelError
+from planish.executable.guards import NeedsExampleError
+from planish.executable.saved.archive import Archive, is_archive
+from planish.executable.saved.schema import too_new
+from planish.executable.signature import Describable, Port
 from planish.extras import needing
 from planish.frontends import read
 from planish.frontends.dataflow import saved as dataflow
@@ -17,11 +21,7 @@ from planish.frontends.dataflow.model import Function
 from planish.frontends.formats import framework_of
 from planish.frontends.onnx import saved
 from planish.frontends.onnx.model import Graph, load
-from planish.ir.assumptions import NeedsExampleError
-from planish.ir.precision import NARROWING
-from planish.ir.signature import Describable, Port
-from planish.saved.archive import Archive, is_archive
-from planish.saved.schema import too_new
+from planish.numerics.precision import NARROWING
 
 _DATAFLOW = {"tensorflow": "TensorFlow", "mxnet": "MXNet"}
 

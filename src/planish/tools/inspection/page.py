@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
+from planish.text import counted, duration, figure, memory
 from planish.tools.inspection.diagram import diagram
 from planish.tools.inspection.limits import Limits
 from planish.tools.inspection.markup import Markup, tag
@@ -15,7 +16,6 @@ from planish.tools.inspection.outline import Outline
 from planish.tools.inspection.plan import Plan, Step
 from planish.tools.inspection.profile import Cost, Profile
 from planish.tools.inspection.roofline import roofline
-from planish.tools.text import counted, duration, figure, memory
 
 _NUMBERS = ["time", "share", "GFLOP/s", "GB/s", "of limit"]
 

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from planish.data.feeds.graphs import all_nodes
 from planish.ir.control import HostCall
 from planish.ir.dims import Dim, Symbol
 from planish.ir.expr import Value
 from planish.ir.graph import Compute, Graph, Map, Node, ReadSizes, Segment
 from planish.ir.reductions import Attend, anchor_of, reductions_in
 from planish.ir.terms import substitute
-from planish.tools.graphs import all_nodes
+from planish.text import memory
 from planish.tools.inspection.outline import Outline
-from planish.tools.text import memory
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from planish.backends.device import Runner
+from planish.data.feeds.graphs import inputs_for, sizes_for
 from planish.ir.dims import Symbol
 from planish.ir.expr import Value
 from planish.ir.forms import is_on_host
 from planish.ir.graph import Compute, Node, Segment
 from planish.ir.requirements import check_requirements
-from planish.runtime.variant import Variant
-from planish.tools.graphs import inputs_for, sizes_for
+from planish.jit.variant import Variant
+from planish.runtime.device import Runner
+from planish.system.timing import rounds_for, seconds_of
 from planish.tools.inspection.work import operations, traffic
-from planish.tools.speed.timing import rounds_for, seconds_of
 
 T = TypeVar("T")
 

@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 
+from planish.data.values import describe_port
+from planish.text import counted, duration, figure, memory, printable, table
 from planish.tools.inspection.limits import Limits
 from planish.tools.inspection.outline import Outline
 from planish.tools.inspection.plan import Plan, Step
 from planish.tools.inspection.profile import Cost, Profile
-from planish.tools.text import counted, duration, figure, memory, printable, table
-from planish.tools.values import describe_port
 
 
 def of_outline(outline: Outline) -> Iterator[str]:

@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from planish.text import duration, figure
 from planish.tools.inspection.limits import Limits
 from planish.tools.inspection.markup import Markup, tag
 from planish.tools.inspection.plan import Plan
 from planish.tools.inspection.profile import Profile
-from planish.tools.text import duration, figure
 
 _WIDTH, _HEIGHT = 620, 400
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, _WIDTH - 16, 14, _HEIGHT - 46

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from planish import progress
+from planish.system.timing import SETTLING_SECONDS
 from planish.tools.accuracy.comparison import compare, mismatched
 from planish.tools.accuracy.tolerances import Tolerance
 from planish.tools.accuracy.trial import Question
@@ -17,7 +18,6 @@ from planish.tools.engines.catalogue import usual_reference
 from planish.tools.engines.job import EngineError, Result
 from planish.tools.engines.process import EngineProcess
 from planish.tools.speed.records import Accuracy, Record, percentiles
-from planish.tools.speed.timing import SETTLING_SECONDS
 
 
 @dataclass

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from planish.tools.speed.records import Record, Report
-from planish.tools.speed.regression import Change, Verdict, typical_ms
-from planish.tools.text import (
+from planish.text import (
     counted,
     duration,
     figure,
@@ -16,6 +14,8 @@ from planish.tools.text import (
     printable,
     table,
 )
+from planish.tools.speed.records import Record, Report
+from planish.tools.speed.regression import Change, Verdict, typical_ms
 
 _MEASURED = ["p50", "p90", "p99", "items/s", "compile", "peak memory"]
 _ALIGN = "<><>>>>>><"

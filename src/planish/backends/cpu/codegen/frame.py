@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from planish.backends.cpu import abi
-from planish.backends.cpu.abi import CACHE_LINE, Base, Entry
 from planish.backends.cpu.codegen.llvm import I64, PTR, Module, Reg
 from planish.backends.cpu.codegen.reducing import reduce
 from planish.backends.cpu.codegen.scope import Frame, Scope
-from planish.backends.cpu.target import Target
-from planish.backends.cpu.work import Work
 from planish.backends.kernel import Kernel
+from planish.executable.cpu import abi
+from planish.executable.cpu.abi import CACHE_LINE, Base, Entry
+from planish.executable.cpu.target import Target
+from planish.executable.cpu.work import Work
 from planish.ir.dims import Dim, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import Value

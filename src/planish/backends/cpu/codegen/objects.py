@@ -12,11 +12,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import llvmlite
 
 from planish import progress
-from planish.backends.cache import Cache, cache_folder, key_of
 from planish.backends.cpu.codegen import half, worker
-from planish.backends.cpu.cores import usable_cores
-from planish.backends.cpu.target import Target
-from planish.forks import no_fork
+from planish.executable.cpu.target import Target
+from planish.system.cache import Cache, cache_folder, key_of
+from planish.system.cores import usable_cores
+from planish.system.forks import no_fork
 
 _WARM_WORKERS, _MOST_WORKERS = 2, 16
 _SWITCH_SECONDS = 1e-4

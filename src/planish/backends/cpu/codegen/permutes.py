@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from planish.backends.cpu.codegen.llvm import Block, Reg, Type
-from planish.backends.cpu.target import Target
+from planish.executable.cpu.target import Target
 
 TABLE_SIZE = 16
 _X86 = {16: ("avx512f", "avx512.permvar.sf.512"), 8: ("avx2", "avx2.permps")}

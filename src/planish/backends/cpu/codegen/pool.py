@@ -8,8 +8,6 @@ busy works alone.
 
 from __future__ import annotations
 
-from planish.backends.cpu import abi
-from planish.backends.cpu.abi import Base, Entry
 from planish.backends.cpu.codegen.llvm import (
     I32,
     I64,
@@ -21,7 +19,10 @@ from planish.backends.cpu.codegen.llvm import (
     Type,
     constant,
 )
-from planish.backends.cpu.running.threads import (
+from planish.executable.cpu import abi
+from planish.executable.cpu.abi import Base, Entry
+from planish.executable.cpu.target import Target
+from planish.runtime.cpu.threads import (
     ASLEEP,
     BASES,
     BUSY,
@@ -34,7 +35,6 @@ from planish.backends.cpu.running.threads import (
     SEMAPHORE,
     THREADS,
 )
-from planish.backends.cpu.target import Target
 
 _SPINS = 20_000
 """A few hundred microseconds: longer than the gap between calls in a loop."""

@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from planish.backends.cpu.abi import Base, Entry
 from planish.backends.cpu.codegen import arithmetic
 from planish.backends.cpu.codegen.llvm import I64, PTR, Block, Reg, Type, constant, sequence
 from planish.backends.cpu.codegen.shuffles import (
@@ -23,13 +22,15 @@ from planish.backends.cpu.codegen.shuffles import (
     load_scattered,
     load_strided,
 )
-from planish.ir import dims, expr, ranges, row_major
+from planish.executable.cpu.abi import Base, Entry
+from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Apply, Check, Const, Expr, Load, Position, Value
 from planish.ir.reductions import Reduction
 from planish.ir.scalar import Op
 from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of
+from planish.numerics import ranges
 
 _FIRST_LOOP_NUMBER = 1000
 _LONGEST_CHAIN = 16

@@ -6,7 +6,6 @@ import enum
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
-from planish.backends.cpu import abi
 from planish.backends.cpu.codegen import arithmetic
 from planish.backends.cpu.codegen.llvm import (
     I32,
@@ -20,8 +19,9 @@ from planish.backends.cpu.codegen.llvm import (
     constant,
 )
 from planish.backends.cpu.tile import MOST_ROWS, Tile
-from planish.ir import narrow
+from planish.executable.cpu import abi
 from planish.ir.dtypes import DType
+from planish.numerics import narrow
 
 TABLE_STRIDE = 2 * MOST_ROWS
 """From one tap's pointers to the next: room for a tile's rows, and as many again to overrun."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from planish.backends.cpu.caches import with_item
+from planish.backends.cpu.kv_cache import with_item
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Symbol
 from planish.ir.expr import TRUE, Load, Select

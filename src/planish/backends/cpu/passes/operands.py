@@ -9,15 +9,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from planish.backends.cpu.passes import sliding
-from planish.backends.cpu.target import Target
 from planish.backends.cpu.tile import Tile
 from planish.backends.kernel import by_falling_stride
+from planish.executable.cpu.target import Target
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import TRUE, Apply, Expr, Load
 from planish.ir.scalar import Op
-from planish.ir.staging import Stager
 from planish.ir.terms import substitute, variables_of
+from planish.rewrite.staging import Stager
 
 _SHORTEST_RUN = 8
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from planish.backends import integers, splitting
-from planish.backends.cpu.passes import products, vectors
+from planish.backends import integers
+from planish.backends import split_reductions as splitting
+from planish.backends.cpu.passes import matmuls, vectors
 from planish.backends.cpu.passes.appends import recognise_appends
 from planish.backends.cpu.passes.widening import widen_activations
-from planish.backends.cpu.target import Target
+from planish.executable.cpu.target import Target
 from planish.ir.graph import Graph
 
 _ENOUGH_REDUCTIONS = 8
@@ -23,7 +24,7 @@ def before_fusion(target: Target) -> Sequence[Callable[[Graph], Graph]]:
 
 def after_fusion(target: Target) -> Sequence[Callable[[Graph], Graph]]:
     def pack_operands(graph: Graph) -> Graph:
-        return products.pack_operands(graph, target)
+        return matmuls.pack_operands(graph, target)
 
     def split_reductions(graph: Graph) -> Graph:
         return splitting.split_reductions(graph, _ENOUGH_REDUCTIONS)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from planish.ir import dims, expr, row_major
-from planish.ir.analysis import replace_loads
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import TRUE, Expr, Load, loads_in
 from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Attend, anchor_of
-from planish.ir.staging import Stager
 from planish.ir.terms import substitute, variables_of
+from planish.rewrite.analysis import replace_loads
+from planish.rewrite.staging import Stager
 
 _SHORTEST_ROW = 16
 _FEWEST_REUSES = 16

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from planish.ir import expr
-from planish.ir.analysis import pinned_values, replace_loads, weight_values
 from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.expr import Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
+from planish.rewrite.analysis import pinned_values, replace_loads, weight_values
 
 
 def widen_activations(graph: Graph) -> Graph:

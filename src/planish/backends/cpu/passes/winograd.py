@@ -16,8 +16,8 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load
-from planish.ir.staging import Stager
 from planish.ir.terms import substitute
+from planish.rewrite.staging import Stager
 
 _FEWEST_CHANNELS, _MOST_CHANNELS = 16, 768
 _FEWEST_CHANNELS_OF_LINE = 32

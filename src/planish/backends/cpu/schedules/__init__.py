@@ -19,9 +19,9 @@ from planish.backends.cpu.schedules import (
     windows,
     winograd,
 )
-from planish.backends.cpu.target import Target
-from planish.backends.cpu.work import Alternative
 from planish.backends.kernel import Kernel
+from planish.executable.cpu.target import Target
+from planish.executable.cpu.work import Alternative
 from planish.ir import dims
 from planish.ir.reductions import Attend, anchor_of
 

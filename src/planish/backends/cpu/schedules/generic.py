@@ -13,8 +13,8 @@ from typing import Any
 from planish.backends.cpu.dots import PanelDot
 from planish.backends.cpu.schedules import windows
 from planish.backends.cpu.schedules.matmul import deepest_block
-from planish.backends.cpu.target import Target
 from planish.backends.kernel import Kernel
+from planish.executable.cpu.target import Target
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType

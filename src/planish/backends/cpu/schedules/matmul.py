@@ -12,12 +12,12 @@ from planish.backends.cpu.codegen.frame import KernelFrame
 from planish.backends.cpu.codegen.scope import Places, Scope
 from planish.backends.cpu.codegen.tiles import Copy
 from planish.backends.cpu.dots import PanelDot
-from planish.backends.cpu.integer_units import FLOATS, LONGEST_FLOAT_SUM
 from planish.backends.cpu.schedules.panels import DEEPEST_BLOCK, PanelSchedule
-from planish.backends.cpu.target import Target
 from planish.backends.cpu.tile import MOST_ROWS, Tile
-from planish.backends.cpu.work import MOST_BLOCK_ROWS, ProductWork
 from planish.backends.kernel import Kernel
+from planish.executable.cpu.integer_units import FLOATS, LONGEST_FLOAT_SUM
+from planish.executable.cpu.target import Target
+from planish.executable.cpu.work import MOST_BLOCK_ROWS, ProductWork
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType

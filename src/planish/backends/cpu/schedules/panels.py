@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from planish.backends.cpu.abi import CACHE_LINE, Entry
 from planish.backends.cpu.codegen import tiles
 from planish.backends.cpu.codegen.frame import Generated, KernelFrame, kernel_frame
 from planish.backends.cpu.codegen.llvm import PTR, VOID, Module, Reg
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
 from planish.backends.cpu.dots import PanelDot
-from planish.backends.cpu.target import Target
-from planish.backends.cpu.work import Work
 from planish.backends.kernel import Kernel
+from planish.executable.cpu.abi import CACHE_LINE, Entry
+from planish.executable.cpu.target import Target
+from planish.executable.cpu.work import Work
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Load, Select, Value, loads_in
-from planish.ir.steps import NOTHING
 from planish.ir.terms import substitute, swapped
+from planish.numerics.integer_operands import NOTHING
 
 DEEPEST_BLOCK = 1024
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from planish.backends.cpu import abi
 from planish.backends.cpu.codegen.frame import KernelFrame
 from planish.backends.cpu.codegen.llvm import Reg
 from planish.backends.cpu.codegen.scope import Places, Scope, element
 from planish.backends.cpu.codegen.shuffles import terms_in
+from planish.executable.cpu import abi
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType

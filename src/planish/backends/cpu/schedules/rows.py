@@ -12,16 +12,16 @@ from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module
 from planish.backends.cpu.codegen.scope import Scope, is_contiguous
 from planish.backends.cpu.codegen.shuffles import store_woven
-from planish.backends.cpu.target import Target
-from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel
-from planish.backends.splitting import split_divided
+from planish.backends.split_reductions import split_divided
+from planish.executable.cpu.target import Target
+from planish.executable.cpu.work import PlainWork
 from planish.ir import dims
-from planish.ir.analysis import cost_of
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import Expr, Load, loads_in
 from planish.ir.reductions import Reduction, reductions_in
 from planish.ir.terms import substitute
+from planish.rewrite.analysis import cost_of
 
 _STEPS_PER_UNIT = 256
 _SHORTEST_VECTOR = 4

@@ -10,17 +10,17 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from planish.backends.cpu.abi import CACHE_LINE
 from planish.backends.cpu.codegen import permutes
 from planish.backends.cpu.codegen.frame import Generated, KernelFrame, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module, Reg, Type, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
 from planish.backends.cpu.dots import PanelDot, UnpackingDot
 from planish.backends.cpu.schedules.matmul import Product
-from planish.backends.cpu.target import Target
 from planish.backends.cpu.tile import Tile
-from planish.backends.cpu.work import PlainWork
 from planish.backends.kernel import Kernel
+from planish.executable.cpu.abi import CACHE_LINE
+from planish.executable.cpu.target import Target
+from planish.executable.cpu.work import PlainWork
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType

@@ -10,11 +10,11 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from planish.backends.gpu.terms import Argument, is_moderate, is_small
-from planish.ir import narrow, ranges
 from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.expr import Apply, Bitcast, Cast, Const, Expr
 from planish.ir.scalar import Op
 from planish.ir.terms import Term, walk
+from planish.numerics import narrow, ranges
 
 if TYPE_CHECKING:
     from planish.backends.gpu.codegen.emitter import Emitter

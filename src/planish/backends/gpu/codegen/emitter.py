@@ -26,13 +26,14 @@ from planish.backends.gpu.codegen.writer import (
 )
 from planish.backends.gpu.terms import Argument, Kept
 from planish.backends.kernel import offset_of
-from planish.ir import dims, expr, narrow, row_major, scalar
+from planish.ir import dims, expr, row_major, scalar
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.expr import TRUE, Apply, Bitcast, Cast, Check, Const, Expr, Load, Position, Select
 from planish.ir.reductions import Attend, Dot, Reduce, outer_loads, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import Term, substitute, variables_of, walk
+from planish.numerics import narrow
 
 MOST_UNROLLED = 32
 _LONGEST_FLOAT32_SUM = 64

@@ -14,11 +14,11 @@ from planish.backends.gpu.codegen.emitter import stand_in
 from planish.backends.gpu.terms import Kept
 from planish.backends.kernel import Launch, encoded, launches
 from planish.ir import expr
-from planish.ir.analysis import pinned_values, replace_loads, weight_values
 from planish.ir.expr import TRUE, Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
 from planish.ir.reductions import Reduction, anchor_of
 from planish.ir.terms import swapped, walk
+from planish.rewrite.analysis import pinned_values, replace_loads, weight_values
 
 
 def quantize_before_views(graph: Graph) -> Graph:

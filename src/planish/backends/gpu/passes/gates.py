@@ -9,10 +9,10 @@ from collections import Counter
 from dataclasses import replace
 
 from planish.ir import dims
-from planish.ir.analysis import pinned_values, replace_loads
 from planish.ir.expr import TRUE, Value
 from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import Dot, anchor_of, reductions_in
+from planish.rewrite.analysis import pinned_values, replace_loads
 
 
 def fuse_gates(graph: Graph) -> Graph:

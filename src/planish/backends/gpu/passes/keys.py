@@ -11,8 +11,8 @@ from planish.backends.kernel import by_falling_stride
 from planish.ir import dims
 from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Attend, anchor_of
-from planish.ir.staging import Stager
 from planish.ir.terms import swapped
+from planish.rewrite.staging import Stager
 
 
 def transpose_keys(graph: Graph) -> Graph:

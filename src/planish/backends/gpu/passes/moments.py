@@ -8,12 +8,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from planish.ir import dims, expr
-from planish.ir.analysis import pinned_values, replace_loads
 from planish.ir.expr import Apply, Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
 from planish.ir.reductions import Reduce, anchor_of
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute
+from planish.rewrite.analysis import pinned_values, replace_loads
 
 _MOST_NODES_APART = 2
 

@@ -9,8 +9,8 @@ from planish.ir import dims, expr, row_major
 from planish.ir.expr import Expr, Load
 from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Dot, Roles, anchor_of
-from planish.ir.staging import Stager
 from planish.ir.terms import swapped
+from planish.rewrite.staging import Stager
 
 _FEWEST_ROWS = 32
 

@@ -9,15 +9,15 @@ from functools import cache
 from itertools import accumulate
 
 from planish.ir import dims, expr
-from planish.ir.analysis import pinned_values, replace_loads, weight_values
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Apply, Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
-from planish.ir.quantized import run_length
 from planish.ir.reductions import Dot
 from planish.ir.scalar import Op
 from planish.ir.terms import rewrite, substitute
+from planish.numerics.quantized_weights import run_length
+from planish.rewrite.analysis import pinned_values, replace_loads, weight_values
 
 _MOST_SIBLINGS = 32
 _WIDTH_MULTIPLE = 8
@@ -67,7 +67,7 @@ def _blank(_number: int, dtype: DType, _run: int) -> Expr:
     return Load(Value(dtype, ()), (), TRUE)
 
 
-def merge_sibling_products(graph: Graph) -> Graph:
+def merge_sibling_matmuls(graph: Graph) -> Graph:
     weights, pinned = weight_values(graph), pinned_values(graph)
     users: dict[Value, list[Node]] = defaultdict(list)
     for node in graph.nodes:

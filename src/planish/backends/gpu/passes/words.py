@@ -11,15 +11,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from planish.backends.kernel import offset_of
-from planish.ir import dims, expr, narrow
+from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr
 from planish.ir.graph import Graph, Map
-from planish.ir.quantized import Quantized, run_length
 from planish.ir.reductions import Dot, anchor_of
-from planish.ir.staging import Stager
 from planish.ir.terms import substitute, swapped, walk
+from planish.numerics import narrow
+from planish.numerics.quantized_weights import Quantized, run_length
+from planish.rewrite.staging import Stager
 
 _LEAST_RUN = 32
 _WORD = DType.uint32

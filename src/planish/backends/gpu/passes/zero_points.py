@@ -14,9 +14,9 @@ from planish.ir.expr import TRUE, Expr
 from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Dot, Reduce, anchor_of
 from planish.ir.scalar import Op
-from planish.ir.staging import Stager
-from planish.ir.steps import NOTHING, Steps
 from planish.ir.terms import swapped
+from planish.numerics.integer_operands import NOTHING, Steps
+from planish.rewrite.staging import Stager
 
 _LONGEST_SUM = 2**31 // 128**2 - 1
 """An integer operator wraps, where some matrix instructions saturate."""

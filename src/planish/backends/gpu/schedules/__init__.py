@@ -6,12 +6,12 @@ from planish.backends.gpu.plans import Job, Plan
 from planish.backends.gpu.schedules import (
     attention,
     depthwise,
-    product,
+    gemv,
+    matmul,
     rows,
     scan,
     scatter,
     sort,
-    vector,
 )
 from planish.ir.reductions import Attend, Dot, anchor_of
 
@@ -25,10 +25,10 @@ def plans_for(job: Job) -> list[Plan]:
             return [sort.plan(job)]
         case "scatter", _:
             return [scatter.plan(job)]
-        case _, Dot() as anchor if product.suits(job.kernel, anchor):
-            sides = product.Product(job, anchor)
-            by_vector = vector.plans(sides) if sides.fields > 1 else []
-            return by_vector + (product.plans(sides) if sides.row.extent != 1 else [])
+        case _, Dot() as anchor if matmul.suits(job.kernel, anchor):
+            sides = matmul.Product(job, anchor)
+            by_vector = gemv.plans(sides) if sides.fields > 1 else []
+            return by_vector + (matmul.plans(sides) if sides.row.extent != 1 else [])
         case _, Dot() as anchor:
             return rows.plans(job) + depthwise.plans(job, anchor)
         case _, Attend() as anchor if attention.suits(job.kernel, anchor):

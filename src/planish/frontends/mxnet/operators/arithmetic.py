@@ -13,10 +13,11 @@ from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
-from planish.ops import activations, elementwise, special, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, one_of
-from planish.ops.elementwise import apply, pointwise
+from planish.ops.core import elementwise, special, views
+from planish.ops.core.elementwise import apply, pointwise
+from planish.ops.nn import activations
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 

@@ -11,9 +11,9 @@ from planish.frontends.mxnet.symbols import VARIABLE
 from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import Array, DType
-from planish.ops import creation, views
 from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import as_shape, axis_of, one_of
+from planish.ops.core import creation, views
 
 
 @operator(VARIABLE)

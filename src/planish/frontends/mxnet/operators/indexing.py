@@ -6,10 +6,10 @@ from planish.frontends.mxnet.registry import never_scalar, operator
 from planish.ir import expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
-from planish.ops import indexing, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, one_of, same_shape
-from planish.ops.elementwise import cast, floored_remainder, pointwise
+from planish.ops.core import indexing, views
+from planish.ops.core.elementwise import cast, floored_remainder, pointwise
 
 
 def _positions(indices: Tensor, size: Dim, mode: str) -> Tensor:

@@ -12,12 +12,13 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
-from planish.ops import creation, elementwise, linear, padding, pooling, reduction, resize, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, one_of, require_rank, same_shape, same_size
-from planish.ops.linear import Window
-from planish.ops.resize import Alignment
-from planish.ops.transposed_conv import conv_transpose
+from planish.ops.core import creation, elementwise, linear, padding, reduction, views
+from planish.ops.core.linear import Window
+from planish.ops.nn import pooling, resize
+from planish.ops.nn.resize import Alignment
+from planish.ops.nn.transposed_conv import conv_transpose
 
 _CHANNEL_AXES = {None: 1, "NCW": 1, "NCHW": 1, "NCDHW": 1, "NWC": -1, "NHWC": -1, "NDHWC": -1}
 

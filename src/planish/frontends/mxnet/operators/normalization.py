@@ -8,10 +8,11 @@ from planish.frontends.mxnet.operators.views import repeat
 from planish.frontends.mxnet.registry import operator
 from planish.ir import dims
 from planish.ir.scalar import Op
-from planish.ops import creation, normalization, reduction, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, choice, one_of
-from planish.ops.elementwise import pointwise
+from planish.ops.core import creation, reduction, views
+from planish.ops.core.elementwise import pointwise
+from planish.ops.nn import normalization
 
 
 @operator("BatchNorm", "BatchNorm_v1")

@@ -12,10 +12,10 @@ from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
-from planish.ops import ordering, reduction, scans, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axes_of, axis_of, choice, one_of
-from planish.ops.elementwise import cast, pointwise
+from planish.ops.core import ordering, reduction, scans, views
+from planish.ops.core.elementwise import cast, pointwise
 
 _OPS = {"sum": Op.add, "prod": Op.mul, "max": Op.max, "min": Op.min}
 

@@ -9,11 +9,12 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
-from planish.ops import creation, indexing, linear, recurrent_stacks, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, one_of, require_rank, same_shape
-from planish.ops.elementwise import cast
-from planish.ops.recurrent_stacks import Direction
+from planish.ops.core import creation, indexing, linear, views
+from planish.ops.core.elementwise import cast
+from planish.ops.nn import recurrent_stacks
+from planish.ops.nn.recurrent_stacks import Direction
 
 
 def _lengths(x: Tensor, lengths: Tensor | None, axis: int) -> Tensor:

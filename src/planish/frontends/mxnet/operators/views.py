@@ -10,10 +10,10 @@ from planish.frontends.limits import check_part_count
 from planish.frontends.mxnet.registry import Ints, family, ints, never_scalar, operator
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Shape
-from planish.ops import elementwise, padding, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axes_of, axis_of, one_of, require_rank
-from planish.ops.padding import Border
+from planish.ops.core import elementwise, padding, views
+from planish.ops.core.padding import Border
 
 _COPY, _INFER, _COPY_REST, _MERGE, _SPLIT = 0, -1, -2, -3, -4
 

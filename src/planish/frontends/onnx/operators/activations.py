@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from planish.frontends.onnx.registry import operator
 from planish.ir.dtypes import DType
-from planish.ops import activations
-from planish.ops.activations import activate
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice
-from planish.ops.elementwise import broadcast_to, cast, pointwise
+from planish.ops.core.elementwise import broadcast_to, cast, pointwise
+from planish.ops.nn import activations
+from planish.ops.nn.activations import activate
 
 _GELUS = {"none": activations.gelu, "tanh": activations.gelu_tanh}
 

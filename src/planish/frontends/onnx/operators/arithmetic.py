@@ -10,10 +10,10 @@ from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
-from planish.ops import elementwise
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, float_dtype
-from planish.ops.elementwise import pointwise
+from planish.ops.core import elementwise
+from planish.ops.core.elementwise import pointwise
 
 _UNARY = {
     **{name: Op[name.lower()] for name in ("Abs", "Neg", "Ceil", "Floor", "Sqrt", "Erf")},

@@ -11,14 +11,14 @@ from planish.frontends.onnx.tensors import dtype_of
 from planish.ir import expr
 from planish.ir.dims import Dim, Shape
 from planish.ir.dtypes import DType
-from planish.ops import attention
-from planish.ops.attention import Mask
 from planish.ops.builder import Tensor
 from planish.ops.checks import one_of, same_shape
-from planish.ops.elementwise import cast, pointwise
-from planish.ops.indexing import gather
-from planish.ops.reduction import softmax
-from planish.ops.views import concat
+from planish.ops.core.elementwise import cast, pointwise
+from planish.ops.core.indexing import gather
+from planish.ops.core.reduction import softmax
+from planish.ops.core.views import concat
+from planish.ops.nn import attention
+from planish.ops.nn.attention import Mask
 
 
 @operator("Attention", since=23)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from planish.frontends.onnx.registry import operator
 from planish.frontends.onnx.tensors import dtype_of, element_type_of
 from planish.ir.dtypes import DType
-from planish.ops import elementwise, rounding, strings
 from planish.ops.builder import Tensor
+from planish.ops.core import elementwise, strings
+from planish.ops.quant import rounding
 
 
 @operator("Cast", strings=True)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from planish.errors import ModelError
+from planish.executable.signature import Port
 from planish.frontends.onnx.importer import Subgraph
 from planish.frontends.onnx.registry import Context, operator
 from planish.frontends.onnx.tensors import dtype_of
 from planish.ir.dtypes import DType
 from planish.ir.forms import Form
-from planish.ir.signature import Port
-from planish.ops import containers
 from planish.ops.builder import Tensor
 from planish.ops.checks import only_size
+from planish.ops.core import containers
 
 operator("SequenceLength", boxes=True)(containers.length)
 operator("OptionalGetElement", boxes=True)(containers.content)

@@ -13,9 +13,9 @@ from planish.frontends.onnx.registry import Context, operator
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.forms import Boxed
-from planish.ops import containers, control, creation, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import only_size
+from planish.ops.core import containers, control, creation, views
 
 
 @operator("If")

@@ -11,11 +11,11 @@ from planish.frontends.onnx.registry import Context, operator
 from planish.frontends.onnx.tensors import dtype_of
 from planish.ir import expr
 from planish.ir.dtypes import Array, DType
-from planish.ops import creation
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, only_element, only_size, require_rank
-from planish.ops.elementwise import cast, pointwise
-from planish.ops.views import split
+from planish.ops.core import creation
+from planish.ops.core.elementwise import cast, pointwise
+from planish.ops.core.views import split
 
 _CONSTANT_TYPES = {
     "value": None,

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from planish.frontends.onnx.registry import Context, operator
 from planish.ir import expr
 from planish.ir.scalar import Op
-from planish.ops import regions, suppression, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, only_element, only_size, require_rank
+from planish.ops.core import views
+from planish.ops.nn import nms, roi
 
 
 @operator("NonMaxSuppression", since=10)
@@ -22,7 +23,7 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Tensor:
-    return suppression.non_max_suppression(
+    return nms.non_max_suppression(
         boxes,
         scores,
         0 if most is None else only_size(most),
@@ -47,7 +48,7 @@ def roi_align(
     node: Context,
 ) -> Tensor:
     alignments = {"half_pixel": True, "output_half_pixel": False, None: node.opset >= 16}
-    return regions.roi_align(
+    return roi.roi_align(
         x,
         rois,
         batch_indices,
@@ -66,4 +67,4 @@ def max_roi_pool(
     require_rank(rois, 2, 2)
     items, corners = views.split(rois, 1, [1, 4])
     items = views.squeeze(items, [1])
-    return regions.roi_max_pool(x, corners, items, pooled_shape, scale=spatial_scale)
+    return roi.roi_max_pool(x, corners, items, pooled_shape, scale=spatial_scale)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from planish.frontends.onnx.registry import Context, operator
 from planish.ir.dtypes import DType
-from planish.ops import randomness
 from planish.ops.builder import Tensor
 from planish.ops.checks import only_element
-from planish.ops.creation import full
+from planish.ops.core import randomness
+from planish.ops.core.creation import full
 
 
 @operator("Dropout")

@@ -11,9 +11,9 @@ from planish.frontends.onnx.registry import operator
 from planish.frontends.onnx.scores import ML, best_label, either, rows_of, transformed
 from planish.ir import expr
 from planish.ir.dtypes import Array
-from planish.ops import estimators
 from planish.ops.builder import Tensor
-from planish.ops.elementwise import pointwise
+from planish.ops.classical import estimators
+from planish.ops.core.elementwise import pointwise
 
 
 def _matrix(values: Sequence[float], rows: int) -> Array:

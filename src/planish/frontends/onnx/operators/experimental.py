@@ -8,9 +8,10 @@ from planish.frontends.onnx.named_activations import named_activation
 from planish.frontends.onnx.operators.views import slice_
 from planish.frontends.onnx.registry import operator
 from planish.ir import expr
-from planish.ops import activations, linear, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import require_rank
+from planish.ops.core import linear, views
+from planish.ops.nn import activations
 
 operator("DynamicSlice")(slice_)
 

@@ -16,11 +16,12 @@ from planish.ir.dims import Dim
 from planish.ir.dtypes import Array, DType
 from planish.ir.expr import Expr, Fault
 from planish.ir.scalar import Op
-from planish.ops import containers, creation, indexing, lookup, reduction, strings, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, one_of
-from planish.ops.elementwise import cast, pointwise, same_value
-from planish.ops.scatter import scatter
+from planish.ops.classical import lookup
+from planish.ops.core import containers, creation, indexing, reduction, strings, views
+from planish.ops.core.elementwise import cast, pointwise, same_value
+from planish.ops.core.scatter import scatter
 
 _FLOAT = DType.float32
 _LISTED_TYPES = {"floats": np.float32, "int64s": np.int64, "strings": object, "tensor": None}

@@ -5,10 +5,10 @@ from __future__ import annotations
 from planish.frontends.onnx.registry import operator
 from planish.ir.dims import Shape
 from planish.ir.scalar import Op
-from planish.ops import indexing, scatter
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, same_shape
-from planish.ops.indexing import Locate
+from planish.ops.core import indexing, scatter
+from planish.ops.core.indexing import Locate
 
 
 @operator("Gather")

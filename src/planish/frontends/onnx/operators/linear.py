@@ -9,13 +9,13 @@ from typing import Any
 from planish.frontends.onnx.registry import operator
 from planish.frontends.onnx.windows import per_axis, windows_of
 from planish.ir import dims
-from planish.ops import linear, views
-from planish.ops.activations import activate, swish
 from planish.ops.builder import Tensor
 from planish.ops.checks import one_of, require_rank
-from planish.ops.determinant import determinant
-from planish.ops.einsum import einsum
-from planish.ops.transposed_conv import conv_transpose
+from planish.ops.core import linear, views
+from planish.ops.core.determinant import determinant
+from planish.ops.core.einsum import einsum
+from planish.ops.nn.activations import activate, swish
+from planish.ops.nn.transposed_conv import conv_transpose
 
 operator("MatMul")(linear.matmul)
 operator("Det", since=11)(determinant)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from planish.frontends.onnx.registry import operator
-from planish.ops import losses
 from planish.ops.builder import Tensor
-from planish.ops.reduction import softmax
+from planish.ops.core.reduction import softmax
+from planish.ops.nn import losses
 
 
 @operator("NegativeLogLikelihoodLoss", since=12)

@@ -14,16 +14,14 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Shape
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Fault
-from planish.ops import attention, linear
-from planish.ops.attention import Mask, merge_heads, split_heads
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, one_of, only_size, require_rank, same_shape, same_size
-from planish.ops.creation import full
-from planish.ops.elementwise import pointwise
-from planish.ops.indexing import gather
-from planish.ops.normalization import rms_norm
-from planish.ops.scatter import append
-from planish.ops.views import (
+from planish.ops.core import linear
+from planish.ops.core.creation import full
+from planish.ops.core.elementwise import pointwise
+from planish.ops.core.indexing import gather
+from planish.ops.core.scatter import append
+from planish.ops.core.views import (
     reshape,
     sliced,
     split,
@@ -33,6 +31,9 @@ from planish.ops.views import (
     strided,
     unsqueeze,
 )
+from planish.ops.nn import attention
+from planish.ops.nn.attention import Mask, merge_heads, split_heads
+from planish.ops.nn.normalization import rms_norm
 
 
 def _refuse(**inputs: Tensor | None) -> None:

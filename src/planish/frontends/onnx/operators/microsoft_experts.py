@@ -12,13 +12,14 @@ from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
-from planish.ops import activations, experts, packed
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, one_of, require_rank
-from planish.ops.elementwise import apply, broadcast_to, cast, pointwise
-from planish.ops.quantization import dequantize
-from planish.ops.reduction import reduce
-from planish.ops.views import reshape, split_evenly, strided, unsqueeze
+from planish.ops.core.elementwise import apply, broadcast_to, cast, pointwise
+from planish.ops.core.reduction import reduce
+from planish.ops.core.views import reshape, split_evenly, strided, unsqueeze
+from planish.ops.nn import activations, experts
+from planish.ops.quant import packed
+from planish.ops.quant.quantization import dequantize
 
 _ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "gelu": activations.gelu_tanh,

@@ -12,14 +12,15 @@ from planish.frontends.onnx.registry import operator
 from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
-from planish.ops import activations, linear, normalization, reduction
-from planish.ops.activations import activate
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, one_of, require_rank
-from planish.ops.creation import full
-from planish.ops.elementwise import cast, combine, pointwise
-from planish.ops.indexing import gather
-from planish.ops.views import reshape, split_evenly, strided, transpose
+from planish.ops.core import linear, reduction
+from planish.ops.core.creation import full
+from planish.ops.core.elementwise import cast, combine, pointwise
+from planish.ops.core.indexing import gather
+from planish.ops.core.views import reshape, split_evenly, strided, transpose
+from planish.ops.nn import activations, normalization
+from planish.ops.nn.activations import activate
 
 microsoft = partial(operator, domain="com.microsoft")
 

@@ -20,14 +20,16 @@ from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Fault
 from planish.ir.scalar import Op
-from planish.ops import activations, elementwise, linear, packed, reduction, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, choice, one_of, require_rank
-from planish.ops.elementwise import broadcast_to, pointwise
-from planish.ops.indexing import gather
-from planish.ops.integer_products import requantize, rescale
-from planish.ops.quantization import dequantize, quantize, quantize_dynamically, to_steps
-from planish.ops.views import reshape, transpose
+from planish.ops.core import elementwise, linear, reduction, views
+from planish.ops.core.elementwise import broadcast_to, pointwise
+from planish.ops.core.indexing import gather
+from planish.ops.core.views import reshape, transpose
+from planish.ops.nn import activations
+from planish.ops.quant import packed
+from planish.ops.quant.integer_matmul import requantize, rescale
+from planish.ops.quant.quantization import dequantize, quantize, quantize_dynamically, to_steps
 
 # Float operators between a dequantisation and a quantisation
 

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from planish.frontends.onnx.registry import Context, operator
 from planish.frontends.onnx.tensors import dtype_of
 from planish.ir import dims
-from planish.ops import elementwise, normalization, reduction, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of
+from planish.ops.core import elementwise, reduction, views
+from planish.ops.nn import normalization
 
 
 @operator("LayerNormalization")

@@ -10,10 +10,10 @@ from planish.ir import expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Operand
-from planish.ops import padding
 from planish.ops.builder import Tensor
 from planish.ops.checks import axes_of, one_of, only_element, same_shape
-from planish.ops.padding import Border
+from planish.ops.core import padding
+from planish.ops.core.padding import Border
 
 
 def _pad(x: Tensor, axes: Sequence[int], pads: Sequence[Dim], mode: str, fill: Operand) -> Tensor:

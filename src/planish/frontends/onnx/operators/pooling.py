@@ -8,10 +8,11 @@ from planish.frontends.onnx.registry import Context, operator
 from planish.frontends.onnx.windows import windows_of
 from planish.ir import dims, row_major
 from planish.ir.scalar import Op
-from planish.ops import pooling, reduction
 from planish.ops.builder import Tensor
 from planish.ops.checks import one_of
-from planish.ops.linear import Window
+from planish.ops.core import reduction
+from planish.ops.core.linear import Window
+from planish.ops.nn import pooling
 
 
 @operator("MaxPool")

@@ -10,11 +10,12 @@ from planish.frontends.onnx.registry import operator
 from planish.frontends.onnx.tensors import FLOAT, dtype_of
 from planish.frontends.onnx.windows import windows_of
 from planish.ir.dtypes import DType
-from planish.ops import gguf, integer_products, linear, quantization
 from planish.ops.builder import Tensor
-from planish.ops.integer_products import Codes, requantize
-from planish.ops.quantization import spread
-from planish.ops.views import unsqueeze
+from planish.ops.core import linear
+from planish.ops.core.views import unsqueeze
+from planish.ops.quant import gguf, integer_matmul, quantization
+from planish.ops.quant.integer_matmul import Codes, requantize
+from planish.ops.quant.quantization import spread
 
 operator("DynamicQuantizeLinear", since=11)(quantization.quantize_dynamically)
 
@@ -77,7 +78,7 @@ def _per_row(parameter: Tensor) -> Tensor:
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return integer_products.matmul(Codes(a, a_zero and _per_row(a_zero)), Codes(b, b_zero))
+    return integer_matmul.matmul(Codes(a, a_zero and _per_row(a_zero)), Codes(b, b_zero))
 
 
 @operator("QLinearMatMul", since=10)
@@ -111,7 +112,7 @@ def conv_integer(
 ) -> Tensor:
     image = Codes(x, x_zero and spread(x_zero, x.shape, 1))
     filters = Codes(weight, weight_zero and spread(weight_zero, weight.shape, 0))
-    return integer_products.conv(image, filters, windows_of(x, weight, **window), group)
+    return integer_matmul.conv(image, filters, windows_of(x, weight, **window), group)
 
 
 @operator("QLinearConv", since=10)

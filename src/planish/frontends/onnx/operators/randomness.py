@@ -9,9 +9,9 @@ from typing import Any
 from planish.frontends.onnx.registry import Context, operator
 from planish.frontends.onnx.tensors import FLOAT, INT32, dtype_of, element_type_of
 from planish.ir.dims import Dim
-from planish.ops import randomness
 from planish.ops.builder import Tensor
-from planish.ops.elementwise import cast
+from planish.ops.core import randomness
+from planish.ops.core.elementwise import cast
 
 
 @operator("RandomUniform")

@@ -10,14 +10,14 @@ from planish.errors import ModelError
 from planish.frontends.onnx.named_activations import named_activation
 from planish.frontends.onnx.registry import operator
 from planish.ir import expr
-from planish.ops import recurrent
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, float_dtype, one_of, require_rank, same_shape
-from planish.ops.creation import full
-from planish.ops.elementwise import cast
-from planish.ops.linear import gemm
-from planish.ops.recurrent import Activation, Cell, Recurrence
-from planish.ops.views import concat, split_evenly, squeeze, strided, transpose, unsqueeze
+from planish.ops.core.creation import full
+from planish.ops.core.elementwise import cast
+from planish.ops.core.linear import gemm
+from planish.ops.core.views import concat, split_evenly, squeeze, strided, transpose, unsqueeze
+from planish.ops.nn import recurrent
+from planish.ops.nn.recurrent import Activation, Cell, Recurrence
 
 _BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 

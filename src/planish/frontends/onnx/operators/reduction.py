@@ -7,9 +7,9 @@ from functools import partial
 
 from planish.frontends.onnx.registry import operator
 from planish.ir.scalar import Op
-from planish.ops import ordering, reduction, scans
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, only_element
+from planish.ops.core import ordering, reduction, scans
 
 Reducer = Callable[..., Tensor]
 

@@ -10,11 +10,11 @@ from planish.frontends.onnx.registry import operator
 from planish.ir import dims, expr
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
-from planish.ops import resize
 from planish.ops.builder import Tensor
 from planish.ops.checks import axes_of, choice, float_dtype, one_of, same_shape
-from planish.ops.elementwise import pointwise
-from planish.ops.resize import Alignment, Rounding, Scaling
+from planish.ops.core.elementwise import pointwise
+from planish.ops.nn import resize
+from planish.ops.nn.resize import Alignment, Rounding, Scaling
 
 _CROP = "tf_crop_and_resize"
 

@@ -7,11 +7,12 @@ from typing import Any
 from planish.frontends.onnx.registry import operator
 from planish.frontends.onnx.windows import windows_of
 from planish.ir.dtypes import DType
-from planish.ops import linear, resize, sampling
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice
-from planish.ops.creation import full
-from planish.ops.transposed_conv import fold_columns
+from planish.ops.core import linear
+from planish.ops.core.creation import full
+from planish.ops.nn import grid_sampling, resize
+from planish.ops.nn.transposed_conv import fold_columns
 
 _KERNELS = {"nearest": None, "linear": resize.LINEAR, "cubic": resize.cubic(-0.75)}
 
@@ -27,13 +28,15 @@ def grid_sample(
     padding_mode: str = "zeros",
 ) -> Tensor:
     kernel = choice("mode", mode.removeprefix("bi"), _KERNELS)
-    outside = choice("padding_mode", padding_mode, sampling.Outside.__members__)
-    return sampling.grid_sample(x, grid, kernel, outside, align_corners=bool(align_corners))
+    outside = choice("padding_mode", padding_mode, grid_sampling.Outside.__members__)
+    return grid_sampling.grid_sample(x, grid, kernel, outside, align_corners=bool(align_corners))
 
 
 @operator("AffineGrid", since=20)
 def affine_grid(theta: Tensor, shape: Tensor, *, align_corners: int = 0) -> Tensor:
-    return sampling.affine_grid(theta, theta.graph.sizes(shape), align_corners=bool(align_corners))
+    return grid_sampling.affine_grid(
+        theta, theta.graph.sizes(shape), align_corners=bool(align_corners)
+    )
 
 
 @operator("DeformConv", since=19)
@@ -49,7 +52,7 @@ def deform_conv(
     **window: Any,
 ) -> Tensor:
     windows = windows_of(x, weight, **window)
-    result = sampling.deform_conv(x, weight, offsets, mask, windows, group, offset_group)
+    result = grid_sampling.deform_conv(x, weight, offsets, mask, windows, group, offset_group)
     return linear.add_bias(result, bias)
 
 

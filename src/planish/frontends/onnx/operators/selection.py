@@ -7,9 +7,9 @@ from functools import partial
 
 from planish.frontends.onnx.registry import operator
 from planish.ir.scalar import Op
-from planish.ops import ordering, selection, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import only_size
+from planish.ops.core import ordering, selection, views
 
 
 def _arg_extreme(

@@ -7,10 +7,10 @@ from functools import partial
 
 from planish.frontends.onnx.registry import operator
 from planish.frontends.onnx.tensors import FLOAT, dtype_of
-from planish.ops import spectral
 from planish.ops.builder import Tensor
 from planish.ops.checks import only_size
-from planish.ops.views import reshape
+from planish.ops.core import spectral
+from planish.ops.core.views import reshape
 
 
 @operator("DFT", since=17)

@@ -8,9 +8,9 @@ from planish.errors import ModelError
 from planish.frontends.onnx.registry import operator
 from planish.ir.dtypes import DType
 from planish.ir.forms import tensor_form
-from planish.ops import strings
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice
+from planish.ops.core import strings
 
 operator("StringConcat", strings=True)(strings.concatenate)
 

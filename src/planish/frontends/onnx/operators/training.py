@@ -7,9 +7,9 @@ from functools import partial
 
 from planish.errors import ModelError
 from planish.frontends.onnx.registry import operator
-from planish.ops import optimizers
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice
+from planish.ops.nn import optimizers
 
 _training = partial(operator, domain="ai.onnx.preview.training")
 

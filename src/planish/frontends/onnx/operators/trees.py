@@ -13,10 +13,11 @@ from planish.frontends.onnx.registry import operator
 from planish.frontends.onnx.scores import ML, TRANSFORMS, best_label, either, rows_of, transformed
 from planish.ir.dtypes import Array, DType
 from planish.ir.scalar import Op
-from planish.ops import elementwise, estimators, trees
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice
-from planish.ops.trees import Forest, Fork, Outcome
+from planish.ops.classical import estimators, trees
+from planish.ops.classical.trees import Forest, Fork, Outcome
+from planish.ops.core import elementwise
 
 _MODES = {
     "BRANCH_LEQ": Outcome.less | Outcome.equal,

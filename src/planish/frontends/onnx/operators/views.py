@@ -8,9 +8,9 @@ from planish.errors import ModelError
 from planish.frontends.onnx.registry import Context, operator
 from planish.ir import dims, expr
 from planish.ir.dims import Dim
-from planish.ops import control, elementwise, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axes_of, axis_of, choice
+from planish.ops.core import control, elementwise, views
 
 
 @operator("Identity", boxes=True)

@@ -12,10 +12,12 @@ from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
-from planish.ops import activations, elementwise, quantization, special, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import float_dtype, one_of
-from planish.ops.elementwise import apply, pointwise
+from planish.ops.core import elementwise, special, views
+from planish.ops.core.elementwise import apply, pointwise
+from planish.ops.nn import activations
+from planish.ops.quant import quantization
 
 _SAME_NAME = (
     "Abs Neg Sqrt Exp Expm1 Log Log1p Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh "

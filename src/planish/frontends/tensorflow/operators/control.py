@@ -14,10 +14,10 @@ from planish.ir import expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.terms import variables_of
-from planish.ops import control
 from planish.ops.builder import Tensor
 from planish.ops.checks import only_size
-from planish.ops.elementwise import cast
+from planish.ops.core import control
+from planish.ops.core.elementwise import cast
 
 
 @operator("Identity", "StopGradient", "PreventGradient", "Snapshot", "CheckNumerics")

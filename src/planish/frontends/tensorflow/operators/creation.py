@@ -10,9 +10,9 @@ from planish.frontends.tensorflow.registry import family, operator
 from planish.frontends.tensorflow.tensors import dtype_named
 from planish.ir import expr
 from planish.ir.dtypes import Array, DType
-from planish.ops import creation, elementwise, padding, parts, randomness
 from planish.ops.builder import Tensor
 from planish.ops.checks import only_element, only_size, require_rank
+from planish.ops.core import creation, elementwise, padding, parts, randomness
 
 
 @operator("Const")

@@ -12,7 +12,6 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
-from planish.ops import blocks, creation, indexing, resize, special, suppression, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import (
     as_shape,
@@ -23,8 +22,10 @@ from planish.ops.checks import (
     require_rank,
     same_shape,
 )
-from planish.ops.elementwise import cast
-from planish.ops.resize import Alignment, Scaling
+from planish.ops.core import creation, indexing, special, views
+from planish.ops.core.elementwise import cast
+from planish.ops.nn import blocks, nms, resize
+from planish.ops.nn.resize import Alignment, Scaling
 
 _CUBIC_STEPS = 1024
 """TensorFlow looks the weights of a cubic filter up in a table with so many entries a pixel."""
@@ -155,7 +156,7 @@ def crop_and_resize(
 def non_max_suppression(
     boxes: Tensor, scores: Tensor, most: Tensor, overlap: Tensor, least_score: Tensor | None = None
 ) -> Tensor:
-    kept = suppression.non_max_suppression(
+    kept = nms.non_max_suppression(
         views.unsqueeze(boxes, [0]),
         views.unsqueeze(scores, [0, 1]),
         only_size(most),

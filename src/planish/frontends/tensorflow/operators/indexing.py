@@ -8,11 +8,11 @@ from planish.frontends.tensorflow.tensors import dtype_named
 from planish.ir.dims import Dim
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
-from planish.ops import creation, indexing, selection, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import one_of, only_size, require_rank, same_shape
-from planish.ops.elementwise import apply, cast
-from planish.ops.scatter import scatter
+from planish.ops.core import creation, indexing, selection, views
+from planish.ops.core.elementwise import apply, cast
+from planish.ops.core.scatter import scatter
 
 
 @operator("GatherV2")

@@ -13,13 +13,14 @@ from planish.frontends.tensorflow.tensors import dtype_named
 from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.scalar import Op
-from planish.ops import linear, normalization, pooling, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import as_shape, choice, one_of, require_rank, same_shape, same_size
-from planish.ops.einsum import einsum
-from planish.ops.elementwise import apply, cast, pointwise
-from planish.ops.linear import Window
-from planish.ops.transposed_conv import conv_transpose
+from planish.ops.core import linear, views
+from planish.ops.core.einsum import einsum
+from planish.ops.core.elementwise import apply, cast, pointwise
+from planish.ops.core.linear import Window
+from planish.ops.nn import normalization, pooling
+from planish.ops.nn.transposed_conv import conv_transpose
 
 _CHANNEL_AXES = {"NHWC": -1, "NDHWC": -1, "NCHW": 1, "NCDHW": 1}
 

@@ -10,10 +10,10 @@ from planish.frontends.tensorflow.registry import operator
 from planish.frontends.tensorflow.tensors import dtype_named
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
-from planish.ops import creation, indexing
 from planish.ops.builder import Tensor
 from planish.ops.checks import only_element, only_size, same_shape, same_size
-from planish.ops.scatter import scatter
+from planish.ops.core import creation, indexing
+from planish.ops.core.scatter import scatter
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,10 +9,10 @@ from planish.frontends.tensorflow.operators.views import only_int
 from planish.frontends.tensorflow.registry import family, operator
 from planish.frontends.tensorflow.tensors import dtype_named
 from planish.ir.scalar import Op
-from planish.ops import indexing, ordering, reduction, scans
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, only_size
-from planish.ops.elementwise import apply, cast, pointwise
+from planish.ops.core import indexing, ordering, reduction, scans
+from planish.ops.core.elementwise import apply, cast, pointwise
 
 _OPS = {"Sum": Op.add, "Prod": Op.mul, "Max": Op.max, "Min": Op.min, "Any": Op.max, "All": Op.min}
 

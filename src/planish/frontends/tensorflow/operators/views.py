@@ -9,7 +9,6 @@ from planish.frontends.limits import check_part_count
 from planish.frontends.tensorflow.registry import operator
 from planish.ir import dims, expr
 from planish.ir.dims import Dim
-from planish.ops import blocks, control, elementwise, padding, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import (
     as_shape,
@@ -21,7 +20,9 @@ from planish.ops.checks import (
     same_shape,
     same_size,
 )
-from planish.ops.padding import Border
+from planish.ops.core import control, elementwise, padding, views
+from planish.ops.core.padding import Border
+from planish.ops.nn import blocks
 
 
 def only_int(x: Tensor) -> int:

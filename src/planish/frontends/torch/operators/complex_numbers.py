@@ -15,10 +15,10 @@ from planish.ir import expr
 from planish.ir.dims import Dim
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
-from planish.ops import linear, special, spectral, views
 from planish.ops.builder import Tensor
-from planish.ops.creation import full
-from planish.ops.elementwise import apply, pointwise
+from planish.ops.core import linear, special, spectral, views
+from planish.ops.core.creation import full
+from planish.ops.core.elementwise import apply, pointwise
 
 _LARGEST_FACTOR = 1024
 """Of a transform's length. Each factor costs a matrix of its square."""

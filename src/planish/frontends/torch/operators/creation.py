@@ -8,9 +8,9 @@ from planish.frontends.torch.registry import Argument, Call, reads, scalar
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Operand
-from planish.ops import creation, ordering, randomness
 from planish.ops.builder import Tensor
-from planish.ops.elementwise import broadcast_to, cast
+from planish.ops.core import creation, ordering, randomness
+from planish.ops.core.elementwise import broadcast_to, cast
 
 
 @reads("full.default")

@@ -12,13 +12,14 @@ from planish.ir import dims, expr, reductions
 from planish.ir.dims import Dim
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
-from planish.ops import linear, pooling, reduction, views
 from planish.ops.builder import Tensor
-from planish.ops.creation import full
-from planish.ops.elementwise import cast, pointwise
-from planish.ops.linear import Window
-from planish.ops.scatter import scatter
-from planish.ops.transposed_conv import conv_transpose
+from planish.ops.core import linear, reduction, views
+from planish.ops.core.creation import full
+from planish.ops.core.elementwise import cast, pointwise
+from planish.ops.core.linear import Window
+from planish.ops.core.scatter import scatter
+from planish.ops.nn import pooling
+from planish.ops.nn.transposed_conv import conv_transpose
 
 
 def _spread(

@@ -11,13 +11,13 @@ from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
-from planish.ops import indexing, selection, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, choice, same_shape
-from planish.ops.creation import full
-from planish.ops.elementwise import apply, broadcast_to, cast, expand, pointwise, where
-from planish.ops.indexing import Locate, checked_load
-from planish.ops.scatter import scatter
+from planish.ops.core import indexing, selection, views
+from planish.ops.core.creation import full
+from planish.ops.core.elementwise import apply, broadcast_to, cast, expand, pointwise, where
+from planish.ops.core.indexing import Locate, checked_load
+from planish.ops.core.scatter import scatter
 
 _COMBINERS = {"sum": Op.add, "mean": Op.add, "prod": Op.mul, "amax": Op.max, "amin": Op.min}
 

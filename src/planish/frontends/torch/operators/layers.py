@@ -13,12 +13,13 @@ from planish.frontends.torch.tensors import declared_shape
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
-from planish.ops import attention, linear, normalization, reduction, views
 from planish.ops.builder import Tensor
-from planish.ops.creation import full
-from planish.ops.determinant import determinant
-from planish.ops.einsum import einsum
-from planish.ops.elementwise import cast
+from planish.ops.core import linear, reduction, views
+from planish.ops.core.creation import full
+from planish.ops.core.determinant import determinant
+from planish.ops.core.einsum import einsum
+from planish.ops.core.elementwise import cast
+from planish.ops.nn import attention, normalization
 
 
 @reads("mm.default", "bmm.default", "mv", "dot")

@@ -12,10 +12,11 @@ from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import TRANSCENDENTALS, Op
-from planish.ops import activations, elementwise, probability, special
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice
-from planish.ops.elementwise import pointwise
+from planish.ops.core import elementwise, probability, special
+from planish.ops.core.elementwise import pointwise
+from planish.ops.nn import activations
 
 
 def _operands(call: Call, *given: Argument) -> list[Tensor]:

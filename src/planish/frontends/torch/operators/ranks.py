@@ -12,13 +12,13 @@ from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
-from planish.ops import ordering, reduction, scans, selection, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of
-from planish.ops.creation import full
-from planish.ops.elementwise import pointwise, same_value
-from planish.ops.indexing import gather_elements
-from planish.ops.scatter import scatter
+from planish.ops.core import ordering, reduction, scans, selection, views
+from planish.ops.core.creation import full
+from planish.ops.core.elementwise import pointwise, same_value
+from planish.ops.core.indexing import gather_elements
+from planish.ops.core.scatter import scatter
 
 _MOST_HALVINGS = 40
 

@@ -7,9 +7,10 @@ from functools import partial
 
 from planish.errors import ModelError
 from planish.frontends.torch.registry import Call, reads
-from planish.ops import recurrent_stacks, views
 from planish.ops.builder import Tensor
-from planish.ops.recurrent_stacks import Direction
+from planish.ops.core import views
+from planish.ops.nn import recurrent_stacks
+from planish.ops.nn.recurrent_stacks import Direction
 
 
 def _stack(

@@ -12,10 +12,10 @@ from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Operand
 from planish.ir.scalar import Op
-from planish.ops import ordering, reduction, scans, views
 from planish.ops.builder import Tensor
-from planish.ops.elementwise import cast, pointwise
-from planish.ops.indexing import gather_elements
+from planish.ops.core import ordering, reduction, scans, views
+from planish.ops.core.elementwise import cast, pointwise
+from planish.ops.core.indexing import gather_elements
 
 Axes = int | Sequence[int] | None
 

@@ -19,7 +19,7 @@ from planish.ir.expr import Expr, Operand
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.checks import only_element, only_size
-from planish.ops.elementwise import floored_remainder
+from planish.ops.core.elementwise import floored_remainder
 
 _ARITHMETIC: dict[object, Callable[..., Expr]] = {
     **{

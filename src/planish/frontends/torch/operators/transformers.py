@@ -6,10 +6,11 @@ from planish.frontends.torch.registry import Call, reads
 from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
-from planish.ops import activations, attention, linear, reduction, views
 from planish.ops.builder import Tensor
-from planish.ops.elementwise import apply, pointwise
-from planish.ops.normalization import layer_norm
+from planish.ops.core import linear, reduction, views
+from planish.ops.core.elementwise import apply, pointwise
+from planish.ops.nn import activations, attention
+from planish.ops.nn.normalization import layer_norm
 
 _PADDING_MASK = 1
 

@@ -13,11 +13,11 @@ from planish.frontends.torch.tensors import is_dense, memory_order, traced_size
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim
 from planish.ir.expr import Expr, Operand
-from planish.ops import padding, parts, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import as_shape, axis_of
-from planish.ops.elementwise import bitcast, broadcast_to, cast
-from planish.ops.padding import Border
+from planish.ops.core import padding, parts, views
+from planish.ops.core.elementwise import bitcast, broadcast_to, cast
+from planish.ops.core.padding import Border
 
 _TO_THE_END = 1 << 62
 

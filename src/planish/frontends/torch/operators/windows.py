@@ -12,12 +12,13 @@ from planish.errors import ModelError
 from planish.frontends.torch.registry import Call, reads
 from planish.ir.dims import Dim
 from planish.ir.scalar import Op
-from planish.ops import linear, pooling, resize, sampling, views
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice
-from planish.ops.elementwise import cast, pointwise
-from planish.ops.linear import Window
-from planish.ops.transposed_conv import conv_transpose
+from planish.ops.core import linear, views
+from planish.ops.core.elementwise import cast, pointwise
+from planish.ops.core.linear import Window
+from planish.ops.nn import grid_sampling, pooling, resize
+from planish.ops.nn.transposed_conv import conv_transpose
 
 
 def _each(rank: int, values: Any) -> list[Any]:
@@ -144,6 +145,6 @@ def grid_sample(
     _: Call, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool
 ) -> Tensor:
     kernels = {0: resize.LINEAR, 1: None, 2: resize.cubic(-0.75)}
-    outside = choice("padding_mode", padding, dict(enumerate(sampling.Outside)))
+    outside = choice("padding_mode", padding, dict(enumerate(grid_sampling.Outside)))
     kernel = choice("interpolation_mode", mode, kernels)
-    return sampling.grid_sample(x, grid, kernel, outside, align_corners=align_corners)
+    return grid_sampling.grid_sample(x, grid, kernel, outside, align_corners=align_corners)

@@ -1,0 +1,71 @@
+"""Puts an integer `Dot` in the form that the processor's integer units take.
+
+Its last index is then the few codes that a lane takes at once, and it has no zero points.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from planish.backends.cpu.dots import PanelDot
+from planish.backends.cpu.passes.operands import Operands
+from planish.backends.cpu.tile import Tile
+from planish.backends.integers import excess
+from planish.executable.cpu.integer_units import LONGEST_FLOAT_SUM
+from planish.ir import dims, expr
+from planish.ir.dims import Index
+from planish.ir.dtypes import DType
+from planish.ir.expr import TRUE, Expr, Load
+from planish.ir.reductions import Dot, Reduce
+from planish.ir.scalar import Op
+from planish.ir.terms import substitute
+from planish.numerics.integer_operands import NOTHING, Steps
+from planish.rewrite.staging import Stager
+
+
+def packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
+    left, right = (Steps.of(side, dot.over) for side in dot.children)
+    if left is None or right is None:
+        return dot.spelled_out()
+    batch, rows, columns = dot.roles(axes)
+    tile = Tile.for_integers(operands.target, dims.extent_of(columns))
+    assert tile.units is not None
+    left, right = left.recoded(tile.units.left), right.recoded(tile.units.right)
+    if tile.units.right.is_float:  # Steps fit as well as codes do.
+        right = Steps(right.as_type(tile.units.right))
+    codes, fill = _with_fill(left)
+    codes, over = operands.readable(codes, dot.over, [*batch, *rows], fill, tile.group)
+
+    [depth] = set(dot.over) - set(over) or over[-1:]
+    step, member = dims.fresh_indices([dims.floordiv(over[-1].extent, tile.group), tile.group])
+    at = step * tile.group + member
+    weight = substitute(right.filled, {depth: at})
+    weight = expr.branch(expr.less(at, depth.extent), weight, 0)
+    outer, inner = dims.indices_in([*over[:-1], step]), dims.indices_in([member])
+    panels = operands.panels(weight, tile, [batch, columns, outer, inner])
+    factor = expr.cast(substitute(codes, {over[-1]: at}), DType.int32)
+    factor = factor if fill is NOTHING else expr.select(codes.mask, factor, fill)
+    sums = PanelDot((*outer, *inner), factor, expr.cast(panels, DType.int32), dot.precision, tile)
+    return sums - excess(left, right, dot.over, axes, operands.stager)
+
+
+def _with_fill(left: Steps) -> tuple[Expr, Expr]:
+    """Return the codes, and what stands for them where their load is masked."""
+    codes = left.codes
+    if left.inside is TRUE:
+        return codes, NOTHING
+    is_uniform = not dims.indices_in(left.zero.variables)
+    if isinstance(codes, Load) and codes.mask is left.inside and is_uniform:
+        return codes, left.zero
+    return left.filled, NOTHING
+
+
+def unpacked(dot: Dot, axes: Sequence[Index], stager: Stager) -> Expr:
+    """Return a plain sum, as of a depthwise convolution: in floats, if it is too short to round."""
+    left, right = (Steps.of(side, dot.over) for side in dot.children)
+    if left is None or right is None or not dims.at_most(dot.extent, LONGEST_FLOAT_SUM):
+        return dot.spelled_out()
+    weight = right.as_type(DType.float32)
+    if stager.is_weight(weight):
+        weight = stager.staged([i for i in (*dot.over, *axes) if i in weight.variables], weight)
+    return expr.cast(Reduce(Op.add, dot.over, left.as_type(DType.float32) * weight), DType.int32)

@@ -1,0 +1,129 @@
+"""A pass that decides how each product is computed, and has its operands laid out for that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from planish.backends.cpu.dots import PanelDot
+from planish.backends.cpu.passes import integer_matmuls, quantized_matmuls, sliding, winograd
+from planish.backends.cpu.passes.operands import Operands, is_read_in_place
+from planish.backends.cpu.tile import Tile
+from planish.backends.kernel import by_falling_stride
+from planish.executable.cpu.target import Target
+from planish.ir import dims, row_major
+from planish.ir.dims import Index
+from planish.ir.dtypes import DType
+from planish.ir.expr import Expr, Load
+from planish.ir.graph import Graph, Map
+from planish.ir.reductions import Dot, Reduce, anchor_of
+from planish.ir.scalar import Op
+from planish.ir.terms import swapped
+from planish.rewrite.staging import Stager
+
+_FEWEST_COLUMNS = 2
+_LEAST_SAVING = 2
+_LONGEST_WINDOW = 256
+_COST_OF_GATHERING = 3
+"""One element of a partial sum, in multiply-adds of whole vectors."""
+
+
+def pack_operands(graph: Graph, target: Target) -> Graph:
+    operands = Operands(Stager(graph), target)
+
+    def change(node: Map) -> Map:
+        dot = anchor_of(node.body)
+        if not isinstance(dot, Dot):
+            return node
+        packed = _packed(dot, dims.indices_in(node.axes), operands)
+        return replace(node, body=swapped(node.body, dot, packed))
+
+    return operands.stager.rewritten(change)
+
+
+def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
+    stager, target = operands.stager, operands.target
+    batch, rows, columns = dot.roles(axes)
+    is_narrow = dims.estimate(dims.extent_of(columns)) < _FEWEST_COLUMNS
+    is_weight = stager.is_weight(dot.right)
+    # With one row, packing on each call would cost more than the product.
+    if is_narrow or not (rows or is_weight):
+        if dot.dtype.is_integer:
+            return integer_matmuls.unpacked(dot, axes, stager)
+        if is_weight and len(dot.over) > 1 and not (batch or columns):
+            # A lone filter is laid out as the image is.
+            order = by_falling_stride(dot.over, dot.left)
+            dot = Dot(dot.over, dot.left, stager.staged(order, dot.right), dot.precision)
+        return dot.spelled_out()
+    if dot.dtype.is_integer:
+        return integer_matmuls.packed(dot, axes, operands)
+    if is_weight and (unpacking := quantized_matmuls.packed(dot, axes, operands)) is not None:
+        return unpacking
+    if not is_weight and _is_cheaper_transposed(dot, rows, columns):
+        turned = Dot(dot.over, dot.right, dot.left, dot.precision)
+        order = [*batch, *columns, *rows]
+        return stager.staged(order, _packed(turned, order, operands))
+    if is_weight and _has_narrow_groups(dot, axes, target):
+        return dot.spelled_out()
+    if is_weight and (shifted := _with_taps_as_columns(dot, axes, operands)) is not None:
+        return shifted
+    left, over = operands.readable(dot.left, dot.over, [*batch, *rows])
+    stored = dot.right.value.dtype if isinstance(dot.right, Load) else dot.dtype
+    stays_half = stored is DType.bfloat16 or (stored is DType.float16 and target.converts_float16)
+    dtype = stored if stays_half else dot.dtype
+    tile = Tile.choose(target, dims.extent_of(columns), dtype)
+    right = operands.panels(dot.right, tile, [batch, columns, over, ()])
+    packed = PanelDot(tuple(over), left, right, dot.precision, tile)
+    return winograd.where_it_pays(packed, axes, stager) if is_weight else packed
+
+
+def _has_narrow_groups(dot: Dot, axes: Sequence[Index], target: Target) -> bool:
+    """Tell whether a convolution should run like a depthwise one, several groups to a vector."""
+    batch, rows, columns = dot.roles(axes)
+    image, filters = dot.left, dims.extent_of(columns)
+    if not (isinstance(image, Load) and isinstance(dot.right, Load) and isinstance(filters, int)):
+        return False
+    if len(batch) != 1 or tuple(axes[-1 - len(columns) :]) != batch + columns:
+        return False
+    taps = {slide.tap for slide, _ in sliding.slides_of(image, rows, dot.over)}
+    depth = dims.extent_of(index for index in dot.over if index not in taps)
+    is_dense = dims.stride_along(row_major.flatten(image.index, image.value.shape), *batch) == depth
+    fills = dims.mod(target.lanes() // 2, filters) == 0 and dims.at_most(depth, filters)
+    is_small = dims.at_most(dot.extent, _LONGEST_WINDOW)
+    return bool(taps) and is_dense and fills and is_small and image.value.dtype is DType.float32
+
+
+def _with_taps_as_columns(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr | None:
+    """Fill the lanes that a few filters leave empty, as those of an image's last layer do.
+
+    Each pixel is multiplied by several taps at once, and the neighbours' shares are then added up.
+    """
+    batch, rows, columns = dot.roles(axes)
+    filters, depth, lanes = dims.extent_of(columns), dot.extent, operands.target.lanes(dot.dtype)
+    if not (isinstance(filters, int) and isinstance(depth, int) and 2 * filters < lanes):
+        return None
+    found = [*sliding.slides_of(dot.left, rows, dot.over[::-1], [1])]
+
+    def cost(count: int) -> int:
+        taps = dims.estimate(dims.extent_of(slide.tap for slide, _ in found[:count]))
+        return depth // taps * -(-taps * filters // lanes) + _COST_OF_GATHERING * taps * filters
+
+    count = min(range(len(found) + 1), key=cost)
+    if _LEAST_SAVING * cost(count) > depth:
+        return None
+    slides = [slide for slide, _ in found[:count]]
+    taps = [slide.tap for slide in slides[::-1]]
+    over = tuple(index for index in dot.over if index not in taps)
+    order = [*batch, *sliding.with_pixels(rows, slides), *taps, *columns]
+    shares = _packed(Dot(over, found[count - 1][1], dot.right, dot.precision), order, operands)
+    stored = sliding.at_places(operands.stager.staged(order, shares), slides)
+    return Reduce(Op.add, tuple(taps), stored)
+
+
+def _is_cheaper_transposed(dot: Dot, rows: Sequence[Index], columns: Sequence[Index]) -> bool:
+    """A weight that may change between calls is packed on each, unless it is the left operand."""
+    height, width, depth = dims.extent_of(rows), dims.extent_of(columns), dot.extent
+    if not (isinstance(height, int) and isinstance(width, int) and isinstance(depth, int)):
+        return False
+    moved_instead = height * (depth + width)
+    return _LEAST_SAVING * moved_instead < depth * width and is_read_in_place(dot.right, dot.over)

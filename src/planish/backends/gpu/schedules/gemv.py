@@ -1,0 +1,132 @@
+"""A few rows times packed weights, which is bound by reading them: one FMA to a weight.
+
+A program takes one row and some columns. Each lane takes a run of depth that shares a scale.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from planish.backends.gpu.codegen.emitter import Emitter
+from planish.backends.gpu.codegen.writer import Tile, Writer, power_of_two
+from planish.backends.gpu.passes.words import depth_multiple, place_of
+from planish.backends.gpu.plans import Plan, Routine, Sizes
+from planish.backends.gpu.schedules.matmul import Product
+from planish.ir import dims, expr
+from planish.ir.dims import Index
+from planish.ir.dtypes import DType
+from planish.ir.expr import Apply, Expr
+from planish.ir.scalar import Op
+from planish.ir.terms import substitute
+
+
+@dataclass(frozen=True)
+class Tiling:
+    columns: int
+    runs: int
+    """At a time."""
+    warps: int
+    fenced: bool = False
+    """Whether a barrier keeps the loads at the start of a step, which takes more registers."""
+
+
+_TILINGS = (
+    Tiling(32, 32, warps=4),
+    Tiling(16, 64, warps=8, fenced=True),
+    Tiling(16, 64, warps=8),
+    Tiling(16, 128, warps=16),
+    Tiling(32, 16, warps=4),
+    Tiling(32, 64, warps=16, fenced=True),
+)
+"""The first three are for ever fewer columns."""
+_MOST_ROWS = 16
+_WORTH_RACING = 1 << 20
+"""Weights."""
+
+
+def plans(product: Product) -> list[Plan]:
+    problem = product.problem
+    if isinstance(problem.rows, int) and problem.rows > _MOST_ROWS:
+        return []
+    each = dims.estimate(problem.columns) / problem.target.processors
+    tilings: Sequence[Tiling] = [_TILINGS[0 if each >= 64 else 1 if each >= 24 else 2]]
+    weights = dims.estimate(problem.columns * problem.depth)
+    if weights >= _WORTH_RACING and not product.job.kernel.symbols:
+        tilings = _TILINGS
+    return [Plan((routine(product, tiling),), partial(_cost, product)) for tiling in tilings]
+
+
+def _cost(product: Product, sizes: Sizes) -> float:
+    """In the units of `tilings.cost`."""
+    problem = product.problem
+    weights = dims.evaluate(problem.outputs * problem.depth, sizes) * problem.sums
+    return 500 + weights / problem.target.processors / 35
+
+
+def routine(product: Product, tiling: Tiling) -> Routine:
+    writer, column, fields = Writer(product.job), product.column, product.fields
+    length = depth_multiple(fields)
+    run = Index(-2, product.depth.extent // length)
+    words = itertools.product(range(length // fields), range(fields))
+    members = [{product.depth: run * length + place_of(w // 4, w % 4, n, fields)} for w, n in words]
+    lefts, *rights = (
+        [substitute(x, at) for at in members] for x in (product.left, *product.rights)
+    )
+    lanes = min(tiling.runs, power_of_two(dims.estimate(run.extent)))
+    counts = product.batch.extent, dims.ceildiv(column.extent, tiling.columns), product.row.extent
+    emitter = Emitter(writer)
+    item, along, row = emitter.program(*counts)
+    emitter = emitter.given(product.batch, item).given(product.row, row)
+    emitter = emitter.spanning(column, 0, tiling.columns, along)
+    emitter.preload(product.body)
+
+    # Weights are loaded a step ahead. Else ptxas starts each load just before its use.
+    loads = expr.loads_in(*itertools.chain(*rights))
+    loads = [x for x in loads if run in x.variables and not expr.loads_in(*x.children)]
+    first = emitter.spanning(run, 1, lanes)
+    held = [writer.variable(writer.body, tile.name, tile.shape) for tile in map(first.load, loads)]
+    totals = [writer.filled(writer.body, (tiling.columns, lanes), 0, DType.float32) for _ in rights]
+    with writer.loop(writer.body, 0, emitter.dim(dims.ceildiv(run.extent, lanes))) as step:
+        inner = emitter.spanning(run, 1, lanes, step)
+        onward = writer.let("{} + {}", inner.dim(run), lanes)
+        later = emitter.given(run, onward, writer.let("{} < {}", onward, run.extent))
+        coming = [*map(later.load, loads)]
+        if tiling.fenced:
+            step.block.do("tl.debug_barrier()")
+        for x, tile in zip(loads, held, strict=True):
+            inner = inner.given(x, emitter.convert(tile.inside(step.block), x.value.dtype, x.dtype))
+        for total, weights in zip(totals, rights, strict=True):
+            sums = _sum_of_run(inner, lefts, weights, total.shape)
+            step.block.do("{} += {}", total, inner.or_else(sums, run, expr.const(0, DType.float32)))
+        for tile, new in zip(held, coming, strict=True):
+            step.block.do("{} = {}", tile, new)
+    sums_of_columns = [emitter.across(Op.add, total) for total in totals]
+    emitter.store(product.target, product.result(emitter, sums_of_columns))
+    # Memory is never idle here, so a prefetch for the next kernel would only get in the way.
+    warps = max(1, tiling.warps * lanes // tiling.runs)
+    return writer.finish(dims.product(counts), warps, prefetches=False)
+
+
+def _sum_of_run(
+    emitter: Emitter, lefts: Sequence[Expr], weights: Sequence[Expr], shape: tuple[int, ...]
+) -> Tile:
+    """The terms that share a scale are added up before it multiplies them."""
+    writer = emitter.writer
+
+    def summed(pairs: Iterable[tuple[Tile, Tile]]) -> Tile:
+        first, *rest = ([writer.broadcast(x, shape) for x in pair] for pair in pairs)
+        total = writer.let("{} * {}", *first)
+        for pair in rest:
+            total = writer.let("tl.fma({}, {}, {})", *pair, total)
+        return total
+
+    by_scale: dict[Expr, list[tuple[Tile, Tile]]] = defaultdict(list)
+    for left, weight in zip(lefts, weights, strict=True):
+        is_scaled = isinstance(weight, Apply) and weight.op is Op.mul
+        steps, scale = weight.children if is_scaled else (weight, expr.const(1, weight.dtype))
+        by_scale[scale].append((emitter.of(left), emitter.of(steps)))
+    return summed((summed(pairs), emitter.of(scale)) for scale, pairs in by_scale.items())

@@ -1,0 +1,1 @@
+"""Inputs and results as users have them: files, tables and datasets."""

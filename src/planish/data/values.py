@@ -1,0 +1,64 @@
+"""The values that go in and out of a model: taking them apart, describing and saving them."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from planish.executable.signature import Port
+from planish.ir.dtypes import Array, DType
+from planish.system.disk import replacing
+from planish.text import printable
+
+
+def tensors_in(values: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
+    """Yield every tensor. One in a sequence or a map is named `NAME[KEY]`."""
+    for name, value in values.items():
+        if isinstance(value, list | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from tensors_in({f"{name}[{key}]": item for key, item in items})
+        elif value is not None:
+            yield name, np.asarray(value)
+
+
+def widened(array: Array) -> Array:
+    """Return the same numbers in a type that NumPy can compute with and save."""
+    if array.dtype.type.__module__ == "numpy":
+        return array
+    return array.astype(DType.of(array.dtype).compute.numpy)
+
+
+def describe(dtype: np.dtype[Any] | None, shape: Sequence[int | str | None] | None) -> str:
+    name = "?" if dtype is None else "string" if dtype.kind in "OUST" else dtype.name
+    sizes = ["..."] if shape is None else ["?" if size is None else str(size) for size in shape]
+    return f"{name}[{', '.join(sizes)}]"
+
+
+def describe_all(values: Mapping[str, Any]) -> str:
+    tensors = (f"{name} {describe(x.dtype, x.shape)}" for name, x in tensors_in(values))
+    return printable(", ".join(tensors))
+
+
+def describe_port(port: Port) -> str:
+    return " of ".join([*port.containers, describe(port.dtype, port.shape)])
+
+
+def save_npz(path: str | Path, values: Mapping[str, Any]) -> None:
+    """`np.savez` would add a suffix to the path, and cannot store a tensor named "file".
+
+    A file appears whole or not at all; a pipe or a device is simply written to.
+    """
+    is_stream = os.path.exists(path) and not os.path.isfile(path)
+    with (
+        open(path, "wb") if is_stream else replacing(os.path.realpath(path)) as file,
+        zipfile.ZipFile(file, "w") as archive,
+    ):
+        for name, array in tensors_in(values):
+            plain = array.astype(str) if array.dtype == object else widened(array)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, plain, allow_pickle=False)

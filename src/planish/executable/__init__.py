@@ -1,0 +1,1 @@
+"""The Executable: a compiled graph as plain data, between the back ends and the runtime."""

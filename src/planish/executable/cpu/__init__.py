@@ -1,0 +1,1 @@
+"""The CPU's part of an Executable: object code, its ABI and its instruction set."""

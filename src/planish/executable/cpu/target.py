@@ -1,0 +1,123 @@
+"""An instruction set, as data. Every kernel is generated from this description."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from planish.errors import InputError
+from planish.executable.cpu.integer_units import FLOATS, IntegerUnits, best_units
+from planish.ir.dtypes import DType
+from planish.system.forks import no_fork
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+    converts_float16: bool
+    integers: IntegerUnits = FLOATS
+
+    @staticmethod
+    def describe(triple: str, cpu: str, features: str) -> Target:
+        """`features` is LLVM's list, such as "+avx2,+fma"."""
+        has = _enabled(features)
+        if not triple.startswith("x86_64"):
+            return Target(triple, cpu, features, 16, 32, True, best_units(has, 16))
+        vector_bytes, registers = (
+            (64, 32) if "avx512vl" in has else (32 if "avx" in has else 16, 16)
+        )
+        integers = best_units(has, vector_bytes)
+        return Target(triple, cpu, features, vector_bytes, registers, "f16c" in has, integers)
+
+    def __str__(self) -> str:
+        return f"{self.triple} ({self.cpu})"
+
+    def lanes(self, dtype: DType = DType.float32) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+    def has(self, feature: str) -> bool:
+        return feature in _enabled(self.features)
+
+    @cached_property
+    def runs_here(self) -> bool:
+        host = host_target()
+        # LLVM lists every feature of an x86, but a named ARM core implies more than it lists.
+        is_listed = self.triple.startswith("x86_64") or self.cpu in (_PLAIN_ARM, host.cpu)
+        same_system = _system(self.triple) == _system(host.triple)
+        return same_system and is_listed and _enabled(self.features) <= _enabled(host.features)
+
+    def on_host(self) -> Target:
+        """Return the same tiles and layouts, in the host's instructions."""
+        host = host_target()
+        portable = replace(self, integers=self.integers._replace(intrinsic=""))
+        return replace(portable, triple=host.triple, cpu=host.cpu, features=host.features)
+
+
+@cache
+def _enabled(features: str) -> frozenset[str]:
+    return frozenset(feature[1:] for feature in features.split(",") if feature.startswith("+"))
+
+
+def _system(triple: str) -> tuple[str, bool]:
+    return triple.split("-")[0].replace("arm64", "aarch64"), "linux" in triple
+
+
+@cache
+def host_target() -> Target:
+    with no_fork:
+        features = llvm.get_host_cpu_features().flatten()
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if triple.startswith("aarch64") and _has_dot_product():
+        features += ",+dotprod"
+    return Target.describe(triple, cpu, features)
+
+
+def _has_dot_product() -> bool:
+    """LLVM may leave it out of an ARM host's features."""
+    try:
+        return "asimddp" in Path("/proc/cpuinfo").read_text().split()
+    except OSError:
+        return False
+
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_PLAIN_ARM = "cortex-a72"
+"""ARMv8.0. LLVM schedules "generic" for an in-order core, which makes the largest tile spill."""
+_NEON = "+neon,-aes,-crc,-sha2"
+_V1 = "+sse,+sse2"
+_V2 = f"{_V1},+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt"
+_V3 = f"{_V2},+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe"
+_V4 = f"{_V3},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
+_NAMED = {
+    (_X86, "x86-64", _V1): "x86-64 x86_64",
+    (_X86, "x86-64-v2", _V2): "x86-64-v2 nehalem westmere",
+    (_X86, "sandybridge", f"{_V2},+avx"): "sandybridge ivybridge",
+    (_X86, "x86-64-v3", _V3): "x86-64-v3 haswell broadwell skylake znver1 znver2 znver3",
+    (_X86, "x86-64-v3", f"{_V3},+avxvnni"): "alderlake",
+    (_X86, "x86-64-v4", _V4): "x86-64-v4 skylake-avx512",
+    (_X86, "x86-64-v4", f"{_V4},+avx512vnni"): "cascadelake icelake-server sapphirerapids "
+    "graniterapids znver4 znver5",
+    (_ARM, _PLAIN_ARM, _NEON): "aarch64 arm64 cortex-a53 cortex-a72",
+    (_ARM, _PLAIN_ARM, f"{_NEON},+dotprod"): "cortex-a55 cortex-a76 neoverse-n1 neoverse-n2 "
+    "neoverse-v1 neoverse-v2",
+}
+"""A processor stands for its level, so that the code runs on every other of that level."""
+
+
+def named_target(name: str) -> Target:
+    """`name` is "native", a level, a processor, or a Linux triple, which means the lowest level."""
+    if name == "native":
+        return host_target()
+    architecture, is_linux = _system(name)
+    for description, names in _NAMED.items():
+        if (architecture if is_linux else name) in names.split():
+            return Target.describe(*description)
+    known = ", ".join(" ".join(_NAMED.values()).split())
+    raise InputError(f"unknown target {name!r}; expected native, a Linux triple, or one of {known}")

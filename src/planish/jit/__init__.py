@@ -1,0 +1,1 @@
+"""Program: guards, variants, and compiling on a miss."""

@@ -1,0 +1,53 @@
+"""From a model to a program: a front end, the passes, a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from planish.executable.signature import Source
+from planish.frontends import read
+from planish.frontends.saved import SavedSource
+from planish.jit.devices import open_device
+from planish.jit.program import Program
+from planish.numerics.precision import Precision
+from planish.passes.pipeline import optimise
+from planish.runtime.device import Device
+
+
+def compile(
+    model: object,
+    device: str = "cpu",
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    precision: str | None = None,
+    threads: int | None = None,
+) -> Program:
+    """Compile a model to native code.
+
+    Args:
+        model: a path to an ONNX or .pt2 file, a TensorFlow .pb or SavedModel, or MXNet's
+            NAME-symbol.json; the bytes of an ONNX file; an `onnx.ModelProto`; or a
+            `torch.export.ExportedProgram`.
+        device: "cpu", "cuda" or "cuda:N".
+        shapes: fixed shapes for some inputs, by name. Others keep their dynamic dimensions.
+        outputs: the names of the tensors to return; by default, the model's outputs.
+        precision: None, to compute in the model's own types; or "float16" or "bfloat16", for
+            the operands of its float32 products, convolutions and attention.
+        threads: how many CPU threads a run uses; by default, what affinity and cgroup allow.
+    """
+    target = open_device(device, threads)
+    return compile_source(read(model, shapes, outputs), target, precision)
+
+
+def compile_source(source: Source, device: Device, precision: str | None = None) -> Program:
+    passes = partial(optimise, before_fusion=device.before_fusion, after_fusion=device.after_fusion)
+    chosen = precision_for(source, precision, device.multiplies_narrow)
+    return Program(source, device, passes, precision=chosen)
+
+
+def precision_for(source: Source, name: str | None, activations: bool) -> Precision | None:
+    """Unless another is named, a saved program keeps its own."""
+    saved = source.precision(activations) if isinstance(source, SavedSource) else None
+    asked = None if name is None else Precision.named(name, activations)
+    return saved if asked is None or (saved and saved.dtype is asked.dtype) else asked

@@ -1,0 +1,1 @@
+"""Builders of classical machine learning: linear models, trees and lookup tables."""

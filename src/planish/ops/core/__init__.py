@@ -1,0 +1,1 @@
+"""Builders of tensor algebra: views, elementwise maths, reductions, matmuls and control flow."""

@@ -1,0 +1,1 @@
+"""Builders of neural network layers."""

@@ -1,0 +1,1 @@
+"""Builders of quantisation, and of operators on quantised tensors."""

@@ -1,0 +1,1 @@
+"""What every pass needs: uses, matching, replacing and the driver."""

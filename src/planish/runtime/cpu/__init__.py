@@ -1,0 +1,1 @@
+"""Runs object code on the CPU's threads."""

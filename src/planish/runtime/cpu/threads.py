@@ -1,0 +1,60 @@
+"""The process's one pool of native threads. `codegen/pool.py` writes their code."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+
+from planish.executable.cpu import abi
+from planish.system.forks import no_fork
+
+MOST_THREADS = 256
+
+# The shared state, in words. What different threads write lies on different cache lines.
+LINE = 16
+BUSY, DONE, SEATS = 0, LINE, 3 * LINE
+THREADS, ENTRY, BASES = range(2 * LINE, 2 * LINE + 3)
+TICKET, ASLEEP, NUMBER, SCRATCH, SEMAPHORE = range(5)
+"""Within a thread's seat. A ticket is its next task plus its end shifted left by 32."""
+POOL_BYTES = (SEATS + MOST_THREADS * LINE) * 8
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None)
+        self._libc.aligned_alloc.restype = ctypes.c_void_p
+        self.address = self._allocate(POOL_BYTES)
+        self.clear()
+
+    def clear(self) -> None:
+        self.threads = 1
+        ctypes.memset(self.address, 0, POOL_BYTES)
+
+    def _allocate(self, size: int) -> int:
+        """Return memory that is never freed, as the threads never end."""
+        address = self._libc.aligned_alloc(ctypes.c_size_t(mmap.PAGESIZE), ctypes.c_size_t(size))
+        if not address:
+            raise MemoryError(f"no room for {size} bytes")
+        return int(address)
+
+    def grow(self, threads: int, worker: int) -> int:
+        """Start threads that run `worker`; return how many a call can have, with its own."""
+        with no_fork:
+            while self.threads < min(threads, MOST_THREADS) and self._start(worker):
+                self.threads += 1
+        return min(threads, self.threads)
+
+    def _start(self, worker: int) -> bool:
+        address = self.address + (SEATS + self.threads * LINE) * 8
+        seat = (ctypes.c_int64 * LINE).from_address(address)
+        seat[NUMBER] = self.threads
+        seat[SCRATCH] = seat[SCRATCH] or self._allocate(abi.SCRATCH_BYTES)
+        self._libc.sem_init(ctypes.c_void_p(address + SEMAPHORE * 8), 0, 0)
+        handle, start, argument = map(ctypes.c_void_p, (None, worker, address))
+        return not self._libc.pthread_create(ctypes.byref(handle), None, start, argument)
+
+
+POOL = _Pool()
+# A forked child has none of the threads.
+os.register_at_fork(after_in_child=POOL.clear)
