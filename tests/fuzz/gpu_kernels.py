@@ -9,7 +9,7 @@ from support.gpus import MI300
 from planish.backends.gpu import build
 from planish.backends.gpu.device import GpuDevice
 from planish.backends.gpu.hardware import Hardware
-from planish.backends.gpu.target import H100
+from planish.executable.gpu.target import H100
 from planish.frontends import read
 from planish.jit.compiler import compile_source
 

@@ -30,11 +30,11 @@ def check_every_plan(gpu, monkeypatch):
         counts = [1]
 
         def only_one(job):
-            plans = schedules.plans_for(job)
+            plans = schedules.candidates_for(job)
             counts.append(len(plans))
             return [plans[turn % len(plans)]]
 
-        monkeypatch.setattr(choices, "plans_for", only_one)
+        monkeypatch.setattr(choices, "candidates_for", only_one)
         turn = 0
         while turn < max(counts):
             source.check(*calls, device=gpu, tolerance=tolerance)

@@ -13,9 +13,9 @@ from support.onnx_text import read
 from support.quantized_weights import PRODUCTS, codes
 
 import planish
-from planish.backends.gpu.plans import Job
-from planish.backends.gpu.schedules import plans_for
-from planish.backends.gpu.target import H100, Target
+from planish.backends.gpu.job import Job
+from planish.backends.gpu.schedules import candidates_for
+from planish.executable.gpu.target import H100, Target
 from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.evaluator import evaluate
 from planish.ir.graph import Segment
@@ -228,7 +228,9 @@ def test_packed_weights(gpu, monkeypatch, name):
     source = read(PRODUCTS[name][0])
     [port] = source.inputs
     for which, rows in ((0, 1), (-1, 19)):  # One row to a program, and tiles.
-        monkeypatch.setattr(choices, "plans_for", lambda job, n=which: [plans_for(job)[n]])
+        monkeypatch.setattr(
+            choices, "candidates_for", lambda job, n=which: [candidates_for(job)[n]]
+        )
         program, x = compile_source(source, gpu), noise(rows, port.shape[1]).astype(port.dtype)
         [want] = evaluate(source.build(None)[0], [x])
         assert_close(program.run({"x": x})["y"], want, 1e-5 if x.itemsize == 4 else 2e-3)
@@ -294,7 +296,7 @@ def test_a_kernel_that_makes_a_copy_too_is_timed_for_both(gpu):
 
 def assembly(source, target):
     [launch] = (x for x in launches_of(source) if anchor_of(x.kernel.body) is not None)
-    plans = [x for x in plans_for(Job(launch.kernel, target, wide=False)) if x.splits == 1]
+    plans = [x for x in candidates_for(Job(launch.kernel, target, wide=False)) if x.splits == 1]
     kernel = build.compiled(plans[-1].routines[0].source, target)
     assert kernel.metadata.shared <= target.shared_bytes
     return kernel.asm["ptx" if target is H100 else "amdgcn"]

@@ -9,10 +9,10 @@ import support.attention
 from support.built import Built, weight
 from support.gpus import L4, MI300
 
-from planish.backends.gpu.plans import Job
-from planish.backends.gpu.schedules import plans_for
-from planish.backends.gpu.target import H100
+from planish.backends.gpu.job import Job
+from planish.backends.gpu.schedules import candidates_for
 from planish.backends.kernel import launches
+from planish.executable.gpu.target import H100
 from planish.ir import expr, scalar
 from planish.ir.scalar import Op
 from planish.ops.core import elementwise, linear, ordering, reduction, scans, scatter, views
@@ -28,7 +28,9 @@ def assembly(function, target, dtype="float32", shape=("n", 512)):
     texts = []
     for node in Built(function, x=(dtype, shape)).kernels():
         for launch in launches(node):
-            plan = max(plans_for(Job(launch.kernel, target, wide=False)), key=lambda p: p.splits)
+            plan = max(
+                candidates_for(Job(launch.kernel, target, wide=False)), key=lambda p: p.splits
+            )
             for routine in plan.routines:
                 kernel = build.compiled(routine.source, target)
                 assert kernel.metadata.shared <= target.shared_bytes
@@ -72,7 +74,7 @@ def test_float32_attention_uses_no_tf32(target):
 def test_wide_heads_fit_in_little_shared_memory(target, head):
     inputs = dict.fromkeys("qkv", ("float16", [1, 512, 2, head]))
     [node] = Built(support.attention.attention, **inputs).kernels()
-    plans = plans_for(Job(launches(node)[0].kernel, target, wide=False))
+    plans = candidates_for(Job(launches(node)[0].kernel, target, wide=False))
     needs = [build.compiled(plan.routines[0].source, target).metadata.shared for plan in plans]
     assert max(needs) <= target.shared_bytes
 
@@ -85,7 +87,7 @@ def test_depthwise_convolutions_compile(target):
         return views.transpose(y, [0, 2, 1])
 
     [node] = Built(depthwise, x=("float16", [4, 1024, 96])).kernels()
-    _, sliding, _ = plans_for(Job(launches(node)[0].kernel, target, wide=False))
+    _, sliding, _ = candidates_for(Job(launches(node)[0].kernel, target, wide=False))
     assert build.compiled(sliding.routines[0].source, target).kernel.startswith(b"\x7fELF")
 
 
@@ -93,7 +95,7 @@ def test_depthwise_convolutions_compile(target):
 def test_programs_that_stay_use_matrix_instructions(target, monkeypatch):
     monkeypatch.setattr("planish.backends.gpu.schedules.tilings._MOST_RACED", None)
     [node] = Built(dense, x=("float16", [1 << 16, 512])).kernels()
-    plans = plans_for(Job(launches(node)[0].kernel, target, wide=False))
+    plans = candidates_for(Job(launches(node)[0].kernel, target, wide=False))
     staying = next(plan for plan in plans if "tl.range" in plan.routines[0].source.text)
     code = build.compiled(staying.routines[0].source, target).asm
     assert MATRIX_INSTRUCTIONS[target] in code["ptx" if target is H100 else "amdgcn"]
@@ -105,7 +107,7 @@ def test_images_from_a_worker_open_as_kernels(target, monkeypatch):
     monkeypatch.setattr(build, "_cores", lambda: 2)
     monkeypatch.setattr(build, "_image", None)
     nodes = Built(lambda x: [dense(x), reduction.softmax(x, [1])], x=[4, 512]).kernels()
-    plans = [plans_for(Job(launches(node)[0].kernel, target, wide=False))[0] for node in nodes]
+    plans = [candidates_for(Job(launches(node)[0].kernel, target, wide=False))[0] for node in nodes]
     sources = [plan.routines[0].source for plan in plans]
     for source, image in zip(sources, build.compile_all(sources, target), strict=True):
         kernel = build.opened(source, image, target)

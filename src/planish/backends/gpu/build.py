@@ -33,8 +33,8 @@ from triton.runtime.cache import triton_key
 
 from planish.backends.gpu.codegen import lanes
 from planish.backends.gpu.codegen.conversions import FLOAT8_NAMES
-from planish.backends.gpu.plans import Source
-from planish.backends.gpu.target import Target
+from planish.executable.gpu.candidates import Source
+from planish.executable.gpu.target import Target
 from planish.ir.dtypes import DType
 from planish.system.cache import cache_folder, key_of
 

@@ -14,9 +14,18 @@ from typing import Any
 from planish.backends.gpu.build import image_key
 from planish.backends.gpu.codegen.emitter import is_size
 from planish.backends.gpu.hardware import Binary, Hardware, Work
-from planish.backends.gpu.plans import AHEAD, LENGTH, SPLITS, Job, Matrix, Plan, Sizes, Source
-from planish.backends.gpu.schedules import plans_for
+from planish.backends.gpu.job import Job
+from planish.backends.gpu.schedules import candidates_for
 from planish.backends.kernel import Kernel
+from planish.executable.gpu.candidates import (
+    AHEAD,
+    LENGTH,
+    SPLITS,
+    Candidate,
+    Matrix,
+    Sizes,
+    Source,
+)
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.reductions import reductions_in
@@ -49,7 +58,7 @@ class Choices:
         self._cache, self._entries = Cache("gpu"), dict(saved)
         self._races: dict[Job, str] = {}
         """The key of each job's winner."""
-        self._plans: dict[Job, list[Plan]] = {}
+        self._plans: dict[Job, list[Candidate]] = {}
         self._binaries: dict[Source, Binary] = {}
         self._compile([self._job(k, dict.fromkeys(k.symbols, 1)) for k in dict.fromkeys(kernels)])
 
@@ -82,7 +91,7 @@ class Choices:
             winner = self._race(ready(settle(plan)) for plan in plans)
             self._put(self._races[job], str(winner).encode())
             plans = self._plans[job] = [plans[winner]]
-        return settle(min(plans, key=lambda plan: plan.cost(sizes)))
+        return settle(min(plans, key=lambda plan: dims.evaluate(plan.cost, sizes)))
 
     def _race(self, rivals: Iterable[Work]) -> int:
         """A race finds its weights in the cache, as a model does not. A tie goes to the first."""
@@ -103,8 +112,8 @@ class Choices:
         self._binaries.update(zip(images, self._hardware.load(images), strict=True))
         self._plans.update(fresh)
 
-    def _remaining_plans(self, job: Job) -> list[Plan]:
-        plans = plans_for(job)
+    def _remaining_plans(self, job: Job) -> list[Candidate]:
+        plans = candidates_for(job)
         if len(plans) == 1:
             return plans
         plans = [rival for plan in plans for rival in _placements(job, plan)]
@@ -123,7 +132,7 @@ class Choices:
         if entry:  # The interpreter's images are empty.
             self._cache.put(key, entry)
 
-    def _settled(self, plan: Plan, sizes: Sizes) -> Call:
+    def _settled(self, plan: Candidate, sizes: Sizes) -> Call:
         known, steps = {**sizes, SPLITS: plan.splits}, []
         value = partial(dims.evaluate, sizes=known)
         for routine in plan.routines:
@@ -135,7 +144,7 @@ class Choices:
         return Call(tuple(steps), value(plan.scratch_bytes))
 
 
-def _placements(job: Job, plan: Plan) -> list[Plan]:
+def _placements(job: Job, plan: Candidate) -> list[Candidate]:
     """If there is a processor for each program, put first a rival that gives each its own.
 
     Programs that start while another kernel runs can land two on one processor, and none on others.
@@ -149,7 +158,7 @@ def _placements(job: Job, plan: Plan) -> list[Plan]:
     return [replace(plan, routines=(alone, *rest)), plan]
 
 
-def _sources(groups: Iterable[Sequence[Plan]]) -> list[Source]:
+def _sources(groups: Iterable[Sequence[Candidate]]) -> list[Source]:
     routines = (routine for plans in groups for plan in plans for routine in plan.routines)
     return list(dict.fromkeys(routine.source for routine in routines))
 

@@ -13,9 +13,9 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from planish.backends.gpu import build
-from planish.backends.gpu.plans import Matrix, Source
-from planish.backends.gpu.target import H100, Target
 from planish.errors import DeviceError
+from planish.executable.gpu.candidates import Matrix, Source
+from planish.executable.gpu.target import H100, Target
 
 Binary = Callable[[int, Sequence[Any], Sequence[int | Matrix]], None]
 """Launches so many programs, with these tensors, sizes and matrices, on the current stream."""

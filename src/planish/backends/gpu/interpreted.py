@@ -17,8 +17,8 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
 from planish.backends.gpu.build import define
-from planish.backends.gpu.plans import Source
 from planish.backends.gpu.tensors import TORCH_TYPES
+from planish.executable.gpu.candidates import Source
 from planish.ir import scalar
 from planish.ir.dtypes import Array
 from planish.ir.scalar import Op

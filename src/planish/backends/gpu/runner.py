@@ -17,9 +17,9 @@ from planish.backends.gpu import tensors
 from planish.backends.gpu.choices import Call, Choices
 from planish.backends.gpu.hardware import Hardware, Work, take
 from planish.backends.gpu.lowering.slices import SlicedLaunch
-from planish.backends.gpu.plans import AHEAD, LENGTH, Sizes
 from planish.backends.kernel import Launch
 from planish.errors import ExecutionError
+from planish.executable.gpu.candidates import AHEAD, LENGTH, Sizes
 from planish.ir import dims
 from planish.ir.dtypes import DType
 from planish.ir.expr import Check, Fault, Value

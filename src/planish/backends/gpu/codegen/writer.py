@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from planish.backends.gpu.codegen.arithmetic import hides_last_bits, type_name
-from planish.backends.gpu.plans import AHEAD, Job, Matrix, Routine, Source
+from planish.backends.gpu.job import Job
+from planish.executable.gpu.candidates import AHEAD, Matrix, Routine, Source
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from planish.backends.gpu.plans import Job, Plan
+from planish.backends.gpu.job import Job
 from planish.backends.gpu.schedules import (
     attention,
     depthwise,
@@ -13,24 +13,25 @@ from planish.backends.gpu.schedules import (
     scatter,
     sort,
 )
+from planish.executable.gpu.candidates import Candidate
 from planish.ir.reductions import Attend, Dot, anchor_of
 
 
-def plans_for(job: Job) -> list[Plan]:
-    """Return the plans that are worth compiling. Each is right for every size."""
+def candidates_for(job: Job) -> list[Candidate]:
+    """Return the candidates that are worth compiling. Each is right for every size."""
     match job.kernel.kind, anchor_of(job.kernel.body):
         case "scan", _:
-            return [scan.plan(job)]
+            return [scan.candidate(job)]
         case "sort", _:
-            return [sort.plan(job)]
+            return [sort.candidate(job)]
         case "scatter", _:
-            return [scatter.plan(job)]
+            return [scatter.candidate(job)]
         case _, Dot() as anchor if matmul.suits(job.kernel, anchor):
             sides = matmul.Product(job, anchor)
-            by_vector = gemv.plans(sides) if sides.fields > 1 else []
-            return by_vector + (matmul.plans(sides) if sides.row.extent != 1 else [])
+            by_vector = gemv.candidates(sides) if sides.fields > 1 else []
+            return by_vector + (matmul.candidates(sides) if sides.row.extent != 1 else [])
         case _, Dot() as anchor:
-            return rows.plans(job) + depthwise.plans(job, anchor)
+            return rows.candidates(job) + depthwise.candidates(job, anchor)
         case _, Attend() as anchor if attention.suits(job.kernel, anchor):
-            return attention.plans(job, anchor)
-    return rows.plans(job)
+            return attention.candidates(job, anchor)
+    return rows.candidates(job)

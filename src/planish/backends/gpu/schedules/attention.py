@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from planish.backends.gpu.codegen.arithmetic import without_scale
 from planish.backends.gpu.codegen.emitter import Emitter, flattened
 from planish.backends.gpu.codegen.writer import Tile, Writer, power_of_two
-from planish.backends.gpu.plans import Job, Plan, Routine
+from planish.backends.gpu.job import Job
 from planish.backends.kernel import Kernel
+from planish.executable.gpu.candidates import Candidate, Routine
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
@@ -44,7 +45,7 @@ def suits(kernel: Kernel, anchor: Attend) -> bool:
     return all(isinstance(n, int) and n <= _WIDEST_HEAD for n in (columns, anchor.product.extent))
 
 
-def plans(job: Job, anchor: Attend) -> list[Plan]:
+def candidates(job: Job, anchor: Attend) -> list[Candidate]:
     attention = _Attention(job, anchor)
     width = dims.estimate(dims.maximum(attention.depth.extent, attention.column.extent))
     tilings: Sequence[Tiling]
@@ -59,7 +60,9 @@ def plans(job: Job, anchor: Attend) -> list[Plan]:
         tilings = _HALF_TILINGS
     work = dims.estimate(dims.extent_of([*job.kernel.indices, *anchor.over]))
     is_raced = work >= _WORTH_RACING and not job.kernel.symbols
-    return [Plan((attention.routine(tiling),)) for tiling in tilings[: None if is_raced else 1]]
+    return [
+        Candidate((attention.routine(tiling),)) for tiling in tilings[: None if is_raced else 1]
+    ]
 
 
 def _wide_tilings(width: int, shared_bytes: int) -> list[Tiling]:

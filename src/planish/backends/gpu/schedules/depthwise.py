@@ -6,9 +6,10 @@ import math
 
 from planish.backends.gpu.codegen.emitter import MOST_UNROLLED, Emitter, flattened
 from planish.backends.gpu.codegen.writer import Tile, Writer
-from planish.backends.gpu.plans import Job, Plan, Sizes
+from planish.backends.gpu.job import Job
 from planish.backends.gpu.schedules.rows import snug
 from planish.backends.kernel import Kernel, stride_in
+from planish.executable.gpu.candidates import Candidate
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
@@ -21,14 +22,14 @@ _FEWEST_OUTPUTS = 1 << 18
 _AREAS = (512, 1024)
 
 
-def plans(job: Job, dot: Dot) -> list[Plan]:
-    """Return rivals to the plan of `rows`, if the window slides across channels-last data."""
+def candidates(job: Job, dot: Dot) -> list[Candidate]:
+    """Return alternatives to `rows`, if the window slides across channels-last data."""
     along, outputs = _sliding_index(job.kernel, dot), dims.extent_of(job.kernel.indices)
     if along is None or dims.estimate(outputs) < _FEWEST_OUTPUTS:
         return []
     run = max(n for n in range(1, _LONGEST_RUN + 1) if dims.mod(along.extent, n) == 0)
     areas = _AREAS[: 1 if job.kernel.symbols else None]
-    return [_plan(job, dot, along, run, area) for area in areas if run > 1]
+    return [_candidate(job, dot, along, run, area) for area in areas if run > 1]
 
 
 def _sliding_index(kernel: Kernel, dot: Dot) -> Index | None:
@@ -44,7 +45,7 @@ def _sliding_index(kernel: Kernel, dot: Dot) -> Index | None:
     return next((index for index in kernel.indices[:-1] if stride(index) in shifts), None)
 
 
-def _plan(job: Job, dot: Dot, along: Index, run: int, area: int) -> Plan:
+def _candidate(job: Job, dot: Dot, along: Index, run: int, area: int) -> Candidate:
     *outer, channel = job.kernel.indices
     number = Index(along.number, dims.floordiv(along.extent, run))
     terms = [
@@ -63,11 +64,8 @@ def _plan(job: Job, dot: Dot, along: Index, run: int, area: int) -> Plan:
     for target, body, each, total in zip(targets, bodies, dots, totals, strict=True):
         emitter.store(target, emitter.given(each, total).of(body))
 
-    def cost(sizes: Sizes) -> float:
-        """That of `rows` is 0."""
-        return _FEWEST_OUTPUTS - dims.evaluate(dims.extent_of(job.kernel.indices), sizes)
-
-    return Plan((emitter.writer.finish(dims.product(counts), warps=4),), cost)
+    cost = _FEWEST_OUTPUTS - dims.extent_of(job.kernel.indices)  # That of `rows` is 0.
+    return Candidate((emitter.writer.finish(dims.product(counts), warps=4),), cost)
 
 
 def _sums(emitter: Emitter, dots: tuple[Dot, ...], shape: tuple[int, int]) -> list[Tile]:

@@ -9,13 +9,12 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from planish.backends.gpu.codegen.emitter import Emitter
 from planish.backends.gpu.codegen.writer import Tile, Writer, power_of_two
 from planish.backends.gpu.passes.words import depth_multiple, place_of
-from planish.backends.gpu.plans import Plan, Routine, Sizes
 from planish.backends.gpu.schedules.matmul import Product
+from planish.executable.gpu.candidates import Candidate, Routine
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
@@ -48,7 +47,7 @@ _WORTH_RACING = 1 << 20
 """Weights."""
 
 
-def plans(product: Product) -> list[Plan]:
+def candidates(product: Product) -> list[Candidate]:
     problem = product.problem
     if isinstance(problem.rows, int) and problem.rows > _MOST_ROWS:
         return []
@@ -57,14 +56,14 @@ def plans(product: Product) -> list[Plan]:
     weights = dims.estimate(problem.columns * problem.depth)
     if weights >= _WORTH_RACING and not product.job.kernel.symbols:
         tilings = _TILINGS
-    return [Plan((routine(product, tiling),), partial(_cost, product)) for tiling in tilings]
+    return [Candidate((routine(product, tiling),), _cost(product)) for tiling in tilings]
 
 
-def _cost(product: Product, sizes: Sizes) -> float:
+def _cost(product: Product) -> dims.Dim:
     """In the units of `tilings.cost`."""
     problem = product.problem
-    weights = dims.evaluate(problem.outputs * problem.depth, sizes) * problem.sums
-    return 500 + weights / problem.target.processors / 35
+    weights = problem.outputs * problem.depth * problem.sums
+    return 500 + weights // (problem.target.processors * 35)
 
 
 def routine(product: Product, tiling: Tiling) -> Routine:

@@ -9,17 +9,18 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
 from planish.backends.gpu.codegen.arithmetic import type_name
 from planish.backends.gpu.codegen.emitter import Emitter, bare_load, flattened
 from planish.backends.gpu.codegen.writer import Tile, Writer, in_memory, power_of_two, powers_in
+from planish.backends.gpu.job import Job
 from planish.backends.gpu.passes.words import fields_in
-from planish.backends.gpu.plans import SPLITS, Job, Matrix, Plan, Routine
 from planish.backends.gpu.schedules.tilings import Problem, Tiling, cost, options
 from planish.backends.gpu.schedules.unpacking import Words
-from planish.backends.gpu.target import Target
 from planish.backends.kernel import Kernel, by_falling_stride, offset_of
+from planish.executable.gpu.candidates import SPLITS, Candidate, Matrix, Routine
+from planish.executable.gpu.target import Target
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Index
 from planish.ir.dtypes import FLOAT8, DType
@@ -39,17 +40,17 @@ def suits(kernel: Kernel, anchor: Dot) -> bool:
     return has_sides and is_outermost and anchor.dtype in (DType.float32, DType.int32)
 
 
-def plans(product: Product) -> list[Plan]:
+def candidates(product: Product) -> list[Candidate]:
     routine, problem = cache(product.routine), product.problem
 
-    def plan(tiling: Tiling, splits: int) -> Plan:
-        estimate = partial(cost, problem, tiling, splits)
+    def candidate(tiling: Tiling, splits: int) -> Candidate:
+        estimate = cost(problem, tiling, splits)
         if splits == 1:
-            return Plan((routine(tiling, False),), estimate)
+            return Candidate((routine(tiling, False),), estimate)
         scratch_bytes = problem.outputs * splits * DType.float32.itemsize
-        return Plan((routine(tiling, True), product.joining), estimate, scratch_bytes, splits)
+        return Candidate((routine(tiling, True), product.joining), estimate, scratch_bytes, splits)
 
-    return [plan(*option) for option in options(problem)]
+    return [candidate(*option) for option in options(problem)]
 
 
 def _precision(dot: Dot, target: Target) -> DType:

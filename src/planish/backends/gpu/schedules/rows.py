@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from planish.backends.gpu.codegen.emitter import MOST_UNROLLED, Emitter, flattened
 from planish.backends.gpu.codegen.writer import Writer, power_of_two
-from planish.backends.gpu.plans import Job, Plan, Sizes
+from planish.backends.gpu.job import Job
 from planish.backends.kernel import by_falling_stride, offset_of
+from planish.executable.gpu.candidates import Candidate
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import Expr
@@ -19,7 +20,7 @@ _ENOUGH_OUTPUTS = 1 << 15
 """With this many, a thread to each output fills the GPU."""
 
 
-def plans(job: Job) -> list[Plan]:
+def candidates(job: Job) -> list[Candidate]:
     indices = job.kernel.indices
     reductions = [r for r in reductions_in(job.kernel.body) if _only_needs(r, indices)]
     if not reductions:
@@ -73,7 +74,7 @@ def snug(extent: Dim, most: int) -> int:
     return width
 
 
-def _elementwise(job: Job, area: int) -> Plan:
+def _elementwise(job: Job, area: int) -> Candidate:
     """Columns follow the output through memory, and rows the input."""
     kernel = job.kernel
     order = by_falling_stride(kernel.indices[:-1], kernel.body)
@@ -101,7 +102,7 @@ def _elementwise(job: Job, area: int) -> Plan:
     emitter = emitter.spanning(column, 1, width, along)
     target, body = terms
     emitter.store(target, emitter.of(body))
-    return Plan((emitter.writer.finish(dims.product(counts), warps=2 if area == 512 else 4),))
+    return Candidate((emitter.writer.finish(dims.product(counts), warps=2 if area == 512 else 4),))
 
 
 def _row_tiles(job: Job, rows: Dim, length: Dim, across: bool) -> list[tuple[int, int, int]]:
@@ -131,7 +132,7 @@ def _by_rows(
     height: int,
     width: int,
     each: int,
-) -> Plan:
+) -> Candidate:
     """A program takes some rows. Each reduction, and then the output, sweeps along them.
 
     A thread holds `each` elements of a tile.
@@ -146,9 +147,7 @@ def _by_rows(
         swept.preload(body)
         swept.store(target, swept.of(body))
 
-    def cost(sizes: Sizes) -> float:
-        waves = -(-dims.evaluate(programs, sizes) * height * width // (job.target.processors << 13))
-        return waves * (1 + -(-dims.evaluate(length, sizes) // width))
-
+    waves = dims.ceildiv(programs * height * width, job.target.processors << 13)
+    cost = waves * (1 + dims.ceildiv(length, width))
     warps = max(1, min(height * width // (32 * each), 512 // job.target.warp_size))
-    return Plan((emitter.writer.finish(programs, warps),), cost)
+    return Candidate((emitter.writer.finish(programs, warps),), cost)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from planish.backends.gpu.codegen.emitter import Emitter, flattened, stand_in
 from planish.backends.gpu.codegen.writer import Writer, power_of_two
-from planish.backends.gpu.plans import Job, Plan
+from planish.backends.gpu.job import Job
 from planish.backends.kernel import encoded
+from planish.executable.gpu.candidates import Candidate
 from planish.ir import dims, expr, scalar
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
@@ -16,7 +17,7 @@ def _side(extent: Dim, most: int) -> int:
     return min(most, power_of_two(extent)) if isinstance(extent, int) else most
 
 
-def plan(job: Job) -> Plan:
+def candidate(job: Job) -> Candidate:
     """A program sweeps along its rows, carrying the result so far from chunk to chunk."""
     kernel, writer = job.kernel, Writer(job)
     *outer, along = kernel.indices
@@ -44,4 +45,4 @@ def plan(job: Job) -> Plan:
         emitter.store(target, emitter.given(result, running).of(finished))
         carried = emitter.apply(op, terms.dtype, carry, emitter.across(op, tile))
         chunk.block.do("{} = {}", carry, carried)
-    return Plan((writer.finish(programs, warps=4),))
+    return Candidate((writer.finish(programs, warps=4),))

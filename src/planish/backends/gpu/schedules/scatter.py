@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from planish.backends.gpu.codegen.emitter import Emitter, flattened, stand_in
 from planish.backends.gpu.codegen.writer import Tile, Writer
-from planish.backends.gpu.plans import LENGTH, Job, Plan, Routine
+from planish.backends.gpu.job import Job
 from planish.backends.kernel import combined, offset_of
+from planish.executable.gpu.candidates import LENGTH, Candidate, Routine
 from planish.ir import dims, expr
 from planish.ir.scalar import Op
 
@@ -17,13 +18,13 @@ _LANES = 256
 _SHAPE = (_LANES, 1)
 
 
-def plan(job: Job) -> Plan:
+def candidate(job: Job) -> Candidate:
     kernel = job.kernel
     if kernel.op is Op.add and kernel.target.value.dtype.bits >= 32:
-        return Plan((_Updates(job).add(),))
+        return Candidate((_Updates(job).add(),))
     routines = _Updates(job).clear(), _Updates(job).link(), _Updates(job).combine()
     links = LENGTH + dims.extent_of(kernel.indices)
-    return Plan(routines, scratch_bytes=links * job.index_type.itemsize)
+    return Candidate(routines, scratch_bytes=links * job.index_type.itemsize)
 
 
 class _Updates:

@@ -11,7 +11,8 @@ from dataclasses import replace
 from planish.backends.gpu.codegen.arithmetic import type_name
 from planish.backends.gpu.codegen.emitter import Emitter, flattened
 from planish.backends.gpu.codegen.writer import Tile, Writer, in_memory, power_of_two
-from planish.backends.gpu.plans import Job, Plan, Routine
+from planish.backends.gpu.job import Job
+from planish.executable.gpu.candidates import Candidate, Routine
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
@@ -31,10 +32,10 @@ _HALF = Symbol("half", False)
 """Which half of scratch holds them. Passes go back and forth between the two."""
 
 
-def plan(job: Job) -> Plan:
+def candidate(job: Job) -> Candidate:
     length = job.kernel.indices[-1].extent
     if isinstance(length, int) and length <= _LONGEST_COUNTED:
-        return Plan((_Pass(job).count(max(length, 1)),))
+        return Candidate((_Pass(job).count(max(length, 1)),))
     routines, merge, run = [_Pass(job).count(_BLOCK)], _Pass(job).merge(), _BLOCK
     while run < (length if isinstance(length, int) else job.index_type.limits[1]):
         known = {_RUN: run, _HALF: (len(routines) - 1) % 2}
@@ -45,7 +46,7 @@ def plan(job: Job) -> Plan:
         run *= _WAYS
     word = job.index_type.itemsize
     count = dims.extent_of(job.kernel.indices) * _is_over(length, _BLOCK)
-    return Plan(
+    return Candidate(
         tuple(routines), scratch_bytes=2 * count * (word + max(word, _key(job).dtype.itemsize))
     )
 

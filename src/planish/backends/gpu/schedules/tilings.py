@@ -6,8 +6,7 @@ import math
 from dataclasses import dataclass
 
 from planish.backends.gpu.codegen.writer import power_of_two, powers_in
-from planish.backends.gpu.plans import Sizes
-from planish.backends.gpu.target import Target
+from planish.executable.gpu.target import Target
 from planish.ir import dims
 from planish.ir.dims import Dim
 
@@ -101,6 +100,7 @@ _SINGLE = (
 _FOR_ANY_SIZE = 3
 """The first few tilings are all that a product of unknown sizes gets."""
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+_NEVER = 1 << 40
 _MOST_RACED = 5
 _WORTH_RACING = 1 << 22
 """Multiplications."""
@@ -119,7 +119,7 @@ def options(problem: Problem) -> list[tuple[Tiling, int]]:
     ]
     if not isinstance(work, int):
         return every
-    every.sort(key=lambda option: cost(problem, option[0], option[1], {}))
+    every.sort(key=lambda option: dims.estimate(cost(problem, *option)))
     codes = list(dict.fromkeys((tiling, splits > 1) for tiling, splits in every))[:_MOST_RACED]
     raced = [(tiling, splits) for tiling, splits in every if (tiling, splits > 1) in codes]
     return raced if work >= _WORTH_RACING else every[:1]
@@ -170,26 +170,26 @@ def _can_split(problem: Problem, tiling: Tiling, splits: int) -> bool:
     return tiling.height <= 64
 
 
-def cost(problem: Problem, tiling: Tiling, splits: int, sizes: Sizes) -> float:
+def cost(problem: Problem, tiling: Tiling, splits: int) -> Dim:
     """Return about how many nanoseconds the busiest processor of an H100 takes.
 
     The constants are a fit to the times of 16-bit products in BERT, ViT, ResNet and a UNet.
     """
-    programs = dims.evaluate(problem.tiles(tiling), sizes) * splits
-    if splits > 1 and programs > 3 * problem.target.processors:
-        return math.inf
-    rounds = -(-programs // problem.target.processors)
+    rounds = dims.ceildiv(problem.tiles(tiling) * splits, problem.target.processors)
     height, width = tiling.height, tiling.width * problem.sums
-    depth = -(-dims.evaluate(problem.counts(tiling)[2], sizes) // splits) * tiling.depth
     multiplying = height * width / {1: 10000, 2: 6000, 4: 150}[problem.itemsize]
     loading = _bytes_of_step(problem, height, width) / 85
     rereading = (len(powers_in(tiling.width)) * problem.sums - 1) * height / 140
     decoding = width / 30 if problem.fields > 1 else 0
-    program = depth * (max(multiplying, loading) + rereading + decoding) + height * width / 7 + 170
+    step = round(tiling.depth * (max(multiplying, loading) + rereading + decoding))
+    program = dims.ceildiv(problem.counts(tiling)[2], splits) * step + height * width // 7 + 170
     if tiling.resident:  # Only the first tile waits for its loads, and the last for its store.
-        return rounds * (program - height * width / 14) + 1000
+        return rounds * (program - height * width // 14) + 1000
+    total = rounds * program
     shared_bytes = _bytes_of_step(problem, height, width) * tiling.depth * tiling.stages
-    if rounds > 1 and 2 * shared_bytes <= problem.target.shared_bytes:
-        program *= 0.87  # One program's epilogue overlaps with another's loop.
-    joining = 1060 + dims.evaluate(problem.outputs, sizes) * splits / 590 if splits > 1 else 0
-    return rounds * program + joining
+    if 2 * shared_bytes <= problem.target.shared_bytes:
+        # From two rounds on, one program's epilogue overlaps with another's loop.
+        total = dims.maximum(program, total * 87 // 100)
+    if splits > 1:  # Over three rounds of programs need no more.
+        total += 1060 + problem.outputs * splits // 590 + rounds // 4 * _NEVER
+    return total

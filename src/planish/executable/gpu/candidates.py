@@ -1,19 +1,17 @@
-"""What a schedule is asked for, a `Job`, and what it answers with, `Plan`s."""
+"""Candidates: the ways to run one kernel, among which the autotuner picks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from planish.backends.gpu.target import Target
-from planish.backends.kernel import Kernel
 from planish.ir.dims import Dim, Symbol
 from planish.ir.dtypes import DType
 
 Sizes = Mapping[Symbol, int]
 
 SPLITS = Symbol("splits", False)
-"""Among how many programs a plan shares each sum."""
+"""Among how many programs a candidate shares each sum (split-K)."""
 LENGTH = Symbol("length", False)
 """How many elements a kernel's output has."""
 AHEAD = Symbol("ahead", False)
@@ -60,24 +58,11 @@ class Routine:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Candidate:
     """One way to run a kernel."""
 
     routines: tuple[Routine, ...]
-    cost: Callable[[Sizes], float] = lambda _: 0
-    """An estimate, to be compared only with those of the kernel's other plans."""
+    cost: Dim = 0
+    """An estimate, to be compared only with those of the kernel's other candidates."""
     scratch_bytes: Dim = 0
     splits: int = 1
-
-
-@dataclass(frozen=True)
-class Job:
-    """A kernel to schedule. With `wide`, its index arithmetic takes 64 bits."""
-
-    kernel: Kernel
-    target: Target
-    wide: bool
-
-    @property
-    def index_type(self) -> DType:
-        return DType.int64 if self.wide else DType.int32

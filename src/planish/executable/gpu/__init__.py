@@ -1,0 +1,1 @@
+"""A compiled GPU segment as plain data."""
