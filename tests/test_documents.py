@@ -19,8 +19,7 @@ from planish.cli import main as cli
 from planish.executable.cpu.target import named_target
 from planish.frontends.onnx import registry
 from planish.ir.printer import format_graph
-from planish.numerics.precision import Precision
-from planish.passes.pipeline import stages
+from planish.rewrite.driver import name_of, stages
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -103,16 +102,13 @@ def test_the_architecture_page_shows_what_the_passes_make():
     model = parse(text, w=np.ones((64, 48), "f"), b=np.ones(48, "f"))
     graph, _ = read(model).build(None)
     device = CpuDevice(target=named_target("x86-64-v4"))
-    graphs = {"import": graph, **dict(stages(graph, device.before_fusion, device.after_fusion))}
+    graphs = {"import": graph, **dict(stages(graph, device.pipeline()))}
     shown = re.findall(r"^```ir (\w+)\n(.*?)^```", page, re.M | re.S)
     assert len(shown) == 3
     for stage, text in shown:
         assert text in format_graph(graphs[stage])
-    every = stages(
-        graph, device.before_fusion, device.after_fusion, Precision.named("float16", False)
-    )
     table = page.partition("## The passes")[2].partition("\n## ")[0]
-    assert re.findall(r"^\| `(\w+)`", table, re.M) == [name for name, _ in every]
+    assert re.findall(r"^\| `(\w+)`", table, re.M) == [*map(name_of, device.pipeline())]
 
 
 def test_ci_runs_the_test_command_of_the_readme():

@@ -16,6 +16,7 @@ import onnx
 from fuzz.guards import GuardedDevice
 from onnx import numpy_helper
 from support.node_tests import node_tests, plain
+from support.passes import optimise
 from support.recorded import read_calls
 
 import planish
@@ -29,7 +30,6 @@ from planish.ir.control import Loop
 from planish.ir.graph import Compute
 from planish.jit.compiler import compile_source
 from planish.jit.feeds import accept, check_shapes
-from planish.passes.pipeline import optimise
 
 TESTS = Path(__file__).parents[1]
 SHARE_COMPILED = 0.15

@@ -94,7 +94,7 @@ def test_bad_providers(model, providers):
 
 def test_a_saved_program_keeps_its_code_and_metadata(model, sessions, tmp_path, monkeypatch):
     planish.compile(model).save(tmp_path / "m.planish")
-    monkeypatch.delattr("planish.passes.pipeline.stages")
+    monkeypatch.delattr("planish.rewrite.driver.stages")
     session = planish.InferenceSession(tmp_path / "m.planish")
     assert_same(session.run(None, {"x": X}), sessions[1].run(None, {"x": X}))
     assert session.get_modelmeta() == sessions[0].get_modelmeta()

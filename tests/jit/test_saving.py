@@ -14,7 +14,7 @@ from planish.executable.cpu.target import Target, host_target
 from planish.executable.saved import objects
 from planish.frontends import read
 from planish.jit.compiler import compile_source
-from planish.passes import pipeline
+from planish.rewrite import driver
 
 CONTROL = """
 g (float[n, 3] x, int64 trips, bool flag, string[k] words) => (y, z, shouted, parts) {
@@ -53,8 +53,8 @@ def path(tmp_path):
 @pytest.fixture
 def compiles(monkeypatch):
     """A list that grows whenever the passes run."""
-    calls, stages = [], pipeline.stages
-    monkeypatch.setattr(pipeline, "stages", lambda *given: calls.append(1) or stages(*given))
+    calls, stages = [], driver.stages
+    monkeypatch.setattr(driver, "stages", lambda *given: calls.append(1) or stages(*given))
     return calls
 
 

@@ -3,6 +3,7 @@ import pytest
 from fuzz import graphs
 from support.attention import attention
 from support.built import Built, weight
+from support.passes import optimise, stages
 
 from planish.data.feeds.graphs import all_nodes
 from planish.errors import ExecutionError
@@ -14,7 +15,6 @@ from planish.ir.reductions import Dot, anchor_of
 from planish.ir.scalar import Op
 from planish.ops.core import elementwise, indexing, linear, reduction, views
 from planish.ops.nn import activations
-from planish.passes.pipeline import optimise, stages
 
 PADDED = [linear.Window(3, before=1, after=1)] * 2
 

@@ -6,6 +6,7 @@ from support.arrays import noise
 from support.built import Built, assert_close
 from support.narrowing import loud_t5, rounded
 from support.onnx_text import parse
+from support.passes import stages
 
 import planish
 from planish.data.feeds.graphs import all_nodes
@@ -16,7 +17,6 @@ from planish.ir.scalar import Op
 from planish.numerics.precision import Precision
 from planish.ops.core import elementwise, linear, reduction, spectral, views
 from planish.ops.quant import quantization
-from planish.passes.pipeline import stages
 
 each_precision = pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 X, W = noise(5, 32), noise(32, 32, seed=1)

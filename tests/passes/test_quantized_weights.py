@@ -7,13 +7,13 @@ from support.arrays import noise
 from support.built import assert_close
 from support.onnx_models import make_model
 from support.onnx_text import evaluated, read
+from support.passes import stages
 from support.quantized_weights import PRODUCTS, check_product, codes, model
 
 import planish
 from planish.ir.evaluator import evaluate
 from planish.ir.reductions import reductions_in
 from planish.numerics.quantized_weights import Quantized
-from planish.passes.pipeline import stages
 
 
 def fused(made):

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 
 import numpy as np
+from support.passes import optimise
 
 from planish.executable.signature import Port
 from planish.ir.evaluator import evaluate
@@ -12,7 +13,6 @@ from planish.jit.compiler import compile_source
 from planish.jit.devices import open_device
 from planish.ops.builder import Builder
 from planish.ops.inputs import declare_inputs
-from planish.passes.pipeline import optimise
 
 _LIBC = ctypes.CDLL(None)
 

@@ -4,9 +4,9 @@ import onnx
 import pytest
 from support.onnx_text import parse
 
+from planish.backends.cpu import pipeline
 from planish.cli.main import main
 from planish.ir.graph import Map
-from planish.passes import pipeline
 
 
 @dataclass

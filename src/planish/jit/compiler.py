@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 from planish.executable.signature import Source
 from planish.frontends import read
 from planish.frontends.saved import SavedSource
+from planish.ir.graph import Graph
 from planish.jit.devices import open_device
 from planish.jit.program import Program
 from planish.numerics.precision import Precision
-from planish.passes.pipeline import optimise
+from planish.rewrite.driver import optimise
 from planish.runtime.device import Device
 
 
@@ -41,7 +41,9 @@ def compile(
 
 
 def compile_source(source: Source, device: Device, precision: str | None = None) -> Program:
-    passes = partial(optimise, before_fusion=device.before_fusion, after_fusion=device.after_fusion)
+    def passes(graph: Graph, precision: Precision | None) -> Graph:
+        return optimise(graph, device.pipeline(precision))
+
     chosen = precision_for(source, precision, device.multiplies_narrow)
     return Program(source, device, passes, precision=chosen)
 

@@ -13,6 +13,7 @@ from planish.jit.devices import open_device
 from planish.jit.program import Program
 from planish.jit.saving import restore_variants
 from planish.numerics.precision import Precision
+from planish.rewrite.driver import optimise
 from planish.runtime.device import Device
 
 
@@ -40,6 +41,4 @@ def load(
 
 
 def _optimise(device: Device, graph: Graph, precision: Precision | None) -> Graph:
-    from planish.passes.pipeline import optimise
-
-    return optimise(graph, device.before_fusion, device.after_fusion, precision)
+    return optimise(graph, device.pipeline(precision))

@@ -29,6 +29,7 @@ from planish.numerics.quantized_weights import Quantized
 from planish.passes.exactness import counted_values, delicate_values
 from planish.passes.fit import RANGES, Fit
 from planish.rewrite.analysis import weight_values
+from planish.rewrite.driver import whole_program
 from planish.rewrite.matching import Matcher
 from planish.system.disk import release_pages
 
@@ -37,8 +38,9 @@ _LEAST_PEAK = 2.0**-100
 """Keeps the unit of a column of zeros a normal float32."""
 
 
-def narrow_matmuls(graph: Graph, precision: Precision) -> Graph:
-    return _Narrower(graph, precision, None).run()
+@whole_program
+def narrow_matmuls(graph: Graph, precision: Precision | None) -> Graph:
+    return graph if precision is None else _Narrower(graph, precision, None).run()
 
 
 class _Narrower:

@@ -9,8 +9,10 @@ from itertools import groupby
 from planish.ir.expr import Value
 from planish.ir.graph import Compute, Graph, Node, Segment
 from planish.rewrite.analysis import has_checks
+from planish.rewrite.driver import whole_program
 
 
+@whole_program
 def hoist_weights(graph: Graph) -> Graph:
     """Move the work on weights, in nested graphs too, to the front and mark it to run once."""
     hoisted: list[Compute] = []

@@ -12,6 +12,7 @@ from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array
 from planish.ir.expr import Value
 from planish.ir.graph import Graph, Segment
+from planish.numerics.precision import Precision
 
 
 class Runner(Protocol):
@@ -64,11 +65,8 @@ class Device(Protocol):
     multiplies_narrow: bool
     """Whether 16-bit activations make a product faster. If so, its runners report overflows."""
 
-    @property
-    def before_fusion(self) -> Sequence[Callable[[Graph], Graph]]: ...
-
-    @property
-    def after_fusion(self) -> Sequence[Callable[[Graph], Graph]]: ...
+    def pipeline(self, precision: Precision | None = None) -> Sequence[Callable[[Graph], Graph]]:
+        """Return every pass that compiles a graph for this device, in order."""
 
     def compile(self, segments: Sequence[Segment]) -> Sequence[Code]: ...
 

@@ -28,7 +28,7 @@ from planish.ops.nn import activations
 from planish.ops.quant import integer_matmul
 from planish.ops.quant.integer_matmul import Codes
 from planish.ops.quant.quantization import dequantize, quantize
-from planish.passes.pipeline import optimise
+from planish.rewrite.driver import optimise
 from planish.tools.inspection.profile import profile
 
 build = pytest.importorskip("planish.backends.gpu.build")
@@ -113,7 +113,7 @@ def gate(x, dtype=DType.uint4):
 def launches_of(source, precision=None):
     gpu = device.GpuDevice
     precision = precision and Precision.named(precision, activations=True)
-    graph = optimise(source.build()[0], gpu.before_fusion, gpu.after_fusion, precision)
+    graph = optimise(source.build()[0], gpu.pipeline(precision))
     [segment] = (x for x in graph.nodes if isinstance(x, Segment) and not x.prepares)
     return lowering.lowered(segment)
 

@@ -54,7 +54,7 @@ def test_a_saved_program_compiles_and_tunes_nothing(gpu, model, is_fixed, monkey
     monkeypatch.setenv("PLANISH_CACHE", "empty")
     with monkeypatch.context() as patch:
         forbid_compiling(gpu, patch)
-        patch.setattr("planish.passes.pipeline.optimise", None)
+        patch.setattr("planish.rewrite.driver.stages", None)
         planish.load("model.planish").save("again.planish")
         loaded = planish.load("again.planish")
         for _ in range(3):

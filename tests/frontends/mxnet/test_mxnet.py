@@ -6,6 +6,7 @@ import struct
 from pathlib import Path
 
 import pytest
+from support.passes import optimise
 from support.recorded import assert_repeats, read_calls
 
 import planish
@@ -14,7 +15,6 @@ from planish.frontends import read
 from planish.frontends.files import Files
 from planish.frontends.mxnet.parameters import read_parameters
 from planish.ir.printer import format_graph
-from planish.passes.pipeline import optimise
 
 DATA = Path(__file__).with_name("data")
 CALLS = read_calls(DATA / "expected.npz")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.passes import optimise
 from support.recorded import assert_repeats, read_calls
 
 import planish
@@ -12,7 +13,6 @@ from planish import PlanishError
 from planish.frontends import read
 from planish.ir.graph import ReadSizes
 from planish.ir.printer import format_graph
-from planish.passes.pipeline import optimise
 
 DATA = Path(__file__).with_name("data")
 CALLS = read_calls(DATA / "expected.npz")

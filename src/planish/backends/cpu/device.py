@@ -12,6 +12,7 @@ from planish.executable.cpu.code import Plan
 from planish.executable.cpu.target import Target, host_target
 from planish.ir.dtypes import Array
 from planish.ir.graph import Graph, Segment
+from planish.numerics.precision import Precision
 from planish.runtime.cpu import memory
 from planish.runtime.cpu.segment import CpuCode
 from planish.runtime.device import Code
@@ -27,19 +28,12 @@ class CpuDevice:
         self.target = target or host_target()
         self._reserves = memory.Reserves()
 
-    @property
-    def before_fusion(self) -> Sequence[Callable[[Graph], Graph]]:
-        from planish.backends.cpu.passes import pipeline
-
-        return pipeline.before_fusion(self.target)
-
-    @property
-    def after_fusion(self) -> Sequence[Callable[[Graph], Graph]]:
+    def pipeline(self, precision: Precision | None = None) -> Sequence[Callable[[Graph], Graph]]:
         from planish.backends.cpu.codegen import objects
-        from planish.backends.cpu.passes import pipeline
+        from planish.backends.cpu.pipeline import pipeline
 
         objects.warm_up()
-        return pipeline.after_fusion(self.target)
+        return pipeline(self.target, precision)
 
     def compile(self, segments: Sequence[Segment]) -> list[CpuCode]:
         from planish.backends.cpu import lowering

@@ -8,59 +8,32 @@ from typing import Any
 import numpy as np
 import torch
 
-from planish.backends import split_reductions as splitting
 from planish.backends.gpu import tensors
 from planish.backends.gpu.choices import Choices
 from planish.backends.gpu.hardware import Hardware
 from planish.backends.gpu.lowering import lowered
 from planish.backends.gpu.lowering.slices import SlicedLaunch
-from planish.backends.gpu.passes.copies import (
-    copy_at_the_source,
-    quantize_before_views,
-)
-from planish.backends.gpu.passes.gates import fuse_gates
-from planish.backends.gpu.passes.keys import transpose_keys
-from planish.backends.gpu.passes.moments import pair_moments
-from planish.backends.gpu.passes.packing import pack_weights
-from planish.backends.gpu.passes.siblings import merge_sibling_matmuls
-from planish.backends.gpu.passes.words import pack_codes
-from planish.backends.gpu.passes.zero_points import recode_left_operands, remove_zero_points
+from planish.backends.gpu.pipeline import pipeline
 from planish.backends.gpu.runner import GpuCode
 from planish.errors import InputError
 from planish.ir.dtypes import Array, DType
 from planish.ir.graph import Graph, Segment
+from planish.numerics.precision import Precision
 from planish.runtime.device import Code
 from planish.system.disk import release_pages
 
-_ENOUGH_REDUCTIONS = 64
 _Exported = tuple[str, Sequence[SlicedLaunch], dict[str, bytes]]
-
-
-def split_reductions(graph: Graph) -> Graph:
-    return splitting.split_reductions(graph, _ENOUGH_REDUCTIONS)
 
 
 class GpuDevice:
     multiplies_narrow = True
-    before_fusion: Sequence[Callable[[Graph], Graph]] = (
-        merge_sibling_matmuls,
-        quantize_before_views,
-        recode_left_operands,
-    )
-    after_fusion: Sequence[Callable[[Graph], Graph]] = (
-        remove_zero_points,
-        pack_codes,
-        pack_weights,
-        transpose_keys,
-        fuse_gates,
-        split_reductions,
-        pair_moments,
-        copy_at_the_source,
-    )
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
         self.name = f"cuda:{hardware.place.index or 0}"
+
+    def pipeline(self, precision: Precision | None = None) -> Sequence[Callable[[Graph], Graph]]:
+        return pipeline(precision)
 
     def compile(self, segments: Sequence[Segment]) -> Sequence[Code]:
         groups = [*map(lowered, segments)]

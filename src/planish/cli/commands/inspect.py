@@ -25,7 +25,7 @@ from planish.ir.printer import format_graph
 from planish.jit.compiler import precision_for
 from planish.jit.devices import open_device
 from planish.jit.variant import Variant
-from planish.passes.pipeline import stages
+from planish.rewrite.driver import stages
 from planish.runtime.device import Device
 from planish.system.machine import processor
 from planish.text import printable
@@ -100,8 +100,7 @@ def main(arguments: argparse.Namespace) -> Status:
         feeds = _example(arguments, source)
         built, _ = source.build(feeds)
         precision = precision_for(source, arguments.precision, device.multiplies_narrow)
-        passes = stages(built, device.before_fusion, device.after_fusion, precision)
-        graphs = {"import": built} | dict(passes)
+        graphs = {"import": built} | dict(stages(built, device.pipeline(precision)))
         graphs["last"] = graph = [*graphs.values()][-1]
     if arguments.ir is not None:
         if arguments.ir not in graphs:

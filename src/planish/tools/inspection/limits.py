@@ -27,7 +27,7 @@ from planish.ops.core.linear import matmul
 from planish.ops.core.reduction import reduce
 from planish.ops.core.views import transpose
 from planish.ops.quant.integer_matmul import Codes
-from planish.passes.pipeline import optimise
+from planish.rewrite.driver import optimise
 from planish.runtime.cpu.linker import link
 from planish.runtime.device import Device
 from planish.tools.inspection.profile import Cost, profile
@@ -74,7 +74,7 @@ def _usual_precision(graph: Graph) -> DType:
 
 def _cost_of(result: Tensor, device: Device) -> Cost:
     """Return the cost of the longest kernel."""
-    graph = optimise(result.graph.finish([result]), device.before_fusion, device.after_fusion)
+    graph = optimise(result.graph.finish([result]), device.pipeline())
     feeds = {x.name: np.ones([*map(dims.estimate, x.shape)], x.dtype.numpy) for x in graph.inputs}
     costs = profile(Variant.compile(graph, Guards(), device), feeds).costs
     return max(costs.values(), key=lambda cost: cost.seconds)

@@ -22,10 +22,6 @@ _LONGEST_SUM = 2**31 // 128**2 - 1
 """An integer operator wraps, where some matrix instructions saturate."""
 
 
-def recode_left_operands(graph: Graph) -> Graph:
-    return integers.recode_left_operands(graph, DType.int8)
-
-
 def remove_zero_points(graph: Graph) -> Graph:
     stager = Stager(graph)
 

@@ -1,0 +1,58 @@
+"""Every pass that compiles a graph for the CPU, in order."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from planish.backends.cpu.passes.appends import recognise_appends
+from planish.backends.cpu.passes.matmuls import pack_operands
+from planish.backends.cpu.passes.vectors import lay_along_vectors, tabulate_positions
+from planish.backends.cpu.passes.widening import widen_activations
+from planish.backends.integers import recode_left_operands
+from planish.backends.split_reductions import split_reductions
+from planish.executable.cpu.target import Target
+from planish.numerics.precision import Precision
+from planish.passes.attention import recognise_attention
+from planish.passes.fusion import fuse
+from planish.passes.layout import choose_layouts
+from planish.passes.memory import plan_memory
+from planish.passes.precision import narrow_matmuls
+from planish.passes.quantized_matmuls import recognise_quantized_matmuls
+from planish.passes.quantized_weights import keep_weights_quantized
+from planish.passes.requantization import shorten_requantization
+from planish.passes.segments import cut_segments, hoist_weights
+from planish.passes.simplify import simplify
+from planish.passes.trimming import trim_unread
+from planish.passes.variance import stabilise_variance
+from planish.passes.widened import narrow_widened_attention
+from planish.rewrite.driver import Pipeline
+
+
+def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
+    return [
+        # Simplify, and recognise what has a kernel of its own.
+        simplify,
+        stabilise_variance,
+        trim_unread,
+        recognise_attention,
+        narrow_widened_attention,
+        recognise_quantized_matmuls,
+        keep_weights_quantized,
+        partial(recode_left_operands, dtype=target.integers.left),
+        recognise_appends,
+        partial(narrow_matmuls, precision=precision),
+        # Form kernels.
+        fuse,
+        shorten_requantization,
+        choose_layouts,
+        # Lay out their operands for the CPU's schedules.
+        widen_activations,
+        partial(pack_operands, target=target),
+        partial(split_reductions, enough_results=8),
+        lay_along_vectors,
+        tabulate_positions,
+        # Decide when each kernel runs, and where its result is stored.
+        hoist_weights,
+        cut_segments,
+        plan_memory,
+    ]

@@ -1,0 +1,66 @@
+"""Every pass that compiles a graph for a GPU, in order."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from planish.backends.gpu.passes.copies import copy_at_the_source, quantize_before_views
+from planish.backends.gpu.passes.gates import fuse_gates
+from planish.backends.gpu.passes.keys import transpose_keys
+from planish.backends.gpu.passes.moments import pair_moments
+from planish.backends.gpu.passes.packing import pack_weights
+from planish.backends.gpu.passes.siblings import merge_sibling_matmuls
+from planish.backends.gpu.passes.words import pack_codes
+from planish.backends.gpu.passes.zero_points import remove_zero_points
+from planish.backends.integers import recode_left_operands
+from planish.backends.split_reductions import split_reductions
+from planish.ir.dtypes import DType
+from planish.numerics.precision import Precision
+from planish.passes.attention import recognise_attention
+from planish.passes.fusion import fuse
+from planish.passes.layout import choose_layouts
+from planish.passes.memory import plan_memory
+from planish.passes.precision import narrow_matmuls
+from planish.passes.quantized_matmuls import recognise_quantized_matmuls
+from planish.passes.quantized_weights import keep_weights_quantized
+from planish.passes.requantization import shorten_requantization
+from planish.passes.segments import cut_segments, hoist_weights
+from planish.passes.simplify import simplify
+from planish.passes.trimming import trim_unread
+from planish.passes.variance import stabilise_variance
+from planish.passes.widened import narrow_widened_attention
+from planish.rewrite.driver import Pipeline
+
+
+def pipeline(precision: Precision | None = None) -> Pipeline:
+    return [
+        # Simplify, and recognise what has a kernel of its own.
+        simplify,
+        stabilise_variance,
+        trim_unread,
+        recognise_attention,
+        narrow_widened_attention,
+        recognise_quantized_matmuls,
+        keep_weights_quantized,
+        merge_sibling_matmuls,
+        quantize_before_views,
+        partial(recode_left_operands, dtype=DType.int8),
+        partial(narrow_matmuls, precision=precision),
+        # Form kernels.
+        fuse,
+        shorten_requantization,
+        choose_layouts,
+        # Lay out their operands for the GPU's schedules, and save launches.
+        remove_zero_points,
+        pack_codes,
+        pack_weights,
+        transpose_keys,
+        fuse_gates,
+        partial(split_reductions, enough_results=64),
+        pair_moments,
+        copy_at_the_source,
+        # Decide when each kernel runs, and where its result is stored.
+        hoist_weights,
+        cut_segments,
+        plan_memory,
+    ]
