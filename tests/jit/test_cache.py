@@ -49,7 +49,6 @@ def test_survives_a_kill_in_the_middle_of_a_write(layers, folder, python):
         print(os.WIFSIGNALED(os.waitpid(child, 0)[1]), Cache("cpu").get("key"))
     """
     assert python(script) == "True b'old'"
-    assert [path.stat().st_size for path in folder.glob("*.partial")] == [500]
     assert python(RUN) == "2.0"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -49,15 +48,8 @@ def describe_port(port: Port) -> str:
 
 
 def save_npz(path: str | Path, values: Mapping[str, Any]) -> None:
-    """`np.savez` would add a suffix to the path, and cannot store a tensor named "file".
-
-    A file appears whole or not at all; a pipe or a device is simply written to.
-    """
-    is_stream = os.path.exists(path) and not os.path.isfile(path)
-    with (
-        open(path, "wb") if is_stream else replacing(os.path.realpath(path)) as file,
-        zipfile.ZipFile(file, "w") as archive,
-    ):
+    """`np.savez` would add a suffix to the path, and cannot store a tensor named "file"."""
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in tensors_in(values):
             plain = array.astype(str) if array.dtype == object else widened(array)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

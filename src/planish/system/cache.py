@@ -53,7 +53,7 @@ class Cache:
     def put(self, key: str, blob: bytes) -> None:
         with contextlib.suppress(OSError):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with replacing(self._folder / key) as file:
+            with replacing(self._folder / key, durable=False) as file:
                 file.write(_digest(key, blob) + blob)
             # Keys are uniform, so one write in 256 pays for a look at the whole cache.
             if key.startswith("00"):

@@ -15,8 +15,10 @@ from planish.executable.signature import Port
 from planish.frontends.onnx.model import Node, load
 from planish.frontends.onnx.tensors import element_type_of
 from planish.ir.dtypes import Array, Container, DType
+from planish.system.disk import replacing
 
 _MOST_BYTES_INSIDE = 1 << 30
+_LEAST_BYTES_OUTSIDE = 1024
 
 
 def with_outputs(path: str, outputs: Sequence[str]) -> bytes:
@@ -53,10 +55,21 @@ def write_part(
     onnx.external_data_helper.load_external_data_for_model(model, str(Path(path).parent))
     graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in weights.items())
     model.ir_version = max(model.ir_version, 4)  # Before that, every weight was an input too.
-    is_large = sum(array.nbytes for array in weights.values()) > _MOST_BYTES_INSIDE
-    data = to.with_name(f"{to.name}.data")
-    data.unlink(missing_ok=True)
-    onnx.save(model, to, "protobuf", save_as_external_data=is_large, location=data.name)
+    if sum(array.nbytes for array in weights.values()) > _MOST_BYTES_INSIDE:
+        _move_weights_out(graph, to.with_name(f"{to.name}.data"))
+    with replacing(to) as file:
+        file.write(model.SerializeToString())
+
+
+def _move_weights_out(graph: onnx.GraphProto, path: Path) -> None:
+    with replacing(path) as file:
+        for tensor in graph.initializer:
+            if len(raw := tensor.raw_data) >= _LEAST_BYTES_OUTSIDE:
+                onnx.external_data_helper.set_external_data(
+                    tensor, path.name, file.tell(), len(raw)
+                )
+                tensor.ClearField("raw_data")
+                file.write(raw)
 
 
 def _read(path: str) -> onnx.ModelProto:

@@ -35,7 +35,7 @@ _READ_BYTES = 256 << 10
 
 def is_archive(model: object) -> TypeGuard[str | os.PathLike[str]]:
     """Go by the name alone: nobody expects native code in what is called another format."""
-    return isinstance(model, str | os.PathLike) and os.fsdecode(model).endswith(".planish")
+    return isinstance(model, str | os.PathLike) and os.fsdecode(model).lower().endswith(".planish")
 
 
 def write(path: str | os.PathLike[str], sections: Mapping[str, Any]) -> None:
@@ -47,8 +47,6 @@ def write(path: str | os.PathLike[str], sections: Mapping[str, Any]) -> None:
             raise InputError(f"cannot write {name!r}: it is not a regular file")
         with replacing(real) as file:
             _Writer(file).finish(sections)
-            file.flush()
-            os.fsync(file.fileno())
     except (OSError, ValueError) as error:
         raise InputError(f"cannot write {name!r}: {getattr(error, 'strerror', error)}") from None
 

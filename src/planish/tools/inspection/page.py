@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
+from planish.system.disk import replacing
 from planish.text import counted, duration, figure, memory
 from planish.tools.inspection.diagram import diagram
 from planish.tools.inspection.limits import Limits
@@ -68,7 +69,8 @@ def write_page(
         ),
         tag("script", script),
     )
-    path.write_bytes(f"<!doctype html>\n{tag('html', head, body, lang='en')}\n".encode())
+    with replacing(path) as file:
+        file.write(f"<!doctype html>\n{tag('html', head, body, lang='en')}\n".encode())
 
 
 def _facts(outline: Outline, plan: Plan, profile: Profile) -> Iterator[Markup]:

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from planish.system.disk import replacing
 from planish.tools.inspection.plan import Plan
 from planish.tools.inspection.profile import Profile
 
@@ -30,4 +31,5 @@ def write_trace(path: Path, plan: Plan, profile: Profile) -> None:
             }
         )
         start += duration
-    path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+    with replacing(path) as file:
+        file.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode())

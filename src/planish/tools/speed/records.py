@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from planish.errors import InputError
+from planish.system.disk import replacing
 
 _FORMAT = "planish bench 1"
 
@@ -66,7 +67,8 @@ class Report:
 
     def save(self, path: Path) -> None:
         document = {"format": _FORMAT, **asdict(self)}
-        path.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n")
+        with replacing(path) as file:
+            file.write(json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")
 
     @staticmethod
     def load(path: Path) -> Report:

@@ -1,0 +1,40 @@
+from dataclasses import dataclass
+
+import onnx
+import pytest
+from support.onnx_text import parse
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    """Run the command line in a folder of its own."""
+    from planish.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        outcome = Outcome(status, *capfd.readouterr())
+        assert "Traceback" not in outcome.err, outcome.err
+        return outcome
+
+    return run
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Write a model, or its text, to a file."""
+
+    def write(model, name="model.onnx", **weights):
+        model = parse(model, **weights) if isinstance(model, str) else model
+        onnx.save(model, tmp_path / name)
+        return tmp_path / name
+
+    return write
