@@ -80,8 +80,8 @@ def test_casts(gpu, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "rows"), [("float32", "n"), ("float16", 70), ("bfloat16", "n")])
-def test_products(check_every_plan, monkeypatch, dtype, rows):
-    monkeypatch.setattr(tilings, "_MOST_RACED", None)
+def test_matmuls(check_every_plan, monkeypatch, dtype, rows):
+    monkeypatch.setattr(tilings, "_MOST_TUNED", None)
 
     def dense(x, y):
         return elementwise.apply(Op.add, linear.matmul(x, weight(x, 776, 130)), y)
@@ -92,12 +92,12 @@ def test_products(check_every_plan, monkeypatch, dtype, rows):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_programs_that_take_tile_after_tile(gpu, check_every_plan, monkeypatch, dtype):
+def test_persistent_matmuls(gpu, check_every_plan, monkeypatch, dtype):
     if dtype == "bfloat16" and gpu.hardware.target.interpreted:
-        pytest.skip("only a card's bulk stores tell it from float16")
-    staying = [tiling for tiling in tilings._HALF if tiling.resident]
-    monkeypatch.setattr(tilings, "_HALF", staying)
-    monkeypatch.setattr(tilings, "_MOST_RACED", None)
+        pytest.skip("only a card's TMA stores tell it from float16")
+    persistent = [tiling for tiling in tilings._HALF if tiling.persistent]
+    monkeypatch.setattr(tilings, "_HALF", persistent)
+    monkeypatch.setattr(tilings, "_MOST_TUNED", None)
     rows = 128 * gpu.hardware.target.processors + 50
 
     def dense(x):
@@ -105,7 +105,7 @@ def test_programs_that_take_tile_after_tile(gpu, check_every_plan, monkeypatch, 
         return elementwise.apply(Op.add, product, weight(x, 264))
 
     source = Built(dense, x=(dtype, [rows, 136]))
-    assert check_every_plan(source, tolerance=TOLERANCES[dtype]) == len(staying)
+    assert check_every_plan(source, tolerance=TOLERANCES[dtype]) == len(persistent)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -156,7 +156,7 @@ def test_fed_filters_are_packed_if_many_rows_would_gather_them(gpu, taps, side, 
     assert len(listing(source.check(device=gpu, tolerance=TOLERANCES["float16"]))) == kernels
 
 
-def test_products_with_one_input_become_one(gpu):
+def test_matmuls_with_one_input_become_one(gpu):
     def siblings(x):
         products = [linear.matmul(x, weight(x, 24, n, seed=n)) for n in (8, 16, 40)]
         products[1] = elementwise.apply(Op.add, products[1], weight(x, 16))

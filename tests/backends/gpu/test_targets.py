@@ -60,7 +60,7 @@ def attention(x):
         (attention, "float16", ["n", 64]),
     ],
 )
-def test_products_use_matrix_instructions(target, function, dtype, shape):
+def test_matmuls_use_matrix_instructions(target, function, dtype, shape):
     assert MATRIX_INSTRUCTIONS[target] in assembly(function, target, dtype, shape)
 
 
@@ -92,12 +92,12 @@ def test_depthwise_convolutions_compile(target):
 
 
 @on_each_target
-def test_programs_that_stay_use_matrix_instructions(target, monkeypatch):
-    monkeypatch.setattr("planish.backends.gpu.schedules.tilings._MOST_RACED", None)
+def test_persistent_matmuls_use_matrix_instructions(target, monkeypatch):
+    monkeypatch.setattr("planish.backends.gpu.schedules.tilings._MOST_TUNED", None)
     [node] = Built(dense, x=("float16", [1 << 16, 512])).kernels()
     plans = candidates_for(Job(launches(node)[0].kernel, target, wide=False))
-    staying = next(plan for plan in plans if "tl.range" in plan.routines[0].source.text)
-    code = build.compiled(staying.routines[0].source, target).asm
+    persistent = next(plan for plan in plans if "tl.range" in plan.routines[0].source.text)
+    code = build.compiled(persistent.routines[0].source, target).asm
     assert MATRIX_INSTRUCTIONS[target] in code["ptx" if target is H100 else "amdgcn"]
 
 

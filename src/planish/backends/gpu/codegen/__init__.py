@@ -1,1 +1,1 @@
-"""Writes Triton: the vocabulary that schedules are written in."""
+"""Generates Triton source for the schedules."""

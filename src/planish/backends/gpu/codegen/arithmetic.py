@@ -1,4 +1,4 @@
-"""Scalar operations as Triton text, with NumPy's meaning where Triton's default has another."""
+"""Translates scalar operations to Triton, keeping NumPy's meaning where Triton's differs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds a kernel's conversions to and from 8-bit codes, and does them in a few instructions.
+"""Fast paths for conversions to and from 8-bit quantised values.
 
 The results are those of the portable expressions that they replace.
 """
@@ -33,7 +33,7 @@ _LARGEST = {DType.float8_e4m3fn: 448, DType.float8_e5m2: 57344}
 _Conversion = Callable[[Expr, DType], Expr]
 
 
-def quickly(emitter: Emitter, x: Expr) -> Tile | None:
+def fast_path(emitter: Emitter, x: Expr) -> Tile | None:
     """Return the value of `x`, if it is such a conversion."""
     let, target = emitter.writer.let, emitter.writer.job.target
     converts = target.float8 if target.runs_ptx else ()

@@ -1,4 +1,4 @@
-"""Expressions as Triton tiles.
+"""Translates expressions to Triton tiles.
 
 A schedule binds each index to a scalar, or to lanes along one axis of a two-dimensional tile.
 Broadcasting does the rest. Lanes past an index's extent touch no memory, and hold junk.
@@ -193,7 +193,7 @@ class Emitter:
 
     def of(self, x: Expr) -> Tile:
         if x not in self._done:
-            self._done[x] = conversions.quickly(self, x) or self._expression(x)
+            self._done[x] = conversions.fast_path(self, x) or self._expression(x)
         return self._done[x]
 
     def _expression(self, x: Expr) -> Tile:
@@ -308,7 +308,7 @@ class Emitter:
         block = self.writer.block_of(address, value, live)
         block.do("tl.store({}, {}, mask={})", address, value, live)
 
-    # Matrix products
+    # Matmuls
 
     def factor_type(self, precision: DType) -> DType:
         if precision is not DType.bfloat16:
@@ -317,7 +317,7 @@ class Emitter:
         return DType.float32 if self.writer.job.target.interpreted else DType.bfloat16
 
     def factor(self, x: Expr, precision: DType, row: Index, column: Index, depth: Index) -> Tile:
-        """Return an operand of a product, with zeros in the lanes past the end of `depth`.
+        """Return an operand of a matmul, with zeros in the lanes past the end of `depth`.
 
         A bare load is left unconverted, for then it can go straight to shared memory.
         """

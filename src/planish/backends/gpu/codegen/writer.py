@@ -151,10 +151,10 @@ class Writer:
             yield self.as_index(Tile(name, (), body))
 
     @contextmanager
-    def turns(self, count: Tile, programs: Tile, *, overlapped: bool) -> Iterator[Tile]:
-        """Loop over this program's share of `count` pieces of work.
+    def persistent_loop(self, count: Tile, programs: Tile, *, overlapped: bool) -> Iterator[Tile]:
+        """Loop over this program's share of `count` tiles.
 
-        If `overlapped`, Triton merges it with the loop inside, and a turn's loads start early.
+        If `overlapped`, Triton merges it with the loop inside, so a tile's loads start early.
         """
         name = next(self._names)
         header = "for {} in tl.range(tl.program_id(0), {}, {}, flatten={})"

@@ -1,4 +1,4 @@
-"""Ways to spread a kernel over a GPU's programs and lanes."""
+"""Schedules: each maps one kind of kernel onto a GPU's programs and lanes."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ def candidates_for(job: Job) -> list[Candidate]:
         case "scatter", _:
             return [scatter.candidate(job)]
         case _, Dot() as anchor if matmul.suits(job.kernel, anchor):
-            sides = matmul.Product(job, anchor)
-            by_vector = gemv.candidates(sides) if sides.fields > 1 else []
-            return by_vector + (matmul.candidates(sides) if sides.row.extent != 1 else [])
+            gemm = matmul.Matmul(job, anchor)
+            gemvs = gemv.candidates(gemm) if gemm.fields > 1 else []
+            return gemvs + (matmul.candidates(gemm) if gemm.row.extent != 1 else [])
         case _, Dot() as anchor:
             return rows.candidates(job) + depthwise.candidates(job, anchor)
         case _, Attend() as anchor if attention.suits(job.kernel, anchor):

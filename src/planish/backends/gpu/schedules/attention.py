@@ -1,4 +1,4 @@
-"""Attention, with a softmax that is kept up to date as blocks of keys go by."""
+"""Flash attention: a loop over blocks of keys, with an online softmax."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _HALF_TILINGS = (
     Tiling(128, 64, warps=8, stages=3),
     Tiling(16, 128, warps=4, stages=2),
 )
-_WORTH_RACING = 1 << 20
+_WORTH_TUNING = 1 << 20
 """Outputs times keys."""
 _WIDEST_HEAD = 512
 _FLOAT = DType.float32
@@ -59,9 +59,9 @@ def candidates(job: Job, anchor: Attend) -> list[Candidate]:
     else:
         tilings = _HALF_TILINGS
     work = dims.estimate(dims.extent_of([*job.kernel.indices, *anchor.over]))
-    is_raced = work >= _WORTH_RACING and not job.kernel.symbols
+    is_tuned = work >= _WORTH_TUNING and not job.kernel.symbols
     return [
-        Candidate((attention.routine(tiling),)) for tiling in tilings[: None if is_raced else 1]
+        Candidate((attention.routine(tiling),)) for tiling in tilings[: None if is_tuned else 1]
     ]
 
 

@@ -18,7 +18,7 @@ from planish.ir.terms import substitute
 
 _LONGEST_RUN = 8
 _FEWEST_OUTPUTS = 1 << 18
-"""Fewer leave processors idle unless each has a lane to itself."""
+"""Fewer leave SMs idle unless each has a lane to itself."""
 _AREAS = (512, 1024)
 
 

@@ -1,4 +1,4 @@
-"""A few rows times packed weights, which is bound by reading them: one FMA to a weight.
+"""GEMV: a few rows times packed weights, with FMAs. Reading the weights bounds its speed.
 
 A program takes one row and some columns. Each lane takes a run of depth that shares a scale.
 """
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from planish.backends.gpu.codegen.emitter import Emitter
 from planish.backends.gpu.codegen.writer import Tile, Writer, power_of_two
 from planish.backends.gpu.passes.words import depth_multiple, place_of
-from planish.backends.gpu.schedules.matmul import Product
+from planish.backends.gpu.schedules.matmul import Matmul
 from planish.executable.gpu.candidates import Candidate, Routine
 from planish.ir import dims, expr
 from planish.ir.dims import Index
@@ -27,7 +27,7 @@ from planish.ir.terms import substitute
 class Tiling:
     columns: int
     runs: int
-    """At a time."""
+    """How many runs of depth a program takes in each step."""
     warps: int
     fenced: bool = False
     """Whether a barrier keeps the loads at the start of a step, which takes more registers."""
@@ -41,47 +41,45 @@ _TILINGS = (
     Tiling(32, 16, warps=4),
     Tiling(32, 64, warps=16, fenced=True),
 )
-"""The first three are for ever fewer columns."""
+"""The first three are the defaults for many, some and few columns."""
 _MOST_ROWS = 16
-_WORTH_RACING = 1 << 20
+_WORTH_TUNING = 1 << 20
 """Weights."""
 
 
-def candidates(product: Product) -> list[Candidate]:
-    problem = product.problem
+def candidates(matmul: Matmul) -> list[Candidate]:
+    problem = matmul.problem
     if isinstance(problem.rows, int) and problem.rows > _MOST_ROWS:
         return []
     each = dims.estimate(problem.columns) / problem.target.processors
     tilings: Sequence[Tiling] = [_TILINGS[0 if each >= 64 else 1 if each >= 24 else 2]]
     weights = dims.estimate(problem.columns * problem.depth)
-    if weights >= _WORTH_RACING and not product.job.kernel.symbols:
+    if weights >= _WORTH_TUNING and not matmul.job.kernel.symbols:
         tilings = _TILINGS
-    return [Candidate((routine(product, tiling),), _cost(product)) for tiling in tilings]
+    return [Candidate((routine(matmul, tiling),), _cost(matmul)) for tiling in tilings]
 
 
-def _cost(product: Product) -> dims.Dim:
+def _cost(matmul: Matmul) -> dims.Dim:
     """In the units of `tilings.cost`."""
-    problem = product.problem
+    problem = matmul.problem
     weights = problem.outputs * problem.depth * problem.sums
     return 500 + weights // (problem.target.processors * 35)
 
 
-def routine(product: Product, tiling: Tiling) -> Routine:
-    writer, column, fields = Writer(product.job), product.column, product.fields
+def routine(matmul: Matmul, tiling: Tiling) -> Routine:
+    writer, column, fields = Writer(matmul.job), matmul.column, matmul.fields
     length = depth_multiple(fields)
-    run = Index(-2, product.depth.extent // length)
+    run = Index(-2, matmul.depth.extent // length)
     words = itertools.product(range(length // fields), range(fields))
-    members = [{product.depth: run * length + place_of(w // 4, w % 4, n, fields)} for w, n in words]
-    lefts, *rights = (
-        [substitute(x, at) for at in members] for x in (product.left, *product.rights)
-    )
+    members = [{matmul.depth: run * length + place_of(w // 4, w % 4, n, fields)} for w, n in words]
+    lefts, *rights = ([substitute(x, at) for at in members] for x in (matmul.left, *matmul.rights))
     lanes = min(tiling.runs, power_of_two(dims.estimate(run.extent)))
-    counts = product.batch.extent, dims.ceildiv(column.extent, tiling.columns), product.row.extent
+    counts = matmul.batch.extent, dims.ceildiv(column.extent, tiling.columns), matmul.row.extent
     emitter = Emitter(writer)
     item, along, row = emitter.program(*counts)
-    emitter = emitter.given(product.batch, item).given(product.row, row)
+    emitter = emitter.given(matmul.batch, item).given(matmul.row, row)
     emitter = emitter.spanning(column, 0, tiling.columns, along)
-    emitter.preload(product.body)
+    emitter.preload(matmul.body)
 
     # Weights are loaded a step ahead. Else ptxas starts each load just before its use.
     loads = expr.loads_in(*itertools.chain(*rights))
@@ -104,7 +102,7 @@ def routine(product: Product, tiling: Tiling) -> Routine:
         for tile, new in zip(held, coming, strict=True):
             step.block.do("{} = {}", tile, new)
     sums_of_columns = [emitter.across(Op.add, total) for total in totals]
-    emitter.store(product.target, product.result(emitter, sums_of_columns))
+    emitter.store(matmul.target, matmul.result(emitter, sums_of_columns))
     # Memory is never idle here, so a prefetch for the next kernel would only get in the way.
     warps = max(1, tiling.warps * lanes // tiling.runs)
     return writer.finish(dims.product(counts), warps, prefetches=False)

@@ -1,8 +1,8 @@
-"""Matrix products and convolutions, as one tiled loop whose operands are any expressions.
+"""Matmuls and convolutions (implicit GEMM), as one tiled loop whose operands are any expressions.
 
-A product with few tiles and long sums is split: programs store partial sums, and a second routine
-adds them in a fixed order and applies the epilogue. In one with many tiles, programs may stay and
-take tile after tile, so that one's store overlaps with the next one's sums.
+With few tiles and a long K it uses split-K: programs store partial sums, and a second routine adds
+them in a fixed order and applies the epilogue. With many tiles, programs may be persistent: each
+loops over tiles, so that one tile's store overlaps with the next one's loads.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from planish.ir.terms import substitute
 
 _MOST_PRELOADED = 128 * 64
 _MOST_PRELOADED_COLUMNS = 256
-_JOINED_AT_ONCE = 4
+_SUMMED_AT_ONCE = 4
 
 
 def suits(kernel: Kernel, anchor: Dot) -> bool:
@@ -40,15 +40,17 @@ def suits(kernel: Kernel, anchor: Dot) -> bool:
     return has_sides and is_outermost and anchor.dtype in (DType.float32, DType.int32)
 
 
-def candidates(product: Product) -> list[Candidate]:
-    routine, problem = cache(product.routine), product.problem
+def candidates(matmul: Matmul) -> list[Candidate]:
+    routine, problem = cache(matmul.routine), matmul.problem
 
     def candidate(tiling: Tiling, splits: int) -> Candidate:
         estimate = cost(problem, tiling, splits)
         if splits == 1:
             return Candidate((routine(tiling, False),), estimate)
         scratch_bytes = problem.outputs * splits * DType.float32.itemsize
-        return Candidate((routine(tiling, True), product.joining), estimate, scratch_bytes, splits)
+        return Candidate(
+            (routine(tiling, True), matmul.split_k_sum), estimate, scratch_bytes, splits
+        )
 
     return [candidate(*option) for option in options(problem)]
 
@@ -66,7 +68,7 @@ def _starts(pieces: list[Emitter], side: Index, number: Tile) -> list[Tile]:
     return [pieces[0].writer.let("{} * {} + {}", number, size, before) for before in befores]
 
 
-class Product:
+class Matmul:
     """A kernel with one index for each of batch, rows, columns and depth."""
 
     def __init__(self, job: Job, anchor: Dot) -> None:
@@ -100,12 +102,12 @@ class Product:
         )
 
     def _as_matrix(self, x: Expr, side: Index) -> Matrix | None:
-        """Describe an operand to the bulk copy engine, if it can."""
+        """Return the TMA descriptor of an operand, if TMA can load it."""
         load = bare_load(x, self.precision)
         return None if load is None else self._matrix(load, self.precision, side, self.depth)
 
     def _matrix(self, load: Load, dtype: DType, down: Index, along: Index) -> Matrix | None:
-        """The engine takes plain rows of aligned memory."""
+        """TMA needs contiguous, aligned rows."""
         if not self.job.target.copies_in_bulk or self.job.wide:
             return None
         stride, length = dims.stride_along(offset_of(load), down), along.extent
@@ -122,22 +124,22 @@ class Product:
         writer = Writer(self.job, self.sum_type)
         emitter = Emitter(writer)
         programs = tiles = self.problem.tiles(tiling) * (SPLITS if is_split else 1)
-        if tiling.resident:
-            programs = dims.minimum(tiles, tiling.resident * self.job.target.processors)
+        if tiling.persistent:
+            programs = dims.minimum(tiles, tiling.persistent * self.job.target.processors)
             counts = emitter.dim(tiles), emitter.dim(programs)
-            with writer.turns(*counts, overlapped=self._overlaps_turns(tiling)) as number:
+            with writer.persistent_loop(*counts, overlapped=self._overlaps_tiles(tiling)) as number:
                 self._tile(emitter, tiling, is_split, number)
         else:
             self._tile(emitter, tiling, is_split, None)
         return writer.finish(programs, tiling.warps, tiling.stages)
 
-    def _overlaps_turns(self, tiling: Tiling) -> bool:
+    def _overlaps_tiles(self, tiling: Tiling) -> bool:
         """In any other merged loop, each matrix instruction would wait for the one before."""
         is_single = len(self.dots) == len(powers_in(tiling.width)) == self._bands(tiling) == 1
-        return tiling.resident > 0 and is_single and tiling.bulk and all(self.matrices)
+        return tiling.persistent > 0 and is_single and tiling.tma and all(self.matrices)
 
     def _bands(self, tiling: Tiling) -> int:
-        """A float8 product's instructions overlap only if each warp has 16 rows of it."""
+        """A float8 matmul's instructions overlap only if each warp has 16 of its rows."""
         return max(1, tiling.height // (16 * tiling.warps)) if self.precision in FLOAT8 else 1
 
     def _preloaded(self, tiling: Tiling) -> list[Load]:
@@ -166,11 +168,11 @@ class Product:
         if is_split:
             share = "({} + {}) * {} // {}"
             first, last = (writer.let(share, part, n, last, writer.size(SPLITS)) for n in (0, 1))
-        elif not self._overlaps_turns(tiling):
+        elif not self._overlaps_tiles(tiling):
             for piece, load in itertools.product(pieces, self._preloaded(tiling)):
                 piece.load(load)
 
-        sides = (self.column, self.row) if self.problem.is_turned else (self.row, self.column)
+        sides = (self.column, self.row) if self.problem.is_swapped else (self.row, self.column)
         shapes = [tuple(map(piece.count, sides)) for piece in pieces]
         totals = [[writer.filled(block, s, 0, self.sum_type) for _ in self.dots] for s in shapes]
         with writer.loop(block, first, last) as step:
@@ -187,15 +189,17 @@ class Product:
             terms = zip(itertools.product(lefts, rights), itertools.chain(*totals), strict=True)
             # The widest goes last, so that it runs while the next loads are issued.
             for (left, right), total in reversed([*terms]):
-                if self.problem.is_turned:
+                if self.problem.is_swapped:
                     left, right = writer.transposed(right), writer.transposed(left)
                 added = emitter.multiply(left, right, total.inside(step.block), self.precision)
                 step.block.do("{} = {}", total, added)
         corners = itertools.product(tops, edges)
         for piece, corner, sums in zip(pieces, corners, totals, strict=True):
-            sums = [*map(writer.transposed, sums)] if self.problem.is_turned else sums
+            sums = [*map(writer.transposed, sums)] if self.problem.is_swapped else sums
             if is_split:
-                piece.write(self._share(piece, part), sums[0], piece.live(self.row, self.column))
+                piece.write(
+                    self._partial_sums(piece, part), sums[0], piece.live(self.row, self.column)
+                )
             else:
                 self._store(piece, tiling, corner, sums)
 
@@ -204,7 +208,7 @@ class Product:
     ) -> None:
         writer, stored = emitter.writer, in_memory(self.target.value.dtype)
         output = self._matrix(self.target, stored, self.row, self.column)
-        if tiling.stores_in_bulk and output is not None:
+        if tiling.tma_store and output is not None:
             block = emitter.count(self.row), emitter.count(self.column)
             name = writer.matrix(replace(output, block=block))
             result = writer.let("{}.to({})", self.result(emitter, sums), type_name(stored))
@@ -217,7 +221,7 @@ class Product:
     ) -> Tile:
         """Return a tile of an operand, whose `side` is rows or columns from `start` on."""
         writer, count, is_left = emitter.writer, emitter.count(side), side is self.row
-        if tiling.bulk and (matrix := self._as_matrix(x, side)) is not None:
+        if tiling.tma and (matrix := self._as_matrix(x, side)) is not None:
             name = writer.matrix(replace(matrix, block=(count, tiling.depth)))
             block = writer.let(
                 "{}.load([{}, {} * {}])",
@@ -240,15 +244,15 @@ class Product:
         row, column = (side, lane) if is_left else (lane, side)
         return inner.factor(substitute(x, {self.depth: at}), self.precision, row, column, lane)
 
-    def _share(self, emitter: Emitter, part: Tile) -> Tile:
-        """Return where in scratch one part's sums are."""
+    def _partial_sums(self, emitter: Emitter, part: Tile) -> Tile:
+        """Return the address in scratch of one split's partial sums."""
         indices = self.batch, self.row, self.column
         place = emitter.dim(row_major.flatten(indices, [index.extent for index in indices]))
         outputs = emitter.dim(self.problem.outputs)
         return emitter.writer.let("scratch + {} * {} + {}", part, outputs, place)
 
     @cached_property
-    def joining(self) -> Routine:
+    def split_k_sum(self) -> Routine:
         writer, columns = Writer(self.job, self.sum_type), self.column.extent
         emitter, let = Emitter(writer), writer.let
         width = 64 if not isinstance(columns, int) else min(64, power_of_two(columns))
@@ -265,14 +269,16 @@ class Product:
         inside = emitter.live(self.row, self.column) or emitter.of(expr.TRUE)
         total = writer.filled(writer.body, (height, width), 0, self.sum_type)
         with writer.loop(
-            writer.body, 0, emitter.dim(dims.ceildiv(SPLITS, _JOINED_AT_ONCE))
+            writer.body, 0, emitter.dim(dims.ceildiv(SPLITS, _SUMMED_AT_ONCE))
         ) as group:
-            for member in range(_JOINED_AT_ONCE):
-                part = let("{} * {} + {}", group, _JOINED_AT_ONCE, member)
+            for member in range(_SUMMED_AT_ONCE):
+                part = let("{} * {} + {}", group, _SUMMED_AT_ONCE, member)
                 live = let(
                     "{} & {}", inside, writer.condition("{} < {}", part, writer.size(SPLITS))
                 )
-                group.block.do("{} += {}", total, emitter.read(self._share(emitter, part), live))
+                group.block.do(
+                    "{} += {}", total, emitter.read(self._partial_sums(emitter, part), live)
+                )
         emitter.store(self.target, self.result(emitter, [total]))
         return writer.finish(dims.product(counts), warps=4)
 

@@ -1,4 +1,4 @@
-"""Kernels with no matrix product: elementwise maths, copies, pools, norms and softmax."""
+"""Kernels with no matmul: elementwise maths, copies, pools, norms and softmax."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def candidates(job: Job) -> list[Candidate]:
     return [_by_rows(job, outer, inner, length, *tile) for tile in tiles]
 
 
-def _is_worth_racing(job: Job) -> bool:
+def _is_worth_tuning(job: Job) -> bool:
     outputs = dims.extent_of(job.kernel.indices)
     return isinstance(outputs, int) and outputs >= 1 << 20
 
@@ -119,8 +119,8 @@ def _row_tiles(job: Job, rows: Dim, length: Dim, across: bool) -> list[tuple[int
     width = power_of_two(length) if length <= _LONGEST_ROW_IN_REGISTERS else 4096
     height = max(1, min(most_rows, 2048 // width, max(busy, 256 // width)))
     # With a warp to itself, a row needs no barriers.
-    alone = [(1, width, width // 32)] if _is_worth_racing(job) and 1024 <= width <= 2048 else []
-    deeper = [(max(height, 2048 // width), width, 32)] if _is_worth_racing(job) else []
+    alone = [(1, width, width // 32)] if _is_worth_tuning(job) and 1024 <= width <= 2048 else []
+    deeper = [(max(height, 2048 // width), width, 32)] if _is_worth_tuning(job) else []
     return [(height, width, 8), *alone, *deeper]
 
 

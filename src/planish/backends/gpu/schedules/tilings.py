@@ -1,4 +1,4 @@
-"""Which tiles, and how many splits of the sums, suit a matrix product."""
+"""Picks a matmul's tile sizes and split-K factors, and estimates their times."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from planish.ir.dims import Dim
 class Tiling:
     height: int
     width: int
-    """Any multiple of 16, so that tiles can come to a whole number for each processor."""
+    """Any multiple of 16, so that tiles can come to a whole number for each SM."""
     depth: int
     warps: int
     stages: int
-    bulk: bool = False
-    """Whether plain matrices come through the bulk copy engine (TMA)."""
-    stores_in_bulk: bool = False
-    resident: int = 0
-    """How many programs stay on each processor and take tile after tile; 0 for one to a tile."""
+    tma: bool = False
+    """Whether plain matrices are loaded with TMA."""
+    tma_store: bool = False
+    persistent: int = 0
+    """How many persistent programs each SM has; 0 for one program to a tile."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class Problem:
     itemsize: int
     has_matrices: bool
     sums: int
-    """How many products share the left operand. Each gets its part of a tile's width."""
+    """How many matmuls share the left operand. Each gets its part of a tile's width."""
     fields: int
     """How many of the right operand's elements share a word, if they are packed codes."""
 
     @property
-    def is_turned(self) -> bool:
-        """Whether the operands change places: only the first can come from Hopper's registers."""
+    def is_swapped(self) -> bool:
+        """Whether the operands are swapped: only the first can come from Hopper's registers."""
         return self.fields > 1 and self.itemsize == 2
 
     @property
@@ -66,29 +66,29 @@ _HALF = (
     Tiling(64, 32, 128, warps=4, stages=4),
     Tiling(64, 64, 64, warps=4, stages=5),
     Tiling(128, 128, 64, warps=8, stages=3),
-    Tiling(128, 128, 64, warps=4, stages=3, bulk=True, stores_in_bulk=True),
-    Tiling(128, 64, 64, warps=4, stages=4, bulk=True),
+    Tiling(128, 128, 64, warps=4, stages=3, tma=True, tma_store=True),
+    Tiling(128, 64, 64, warps=4, stages=4, tma=True),
     Tiling(128, 256, 64, warps=8, stages=3),
-    Tiling(128, 192, 64, warps=8, stages=4, bulk=True),
-    Tiling(128, 160, 64, warps=8, stages=5, bulk=True),
+    Tiling(128, 192, 64, warps=8, stages=4, tma=True),
+    Tiling(128, 160, 64, warps=8, stages=5, tma=True),
     Tiling(128, 96, 64, warps=8, stages=4),
     Tiling(64, 16, 128, warps=4, stages=5),
-    Tiling(128, 256, 64, warps=8, stages=3, bulk=True, stores_in_bulk=True, resident=1),
-    Tiling(128, 128, 64, warps=8, stages=4, bulk=True, stores_in_bulk=True, resident=1),
+    Tiling(128, 256, 64, warps=8, stages=3, tma=True, tma_store=True, persistent=1),
+    Tiling(128, 128, 64, warps=8, stages=4, tma=True, tma_store=True, persistent=1),
 )
 _BYTE = (
     Tiling(64, 32, 128, warps=4, stages=4),
     Tiling(64, 64, 128, warps=4, stages=4),
-    Tiling(128, 128, 128, warps=4, stages=3, bulk=True),
-    Tiling(128, 128, 128, warps=4, stages=3, bulk=True, stores_in_bulk=True),
-    Tiling(128, 64, 128, warps=4, stages=4, bulk=True),
-    Tiling(64, 128, 128, warps=4, stages=3, bulk=True),
+    Tiling(128, 128, 128, warps=4, stages=3, tma=True),
+    Tiling(128, 128, 128, warps=4, stages=3, tma=True, tma_store=True),
+    Tiling(128, 64, 128, warps=4, stages=4, tma=True),
+    Tiling(64, 128, 128, warps=4, stages=3, tma=True),
     Tiling(256, 64, 128, warps=8, stages=3),
 )
 _PACKED = (
     Tiling(16, 128, 256, warps=8, stages=3),
-    Tiling(64, 128, 256, warps=8, stages=3, bulk=True),
-    Tiling(256, 128, 128, warps=8, stages=3, bulk=True),
+    Tiling(64, 128, 256, warps=8, stages=3, tma=True),
+    Tiling(256, 128, 128, warps=8, stages=3, tma=True),
     Tiling(16, 64, 256, warps=4, stages=3),
 )
 _SINGLE = (
@@ -98,11 +98,11 @@ _SINGLE = (
     Tiling(128, 64, 16, warps=4, stages=3),
 )
 _FOR_ANY_SIZE = 3
-"""The first few tilings are all that a product of unknown sizes gets."""
+"""The first few tilings are all that a matmul of unknown sizes gets."""
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _NEVER = 1 << 40
-_MOST_RACED = 5
-_WORTH_RACING = 1 << 22
+_MOST_TUNED = 5
+_WORTH_TUNING = 1 << 22
 """Multiplications."""
 
 
@@ -115,24 +115,24 @@ def options(problem: Problem) -> list[tuple[Tiling, int]]:
         (tiling, splits)
         for tiling in dict.fromkeys(_fitted(problem, tiling) for tiling in listed)
         for splits in _SPLITS
-        if (splits == 1 or _can_split(problem, tiling, splits)) and _can_stay(problem, tiling)
+        if (splits == 1 or _can_split(problem, tiling, splits)) and _can_persist(problem, tiling)
     ]
     if not isinstance(work, int):
         return every
     every.sort(key=lambda option: dims.estimate(cost(problem, *option)))
-    codes = list(dict.fromkeys((tiling, splits > 1) for tiling, splits in every))[:_MOST_RACED]
-    raced = [(tiling, splits) for tiling, splits in every if (tiling, splits > 1) in codes]
-    return raced if work >= _WORTH_RACING else every[:1]
+    codes = list(dict.fromkeys((tiling, splits > 1) for tiling, splits in every))[:_MOST_TUNED]
+    tuned = [(tiling, splits) for tiling, splits in every if (tiling, splits > 1) in codes]
+    return tuned if work >= _WORTH_TUNING else every[:1]
 
 
 def _fitted(problem: Problem, tiling: Tiling) -> Tiling:
-    """Shrink a tiling to the product's sizes and the GPU's shared memory."""
+    """Shrink a tiling to the matmul's sizes and the GPU's shared memory."""
 
     def at_most(side: int, extent: Dim) -> int:
         return min(side, max(16, power_of_two(extent))) if isinstance(extent, int) else side
 
     height, width = tiling.height, max(tiling.width // problem.sums // 16 * 16, 16)
-    if problem.is_turned:
+    if problem.is_swapped:
         height, width = min(height, 256 // problem.sums), tiling.width
     height, width = at_most(height, problem.rows), at_most(width, problem.columns)
     depth = max(at_most(tiling.depth, problem.depth), 32 // problem.itemsize, 4 * problem.fields)
@@ -142,11 +142,11 @@ def _fitted(problem: Problem, tiling: Tiling) -> Tiling:
         depth = 32  # Each byte is a load of its own, and takes a register.
     stage_bytes = _bytes_of_step(problem, height, width * problem.sums) * depth
     stages = max(1, min(tiling.stages, problem.target.shared_bytes // stage_bytes))
-    if isinstance(problem.depth, int) and not tiling.resident:
+    if isinstance(problem.depth, int) and not tiling.persistent:
         stages = min(stages, 1 + -(-problem.depth // depth))
-    warps = tiling.warps if (width if problem.is_turned else height) >= 128 else 4
-    bulk = tiling.bulk and problem.has_matrices
-    return Tiling(height, width, depth, warps, stages, bulk, tiling.stores_in_bulk, tiling.resident)
+    warps = tiling.warps if (width if problem.is_swapped else height) >= 128 else 4
+    tma = tiling.tma and problem.has_matrices
+    return Tiling(height, width, depth, warps, stages, tma, tiling.tma_store, tiling.persistent)
 
 
 def _bytes_of_step(problem: Problem, height: int, width: int) -> int:
@@ -154,14 +154,14 @@ def _bytes_of_step(problem: Problem, height: int, width: int) -> int:
     return height * problem.itemsize + width * (problem.itemsize if problem.fields == 1 else 1)
 
 
-def _can_stay(problem: Problem, tiling: Tiling) -> bool:
-    """Programs gain by staying only if some get a second tile."""
-    return not tiling.resident or dims.estimate(problem.tiles(tiling)) > problem.target.processors
+def _can_persist(problem: Problem, tiling: Tiling) -> bool:
+    """Persistent programs gain only if some get a second tile."""
+    return not tiling.persistent or dims.estimate(problem.tiles(tiling)) > problem.target.processors
 
 
 def _can_split(problem: Problem, tiling: Tiling, splits: int) -> bool:
     tiles = problem.tiles(tiling)
-    if tiling.resident:
+    if tiling.persistent:
         return False
     if not isinstance(problem.depth, int) or problem.depth < 384 * splits or problem.sums > 1:
         return False
@@ -171,9 +171,9 @@ def _can_split(problem: Problem, tiling: Tiling, splits: int) -> bool:
 
 
 def cost(problem: Problem, tiling: Tiling, splits: int) -> Dim:
-    """Return about how many nanoseconds the busiest processor of an H100 takes.
+    """Return about how many nanoseconds the busiest SM of an H100 takes.
 
-    The constants are a fit to the times of 16-bit products in BERT, ViT, ResNet and a UNet.
+    The constants are a fit to the times of 16-bit matmuls in BERT, ViT, ResNet and a UNet.
     """
     rounds = dims.ceildiv(problem.tiles(tiling) * splits, problem.target.processors)
     height, width = tiling.height, tiling.width * problem.sums
@@ -183,7 +183,7 @@ def cost(problem: Problem, tiling: Tiling, splits: int) -> Dim:
     decoding = width / 30 if problem.fields > 1 else 0
     step = round(tiling.depth * (max(multiplying, loading) + rereading + decoding))
     program = dims.ceildiv(problem.counts(tiling)[2], splits) * step + height * width // 7 + 170
-    if tiling.resident:  # Only the first tile waits for its loads, and the last for its store.
+    if tiling.persistent:  # Only the first tile waits for its loads, and the last for its store.
         return rounds * (program - height * width // 14) + 1000
     total = rounds * program
     shared_bytes = _bytes_of_step(problem, height, width) * tiling.depth * tiling.stages

@@ -1,4 +1,4 @@
-"""Turns packed weights into an operand of a matrix instruction, with no trip through memory."""
+"""Decodes packed weights in registers, into an operand of a matrix instruction."""
 
 from __future__ import annotations
 
