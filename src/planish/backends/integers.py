@@ -13,35 +13,35 @@ from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import Dot, Reduce
 from planish.ir.scalar import Op
 from planish.numerics.integer_operands import NOTHING, Steps, recode
-from planish.rewrite.staging import Stager
+from planish.rewrite.rewriter import Rewriter
 
 
 def recode_left_operands(graph: Graph, dtype: DType) -> Graph:
     """Have left operands stored as `dtype`. Other users convert back, so nothing is copied."""
-    lefts = {node: left for node in graph.nodes if (left := _left_operand(node, dtype))}
-    if not lefts:
+    lefts = (_left_operand(node, dtype) for node in graph.nodes)
+    wanted = {codes.value for _, codes in filter(None, lefts)}
+    if not wanted:
         return graph
-    recoded = {codes.value: replace(codes.value, dtype=dtype) for _, codes in lefts.values()}
-    nodes: list[Node] = []
-    done: set[Value] = set()
-    for node in graph.nodes:
-        if isinstance(node, Map) and node in lefts:
-            steps, codes = lefts[node]
-            value = recoded[codes.value]
-            if value not in done:
-                done.add(value)
-                element = expr.load(codes.value, dims.axes(value.shape))
-                nodes.append(Map(value, recode(element, dtype), origins=node.origins))
-            steps = steps.recoded(dtype)._replace(codes=expr.load(value, codes.index, codes.mask))
-            node = replace(node, body=node.body.rebuild([steps.as_type(), node.body.children[1]]))
-        if isinstance(node, Map) and node.output in recoded:
-            value = recoded[node.output]
-            done.add(value)
-            stored = expr.cast(node.body, node.output.dtype)
-            nodes.append(replace(node, output=value, body=recode(stored, dtype)))
+    rewriter = Rewriter(graph)
+    converted: dict[Value, Value] = {}
+
+    def changed(node: Map) -> Map:
+        if left := _left_operand(node, dtype):
+            steps, codes = left
+            if codes.value not in converted:  # It is not the output of a map of this graph.
+                axes = dims.axes(codes.value.shape)
+                element = recode(expr.load(codes.value, axes), dtype)
+                converted[codes.value] = rewriter.store(axes, element, dtype)
+            load = expr.load(converted[codes.value], codes.index, codes.mask)
+            operand = steps.recoded(dtype)._replace(codes=load).as_type()
+            node = replace(node, body=node.body.rebuild([operand, node.body.children[1]]))
+        if node.output in wanted:
+            element = recode(expr.cast(node.body, node.output.dtype), dtype)
+            value = converted[node.output] = rewriter.store(node.axes, element, dtype)
             node = replace(node, body=recode(expr.load(value, node.axes), node.body.dtype))
-        nodes.append(node)
-    return graph.with_nodes(nodes)
+        return node
+
+    return rewriter.replace_maps(changed)
 
 
 def _left_operand(node: Node, unless: DType) -> tuple[Steps, Load] | None:
@@ -54,7 +54,7 @@ def _left_operand(node: Node, unless: DType) -> tuple[Steps, Load] | None:
 
 
 def excess(
-    left: Steps, right: Steps, over: Sequence[Index], axes: Sequence[Index], stager: Stager
+    left: Steps, right: Steps, over: Sequence[Index], axes: Sequence[Index], rewriter: Rewriter
 ) -> Expr:
     """Return by how much the product of the `filled` codes exceeds that of the steps.
 
@@ -62,7 +62,7 @@ def excess(
     """
 
     def staged(x: Expr) -> Expr:
-        return stager.staged([axis for axis in axes if axis in x.variables], x)
+        return rewriter.staged([axis for axis in axes if axis in x.variables], x)
 
     def weighted_sum(zero: Expr, terms: Expr) -> Expr:
         if zero is NOTHING:

@@ -17,7 +17,7 @@ from planish.ir.expr import Expr
 from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Reduce, anchor_of
 from planish.ir.terms import Term, Visit, rewrite, substitute, walk, with_children
-from planish.rewrite.staging import Stager
+from planish.rewrite.rewriter import Rewriter
 
 _SHORTEST_SPLIT = 256
 _LONG_SIZE = 4096
@@ -28,7 +28,7 @@ _CHUNK = 4096
 
 def split_reductions(graph: Graph, enough_results: int) -> Graph:
     """`enough_results` is how many reductions along memory keep the device busy."""
-    stager = Stager(graph)
+    rewriter = Rewriter(graph)
 
     def split(node: Map) -> Map:
         axes = dims.indices_in(node.axes)
@@ -45,17 +45,17 @@ def split_reductions(graph: Graph, enough_results: int) -> Graph:
             if len(own) < len(dims.indices_in(whole.variables)):
                 return whole
             if len(own) == len(axes):
-                return _in_two_steps(stager, _without_divisions(whole), own, enough_results)
+                return _in_two_steps(rewriter, _without_divisions(whole), own, enough_results)
             if axes[-1] not in own:
                 return _in_memory_order(whole)
             # Here the kernel would walk down the columns of its data, for each statistic in turn.
-            return stager.staged(own, _in_two_steps(stager, whole, own, enough_results))
+            return rewriter.staged(own, _in_two_steps(rewriter, whole, own, enough_results))
 
         if not node.body.loops or anchor_of(node.body) is not None:
             return node
         return replace(node, body=rewrite(node.body, rule))
 
-    return stager.rewritten(split)
+    return rewriter.replace_maps(split)
 
 
 def _without_divisions(whole: Reduce) -> Reduce:
@@ -92,7 +92,7 @@ def split_divided(
     return tuple(indices), terms
 
 
-def _in_two_steps(stager: Stager, whole: Reduce, axes: Sequence[Index], enough: int) -> Expr:
+def _in_two_steps(rewriter: Rewriter, whole: Reduce, axes: Sequence[Index], enough: int) -> Expr:
     stride = stride_in(whole.body, [*axes, *whole.over])
     over = sorted(whole.over, key=stride, reverse=True)
     axes = sorted(axes, key=stride, reverse=True)
@@ -117,5 +117,5 @@ def _in_two_steps(stager: Stager, whole: Reduce, axes: Sequence[Index], enough: 
         return whole
     coarse = [index for index in axes if stride(index) > stride(first)]
     order = [*coarse, *kept, *(index for index in axes if index not in coarse), *fine]
-    part = stager.staged(order, Reduce(whole.op, tuple(rest), body))
+    part = rewriter.staged(order, Reduce(whole.op, tuple(rest), body))
     return Reduce(whole.op, dims.indices_in([*kept, *fine]), part)

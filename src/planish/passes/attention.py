@@ -12,37 +12,30 @@ from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr, Select
-from planish.ir.graph import Graph, Map, Node
+from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Attend, Dot, Reduce, Zeroed, fits_a_head, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute, swapped
-from planish.rewrite.analysis import weight_values
-from planish.rewrite.matching import Matcher
+from planish.rewrite.rewriter import Rewriter
 
 _MOST_STEPS_FROM_PRODUCT = 10
 
 
 def recognise_attention(graph: Graph) -> Graph:
-    matcher = _AttentionMatcher(graph)
-    return graph.with_nodes(map(matcher.recognised, graph.nodes))
+    rewriter = _AttentionRewriter(graph)
+    return rewriter.replace_maps(rewriter.recognised)
 
 
-class _AttentionMatcher(Matcher):
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph)
-        self._constant = weight_values(graph)
-
-    def recognised(self, node: Node) -> Node:
-        if not (isinstance(node, Map) and isinstance(node.body, Dot) and len(node.body.over) == 1):
-            return node
+class _AttentionRewriter(Rewriter):
+    def recognised(self, node: Map) -> Map | None:
         dot = node.body
+        if not isinstance(dot, Dot) or len(dot.over) != 1:
+            return None
         found = self._as_attention(node, dot)
         # Models that keep channels first write `value @ weights`.
-        if found is None and not self._constant.issuperset(
-            x.value for x in expr.loads_in(dot.right)
-        ):
-            found = self._as_attention(node, Dot(dot.over, dot.right, dot.left, dot.precision))
-        return found or node
+        if found is None and not self.is_weight(dot.right):
+            return self._as_attention(node, Dot(dot.over, dot.right, dot.left, dot.precision))
+        return found
 
     def _as_attention(self, node: Map, dot: Dot) -> Map | None:
         [key] = dot.over

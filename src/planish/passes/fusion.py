@@ -6,7 +6,7 @@ Nodes are visited last to first, so that all the uses of a value are known when 
 from __future__ import annotations
 
 import enum
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import combinations
@@ -19,7 +19,8 @@ from planish.ir.graph import Compute, Graph, Map, Node, Scatter
 from planish.ir.reductions import Attend, Dot, Reduction, anchor_of, fits_a_head, reductions_in
 from planish.ir.terms import Term, Visit, rewrite, variables_of, walk
 from planish.numerics import narrow
-from planish.rewrite.analysis import cost_of, has_checks, pinned_values, weight_values
+from planish.rewrite.analysis import cost_of, has_checks
+from planish.rewrite.uses import Uses
 
 _MOST_NODES = 48
 """In one kernel. It bounds the time to compile it."""
@@ -86,11 +87,9 @@ def fuse(graph: Graph) -> Graph:
     return _Fuser(graph).run()
 
 
-class _Fuser:
+class _Fuser(Uses):
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.pinned = pinned_values(graph)
-        self.weights = weight_values(graph)
+        super().__init__(graph)
         self.uses: dict[Value, dict[_Use, None]] = defaultdict(dict)
         inlined: dict[Value, Map] = {}
         self.inlined = inlined
@@ -110,7 +109,6 @@ class _Fuser:
         An expansion, such as a mask, is bigger than its sources. A value after an anchor can be
         stored by a product's epilogue at no cost. A statistic is a reduction, or made of one.
         """
-        users = Counter(value for node in self.graph.nodes for value in node.inputs)
         for node in self.graph.nodes:
             if not isinstance(node, Map):
                 continue
@@ -122,7 +120,7 @@ class _Fuser:
                 self.statistics.add(node.output)
             elif has_checks(node.body):
                 continue
-            elif any(value in self.after_anchor and users[value] == 1 for value in full):
+            elif any(x in self.after_anchor and len(self.users[x]) == 1 for x in full):
                 self.after_anchor.add(node.output)
             elif all(value in self.expansion_cost for value in full):
                 cost = cost_of(node.body) + sum(self.expansion_cost[value] + 1 for value in full)

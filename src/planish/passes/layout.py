@@ -10,39 +10,34 @@ from dataclasses import replace
 
 from planish.ir import dims, expr
 from planish.ir.dims import Index
-from planish.ir.expr import Expr, Load, Value
-from planish.ir.graph import Compute, Graph, Map, Node
+from planish.ir.expr import Load, Value
+from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Attend, Dot, anchor_of, outer_loads
 from planish.ir.terms import substitute, variables_of
 from planish.numerics.integer_operands import Steps
-from planish.rewrite.analysis import pinned_values, replace_loads, weight_values
+from planish.rewrite.rewriter import Rewriter
+from planish.rewrite.uses import Uses
 
 _FEW_CHANNELS = 4
 """An image with no more is best made plane by plane, and interleaved when it is padded."""
 
 
 def choose_layouts(graph: Graph) -> Graph:
-    pinned, weights = pinned_values(graph), weight_values(graph)
-    wanted = _wanted_innermost(graph)
-    moved: dict[Value, tuple[Value, list[int]]] = {}
+    rewriter, wanted = Rewriter(graph), _wanted_innermost(graph)
 
-    def reordered(load: Load) -> Expr | None:
-        if load.value not in moved:
+    def reordered(node: Map) -> Map | None:
+        if node.output in rewriter.pinned:
             return None
-        value, order = moved[load.value]
-        return expr.load(value, [load.index[axis] for axis in order], load.mask)
+        order = _order(node, wanted.get(node.output, []), rewriter)
+        if order == sorted(order):
+            return None
+        new = _permuted(node, order)
+        rewriter.redirect(
+            node.output, lambda x: expr.load(new.output, [x.index[axis] for axis in order], x.mask)
+        )
+        return new
 
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        if isinstance(node, Compute) and not moved.keys().isdisjoint(node.inputs):
-            node = replace_loads(node, reordered)
-        if isinstance(node, Map) and node.output not in pinned:
-            order = _order(node, wanted.get(node.output, []), weights)
-            if order != sorted(order):
-                logical, node = node.output, _permuted(node, order)
-                moved[logical] = node.output, order
-        nodes.append(node)
-    return graph.with_nodes(nodes)
+    return rewriter.replace_maps(reordered)
 
 
 def _wanted_innermost(graph: Graph) -> dict[Value, list[int]]:
@@ -68,16 +63,16 @@ def _read_along_the_sum(anchor: Dot | Attend) -> list[Load]:
     return [left] if isinstance(left, Load) else []
 
 
-def _order(node: Map, wanted: list[int], weights: set[Value]) -> list[int]:
+def _order(node: Map, wanted: list[int], uses: Uses) -> list[int]:
     anchor = anchor_of(node.body)
     roles = None if anchor is None else anchor.roles(dims.indices_in(node.axes))
     if isinstance(anchor, Dot) and roles is not None and roles.columns:
-        grouped = weights.issuperset(load.value for load in expr.loads_in(anchor.right))
+        grouped = uses.is_weight(anchor.right)
         last = [index.number for index in (roles.batch if grouped else ()) + roles.columns]
     elif isinstance(anchor, Attend) and roles is not None:
         last = wanted + [index.number for index in roles.columns]
     else:
-        last = wanted or _order_of_input(node, weights)
+        last = wanted or _order_of_input(node, uses.weights)
     ranks = {axis: rank for rank, axis in enumerate(last)}
     movable = [index.number for index in dims.indices_in(node.axes)]
     placed = dict(zip(movable, sorted(movable, key=lambda axis: ranks.get(axis, -1)), strict=True))

@@ -9,6 +9,8 @@ from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.expr import Value
 from planish.ir.graph import Graph, Segment
+from planish.rewrite.rewriter import Rewriter
+from planish.rewrite.uses import Uses
 
 ALIGNMENT = 256
 _TYPICAL_SIZE = 256
@@ -31,20 +33,18 @@ class _Slot:
 
 
 def plan_memory(graph: Graph) -> Graph:
-    return graph.with_nodes(
-        _planned(node) if isinstance(node, Segment) else node for node in graph.nodes
-    )
+    return Rewriter(graph).replace_nodes(Segment, _planned)
 
 
 def _planned(segment: Segment) -> Segment:
-    last_use = {value: node for node in segment.nodes for value in node.inputs}
+    users = Uses(Graph(segment.inputs, segment.nodes, segment.results)).users
     results = set(segment.results)
     slot_of: dict[Value, _Slot] = {}
     free: list[_Slot] = []
     for node in segment.nodes:
         if node.output not in results:
             slot_of[node.output] = _take(free, node.output.size * node.output.dtype.itemsize)
-        free += [slot_of[v] for v in node.inputs if v in slot_of and last_use[v] is node]
+        free += [slot_of[v] for v in node.inputs if v in slot_of and users[v][-1] is node]
     starts: dict[_Slot, Dim] = {}
     end: Dim = 0
     for slot in dict.fromkeys(slot_of.values()):

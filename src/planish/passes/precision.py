@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -28,9 +27,9 @@ from planish.numerics.precision import NARROWING, Precision
 from planish.numerics.quantized_weights import Quantized
 from planish.passes.exactness import counted_values, delicate_values
 from planish.passes.fit import RANGES, Fit
-from planish.rewrite.analysis import weight_values
 from planish.rewrite.driver import whole_program
-from planish.rewrite.matching import Matcher
+from planish.rewrite.rewriter import Rewriter
+from planish.rewrite.uses import Uses
 from planish.system.disk import release_pages
 
 _RAISED_PEAK = 2.0**14
@@ -43,25 +42,22 @@ def narrow_matmuls(graph: Graph, precision: Precision | None) -> Graph:
     return graph if precision is None else _Narrower(graph, precision, None).run()
 
 
-class _Narrower:
+class _Narrower(Rewriter):
     """Works on one graph, which may be nested in that of `outer`."""
 
     def __init__(self, graph: Graph, precision: Precision, outer: _Narrower | None) -> None:
-        self.graph, self.precision, self.outer = graph, precision, outer
-        known: dict[Value, Any] = dict.fromkeys(outer.weights if outer else graph.constants)
-        self.weights: set[Value] = weight_values(replace(graph, constants=known))
+        super().__init__(graph)
+        self.precision, self.outer = precision, outer
+        if outer is not None:
+            self.weights = Uses(replace(graph, outer_weights=frozenset(outer.weights))).weights
         self.counted: set[Value] = counted_values(
             graph, self.weights, outer.counted if outer else set()
         )
         self.delicate = delicate_values(graph, self.weights)
         self.fits: dict[Value, Fit] = outer.fits if outer else {}
-        self.nodes: list[Node] = []
-        self.stored: dict[object, Value] = {}
 
     def run(self) -> Graph:
-        for node in self.graph.nodes:
-            self.nodes.append(self._changed(node))
-        return self.graph.with_nodes(self.nodes)
+        return self.replace_nodes(Node, self._changed)
 
     def _changed(self, node: Node) -> Node:
         if not isinstance(node, Map):
@@ -71,10 +67,10 @@ class _Narrower:
             return node
         if anchor.precision is not DType.float32 or anchor.dtype is not DType.float32:
             return node
-        new = self._attention(anchor) if isinstance(anchor, Attend) else self._product(anchor, node)
+        new = self._attention(anchor) if isinstance(anchor, Attend) else self._matmul(anchor, node)
         return replace(node, body=swapped(node.body, anchor, new))
 
-    def _product(self, dot: Dot, node: Map) -> Expr:
+    def _matmul(self, dot: Dot, node: Map) -> Expr:
         left, right, dtype = dot.left, dot.right, self.precision.dtype
         _, rows, columns = dot.roles(dims.indices_in(node.axes))
         if (
@@ -118,20 +114,20 @@ class _Narrower:
             return abs(expr.load(value, with_summed(axes, *at)))
 
         peak = reduce(Op.max, [value.shape[axis] for axis in summed], magnitude)
-        shape = with_summed(value.shape, *[1] * len(summed))
-        units = self._store(shape, DType.float32, expr.maximum(peak, _LEAST_PEAK) / _RAISED_PEAK)
+        columns = with_summed(axes, *[0] * len(summed))
+        units = self.store(columns, expr.maximum(peak, _LEAST_PEAK) / _RAISED_PEAK, DType.float32)
 
         def unit(index: dims.Shape) -> Expr:
             return expr.load(units, with_summed(index, *[0] * len(summed)))
 
-        raised = self._store(value.shape, DType.float16, expr.load(value, axes) / unit(axes))
+        raised = self.store(axes, expr.load(value, axes) / unit(axes), DType.float16)
         left, right = self._narrowed(dot.left), expr.load(raised, weight.index)
         return Dot(dot.over, left, right, DType.float16) * unit(weight.index)
 
     def _attention(self, attend: Attend) -> Expr:
         """Scores, masks and the softmax stay float32."""
         product, dtype = attend.product, self.precision.dtype
-        (query, a), (key, b) = map(Matcher(self.graph).without_scale, product.children)
+        (query, a), (key, b) = map(self.without_scale, product.children)
         fits = (self._fit(x) is Fit.good for x in (query, key, attend.value))
         if not (self.precision.activations and all(fits)):
             return attend
@@ -165,7 +161,7 @@ class _Narrower:
     def _fit_of_codes(self, x: Expr) -> Fit:
         """A quantised weight is rounded as it is decoded. Its scales tell how large it can be."""
         found = Quantized.of(x)
-        if found is None or not self.weights.issuperset(load.value for load in expr.loads_in(x)):
+        if found is None or not self.is_weight(x):
             return Fit.bad
 
         def magnitudes(parameter: Expr) -> Array:
@@ -198,21 +194,16 @@ class _Narrower:
         """An activation is narrowed in the graph that makes it, so that no loop does it again."""
         assert isinstance(operand, Load)
         value, dtype = operand.value, self.precision.dtype
-        x = expr.load(value, dims.axes(value.shape))
+        axes = dims.axes(value.shape)
+        x = expr.load(value, axes)
         if value in self.weights:
-            copy = self._store(value.shape, dtype, expr.cast(x, dtype))
+            copy = self.store(axes, expr.cast(x, dtype), dtype)
         else:
             limit = self.precision.limit or RANGES[dtype].overflow
             checked = expr.check(~((abs(x) >= limit) & (abs(x) < math.inf)), x, Fault.overflow)
             origin = NARROWING + self._name(value)
-            copy = self._home_of(value)._store(value.shape, dtype, checked, origin)
+            copy = self._home_of(value).store(axes, checked, dtype, (origin,))
         return Load(copy, operand.index, operand.mask)
-
-    def _store(self, shape: dims.Shape, dtype: DType, body: Expr, *origins: str) -> Value:
-        if body not in self.stored:
-            self.stored[body] = Value(dtype, shape)
-            self.nodes.append(Map(self.stored[body], body, origins=origins))
-        return self.stored[body]
 
     def _name(self, value: Value) -> str:
         """Return what the value is called in every graph of the model."""

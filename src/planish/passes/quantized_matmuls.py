@@ -17,8 +17,7 @@ from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Dot, Reduce, Reduction
 from planish.ir.scalar import Op
 from planish.numerics.integer_operands import NOTHING, Steps
-from planish.rewrite.matching import Matcher
-from planish.rewrite.staging import Stager
+from planish.rewrite.rewriter import Rewriter
 
 _INTEGER_TYPES = (DType.int8, DType.uint8)
 _LONGEST_SUM = 2**31 // 255**2
@@ -30,15 +29,11 @@ def recognise_quantized_matmuls(graph: Graph) -> Graph:
     types = {value.dtype for node in graph.nodes for value in node.inputs}
     if not any(dtype.compute in _INTEGER_TYPES or dtype in FLOAT8 for dtype in types):
         return graph
-    stager = Stager(graph)
-    return stager.rewritten(_CodeMatcher(graph, stager).recognised)
+    rewriter = _QuantizedMatmulRewriter(graph)
+    return rewriter.replace_maps(rewriter.recognised)
 
 
-class _CodeMatcher(Matcher):
-    def __init__(self, graph: Graph, stager: Stager) -> None:
-        super().__init__(graph)
-        self.stager = stager
-
+class _QuantizedMatmulRewriter(Rewriter):
     def behind(self, x: Expr) -> Expr:
         return x if _is_float8(x) else super().behind(x)
 
@@ -51,15 +46,15 @@ class _CodeMatcher(Matcher):
             case _:
                 return node
         left, right = (self._dequantised(factor, body.over) for factor in factors)
-        if left is None or right is None or (sums := _product(body, left[0], right[0])) is None:
+        if left is None or right is None or (sums := _dot_of(body, left[0], right[0])) is None:
             return node
         if not body.dtype.is_float:
             return replace(node, body=sums)
         scale = left[1] * right[1]
-        if scale.reads_memory and self.stager.is_weight(scale):
+        if scale.reads_memory and self.is_weight(scale):
             axes = [axis for axis in dims.indices_in(node.axes) if axis in scale.variables]
-            scale = self.stager.staged(axes, scale)
-        total = self.stager.staged(node.axes, sums)
+            scale = self.staged(axes, scale)
+        total = self.staged(node.axes, sums)
         return replace(node, body=expr.cast(total, body.dtype) * scale)
 
     def _dequantised(self, x: Expr, over: Sequence[Index]) -> tuple[Steps, Expr] | None:
@@ -88,7 +83,7 @@ class _CodeMatcher(Matcher):
         return Steps(expr.only_if(inside, codes), zero, inside), scale
 
 
-def _product(original: Reduction, left: Steps, right: Steps) -> Dot | None:
+def _dot_of(original: Reduction, left: Steps, right: Steps) -> Dot | None:
     codes = left.codes, right.codes
     types = {x.value.dtype for x in codes if isinstance(x, Load)}
     if all(x.dtype.is_float for x in codes):

@@ -11,39 +11,32 @@ from dataclasses import replace
 from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
-from planish.ir.expr import Expr, Load, Value, loads_in
-from planish.ir.graph import Graph, Map, Node
+from planish.ir.expr import Expr, Load, loads_in
+from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Dot
 from planish.numerics import narrow
 from planish.numerics.quantized_weights import Quantized
-from planish.rewrite.analysis import replace_loads, weight_values
-from planish.rewrite.matching import Matcher
+from planish.rewrite.rewriter import Rewriter, replace_loads
 
 _FEWEST_SHARERS = 4
 """A scale that serves fewer codes takes about as much room as they would as floats."""
 
 
 def keep_weights_quantized(graph: Graph) -> Graph:
-    has_codes = any(value.dtype.bits <= 8 for value in (*graph.constants, *graph.producers))
-    return _Keeper(graph).run() if has_codes else graph
+    if not any(value.dtype.bits <= 8 for value in (*graph.constants, *graph.producers)):
+        return graph
+    rewriter = _QuantizedWeightRewriter(graph)
+    return rewriter.replace_maps(rewriter.dequantizing)
 
 
-class _Keeper(Matcher):
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph)
-        self.weights = weight_values(graph)
-        self.nodes: list[Node] = []
-        self.packed: dict[Value, Value] = {}
-
-    def run(self) -> Graph:
-        for node in self.graph.nodes:
-            if isinstance(node, Map) and node.output not in self.weights:
-                node = self._with_product(node) if node.body.loops else self._with_gathers(node)
-            self.nodes.append(node)
-        return self.graph.with_nodes(self.nodes)
+class _QuantizedWeightRewriter(Rewriter):
+    def dequantizing(self, node: Map) -> Map | None:
+        if node.output in self.weights:
+            return None
+        return self._with_matmul(node) if node.body.loops else self._with_gathers(node)
 
     def _quantized(self, x: Expr) -> Quantized | None:
-        if not self.weights.issuperset(load.value for load in loads_in(x)):
+        if not self.is_weight(x):
             return None
         found = Quantized.of(x, self.behind)
         if found is None:
@@ -52,7 +45,7 @@ class _Keeper(Matcher):
         shared = loads_in(found.zero, found.scale)
         return found if all(dims.estimate(x.value.size) <= most for x in shared) else None
 
-    def _with_product(self, node: Map) -> Map:
+    def _with_matmul(self, node: Map) -> Map:
         dot = node.body
         if type(dot) is not Dot or len(dot.over) != 1:
             return node
@@ -74,27 +67,25 @@ class _Keeper(Matcher):
 
         def unpacked(load: Load) -> Expr | None:
             is_narrow = load.value.dtype.bits in (2, 4)
-            return self._from_bytes(load, node.origins) if is_narrow and is_gather(load) else None
+            return self._from_bytes(load) if is_narrow and is_gather(load) else None
 
         return replace_loads(replace_loads(node, dequantized), unpacked)
 
-    def _from_bytes(self, load: Load, origins: tuple[str, ...]) -> Expr:
+    def _from_bytes(self, load: Load) -> Expr:
         """A code takes a whole byte of a tensor, so read it from a copy in which it does not."""
         table, bits = load.value, load.value.dtype.bits
         per_byte = 8 // bits
-        if table not in self.packed:
-            shape = (*table.shape[:-1], dims.ceildiv(table.shape[-1], per_byte))
-            *row, byte = dims.axes(shape)
+        *row, byte = dims.axes((*table.shape[:-1], dims.ceildiv(table.shape[-1], per_byte)))
 
-            def field(place: int) -> Expr:
-                at: Dim = byte * per_byte + place
-                code = expr.load(table, [*row, at], expr.less(at, table.shape[-1]))
-                return narrow.to_bits(code, table.dtype) << place * bits
+        def field(place: int) -> Expr:
+            at: Dim = byte * per_byte + place
+            code = expr.load(table, [*row, at], expr.less(at, table.shape[-1]))
+            return narrow.to_bits(code, table.dtype) << place * bits
 
-            self.packed[table] = Value(DType.uint8, shape)
-            body = sum(map(field, range(1, per_byte)), field(0))
-            self.nodes.append(Map(self.packed[table], body, origins=origins))
+        packed = self.store(
+            [*row, byte], sum(map(field, range(1, per_byte)), field(0)), DType.uint8
+        )
         *row, at = load.index
-        whole = expr.load(self.packed[table], [*row, dims.floordiv(at, per_byte)], load.mask)
+        whole = expr.load(packed, [*row, dims.floordiv(at, per_byte)], load.mask)
         code = (whole >> dims.mod(at, per_byte) * bits) & ((1 << bits) - 1)
         return narrow.from_bits(code, table.dtype)

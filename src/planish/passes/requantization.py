@@ -15,7 +15,7 @@ from planish.ir.graph import Graph, Map
 from planish.ir.scalar import Op
 from planish.ir.terms import Term, Visit, rewrite, with_children
 from planish.numerics import ranges
-from planish.rewrite.staging import Stager
+from planish.rewrite.rewriter import Rewriter
 
 _PLAIN_SCALES = (2.0**-40, 2.0**40)
 """Dividing weights by one of these early makes nothing overflow."""
@@ -24,19 +24,19 @@ _PLAIN_SCALES = (2.0**-40, 2.0**40)
 def shorten_requantization(graph: Graph) -> Graph:
     if not any(value.dtype.is_integer and value.dtype.itemsize == 1 for value in graph.producers):
         return graph
-    stager = Stager(graph)
+    rewriter = Rewriter(graph)
 
     def shortened(node: Map) -> Map:
         def rule(term: Term, visit: Visit) -> Any:
             if not isinstance(term, Expr):
                 return term
             x = with_children(term, map(visit, term.children))
-            x = _without_relu(_with_folded_scale(x, node, stager))
+            x = _without_relu(_with_folded_scale(x, node, rewriter))
             return _without_zero_point(_without_narrowing(x))
 
         return replace(node, body=rewrite(node.body, rule))
 
-    return stager.rewritten(shortened)
+    return rewriter.replace_maps(shortened)
 
 
 def _operands(x: Expr, *ops: Op) -> tuple[Expr, ...]:
@@ -51,20 +51,20 @@ def _plain_scale(x: Expr) -> Const | None:
     return None
 
 
-def _with_folded_scale(x: Expr, node: Map, stager: Stager) -> Expr:
+def _with_folded_scale(x: Expr, node: Map, rewriter: Rewriter) -> Expr:
     """(sums * a + b) / scale becomes sums * (a / scale) + b / scale, through any clamps."""
     if (scale := _plain_scale(x)) is None:
         return x
 
     def quotient(weight: Expr) -> Expr:
         axes = [axis for axis in dims.indices_in(node.axes) if axis in weight.variables]
-        return stager.staged(axes, weight / scale) if weight.reads_memory else weight / scale
+        return rewriter.staged(axes, weight / scale) if weight.reads_memory else weight / scale
 
     def divided(y: Expr) -> Expr | None:
         if not isinstance(y, Apply) or len(y.operands) != 2 or not y.loops:
             return None
         inner, weight = y.operands
-        if weight.loops or not stager.is_weight(weight) or weight.variables - set(node.axes):
+        if weight.loops or not rewriter.is_weight(weight) or weight.variables - set(node.axes):
             return None
         if y.op is Op.mul:
             is_sums = isinstance(inner, Cast) and inner.operand.dtype is DType.int32

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 from itertools import groupby
 
@@ -10,6 +9,7 @@ from planish.ir.expr import Value
 from planish.ir.graph import Compute, Graph, Node, Segment
 from planish.rewrite.analysis import has_checks
 from planish.rewrite.driver import whole_program
+from planish.rewrite.uses import Uses
 
 
 @whole_program
@@ -35,20 +35,24 @@ def hoist_weights(graph: Graph) -> Graph:
         return replace(inner, nodes=tuple(nodes))
 
     rest = without_weights(graph, frozenset(graph.constants))
-    used = {*rest.outputs, *(value for node in rest.nodes for value in node.inputs)}
-    results = tuple(node.output for node in hoisted if node.output in used)
+    uses = Uses(rest)
+    results = tuple(x.output for x in hoisted if uses.users[x.output] or x.output in uses.pinned)
     return rest.with_nodes([Segment(tuple(hoisted), results, prepares=True), *rest.nodes])
 
 
 def cut_segments(graph: Graph) -> Graph:
     nodes: list[Node] = []
-    uses = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+    uses = Uses(graph)
     for is_compute, group in groupby(graph.nodes, lambda node: isinstance(node, Compute)):
         if not is_compute:
             nodes += group
             continue
         kernels = tuple(node for node in group if isinstance(node, Compute))
-        inside = Counter(value for node in kernels for value in node.inputs)
-        results = tuple(node.output for node in kernels if uses[node.output] > inside[node.output])
+        inside = set(kernels)
+        results = tuple(
+            node.output
+            for node in kernels
+            if node.output in uses.pinned or not inside.issuperset(uses.users[node.output])
+        )
         nodes.append(Segment(kernels, results))
     return graph.with_nodes(nodes)

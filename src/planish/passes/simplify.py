@@ -2,43 +2,37 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from planish.ir import dims, expr
 from planish.ir.dims import Index
-from planish.ir.expr import TRUE, Const, Expr, Load, Value
-from planish.ir.graph import Compute, Graph, Map, Node
+from planish.ir.expr import TRUE, Const, Load, Value
+from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Reduction, anchor_of, reductions_in
 from planish.ir.terms import Term, Visit, rewrite
-from planish.rewrite.analysis import replace_loads
+from planish.rewrite.rewriter import Rewriter
 
 _DEEPEST_INDEX = 6
 """Reshapes and transposes that do not cancel nest their divisions; past this a view is stored."""
 
 
 def simplify(graph: Graph) -> Graph:
-    folded: dict[Value, Map] = {}
+    rewriter = Rewriter(graph)
     first_of: dict[object, Value] = {}
-    nodes: list[Node] = []
 
-    def fold(load: Load) -> Expr | None:
-        return folded[load.value].inlined(load) if load.value in folded else None
+    def simplified(node: Map) -> Map:
+        output = node.output
+        if 0 in output.shape:  # Its strides are 0, which hides its axes from a schedule.
+            node = replace(node, body=expr.const(0, output.dtype))
+        if not _is_free(node):
+            if (first := first_of.setdefault(_meaning(node), output)) is output:
+                return node
+            node = replace(node, body=expr.load(first, node.axes))
+        rewriter.inline(node)
+        return node
 
-    for node in graph.nodes:
-        if isinstance(node, Compute) and not folded.keys().isdisjoint(node.inputs):
-            node = replace_loads(node, fold)
-        if isinstance(node, Map):
-            output = node.output
-            if 0 in output.shape:  # Its strides are 0, which hides its axes from a schedule.
-                node = Map(output, expr.const(0, output.dtype), origins=node.origins)
-            if _is_free(node):
-                folded[output] = node
-            elif (first := first_of.setdefault(_meaning(node), output)) is not output:
-                folded[output] = node = Map(
-                    output, expr.load(first, node.axes), origins=node.origins
-                )
-        nodes.append(node)
-    return graph.with_nodes(nodes)
+    return rewriter.replace_maps(simplified)
 
 
 def _meaning(node: Map) -> object:

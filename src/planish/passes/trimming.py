@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from planish.ir import dims, expr
@@ -14,7 +15,8 @@ from planish.ir.dims import Dim, Index
 from planish.ir.expr import Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
 from planish.ir.terms import substitute, variables_of
-from planish.rewrite.analysis import has_checks, pinned_values, replace_loads, weight_values
+from planish.rewrite.analysis import has_checks
+from planish.rewrite.rewriter import Rewriter
 
 
 class _Span(NamedTuple):
@@ -24,9 +26,9 @@ class _Span(NamedTuple):
 
 
 def trim_unread(graph: Graph) -> Graph:
-    whole = pinned_values(graph) | weight_values(graph)
+    rewriter = Rewriter(graph)
+    whole = rewriter.pinned | rewriter.weights
     loads: dict[Value, list[Load]] = defaultdict(list)
-    trimmed: dict[Value, tuple[Value, list[_Span]]] = {}
     nodes: list[Node] = []
     for node in reversed(graph.nodes):
         if isinstance(node, Map) and node.output not in whole and loads[node.output]:
@@ -34,25 +36,12 @@ def trim_unread(graph: Graph) -> Graph:
             spans = [_read(loads[node.output], axis, size) for axis, size in enumerate(shape)]
             if tuple(span.length for span in spans) != shape and not has_checks(node.body):
                 original, node = node.output, _part(node, spans)
-                trimmed[original] = node.output, spans
+                rewriter.redirect(original, partial(_load_of_part, node.output, spans))
         if isinstance(node, Compute):
             for load in node.loads:
                 loads[load.value].append(load)
         nodes.append(node)
-
-    def moved(load: Load) -> Expr | None:
-        if load.value not in trimmed:
-            return None
-        value, spans = trimmed[load.value]
-        index = [(i - x.start) // x.step for i, x in zip(load.index, spans, strict=True)]
-        return expr.load(value, index, load.mask)
-
-    return graph.with_nodes(
-        replace_loads(node, moved)
-        if isinstance(node, Compute) and not trimmed.keys().isdisjoint(node.inputs)
-        else node
-        for node in reversed(nodes)
-    )
+    return rewriter.with_nodes(reversed(nodes))
 
 
 def _read(loads: list[Load], axis: int, size: Dim) -> _Span:
@@ -88,3 +77,8 @@ def _part(node: Map, spans: list[_Span]) -> Map:
     places = zip(node.axes, dims.axes(output.shape), spans, strict=True)
     moves = {old: x.start + new * x.step for old, new, x in places if isinstance(old, Index)}
     return replace(node, output=output, body=substitute(node.body, moves))
+
+
+def _load_of_part(part: Value, spans: list[_Span], load: Load) -> Expr:
+    index = [(i - x.start) // x.step for i, x in zip(load.index, spans, strict=True)]
+    return expr.load(part, index, load.mask)

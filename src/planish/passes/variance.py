@@ -14,12 +14,12 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Apply, Cast, Const, Expr, Load, Value
-from planish.ir.graph import Graph, Map, Node
+from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Reduce
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute
 from planish.passes.simplify import simplify
-from planish.rewrite.matching import Matcher
+from planish.rewrite.rewriter import Rewriter
 
 _MOST_STEPS = 6
 _MOST_NESTED_ADDITIONS = 2
@@ -55,26 +55,26 @@ def _lead(size: Dim) -> int:
 
 
 def stabilise_variance(graph: Graph) -> Graph:
-    matcher = _VarianceMatcher(graph)
-    nodes = [new for node in graph.nodes for new in matcher.stabilised(node)]
+    rewriter = _VarianceRewriter(graph)
+    result = rewriter.replace_maps(rewriter.stabilised)
     # The model mostly has the same mean already.
-    return graph if len(nodes) == len(graph.nodes) else simplify(graph.with_nodes(nodes))
+    return graph if len(rewriter.nodes) == len(graph.nodes) else simplify(result)
 
 
-class _VarianceMatcher(Matcher):
+class _VarianceRewriter(Rewriter):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self._totals: set[Value] = set()
         """The sums so far, and what is made of them and scalars alone."""
 
-    def stabilised(self, node: Node) -> list[Node]:
-        if not isinstance(node, Map) or not node.body.dtype.is_float:
-            return [node]
+    def stabilised(self, node: Map) -> Map | None:
+        if not node.body.dtype.is_float:
+            return None
         tensors = [value for value in node.inputs if value in self._totals or value.size != 1]
         if node.body.loops or (tensors and self._totals.issuperset(tensors)):
             self._totals.add(node.output)
         if node.body.loops or sum(load.value in self._totals for load in node.loads) < 2:
-            return [node]
+            return None
         addends = list(self._addends(node.body, 1, _MOST_NESTED_ADDITIONS))
         products = [self._product(x, _MOST_STEPS) for _, x in addends]
         for i, j in permutations(range(len(addends)), 2):
@@ -85,23 +85,22 @@ class _VarianceMatcher(Matcher):
             if self._cancel(first, second, node.body.dtype):
                 others = [x for k, x in enumerate(addends) if k not in (i, j)]
                 return self._centred(node, first, second.sums[0], others)
-        return [node]
+        return None
 
     def _centred(
         self, node: Map, squares: _Product, values: Reduce, others: list[tuple[int, Expr]]
-    ) -> list[Node]:
+    ) -> Map:
         dtype = max(squares.sums[0].dtype, values.dtype, key=lambda each: each.bits)
         x = expr.cast(values.body, dtype)
-        center = Value(dtype, node.output.shape)
         mean = Reduce(Op.add, values.over, x) / values.extent
         over = dims.indices_in(dims.fresh_indices(index.extent for index in values.over))
         deviation = substitute(x, dict(zip(values.over, over, strict=True)))
-        deviation -= expr.load(center, node.axes)
+        deviation -= self.staged(node.axes, mean)
         total = Reduce(Op.add, over, deviation * deviation)
         body = expr.cast(total * squares.scale * squares.top / squares.bottom, node.body.dtype)
         for sign, addend in others:
             body += expr.cast(addend, body.dtype) * sign
-        return [Map(center, mean, origins=node.origins), replace(node, body=body)]
+        return replace(node, body=body)
 
     def _cancel(self, squares: _Product, squared: _Product, dtype: DType) -> bool:
         """Tell whether these are a·Σx² and -(a/n)·(Σx)²."""

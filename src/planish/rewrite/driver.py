@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 
 from planish import progress
 from planish.ir.graph import Graph
-from planish.rewrite.analysis import weight_values
+from planish.rewrite.uses import Uses
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 """A function, or a `functools.partial` that gives one its options. The function names the pass."""
@@ -51,7 +51,7 @@ def _function_of(step: Pass) -> Callable[..., Graph]:
 
 def _everywhere(step: Pass, graph: Graph) -> Graph:
     """Apply a pass to a graph and to those nested in it, which see the same weights."""
-    weights = cache(lambda: frozenset(weight_values(graph)))
+    weights = cache(lambda: frozenset(Uses(graph).weights))
 
     def inner(nested: Graph) -> Graph:
         informed = replace(nested, constants=graph.constants, outer_weights=weights())

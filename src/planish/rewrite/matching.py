@@ -1,18 +1,16 @@
-"""Looking through stored values at the expressions behind them, to recognise a pattern."""
+"""Matches patterns across nodes, by looking through a load at the expression that was stored."""
 
 from __future__ import annotations
 
 from planish.ir.expr import TRUE, Apply, Cast, Const, Expr, Load
-from planish.ir.graph import Graph, Map
+from planish.ir.graph import Map
 from planish.ir.scalar import Op
+from planish.rewrite.uses import Uses
 
 _LEAST_SCALE = 1e-2
 
 
-class Matcher:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-
+class Matcher(Uses):
     def behind(self, x: Expr) -> Expr:
         """Return the expression that a load stands for; anything else is returned as it is."""
         if isinstance(x, Load) and x.mask is TRUE:

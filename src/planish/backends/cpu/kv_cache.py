@@ -19,7 +19,7 @@ from planish.ir.expr import TRUE, Expr, Load, Value, loads_in
 from planish.ir.graph import Append, Compute, Scatter, Segment
 from planish.ir.reductions import Dot, anchor_of
 from planish.ir.terms import substitute
-from planish.rewrite.analysis import replace_loads
+from planish.rewrite.rewriter import replace_loads
 
 
 def caches_of(segment: Segment) -> list[Caches]:

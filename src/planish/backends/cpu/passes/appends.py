@@ -6,19 +6,20 @@ from planish.backends.cpu.kv_cache import with_item
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Symbol
 from planish.ir.expr import TRUE, Load, Select
-from planish.ir.graph import Append, Graph, Map, Node
+from planish.ir.graph import Append, Graph, Map
+from planish.rewrite.rewriter import Rewriter
 
 
 def recognise_appends(graph: Graph) -> Graph:
     """Make an `Append` of each output that is an input of any length, and then something more."""
     inputs, outputs = set(graph.inputs), set(graph.outputs)
 
-    def recognised(node: Node) -> Node:
-        if not (isinstance(node, Map) and node.output in outputs and isinstance(node.body, Select)):
-            return node
+    def recognised(node: Map) -> Append | None:
+        if not (node.output in outputs and isinstance(node.body, Select)):
+            return None
         past = node.body.then
         if not (isinstance(past, Load) and past.value in inputs and past.index == node.axes):
-            return node
+            return None
         for axis, (at, length) in enumerate(zip(node.axes, past.value.shape, strict=True)):
             is_first_part = node.body.condition is past.mask is expr.less(at, length)
             shape = node.output.shape
@@ -28,9 +29,9 @@ def recognise_appends(graph: Graph) -> Graph:
                 update = node.inlined(Load(node.output, target, TRUE))
                 parts = (dims.indices_in(new), target, update, TRUE, None, axis)
                 return Append(node.output, past, *parts, origins=node.origins)
-        return node
+        return None
 
-    return graph.with_nodes(map(recognised, graph.nodes))
+    return Rewriter(graph).replace_maps(recognised)
 
 
 def _grows(before: Dim, after: Dim) -> bool:

@@ -20,7 +20,7 @@ from planish.ir.reductions import Dot, Reduce
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute
 from planish.numerics.integer_operands import NOTHING, Steps
-from planish.rewrite.staging import Stager
+from planish.rewrite.rewriter import Rewriter
 
 
 def packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
@@ -46,7 +46,7 @@ def packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     factor = expr.cast(substitute(codes, {over[-1]: at}), DType.int32)
     factor = factor if fill is NOTHING else expr.select(codes.mask, factor, fill)
     sums = PanelDot((*outer, *inner), factor, expr.cast(panels, DType.int32), dot.precision, tile)
-    return sums - excess(left, right, dot.over, axes, operands.stager)
+    return sums - excess(left, right, dot.over, axes, operands.rewriter)
 
 
 def _with_fill(left: Steps) -> tuple[Expr, Expr]:
@@ -60,12 +60,12 @@ def _with_fill(left: Steps) -> tuple[Expr, Expr]:
     return left.filled, NOTHING
 
 
-def unpacked(dot: Dot, axes: Sequence[Index], stager: Stager) -> Expr:
+def unpacked(dot: Dot, axes: Sequence[Index], rewriter: Rewriter) -> Expr:
     """Return a plain sum, as of a depthwise convolution: in floats, if it is too short to round."""
     left, right = (Steps.of(side, dot.over) for side in dot.children)
     if left is None or right is None or not dims.at_most(dot.extent, LONGEST_FLOAT_SUM):
         return dot.spelled_out()
     weight = right.as_type(DType.float32)
-    if stager.is_weight(weight):
-        weight = stager.staged([i for i in (*dot.over, *axes) if i in weight.variables], weight)
+    if rewriter.is_weight(weight):
+        weight = rewriter.staged([i for i in (*dot.over, *axes) if i in weight.variables], weight)
     return expr.cast(Reduce(Op.add, dot.over, left.as_type(DType.float32) * weight), DType.int32)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from planish.backends.cpu.dots import PanelDot
 from planish.backends.cpu.passes import integer_matmuls, quantized_matmuls, sliding, winograd
@@ -15,11 +14,10 @@ from planish.ir import dims, row_major
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load
-from planish.ir.graph import Graph, Map
-from planish.ir.reductions import Dot, Reduce, anchor_of
+from planish.ir.graph import Graph
+from planish.ir.reductions import Dot, Reduce
 from planish.ir.scalar import Op
-from planish.ir.terms import swapped
-from planish.rewrite.staging import Stager
+from planish.rewrite.rewriter import Rewriter
 
 _FEWEST_COLUMNS = 2
 _LEAST_SAVING = 2
@@ -29,31 +27,23 @@ _COST_OF_GATHERING = 3
 
 
 def pack_operands(graph: Graph, target: Target) -> Graph:
-    operands = Operands(Stager(graph), target)
-
-    def change(node: Map) -> Map:
-        dot = anchor_of(node.body)
-        if not isinstance(dot, Dot):
-            return node
-        packed = _packed(dot, dims.indices_in(node.axes), operands)
-        return replace(node, body=swapped(node.body, dot, packed))
-
-    return operands.stager.rewritten(change)
+    operands = Operands(Rewriter(graph), target)
+    return operands.rewriter.replace_anchors(Dot, lambda dot, axes: _packed(dot, axes, operands))
 
 
 def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
-    stager, target = operands.stager, operands.target
+    rewriter, target = operands.rewriter, operands.target
     batch, rows, columns = dot.roles(axes)
     is_narrow = dims.estimate(dims.extent_of(columns)) < _FEWEST_COLUMNS
-    is_weight = stager.is_weight(dot.right)
+    is_weight = rewriter.is_weight(dot.right)
     # With one row, packing on each call would cost more than the product.
     if is_narrow or not (rows or is_weight):
         if dot.dtype.is_integer:
-            return integer_matmuls.unpacked(dot, axes, stager)
+            return integer_matmuls.unpacked(dot, axes, rewriter)
         if is_weight and len(dot.over) > 1 and not (batch or columns):
             # A lone filter is laid out as the image is.
             order = by_falling_stride(dot.over, dot.left)
-            dot = Dot(dot.over, dot.left, stager.staged(order, dot.right), dot.precision)
+            dot = Dot(dot.over, dot.left, rewriter.staged(order, dot.right), dot.precision)
         return dot.spelled_out()
     if dot.dtype.is_integer:
         return integer_matmuls.packed(dot, axes, operands)
@@ -62,7 +52,7 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     if not is_weight and _is_cheaper_transposed(dot, rows, columns):
         turned = Dot(dot.over, dot.right, dot.left, dot.precision)
         order = [*batch, *columns, *rows]
-        return stager.staged(order, _packed(turned, order, operands))
+        return rewriter.staged(order, _packed(turned, order, operands))
     if is_weight and _has_narrow_groups(dot, axes, target):
         return dot.spelled_out()
     if is_weight and (shifted := _with_taps_as_columns(dot, axes, operands)) is not None:
@@ -74,7 +64,7 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     tile = Tile.choose(target, dims.extent_of(columns), dtype)
     right = operands.panels(dot.right, tile, [batch, columns, over, ()])
     packed = PanelDot(tuple(over), left, right, dot.precision, tile)
-    return winograd.where_it_pays(packed, axes, stager) if is_weight else packed
+    return winograd.where_it_pays(packed, axes, rewriter) if is_weight else packed
 
 
 def _has_narrow_groups(dot: Dot, axes: Sequence[Index], target: Target) -> bool:
@@ -116,7 +106,7 @@ def _with_taps_as_columns(dot: Dot, axes: Sequence[Index], operands: Operands) -
     over = tuple(index for index in dot.over if index not in taps)
     order = [*batch, *sliding.with_pixels(rows, slides), *taps, *columns]
     shares = _packed(Dot(over, found[count - 1][1], dot.right, dot.precision), order, operands)
-    stored = sliding.at_places(operands.stager.staged(order, shares), slides)
+    stored = sliding.at_places(operands.rewriter.staged(order, shares), slides)
     return Reduce(Op.add, tuple(taps), stored)
 
 

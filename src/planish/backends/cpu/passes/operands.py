@@ -17,14 +17,14 @@ from planish.ir.dims import Dim, Index
 from planish.ir.expr import TRUE, Apply, Expr, Load
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute, variables_of
-from planish.rewrite.staging import Stager
+from planish.rewrite.rewriter import Rewriter
 
 _SHORTEST_RUN = 8
 
 
 class Operands:
-    def __init__(self, stager: Stager, target: Target) -> None:
-        self.stager, self.target = stager, target
+    def __init__(self, rewriter: Rewriter, target: Target) -> None:
+        self.rewriter, self.target = rewriter, target
 
     def panels(self, right: Expr, tile: Tile, indices: Sequence[Sequence[Index]]) -> Expr:
         """`indices` are the batch, the columns, and those summed outside and inside a column."""
@@ -35,7 +35,7 @@ class Operands:
         element = expr.branch(
             expr.less(column, count), substitute(right, row_major.spread(column, columns)), 0
         )
-        packed = self.stager.store([*batch, panel, *outer, slot, *inner], element, tile.packed)
+        packed = self.rewriter.store([*batch, panel, *outer, slot, *inner], element, tile.packed)
         column = row_major.flatten(columns, [index.extent for index in columns])
         return expr.load(packed, [*batch, column // width, *outer, column % width, *inner])
 
@@ -71,7 +71,7 @@ class Operands:
         # The last resort copies every window.
         indices = [*(index for index in outer if index in left.variables), *order]
         element = expr.branch(expr.less(whole, last.extent), _filled(left, fill), 0)
-        return Load(self.stager.store(indices, element, left.dtype), tuple(indices), TRUE), order
+        return Load(self.rewriter.store(indices, element, left.dtype), tuple(indices), TRUE), order
 
     def _resampled_copy(
         self, left: Expr, over: Sequence[Index], outer: Sequence[Index], fill: Expr | None
@@ -82,7 +82,7 @@ class Operands:
             return None
         slides, image = [slide for slide, _ in found], found[-1][1]
         indices = [i for i in sliding.with_pixels([*outer, *over], slides) if i in image.variables]
-        stored = self.stager.staged(indices, _filled(image, fill))
+        stored = self.rewriter.staged(indices, _filled(image, fill))
         return sliding.at_places(stored, slides)
 
     def _padded_copy(self, load: Load, over: Sequence[Index], fill: Expr | None) -> Load | None:
@@ -102,7 +102,7 @@ class Operands:
             return 0 if used.isdisjoint(over) else 1 + (used <= set(over))
 
         order = sorted(range(len(copy)), key=depth_of)
-        value = self.stager.store([copy[a] for a in order], _filled(element, fill), load.dtype)
+        value = self.rewriter.store([copy[a] for a in order], _filled(element, fill), load.dtype)
         return Load(value, tuple(load.index[axis] - starts[axis] for axis in order), TRUE)
 
 

@@ -38,7 +38,7 @@ def packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr | None:
     if weight is None or len(dot.over) != 1 or not isinstance(dot.extent, int):
         return None
     is_static = isinstance(dims.extent_of(dims.indices_in(dot.right.variables)), int)
-    return _Packer(dot, weight, axes, operands).product() if is_static else None
+    return _Packer(dot, weight, axes, operands).matmul() if is_static else None
 
 
 class _Packer:
@@ -58,12 +58,12 @@ class _Packer:
         [self.step] = dims.indices_in(dims.fresh_indices([self.length + -self.length % self.run]))
         self.in_strips = True
 
-    def product(self) -> Expr:
+    def matmul(self) -> Expr:
         left = substitute(self.dot.left, {self.depth: self.step})
         outer = [index for index in (*self.batch, *self.rows) if index in left.variables]
         if self.step.extent != self.length:
             filled = expr.branch(expr.less(self.step, self.length), left, 0)
-            left = self.operands.stager.staged([*outer, self.step], filled)
+            left = self.operands.rewriter.staged([*outer, self.step], filled)
         left, over = self.operands.readable(left, [self.step], outer)
         scale = self._parameter(self.weight.scale)
         right = self._steps() * scale
@@ -126,7 +126,7 @@ class _Packer:
         code = narrow.from_bits(expr.as_expr(entry % (1 << self.bits), DType.uint8), self.type)
         is_uniform = not weight.zero.variables
         level = (weight if is_uniform else Quantized(weight.codes, weight.table)).steps(code)
-        table = self.operands.stager.store([entry], level, DType.float32)
+        table = self.operands.rewriter.store([entry], level, DType.float32)
         found = expr.load(table, [expr.computed(field & TABLE_SIZE - 1, TABLE_SIZE)])
         return found if is_uniform else found - self._parameter(weight.zero)
 

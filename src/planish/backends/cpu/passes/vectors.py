@@ -8,8 +8,7 @@ from planish.ir.expr import TRUE, Expr, Load, loads_in
 from planish.ir.graph import Graph, Map
 from planish.ir.reductions import Attend, anchor_of
 from planish.ir.terms import substitute, variables_of
-from planish.rewrite.analysis import replace_loads
-from planish.rewrite.staging import Stager
+from planish.rewrite.rewriter import Rewriter, replace_loads
 
 _SHORTEST_ROW = 16
 _FEWEST_REUSES = 16
@@ -18,13 +17,13 @@ _FEWEST_REUSES = 16
 def lay_along_vectors(graph: Graph) -> Graph:
     """Copy small operands that vectors would have to gather, such as a depthwise filter or the
     statistics of a group of channels, so that they run along the kernel's last axes."""
-    stager = Stager(graph)
+    rewriter = Rewriter(graph)
 
     def relaid(node: Map) -> Map:
         anchor = anchor_of(node.body)
         if isinstance(anchor, Attend):
-            return _with_bias_along_queries(node, anchor, stager)
-        if anchor is not None or stager.is_weight(node.body):
+            return _with_bias_along_queries(node, anchor, rewriter)
+        if anchor is not None or rewriter.is_weight(node.body):
             return node
         axes = dims.indices_in(node.axes)
         tails = (axes[-count:] for count in range(1, len(axes) + 1))
@@ -45,23 +44,23 @@ def lay_along_vectors(graph: Graph) -> Graph:
             is_small = dims.estimate(dims.extent_of(order)) * _FEWEST_REUSES <= reads
             is_reduced = not load.variables.isdisjoint(node.loops)
             return (
-                stager.staged(order, load)
-                if is_small and (stager.is_weight(load) or not is_reduced)
+                rewriter.staged(order, load)
+                if is_small and (rewriter.is_weight(load) or not is_reduced)
                 else None
             )
 
         return replace_loads(node, copied)
 
-    return stager.rewritten(relaid)
+    return rewriter.replace_maps(relaid)
 
 
 def tabulate_positions(graph: Graph) -> Graph:
     """Work out once, for all its rows, where each pixel of a resized or mirrored row comes from."""
-    stager = Stager(graph)
+    rewriter = Rewriter(graph)
 
     def tabulated(node: Map) -> Map:
         axes = dims.indices_in(node.axes)
-        if len(axes) < 2 or node.body.loops or stager.is_weight(node.body):
+        if len(axes) < 2 or node.body.loops or rewriter.is_weight(node.body):
             return node
         last, rows = axes[-1], dims.estimate(dims.extent_of(axes[:-1]))
         if rows < _FEWEST_REUSES or dims.estimate(last.extent) < _SHORTEST_ROW:
@@ -70,14 +69,14 @@ def tabulate_positions(graph: Graph) -> Graph:
         def place(position: Dim, size: Dim) -> Dim:
             if dims.indices_in(variables_of(position)) != (last,) or not _resamples(position, last):
                 return position
-            return expr.computed(stager.staged([last], expr.position(position)), size)
+            return expr.computed(rewriter.staged([last], expr.position(position)), size)
 
         def through_tables(load: Load) -> Expr:
             return Load(load.value, tuple(map(place, load.index, load.value.shape)), load.mask)
 
         return replace_loads(node, through_tables)
 
-    return stager.rewritten(tabulated)
+    return rewriter.replace_maps(tabulated)
 
 
 def _resamples(position: Dim, index: Index) -> bool:
@@ -92,7 +91,7 @@ def _resamples(position: Dim, index: Index) -> bool:
     return not loads_in(position) and any(map(breaks_runs, dims.atoms_of(position)))
 
 
-def _with_bias_along_queries(node: Map, attend: Attend, stager: Stager) -> Map:
+def _with_bias_along_queries(node: Map, attend: Attend, rewriter: Rewriter) -> Map:
     """A stored mask or bias is transposed once, for all the heads and layers that share it."""
     batch, rows, _ = attend.roles(dims.indices_in(node.axes))
     [key] = attend.over
@@ -104,7 +103,7 @@ def _with_bias_along_queries(node: Map, attend: Attend, stager: Stager) -> Map:
             return None
         along, place, load = _without_repeats(load, key)
         order = [index for index in (*batch, along, *rows) if index in load.variables]
-        return substitute(stager.staged(order, load), {along: place})
+        return substitute(rewriter.staged(order, load), {along: place})
 
     return replace_loads(node, transposed)
 

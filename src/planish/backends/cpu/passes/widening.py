@@ -6,30 +6,23 @@ from dataclasses import replace
 
 from planish.ir import expr
 from planish.ir.dtypes import FLOAT8, DType
-from planish.ir.expr import Expr, Load, Value
-from planish.ir.graph import Compute, Graph, Map, Node
-from planish.rewrite.analysis import pinned_values, replace_loads, weight_values
+from planish.ir.expr import Load
+from planish.ir.graph import Compute, Graph, Map
+from planish.rewrite.rewriter import Rewriter
 
 
 def widen_activations(graph: Graph) -> Graph:
-    kept = pinned_values(graph) | weight_values(graph)
-    wide: dict[Value, Value] = {}
+    rewriter = Rewriter(graph)
 
-    def widened(load: Load) -> Expr | None:
-        return Load(wide[load.value], load.index, load.mask) if load.value in wide else None
+    def widened(node: Compute) -> Compute | None:
+        output = node.output
+        is_float8 = isinstance(node, Map) and output.dtype in FLOAT8
+        is_narrow = is_float8 or output.dtype in (DType.float16, DType.bfloat16)
+        if not is_narrow or output in rewriter.pinned or output in rewriter.weights:
+            return None
+        wide = replace(output, dtype=DType.float32)
+        rewriter.redirect(output, lambda load: Load(wide, load.index, load.mask))
+        body = expr.cast(node.body, output.dtype) if is_float8 else node.body
+        return replace(node, output=wide, body=body)
 
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        if isinstance(node, Compute):
-            if not wide.keys().isdisjoint(node.inputs):
-                node = replace_loads(node, widened)
-            output = node.output
-            is_float8 = isinstance(node, Map) and output.dtype in FLOAT8
-            if (
-                is_float8 or output.dtype in (DType.float16, DType.bfloat16)
-            ) and output not in kept:
-                wide[output] = replace(output, dtype=DType.float32)
-                body = expr.cast(node.body, output.dtype) if is_float8 else node.body
-                node = replace(node, output=wide[output], body=body)
-        nodes.append(node)
-    return graph.with_nodes(nodes)
+    return rewriter.replace_nodes(Compute, widened)

@@ -17,7 +17,7 @@ from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load
 from planish.ir.terms import substitute
-from planish.rewrite.staging import Stager
+from planish.rewrite.rewriter import Rewriter
 
 _FEWEST_CHANNELS, _MOST_CHANNELS = 16, 768
 _FEWEST_CHANNELS_OF_LINE = 32
@@ -30,7 +30,7 @@ _MOST_BYTES_AT_A_GUESS = 1 << 20
 _LONGEST_WINDOW, _DEEPEST_SUM = 32, 2048
 
 
-def where_it_pays(dot: PanelDot, axes: Sequence[Index], stager: Stager) -> PanelDot:
+def where_it_pays(dot: PanelDot, axes: Sequence[Index], stager: Rewriter) -> PanelDot:
     """Take a product with weights; return it as a `WinogradDot` if it suits."""
     batch, rows, columns = dot.roles(axes)
     *window, channel = dot.over
@@ -87,7 +87,7 @@ def _pays_for_line(place: Index, taps: int, dilation: int, channels: int, filter
     return depth <= _DEEPEST_SUM and length > short_line(taps, dilation)
 
 
-def _transformed(packed: Load, window: Sequence[int], stager: Stager) -> Expr:
+def _transformed(packed: Load, window: Sequence[int], stager: Rewriter) -> Expr:
     """Store for each panel and point the filters' values there, a group of taps after another."""
     length, method = window[-1], Method.for_window(window[-1])
     panel, *_, channel, slot = dims.fresh_indices(packed.value.shape)

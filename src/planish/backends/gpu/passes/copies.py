@@ -5,7 +5,6 @@ Fusion sees to that where the copy is the value's only user, and has its shape.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -18,46 +17,40 @@ from planish.ir.expr import TRUE, Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
 from planish.ir.reductions import Reduction, anchor_of
 from planish.ir.terms import swapped, walk
-from planish.rewrite.analysis import pinned_values, replace_loads, weight_values
+from planish.rewrite.rewriter import Rewriter
+from planish.rewrite.uses import Uses
 
 
 def quantize_before_views(graph: Graph) -> Graph:
     """Make codes in the shape of the product that they come from, such as attention's heads."""
-    users = Counter([*pinned_values(graph), *(x for node in graph.nodes for x in node.inputs)])
-    views: dict[Value, Map] = {}
+    rewriter = Rewriter(graph)
 
     def sole_source(x: Expr) -> tuple[Load, Map] | None:
         match expr.loads_in(x):
-            case [load] if load.mask is TRUE and users[load.value] == 1:
+            case [load] if load.mask is TRUE and rewriter.only_user(load.value):
                 source = graph.producers.get(load.value)
                 is_pointwise = not swapped(x, load, stand_in(load.dtype)).variables
                 return (load, source) if isinstance(source, Map) and is_pointwise else None
         return None
 
-    def moved(node: Map) -> list[Map]:
+    def moved(node: Map) -> Map | None:
+        if node.output.dtype.bits != 8 or node.body.loops:
+            return None
         body, origins = node.body, node.origins
         while (found := sole_source(body)) and found[0].value.size == node.output.size:
             load, source = found
             if load.index != node.axes and anchor_of(source.body) is not None:
-                codes = replace(node.output, shape=load.value.shape)
-                views[node.output] = Map(node.output, expr.load(codes, load.index))
                 body = swapped(body, load, expr.load(load.value, source.axes))
-                return [Map(codes, body, origins=origins), views[node.output]]
+                quantized = rewriter.store(source.axes, body, node.output.dtype, origins)
+                view = Map(node.output, expr.load(quantized, load.index))
+                rewriter.inline(view)
+                return view
             if source.body.loops:
                 break
             body, origins = swapped(body, load, source.inlined(load)), source.origins + origins
-        return [node]
+        return None
 
-    def through_view(load: Load) -> Expr | None:
-        return views[load.value].inlined(load) if load.value in views else None
-
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        if isinstance(node, Compute) and not views.keys().isdisjoint(node.inputs):
-            node = replace_loads(node, through_view)
-        is_codes = isinstance(node, Map) and node.output.dtype.bits == 8 and not node.body.loops
-        nodes += moved(node) if isinstance(node, Map) and is_codes else [node]
-    return graph.with_nodes(nodes)
+    return rewriter.replace_maps(moved)
 
 
 def copy_at_the_source(graph: Graph) -> Graph:
@@ -65,7 +58,7 @@ def copy_at_the_source(graph: Graph) -> Graph:
 
     The memory plan then holds for one kernel that stores both, which `paired_launches` makes.
     """
-    weights = weight_values(graph)
+    weights = Uses(graph).weights
     copies: dict[Node, Map] = {}
     moved: set[Value] = set()
     for node in graph.nodes:

@@ -5,28 +5,28 @@ Read along it, the keys that neighbouring threads want all lie in one bank of sh
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
 
 from planish.backends.kernel import by_falling_stride
-from planish.ir import dims
-from planish.ir.graph import Graph, Map
-from planish.ir.reductions import Attend, anchor_of
+from planish.ir.dims import Index
+from planish.ir.expr import Expr
+from planish.ir.graph import Graph
+from planish.ir.reductions import Attend
 from planish.ir.terms import swapped
-from planish.rewrite.staging import Stager
+from planish.rewrite.rewriter import Rewriter
 
 
 def transpose_keys(graph: Graph) -> Graph:
-    stager = Stager(graph)
+    rewriter = Rewriter(graph)
 
-    def change(node: Map) -> Map:
-        attend, axes = anchor_of(node.body), dims.indices_in(node.axes)
-        if not isinstance(attend, Attend) or attend.product.precision.bits <= 16:
-            return node
+    def transposed(attend: Attend, axes: Sequence[Index]) -> Expr | None:
         product = attend.product
+        if product.precision.bits <= 16:
+            return None
         order = [i for i in (*axes, *product.over, *attend.over) if i in product.right.variables]
         if by_falling_stride(order, product.right)[-1:] == [*attend.over]:
-            return node
-        new = product.rebuild([product.left, stager.staged(order, product.right)])
-        return replace(node, body=swapped(node.body, product, new))
+            return None
+        new = product.rebuild([product.left, rewriter.staged(order, product.right)])
+        return swapped(attend, product, new)
 
-    return stager.rewritten(change)
+    return rewriter.replace_anchors(Attend, transposed)

@@ -9,50 +9,42 @@ from dataclasses import replace
 
 from planish.ir import dims, expr
 from planish.ir.expr import Apply, Expr, Load, Value
-from planish.ir.graph import Compute, Graph, Map, Node
+from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import Reduce, anchor_of
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute
-from planish.rewrite.analysis import pinned_values, replace_loads
+from planish.rewrite.rewriter import Rewriter, replace_loads
 
 _MOST_NODES_APART = 2
 
 
 def pair_moments(graph: Graph) -> Graph:
     """The two become the halves of one tensor."""
-    pinned = pinned_values(graph)
-    inlined: dict[Value, Map] = {}
+    rewriter = Rewriter(graph)
     nodes: list[Node] = []
-
-    def updated(node: Node) -> Node:
-        while isinstance(node, Compute) and not inlined.keys().isdisjoint(node.inputs):
-            node = replace_loads(
-                node, lambda x: inlined[x.value].inlined(x) if x.value in inlined else None
-            )
-        return node
 
     def pair_with_earlier(second: Map) -> bool:
         for place in reversed(range(max(len(nodes) - _MOST_NODES_APART, 0), len(nodes))):
             first = nodes[place]
             if not (isinstance(first, Map) and _are_alike(first, second)):
                 continue
-            if not pinned.isdisjoint([first.output, second.output]):
+            if not rewriter.pinned.isdisjoint([first.output, second.output]):
                 continue
             both = Value(first.output.dtype, (2, *first.output.shape))
             halves = [expr.load(both, [which, *first.axes]) for which in (0, 1)]
             found = _partial_sums(first, second, halves) or _dependent(first, second, halves)
             if found is not None:
                 stored, result = found
-                inlined[first.output] = replace(first, body=halves[0])
-                inlined[second.output] = replace(second, body=result)
+                rewriter.inline(replace(first, body=halves[0]))
+                rewriter.inline(replace(second, body=result))
                 nodes[place:] = [
                     _stacked(both, first, second, stored),
-                    *map(updated, nodes[place + 1 :]),
+                    *map(rewriter.redirected, nodes[place + 1 :]),
                 ]
                 return True
         return False
 
-    for node in map(updated, graph.nodes):
+    for node in map(rewriter.redirected, graph.nodes):
         if not (isinstance(node, Map) and pair_with_earlier(node)):
             nodes.append(node)
     return graph.with_nodes(nodes)

@@ -2,49 +2,45 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
 
 from planish.backends.kernel import by_falling_stride, stride_in
 from planish.ir import dims, expr, row_major
+from planish.ir.dims import Index
 from planish.ir.expr import Expr, Load
-from planish.ir.graph import Graph, Map
-from planish.ir.reductions import Dot, Roles, anchor_of
-from planish.ir.terms import swapped
-from planish.rewrite.staging import Stager
+from planish.ir.graph import Graph
+from planish.ir.reductions import Dot, Roles
+from planish.rewrite.rewriter import Rewriter
 
 _FEWEST_ROWS = 32
 
 
 def pack_weights(graph: Graph) -> Graph:
     """Depth takes the other operand's order. Tensor cores read along it, plain FMAs across it."""
-    stager = Stager(graph)
+    rewriter = Rewriter(graph)
 
-    def packed(node: Map, dot: Dot, load: Load) -> Expr:
-        batch, rows, columns = dot.roles(dims.indices_in(node.axes))
+    def packed(dot: Dot, axes: Sequence[Index]) -> Expr | None:
+        load, roles = dot.right, dot.roles(axes)
+        batch, rows, columns = roles
+        if not (isinstance(load, Load) and columns):
+            return None
+        if not (rewriter.is_weight(load) or _pays_on_each_call(dot, roles)):
+            return None
         depth = by_falling_stride(dot.over, dot.left)
         is_across = rows and dot.precision.bits > 16
         kept = [*batch, *depth, *columns] if is_across else [*batch, *columns, *depth]
         order = [index for index in kept if index in load.variables]
         size = dims.extent_of(order)
         if not isinstance(size, int) or len(order) < len(load.variables):
-            return load
+            return None
         wanted = row_major.flatten(order, [index.extent for index in order])
         is_packed = row_major.flatten(load.index, load.value.shape) == wanted
         if is_packed or size > dims.estimate(load.value.size):
-            return load
-        return expr.load(stager.store(order, load, load.value.dtype), order)
+            return None
+        stored = rewriter.store(order, load, load.value.dtype)
+        return dot.rebuild([dot.left, expr.load(stored, order)])
 
-    def change(node: Map) -> Map:
-        dot = anchor_of(node.body)
-        if not isinstance(dot, Dot) or not isinstance(dot.right, Load):
-            return node
-        roles = dot.roles(dims.indices_in(node.axes))
-        if not (roles.columns and (stager.is_weight(dot.right) or _pays_on_each_call(dot, roles))):
-            return node
-        new = dot.rebuild([dot.left, packed(node, dot, dot.right)])
-        return replace(node, body=swapped(node.body, dot, new))
-
-    return stager.rewritten(change)
+    return rewriter.replace_anchors(Dot, packed)
 
 
 def _pays_on_each_call(dot: Dot, roles: Roles) -> bool:

@@ -12,12 +12,13 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Apply, Expr, Load, Value
-from planish.ir.graph import Compute, Graph, Map, Node
+from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import Dot
 from planish.ir.scalar import Op
 from planish.ir.terms import rewrite, substitute
 from planish.numerics.quantized_weights import run_length
-from planish.rewrite.analysis import pinned_values, replace_loads, weight_values
+from planish.rewrite.rewriter import Rewriter
+from planish.rewrite.uses import Uses
 
 _MOST_SIBLINGS = 32
 _WIDTH_MULTIPLE = 8
@@ -68,48 +69,35 @@ def _blank(_number: int, dtype: DType, _run: int) -> Expr:
 
 
 def merge_sibling_matmuls(graph: Graph) -> Graph:
-    weights, pinned = weight_values(graph), pinned_values(graph)
-    users: dict[Value, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for value in node.inputs:
-            users[value].append(node)
+    rewriter = Rewriter(graph)
     families: dict[object, list[_Linear]] = defaultdict(list)
     for node in graph.nodes:
-        linear = _linear(node, weights, users) if isinstance(node, Map) else None
-        if linear is not None and pinned.isdisjoint(x.output for x in linear.nodes):
+        linear = _linear(node, rewriter) if isinstance(node, Map) else None
+        if linear is not None and rewriter.pinned.isdisjoint(x.output for x in linear.nodes):
             families[linear.family].append(linear)
 
     before: dict[Node, list[Map]] = {}
-    views: dict[Value, Map] = {}
     for family in families.values():
         for start in range(0, len(family) - 1, _MOST_SIBLINGS):
             siblings = family[start : start + _MOST_SIBLINGS]
-            before[siblings[0].nodes[0]] = _merged(siblings, views)
-
-    def through_view(load: Load) -> Expr | None:
-        return views[load.value].inlined(load) if load.value in views else None
-
+            before[siblings[0].nodes[0]] = _merged(siblings, rewriter)
+    if not before:
+        return graph
     # Weights go first, for a later sibling's may be made after the first sibling.
-    nodes: list[Node] = []
-    for node in sorted(graph.nodes, key=lambda node: weights.isdisjoint(node.outputs)):
-        nodes += before.get(node, [])
-        if isinstance(node, Compute) and not views.keys().isdisjoint(node.inputs):
-            node = replace_loads(node, through_view)
-        nodes.append(node)
-    return graph.with_nodes(nodes) if views else graph
+    nodes = sorted(graph.nodes, key=lambda node: rewriter.weights.isdisjoint(node.outputs))
+    return rewriter.with_nodes(x for node in nodes for x in (*before.get(node, ()), node))
 
 
-def _linear(node: Map, weights: set[Value], users: dict[Value, list[Node]]) -> _Linear | None:
+def _linear(node: Map, uses: Uses) -> _Linear | None:
     dot, output = node.body, node.output
-    if not isinstance(dot, Dot) or len(dot.over) > 1 or output in weights or not output.shape:
+    if not isinstance(dot, Dot) or len(dot.over) > 1 or output in uses.weights or not output.shape:
         return None
     column, width, depth = node.axes[-1], output.shape[-1], Index(-1, dot.extent)
     if not isinstance(width, int) or width % _WIDTH_MULTIPLE or not isinstance(dot.extent, int):
         return None
 
     def is_weight(x: Expr, *indices: object) -> bool:
-        sources = (load.value for load in expr.loads_in(x))
-        return x.variables <= {*indices} and weights.issuperset(sources)
+        return x.variables <= {*indices} and uses.is_weight(x)
 
     left, weight = (substitute(x, {dot.over[0]: depth}) for x in (dot.left, dot.right))
     if not is_weight(weight, depth, column) or len(weight.variables) < 2:
@@ -122,7 +110,7 @@ def _linear(node: Map, weights: set[Value], users: dict[Value, list[Node]]) -> _
     def next_operand(op: Op) -> Expr | None:
         """If the last node's only user applies `op` to it and a weight, take that node in."""
         last = nodes[-1].output
-        match users[last]:
+        match uses.users[last]:
             case [Map(body=Apply() as body) as user] if body.op is op:
                 own = expr.cast(expr.load(last, node.axes), body.dtype)
                 other = body.operands[body.operands[0] is own]
@@ -140,8 +128,8 @@ def _linear(node: Map, weights: set[Value], users: dict[Value, list[Node]]) -> _
     return _Linear(tuple(nodes), depth, left, weight, dot.precision, scale, bias)
 
 
-def _merged(siblings: Sequence[_Linear], views: dict[Value, Map]) -> list[Map]:
-    """Return the nodes of the wide product, and note each sibling as a view of it."""
+def _merged(siblings: Sequence[_Linear], rewriter: Rewriter) -> list[Map]:
+    """Return the nodes of the wide matmul, and make each sibling a view of it."""
     first, bodies = siblings[0], dict[Value, Expr]()
     *starts, width = accumulate((sibling.width for sibling in siblings), initial=0)
     shape = (*first.nodes[0].output.shape[:-1], width)
@@ -172,6 +160,6 @@ def _merged(siblings: Sequence[_Linear], views: dict[Value, Map]) -> list[Map]:
     for sibling, start in zip(siblings, starts, strict=True):
         *row, column = sibling.nodes[-1].axes
         output = sibling.nodes[-1].output
-        views[output] = Map(output, expr.load(total, [*row, column + start]))
+        rewriter.inline(Map(output, expr.load(total, [*row, column + start])))
     origins = tuple(dict.fromkeys(o for s in siblings for x in s.nodes for o in x.origins))
     return [Map(value, body, origins=origins) for value, body in bodies.items()]

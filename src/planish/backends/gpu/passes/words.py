@@ -15,12 +15,12 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr
-from planish.ir.graph import Graph, Map
-from planish.ir.reductions import Dot, anchor_of
-from planish.ir.terms import substitute, swapped, walk
+from planish.ir.graph import Graph
+from planish.ir.reductions import Dot
+from planish.ir.terms import substitute, walk
 from planish.numerics import narrow
 from planish.numerics.quantized_weights import Quantized, run_length
-from planish.rewrite.staging import Stager
+from planish.rewrite.rewriter import Rewriter
 
 _LEAST_RUN = 32
 _WORD = DType.uint32
@@ -29,21 +29,19 @@ _FEWEST_SHARERS = 4
 
 
 def pack_codes(graph: Graph) -> Graph:
-    stager = Stager(graph)
+    rewriter = Rewriter(graph)
 
-    def change(node: Map) -> Map:
-        dot = anchor_of(node.body)
-        if not isinstance(dot, Dot) or dot.precision.bits <= 8 or len(dot.over) != 1:
-            return node
-        found = Quantized.of(dot.right) if stager.is_weight(dot.right) else None
-        batch, _, columns = dot.roles(dims.indices_in(node.axes))
+    def packed(dot: Dot, axes: Sequence[Index]) -> Expr | None:
+        if dot.precision.bits <= 8 or len(dot.over) != 1:
+            return None
+        found = Quantized.of(dot.right) if rewriter.is_weight(dot.right) else None
+        batch, _, columns = dot.roles(axes)
         is_fixed = isinstance(dims.extent_of([*batch, *dot.over, *columns]), int)
         if found is None or not (columns and is_fixed and dot.over[0] in found.codes.variables):
-            return node
-        new = _Packer(stager, dot, found, dims.indices_in(node.axes)).product()
-        return replace(node, body=swapped(node.body, dot, new))
+            return None
+        return _Packer(rewriter, dot, found, axes).matmul()
 
-    return stager.rewritten(change)
+    return rewriter.replace_anchors(Dot, packed)
 
 
 def fields_in(dot: Dot) -> int:
@@ -65,8 +63,10 @@ def place_of(span: Dim, word: Dim, field: int, fields: int) -> Dim:
 
 
 class _Packer:
-    def __init__(self, stager: Stager, dot: Dot, found: Quantized, axes: Sequence[Index]) -> None:
-        self.stager, self.dot, self.found, [self.old] = stager, dot, found, dot.over
+    def __init__(
+        self, rewriter: Rewriter, dot: Dot, found: Quantized, axes: Sequence[Index]
+    ) -> None:
+        self.rewriter, self.dot, self.found, [self.old] = rewriter, dot, found, dot.over
         self.batch, _, self.columns = dot.roles(axes)
         bits = found.codes.value.dtype.bits
         self.width = bits if bits in (2, 4) else 8
@@ -76,7 +76,7 @@ class _Packer:
         padded = max(dims.estimate(dims.ceildiv(self.old.extent, unit)), 2) * unit
         [self.depth] = dims.indices_in(dims.fresh_indices([padded]))
 
-    def product(self) -> Expr:
+    def matmul(self) -> Expr:
         depth, found, span = self.depth, self.found, 4 * self.fields
         dtype = found.codes.value.dtype
         bits = narrow.to_bits(found.codes, dtype)
@@ -102,7 +102,7 @@ class _Packer:
     def _stored(self, x: Expr, dtype: DType, number: Dim, at: Dim) -> Expr:
         """Store `x`, and return the load of its element whose `number` is `at`."""
         order = [i for i in (*self.batch, number, *self.columns) if i in x.variables]
-        value = self.stager.store(order, x, dtype)
+        value = self.rewriter.store(order, x, dtype)
         return expr.load(value, [at if i is number else i for i in order])
 
     def _shared(self, parameter: Expr) -> Expr:
