@@ -1,4 +1,4 @@
-"""What the back ends share for an integer `Dot`, whose instructions take no zero points."""
+"""Rewrites of an integer `Dot` that both devices need: operand types, and zero points."""
 
 from __future__ import annotations
 
@@ -16,8 +16,11 @@ from planish.numerics.integer_operands import NOTHING, Steps, recode
 from planish.rewrite.rewriter import Rewriter
 
 
-def recode_left_operands(graph: Graph, dtype: DType) -> Graph:
-    """Have left operands stored as `dtype`. Other users convert back, so nothing is copied."""
+def convert_quantized_activations(graph: Graph, dtype: DType) -> Graph:
+    """Store the left operands of integer matmuls as `dtype`, which the instruction takes.
+
+    Their other users convert back as they load, so nothing is copied.
+    """
     lefts = (_left_operand(node, dtype) for node in graph.nodes)
     wanted = {codes.value for _, codes in filter(None, lefts)}
     if not wanted:
@@ -56,7 +59,7 @@ def _left_operand(node: Node, unless: DType) -> tuple[Steps, Load] | None:
 def excess(
     left: Steps, right: Steps, over: Sequence[Index], axes: Sequence[Index], rewriter: Rewriter
 ) -> Expr:
-    """Return by how much the product of the `filled` codes exceeds that of the steps.
+    """Return the zero points' correction, to subtract from a matmul of the `filled` values.
 
     (a - za)(b - zb) = ab - za(b - zb) - zb a. The sums over one operand are stored.
     """

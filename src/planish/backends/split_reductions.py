@@ -1,4 +1,4 @@
-"""A pass that does a long reduction in two steps, where one would be narrow or strided.
+"""Splits a long reduction in two steps, where one would have little parallelism or be strided.
 
 The first step keeps some of the reduced indices as axes: the outermost, for parallelism, and a
 short contiguous one, such as the channels of a group, so that it runs along memory.

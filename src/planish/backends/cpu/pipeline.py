@@ -6,9 +6,9 @@ from functools import partial
 
 from planish.backends.cpu.passes.appends import recognise_appends
 from planish.backends.cpu.passes.matmuls import pack_operands
-from planish.backends.cpu.passes.vectors import lay_along_vectors, tabulate_positions
+from planish.backends.cpu.passes.vectors import precompute_indices, transpose_gathered_operands
 from planish.backends.cpu.passes.widening import widen_activations
-from planish.backends.integers import recode_left_operands
+from planish.backends.integers import convert_quantized_activations
 from planish.backends.split_reductions import split_reductions
 from planish.executable.cpu.target import Target
 from planish.numerics.precision import Precision
@@ -38,7 +38,7 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         narrow_widened_attention,
         recognise_quantized_matmuls,
         keep_weights_quantized,
-        partial(recode_left_operands, dtype=target.integers.left),
+        partial(convert_quantized_activations, dtype=target.integers.left),
         recognise_appends,
         partial(narrow_matmuls, precision=precision),
         # Form kernels.
@@ -49,8 +49,8 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         widen_activations,
         partial(pack_operands, target=target),
         partial(split_reductions, enough_results=8),
-        lay_along_vectors,
-        tabulate_positions,
+        transpose_gathered_operands,
+        precompute_indices,
         # Decide when each kernel runs, and where its result is stored.
         hoist_weights,
         cut_segments,

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from functools import partial
 
-from planish.backends.gpu.passes.copies import copy_at_the_source, quantize_before_views
+from planish.backends.gpu.passes.copies import fuse_narrow_copies, quantize_before_views
 from planish.backends.gpu.passes.gates import fuse_gates
 from planish.backends.gpu.passes.keys import transpose_keys
-from planish.backends.gpu.passes.moments import pair_moments
+from planish.backends.gpu.passes.moments import fuse_mean_and_variance
 from planish.backends.gpu.passes.packing import pack_weights
 from planish.backends.gpu.passes.siblings import merge_sibling_matmuls
-from planish.backends.gpu.passes.words import pack_codes
+from planish.backends.gpu.passes.words import pack_quantized_weights
 from planish.backends.gpu.passes.zero_points import remove_zero_points
-from planish.backends.integers import recode_left_operands
+from planish.backends.integers import convert_quantized_activations
 from planish.backends.split_reductions import split_reductions
 from planish.ir.dtypes import DType
 from planish.numerics.precision import Precision
@@ -44,7 +44,7 @@ def pipeline(precision: Precision | None = None) -> Pipeline:
         keep_weights_quantized,
         merge_sibling_matmuls,
         quantize_before_views,
-        partial(recode_left_operands, dtype=DType.int8),
+        partial(convert_quantized_activations, dtype=DType.int8),
         partial(narrow_matmuls, precision=precision),
         # Form kernels.
         fuse,
@@ -52,13 +52,13 @@ def pipeline(precision: Precision | None = None) -> Pipeline:
         choose_layouts,
         # Lay out their operands for the GPU's schedules, and save launches.
         remove_zero_points,
-        pack_codes,
+        pack_quantized_weights,
         pack_weights,
         transpose_keys,
         fuse_gates,
         partial(split_reductions, enough_results=64),
-        pair_moments,
-        copy_at_the_source,
+        fuse_mean_and_variance,
+        fuse_narrow_copies,
         # Decide when each kernel runs, and where its result is stored.
         hoist_weights,
         cut_segments,

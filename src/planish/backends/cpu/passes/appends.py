@@ -1,4 +1,4 @@
-"""A pass that finds the caches which can grow in place. `cpu/caches.py` compiles their updates."""
+"""Finds the KV caches that can grow in place. `cpu/kv_cache.py` compiles their updates."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""Puts an integer `Dot` in the form that the processor's integer units take.
+"""Rewrites an integer `Dot` for the CPU's dot-product instructions, such as VNNI.
 
-Its last index is then the few codes that a lane takes at once, and it has no zero points.
+It then has no zero points, and its last index runs over the few values that a lane takes at once.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     tile = Tile.for_integers(operands.target, dims.extent_of(columns))
     assert tile.units is not None
     left, right = left.recoded(tile.units.left), right.recoded(tile.units.right)
-    if tile.units.right.is_float:  # Steps fit as well as codes do.
+    if tile.units.right.is_float:  # A float can hold the value less its zero point.
         right = Steps(right.as_type(tile.units.right))
     codes, fill = _with_fill(left)
     codes, over = operands.readable(codes, dot.over, [*batch, *rows], fill, tile.group)
@@ -50,7 +50,7 @@ def packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
 
 
 def _with_fill(left: Steps) -> tuple[Expr, Expr]:
-    """Return the codes, and what stands for them where their load is masked."""
+    """Return the quantised values, and the padding for where their load is masked."""
     codes = left.codes
     if left.inside is TRUE:
         return codes, NOTHING

@@ -1,4 +1,4 @@
-"""A pass that decides how each product is computed, and has its operands laid out for that."""
+"""Chooses the method of each matmul and convolution, and packs its operands for that method."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     batch, rows, columns = dot.roles(axes)
     is_narrow = dims.estimate(dims.extent_of(columns)) < _FEWEST_COLUMNS
     is_weight = rewriter.is_weight(dot.right)
-    # With one row, packing on each call would cost more than the product.
+    # With one row, packing on each call would cost more than the matmul.
     if is_narrow or not (rows or is_weight):
         if dot.dtype.is_integer:
             return integer_matmuls.unpacked(dot, axes, rewriter)
         if is_weight and len(dot.over) > 1 and not (batch or columns):
-            # A lone filter is laid out as the image is.
+            # A single filter takes the image's layout.
             order = by_falling_stride(dot.over, dot.left)
             dot = Dot(dot.over, dot.left, rewriter.staged(order, dot.right), dot.precision)
         return dot.spelled_out()
@@ -84,9 +84,9 @@ def _has_narrow_groups(dot: Dot, axes: Sequence[Index], target: Target) -> bool:
 
 
 def _with_taps_as_columns(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr | None:
-    """Fill the lanes that a few filters leave empty, as those of an image's last layer do.
+    """Rewrite a convolution with too few filters to fill a vector, such as an RGB output layer.
 
-    Each pixel is multiplied by several taps at once, and the neighbours' shares are then added up.
+    A matmul multiplies each pixel by several taps at once, and a sum then adds up the neighbours.
     """
     batch, rows, columns = dot.roles(axes)
     filters, depth, lanes = dims.extent_of(columns), dot.extent, operands.target.lanes(dot.dtype)

@@ -1,7 +1,7 @@
-"""Puts the operands of a product in the form that its schedule reads.
+"""Lays out the operands of a matmul as its schedule reads them.
 
-The right one is packed in panels; the left is contiguous along the last index summed. What that
-takes becomes maps of its own, and those that read only weights run once.
+The right one is packed in panels; the left is contiguous along the last index summed. Each copy is
+a map of its own, and those that read only weights run once.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ class Operands:
             copy = self._padded_copy(left, order, fill)
         if copy is not None and _suits(copy, order, shortest=1):
             return copy, order
-        # The last resort copies every window.
+        # The last resort is im2col: a copy of every window.
         indices = [*(index for index in outer if index in left.variables), *order]
         element = expr.branch(expr.less(whole, last.extent), _filled(left, fill), 0)
         return Load(self.rewriter.store(indices, element, left.dtype), tuple(indices), TRUE), order

@@ -1,7 +1,7 @@
-"""Packs the quantised weights of a product of floats.
+"""Packs the quantised weights of a matmul whose activations are floats.
 
 A strip is one vector's worth of columns. Each lane of a vector of 32-bit words holds several
-successive codes of its column, so a shift brings out a whole step of depth.
+successive quantised values of its column, so one shift extracts a row of the strip.
 """
 
 from __future__ import annotations

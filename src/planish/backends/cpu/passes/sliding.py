@@ -1,4 +1,4 @@
-"""Finds the image behind a convolution's left operand, however its pixels are addressed."""
+"""Recognises the sliding windows of a convolution in the indices of its left operand."""
 
 from __future__ import annotations
 

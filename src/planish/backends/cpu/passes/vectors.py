@@ -1,4 +1,4 @@
-"""Passes that spare vectors from gathering their lanes, or from working out where those lie."""
+"""Two passes that help vector loops: one avoids gathers, and one precomputes gather indices."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _SHORTEST_ROW = 16
 _FEWEST_REUSES = 16
 
 
-def lay_along_vectors(graph: Graph) -> Graph:
+def transpose_gathered_operands(graph: Graph) -> Graph:
     """Copy small operands that vectors would have to gather, such as a depthwise filter or the
     statistics of a group of channels, so that they run along the kernel's last axes."""
     rewriter = Rewriter(graph)
@@ -54,8 +54,8 @@ def lay_along_vectors(graph: Graph) -> Graph:
     return rewriter.replace_maps(relaid)
 
 
-def tabulate_positions(graph: Graph) -> Graph:
-    """Work out once, for all its rows, where each pixel of a resized or mirrored row comes from."""
+def precompute_indices(graph: Graph) -> Graph:
+    """Store the source column of each pixel of a resized or mirrored row, for all rows to share."""
     rewriter = Rewriter(graph)
 
     def tabulated(node: Map) -> Map:

@@ -1,4 +1,4 @@
-"""A pass that keeps narrow float activations in float32, which is what the CPU computes in."""
+"""Stores 16-bit and 8-bit float activations as float32, which is what the CPU computes in."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""Have the kernel that makes a value make its narrow copy too: its codes, or its 16-bit floats.
+"""Fuses the quantised or 16-bit copy of a value into the kernel that computes the value.
 
-Fusion sees to that where the copy is the value's only user, and has its shape.
+`fuse` already does so where the copy is the value's only user, and has its shape.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from planish.rewrite.uses import Uses
 
 
 def quantize_before_views(graph: Graph) -> Graph:
-    """Make codes in the shape of the product that they come from, such as attention's heads."""
+    """Quantise a matmul's result before it is reshaped into heads, so that the two can fuse."""
     rewriter = Rewriter(graph)
 
     def sole_source(x: Expr) -> tuple[Load, Map] | None:
@@ -53,7 +53,7 @@ def quantize_before_views(graph: Graph) -> Graph:
     return rewriter.replace_maps(moved)
 
 
-def copy_at_the_source(graph: Graph) -> Graph:
+def fuse_narrow_copies(graph: Graph) -> Graph:
     """Put each narrow copy right after its source, and have it compute the source afresh.
 
     The memory plan then holds for one kernel that stores both, which `paired_launches` makes.
@@ -77,7 +77,7 @@ def copy_at_the_source(graph: Graph) -> Graph:
 
 
 def paired_launches(nodes: Sequence[Compute]) -> Iterator[Launch]:
-    """A node that the next one computes anyway gets no launch: that one's stores it too."""
+    """Yield the launches of these nodes. A value and its narrow copy share one."""
     sources = {second: first for first, second in pairwise(nodes) if _is_copy(second, first)}
     sources = {copy: source for copy, source in sources.items() if source not in sources}
     covered = set(sources.values())

@@ -1,4 +1,4 @@
-"""Fuse a gate (GEGLU, SwiGLU) into the matrix product that makes both of its halves.
+"""Fuses a gate (GEGLU, SwiGLU) into the matmul that computes both of its halves.
 
 The kernel then has two `Dot`s, which share their left operand and their roles.
 """

@@ -1,6 +1,6 @@
-"""Lay out the keys of float32 attention as plain FMAs read them: across their depth.
+"""Transposes the keys of float32 attention, so that neighbouring keys are contiguous.
 
-Read along it, the keys that neighbouring threads want all lie in one bank of shared memory.
+Otherwise the keys that neighbouring threads want all lie in one bank of shared memory.
 """
 
 from __future__ import annotations

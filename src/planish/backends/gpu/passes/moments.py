@@ -1,4 +1,4 @@
-"""Have one kernel find both a mean and a variance, where fusion has left them apart.
+"""Computes a mean and a variance in one kernel, where fusion has left them in two.
 
 That is so in group and instance norms, whose sums are too long for the kernel that applies them.
 """
@@ -18,8 +18,8 @@ from planish.rewrite.rewriter import Rewriter, replace_loads
 _MOST_NODES_APART = 2
 
 
-def pair_moments(graph: Graph) -> Graph:
-    """The two become the halves of one tensor."""
+def fuse_mean_and_variance(graph: Graph) -> Graph:
+    """Store the two reductions as the halves of one tensor."""
     rewriter = Rewriter(graph)
     nodes: list[Node] = []
 

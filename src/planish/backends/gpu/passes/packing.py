@@ -1,4 +1,4 @@
-"""Lay out the weights of each matrix product in the order in which its kernel reads them."""
+"""Packs the weights of each matmul in the order in which its kernel reads them."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def pack_weights(graph: Graph) -> Graph:
 
 
 def _pays_on_each_call(dot: Dot, roles: Roles) -> bool:
-    """It does for a convolution's fed filters, which each tile of rows would gather one by one."""
+    """Tell whether to pack filters that are inputs, which each tile would otherwise gather."""
     if len(dot.over) < 2 or dims.estimate(dims.extent_of(roles.rows)) < _FEWEST_ROWS:
         return False
     sides = by_falling_stride(dot.over, dot.left)[-1], roles.columns[-1]

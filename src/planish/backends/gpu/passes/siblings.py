@@ -1,4 +1,4 @@
-"""Make one wide matrix product of several that share their left operand, as Q, K and V do."""
+"""Merges matmuls that share their left operand, such as the Q, K and V projections, into one."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ _WIDTH_MULTIPLE = 8
 
 @dataclass(frozen=True)
 class _Linear:
-    """x @ weight * scale + bias, in terms of the product's axes and of `depth`."""
+    """x @ weight * scale + bias, in terms of the matmul's axes and of `depth`."""
 
     nodes: tuple[Map, ...]
-    """The product first."""
+    """The matmul first."""
     depth: Index
     left: Expr
     weight: Expr
-    """A load, or codes that are decoded by means of other loads."""
+    """A load, or the expression that dequantises one."""
     precision: DType
     scale: Expr | None
     bias: Expr
@@ -150,10 +150,10 @@ def _merged(siblings: Sequence[_Linear], rewriter: Rewriter) -> list[Map]:
 
     alike = zip(*(sibling.parts for sibling in siblings), strict=True)
     weight = first.weight_of([joined(parts, parts[0].value.dtype) for parts in alike])
-    product, total = (Value(first.nodes[n].output.dtype, shape) for n in (0, -1))
+    matmul, total = (Value(first.nodes[n].output.dtype, shape) for n in (0, -1))
     left = substitute(first.left, {first.depth: depth[0]})
-    bodies[product] = Dot(depth, left, weight, first.precision)
-    result = expr.cast(expr.load(product, axes), total.dtype.compute)
+    bodies[matmul] = Dot(depth, left, weight, first.precision)
+    result = expr.cast(expr.load(matmul, axes), total.dtype.compute)
     if scales := [sibling.scale for sibling in siblings if sibling.scale is not None]:
         result *= joined(scales, result.dtype)
     bodies[total] = result + joined([sibling.bias for sibling in siblings], result.dtype)

@@ -1,7 +1,7 @@
-"""Packs quantised weights in 32-bit words, from which a product decodes them in registers.
+"""Packs quantised weights in 32-bit words, which a matmul dequantises in registers.
 
 Neighbouring columns have neighbouring words. Four words make a span of depth, in which each holds
-every fourth pair of codes: just those that one thread gives to a matrix instruction. The operand
+every fourth pair of values: just those that one thread gives to a matrix instruction. The operand
 stays a plain expression, whose shifts become literals once a schedule fixes the field.
 """
 
@@ -25,10 +25,10 @@ from planish.rewrite.rewriter import Rewriter
 _LEAST_RUN = 32
 _WORD = DType.uint32
 _FEWEST_SHARERS = 4
-"""A scale for each shorter run of depth would take more room than the codes."""
+"""A scale for each shorter run of depth would take more memory than the weights."""
 
 
-def pack_codes(graph: Graph) -> Graph:
+def pack_quantized_weights(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
 
     def packed(dot: Dot, axes: Sequence[Index]) -> Expr | None:
@@ -45,7 +45,7 @@ def pack_codes(graph: Graph) -> Graph:
 
 
 def fields_in(dot: Dot) -> int:
-    """Return how many codes each word of a kernel's right operand holds, or 1 if it has none."""
+    """Return how many values each word of a kernel's right operand holds, or 1 if it has none."""
     offsets = [offset_of(x) for x in expr.loads_in(dot.right) if x.value.dtype is _WORD]
     found = (term for term in walk(*offsets) if isinstance(term, dims.FloorDiv))
     spans = [dims.estimate(x.right) for x in found if dot.over == (x.left,) and x.right != 2]

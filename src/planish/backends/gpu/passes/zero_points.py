@@ -1,4 +1,4 @@
-"""Puts an integer `Dot` in the form that tensor cores take: int8 codes, with no zero points."""
+"""Rewrites an integer `Dot` for tensor cores, which take int8 operands with no zero points."""
 
 from __future__ import annotations
 
