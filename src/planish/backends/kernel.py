@@ -63,7 +63,8 @@ def launches(node: Compute) -> list[Launch]:
         last = along if isinstance(along, Index) else Index(node.axis, 1)
         whole = replace(whole, indices=(*(index for index in axes if index is not last), last))
         if isinstance(node, Scan):
-            return [_lower(node, replace(whole, kind="scan", op=node.op, stored=dtype))]
+            terms = expr.cast(node.body, node.accumulator)
+            return [_lower(node, replace(whole, kind="scan", body=terms, op=node.op, stored=dtype))]
         sort = replace(whole, kind="sort", descending=node.descending, needed=node.needed)
         return [_lower(node, sort)]
     if isinstance(node, Scatter):

@@ -65,7 +65,8 @@ class Evaluator(Interpreter):
             case Map():
                 return body
             case Scan():
-                running: Array = scalar.NUMPY_FUNCTIONS[node.op].accumulate(body, node.axis)
+                terms = body.astype(node.accumulator.numpy)
+                running: Array = scalar.NUMPY_FUNCTIONS[node.op].accumulate(terms, node.axis)
                 return running
             case Sort(descending=False):
                 return np.argsort(body, node.axis, kind="stable")

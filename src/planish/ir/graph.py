@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from planish.ir import dims
 from planish.ir.dims import Dim, Index, Shape, Symbol
-from planish.ir.dtypes import Array
+from planish.ir.dtypes import Array, DType
 from planish.ir.expr import TRUE, Expr, Load, Value, const, loads_in, only_if, select
 from planish.ir.reductions import reductions_in
 from planish.ir.scalar import Op
@@ -113,6 +113,12 @@ class Scan(Compute):
 
     axis: int
     op: Op
+
+    @property
+    def accumulator(self) -> DType:
+        """Sums and products of floats run in float64, for their errors add up along the axis."""
+        drifts = self.body.dtype.is_float and self.op in (Op.add, Op.mul)
+        return DType.float64 if drifts else self.body.dtype
 
 
 @dataclass(frozen=True, eq=False)

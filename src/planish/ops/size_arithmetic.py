@@ -18,10 +18,11 @@ Presume = Callable[[Dim], bool]
 _EXACT_IN_FLOAT32 = 1 << 24
 _FINEST_FRACTION = 1 << 8
 _MOST_TERMS = 100
+_LONGEST_AXIS = 1 << 30
 
 
 def as_size(x: Expr) -> Dim | None:
-    """See through the casts that exporters put on sizes, which are far below 2**31."""
+    """See through the casts that exporters put on sizes. `simplified` has made those fit."""
     while isinstance(x, Cast) and x.to in (DType.int32, DType.int64):
         x = x.operand
     return expr.as_dim(expr.cast(x, DType.int64)) if x.dtype.is_integer else None
@@ -45,7 +46,7 @@ def simplified(x: Expr, presume: Presume) -> Expr:
         term = with_children(term, map(visit, term.children))
         term = _widened(term)
         if isinstance(term, Cast) and term.to is DType.int32:
-            term = expr.cast(settled(term.operand), DType.int32)
+            term = expr.cast(_wrapped(settled(term.operand), presume), DType.int32)
         return settled(term)
 
     def settled(term: Expr) -> Expr:
@@ -73,6 +74,20 @@ def _widened(x: Expr) -> Expr:
         if len(sizes) == len(x.operands):
             return expr.cast(expr.apply(x.op, *sizes), x.dtype)
     return x
+
+
+def _wrapped(x: Expr, presume: Presume) -> Expr:
+    """Return what a size becomes as an int32."""
+    size, (low, high) = expr.as_dim(x), DType.int32.limits
+    if size is None or isinstance(size, int):
+        return x
+    reach = sum(
+        abs(dims.estimate(dims.product(atoms), _LONGEST_AXIS) * scale)
+        for atoms, scale in dims.terms_of(size)
+    )
+    if reach <= high or (presume(high - size) and presume(size - low)):
+        return x
+    return expr.position(dims.mod(size - low, 1 << 32) + low)
 
 
 def _binary(term: Apply, a: Dim, b: Dim, presume: Presume) -> Expr:

@@ -25,6 +25,8 @@ def simplify(graph: Graph) -> Graph:
         output = node.output
         if 0 in output.shape:  # Its strides are 0, which hides its axes from a schedule.
             node = replace(node, body=expr.const(0, output.dtype))
+        if isinstance(node.body, Const):
+            node = replace(node, body=expr.cast(node.body, output.dtype))
         if not _is_free(node):
             if (first := first_of.setdefault(_meaning(node), output)) is output:
                 return node

@@ -162,3 +162,32 @@ def test_a_pipeline_takes_a_new_adapter(card, place, monkeypatch):
         with torch.compiler.set_stance("force_eager"):
             assert_same(images[-1], make(), error=1e-3)
     assert (images[0] - images[1]).abs().max() > 3e-3
+
+
+def test_running_totals_do_not_drift(place):
+    def function(x):
+        return x.cumsum(0), (1 + x * 1e-5).cumprod(0)
+
+    x = torch.full((20_000,), 0.1)
+    actual = [y.cpu() for y in compiled(function)(x.to(place))]
+    torch.testing.assert_close(actual, list(function(x)), rtol=1e-6, atol=0)
+
+
+def test_an_overflow_in_float16_is_seen(place):
+    def function(x):
+        return (x * 300 / 300).isinf(), (x * 300).nan_to_num()
+
+    x = torch.tensor([1, 200, 300, -300], dtype=torch.float16, device=place)
+    assert_same(compiled(function)(x), function(x), error=0)
+
+
+@pytest.mark.parametrize("scale", [1.01, (3, 1.01), 2.02])
+def test_interpolate_by_a_scale_that_rounds_away(card, place, scale):
+    def function(x):
+        resize = torch.nn.functional.interpolate
+        modes = "nearest", "nearest-exact", "bilinear", "bicubic"
+        plain = [resize(x, scale_factor=scale, mode=mode) for mode in modes]
+        return *plain, resize(x, scale_factor=scale, mode="bilinear", antialias=True)
+
+    x = torch.randn(1, 2, 8, 40, device=place)
+    assert_same(compiled(function)(x), function(x), error=1e-3)

@@ -20,6 +20,7 @@ from planish.passes.precision import narrow_matmuls
 from planish.passes.quantized_matmuls import recognise_quantized_matmuls
 from planish.passes.quantized_weights import keep_weights_quantized
 from planish.passes.requantization import shorten_requantization
+from planish.passes.rounding import round_tested_values
 from planish.passes.segments import cut_segments, hoist_weights
 from planish.passes.simplify import simplify
 from planish.passes.trimming import trim_unread
@@ -40,6 +41,7 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         keep_weights_quantized,
         partial(convert_quantized_activations, dtype=target.integers.left),
         recognise_appends,
+        round_tested_values,
         partial(narrow_matmuls, precision=precision),
         # Form kernels.
         fuse,

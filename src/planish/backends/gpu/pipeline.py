@@ -24,6 +24,7 @@ from planish.passes.precision import narrow_matmuls
 from planish.passes.quantized_matmuls import recognise_quantized_matmuls
 from planish.passes.quantized_weights import keep_weights_quantized
 from planish.passes.requantization import shorten_requantization
+from planish.passes.rounding import round_tested_values
 from planish.passes.segments import cut_segments, hoist_weights
 from planish.passes.simplify import simplify
 from planish.passes.trimming import trim_unread
@@ -45,6 +46,7 @@ def pipeline(precision: Precision | None = None) -> Pipeline:
         merge_sibling_matmuls,
         quantize_before_views,
         partial(convert_quantized_activations, dtype=DType.int8),
+        round_tested_values,
         partial(narrow_matmuls, precision=precision),
         # Form kernels.
         fuse,

@@ -15,7 +15,7 @@ from planish.frontends.torch.registry import decoder_for
 _BEYOND_CORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional
     _native_batch_norm_legit _native_batch_norm_legit_functional _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d addmv bucketize dist ldexp miopen_batch_norm
+    _upsample_nearest_exact2d _upsample_nearest_exact3d addmv bucketize dist miopen_batch_norm
     narrow_copy native_batch_norm permute_copy tril_indices triu_indices unbind_copy
     upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
     view_copy

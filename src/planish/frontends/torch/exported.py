@@ -12,6 +12,7 @@ import torch
 from torch.export.graph_signature import OutputKind
 
 from planish.errors import InputError, ModelError
+from planish.frontends.torch.corrections import corrected_decompositions
 from planish.frontends.torch.decompositions import decompositions
 from planish.frontends.torch.grouped_products import grouped_products
 from planish.frontends.torch.tensors import as_array, as_reals, declared_shape, declared_size
@@ -78,7 +79,8 @@ def _functional(program: Any) -> Any:
             " torch.export.export, or use torch.compile(module, backend='planish')"
         )
     try:
-        program = program.run_decompositions(decompositions() | grouped_products())
+        table = corrected_decompositions(decompositions() | grouped_products())
+        program = program.run_decompositions(table)
     except Exception as error:
         raise ModelError(f"PyTorch cannot make the program functional: {error}") from error
     for spec in program.graph_signature.output_specs:

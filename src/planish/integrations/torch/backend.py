@@ -21,6 +21,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from planish.errors import InputError
+from planish.frontends.torch.corrections import correct_calls
 from planish.frontends.torch.decompositions import decompositions
 from planish.integrations.torch.frozen import can_freeze
 from planish.integrations.torch.options import Options, describe
@@ -47,6 +48,7 @@ def backend(
         return lambda *_: Options.of(options)
     try:
         _refuse_gradients(graph)
+        correct_calls(graph)
         with collector_paused(), tracing(TracingContext.try_get() or _context_for(example_inputs)):
             return _traced(graph, example_inputs, settings)
     except (RestartAnalysis, SkipFrame):  # Dynamo's own control flow.

@@ -29,7 +29,8 @@ def cumulative(
         return flip(cumulative(op, flip(x, axis), axis, exclusive=exclusive), axis)
     index = dims.axes(x.shape)
     body = x.padded(with_item(index, axis, index[axis] - exclusive), identity(op, x.dtype))
-    return x.graph.emit(Scan(Value(x.dtype, x.shape), body, axis, op))[0]
+    [totals] = x.graph.emit(Scan(Value(x.dtype.compute, x.shape), body, axis, op))
+    return cast(totals, x.dtype)
 
 
 def cumulative_log_sum_exp(x: Tensor, axis: int) -> Tensor:

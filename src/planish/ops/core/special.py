@@ -53,6 +53,19 @@ def copysign(x: Expr, sign: Expr) -> Expr:
     return expr.select(sign_bit(sign), -abs(x), abs(x))
 
 
+def ldexp(x: Expr, exponent: Expr) -> Expr:
+    """Return `x * 2**exponent`, for an integer exponent whose power alone may not fit the type."""
+    rest, powers = expr.cast(exponent, DType.int64), []
+    for _ in range(3 if x.dtype is DType.float64 else 1):
+        step = expr.clip(rest, -1022, 1023)
+        powers.append(expr.bitcast((step + 1023) << 52, DType.float64))
+        rest -= step
+    result = expr.cast(x, DType.float64)
+    for power in reversed(powers):  # The largest step is last, so a subnormal is rounded once.
+        result *= power
+    return expr.cast(result, x.dtype)
+
+
 def logarithm(x: Expr, base: float) -> Expr:
     """A power of the base gives a whole number, which callers often floor."""
     result = expr.apply(Op.log, x) * (1 / math.log(base))

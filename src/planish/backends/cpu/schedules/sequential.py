@@ -83,7 +83,8 @@ def _scan(scope: Scope, kernel: Kernel, place: Load, body: Expr) -> None:
         inner.bind(so_far, total.get(inner.block))
         running = expr.apply(kernel.op, so_far, substitute(body, {along: at}))
         total.set(inner.block, inner[running])
-        inner.store(substitute(place, {along: at}), inner[encoded(running, kernel.stored)])
+        result = encoded(expr.cast(running, kernel.stored.compute), kernel.stored)
+        inner.store(substitute(place, {along: at}), inner[result])
 
 
 class _HeapSort:

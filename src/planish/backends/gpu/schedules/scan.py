@@ -41,7 +41,7 @@ def candidate(job: Job) -> Candidate:
         tile = writer.broadcast(tile, (height, width))
         running = emitter.apply(op, terms.dtype, carry, writer.let("lanes.scan_{}({})", op, tile))
         result = stand_in(terms.dtype)
-        finished = encoded(expr.cast(result, body.dtype), kernel.stored)
+        finished = encoded(expr.cast(result, kernel.stored.compute), kernel.stored)
         emitter.store(target, emitter.given(result, running).of(finished))
         carried = emitter.apply(op, terms.dtype, carry, emitter.across(op, tile))
         chunk.block.do("{} = {}", carry, carried)

@@ -157,11 +157,40 @@ def index_reduce(
     reduce: str,
     include_self: bool = True,
 ) -> Tensor:
+    return _combined(*_slices(x, axis, indices, source), reduce, include_self)
+
+
+@reads("index_add.default")
+def index_add(
+    call: Call, x: Tensor, axis: int, indices: Tensor, source: Tensor, alpha: Argument = 1
+) -> Tensor:
+    if alpha != 1:
+        source = apply(
+            Op.and_ if x.dtype is DType.bool else Op.mul, source, call.tensor(alpha, x.dtype)
+        )
+    return scatter(*_slices(x, axis, indices, source), Op.add, from_end=False)
+
+
+@reads("index_copy.default")
+def index_copy(_: Call, x: Tensor, axis: int, indices: Tensor, source: Tensor) -> Tensor:
+    return scatter(*_slices(x, axis, indices, source), from_end=False)
+
+
+def _slices(x: Tensor, axis: int, indices: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Locate]:
+    """Each slice of `source` along `axis` goes to the slice of `x` that its index names."""
     x, indices, source = map(with_axis, (x, indices, source))
     axis = axis_of(axis, x.rank)
-    return _combined(
-        x, source, lambda *i: views.with_item(i, axis, indices[i[axis]]), reduce, include_self
-    )
+    expected = views.with_item(x.shape, axis, indices.size)
+    same_shape(x.graph, source.shape, expected, "the shapes of a source and of its destination")
+    return x, source, lambda *i: views.with_item(i, axis, indices[i[axis]])
+
+
+@reads("max_unpool2d.default", "max_unpool3d.default")
+def max_unpool(call: Call, x: Tensor, indices: Tensor, sizes: Sequence[Dim], *_: object) -> Tensor:
+    outer = x.shape[: -len(sizes)]
+    zeros = full(call.graph, [*outer, dims.product(sizes)], x.dtype, 0)
+    filled = scatter(zeros, x, lambda *i: [*i[: len(outer)], indices[i]], from_end=False)
+    return views.reshape(filled, [*outer, *sizes])
 
 
 @reads("put.default")

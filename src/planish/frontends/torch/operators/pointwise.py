@@ -77,7 +77,6 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "minimum": expr.minimum,
     "fmax": _ignoring_nan(Op.max),
     "fmin": _ignoring_nan(Op.min),
-    "hardtanh": lambda x, low=-1, high=1: expr.minimum(expr.maximum(x, low), high),
     "relu": activations.relu,
     "leaky_relu": lambda x, slope=0.01: activations.leaky_relu(x, slope),
     "elu": _elu,
@@ -151,9 +150,22 @@ def gelu(call: Call, x: Tensor, approximate: str = "none") -> Tensor:
 def clamp(
     call: Call, x: Tensor, low: Argument | None = None, high: Argument | None = None
 ) -> Tensor:
+    """The result may be a bound itself, so the bounds are rounded to its type."""
     for op, bound in ((Op.max, low), (Op.min, high)):
-        x = x if bound is None else _compute(_op(op), call, x, bound)
+        x = x if bound is None else _compute(_op(op), call, x, call.tensor(bound, call.dtype))
     return x
+
+
+@reads("hardtanh")
+def hard_tanh(call: Call, x: Tensor, low: Argument = -1, high: Argument = 1) -> Tensor:
+    return clamp(call, x, low, high)
+
+
+@reads("ldexp.Tensor")
+def ldexp(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
+    if exponent.dtype.is_float:
+        return _compute(lambda a, n: a * expr.apply(Op.pow, 2, n), call, x, exponent)
+    return pointwise(special.ldexp, call.tensor(x, call.dtype), exponent, dtype=call.dtype)
 
 
 @reads("where.self")

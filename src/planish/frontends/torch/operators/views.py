@@ -54,10 +54,18 @@ def unsqueeze(_: Call, x: Tensor, axis: int) -> Tensor:
     return views.unsqueeze(x, [axis])
 
 
-@reads("squeeze.dims")
-def squeeze(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
+@reads("squeeze.default", "squeeze.dim", "squeeze.dims")
+def squeeze(call: Call, x: Tensor, axes: int | Sequence[int] | None = None) -> Tensor:
+    """A dynamic size was traced as one that stays, and the rest of the graph has that rank."""
+    if not x.rank:
+        return x
+    axes = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
     traced = call.traced(0).shape
-    return views.squeeze(x, [axis for axis in axes if traced and traced_size(traced[axis]) == 1])
+    dropped = [axis for axis in axes if traced_size(traced[axis]) == 1]
+    for axis in set(axes).difference(dropped):
+        message = "squeeze would drop an axis of shape {} that it kept when it was traced"
+        call.graph.require(~expr.equal(x.shape[axis], 1), message, x.shape)
+    return views.squeeze(x, dropped)
 
 
 @reads("slice.Tensor")
