@@ -22,10 +22,10 @@ from cpu import model_folder
 from huggingface_hub import hf_hub_download
 
 import planish
-from planish.backends.cpu.device import CpuDevice
 from planish.executable.cpu.target import named_target
 from planish.frontends import read
 from planish.jit.compiler import compile_source
+from planish.runtime.cpu.device import CpuDevice
 from planish.system.cores import usable_cores
 from planish.system.timing import SETTLING_SECONDS, rounds_for, seconds_of, take_turns
 from planish.tools.engines.catalogue import ENGINES

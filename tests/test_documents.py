@@ -14,7 +14,7 @@ from support.onnx_text import parse, read
 from support.pages import blocks, commands, prose, run, runnable
 
 import planish
-from planish.backends.cpu.device import CpuDevice
+from planish.backends.cpu.backend import CpuBackend
 from planish.cli import main as cli
 from planish.executable.cpu.target import named_target
 from planish.frontends.onnx import registry
@@ -101,14 +101,14 @@ def test_the_architecture_page_shows_what_the_passes_make():
     text = re.search(r"^classifier .*?^}", page, re.M | re.S)[0]
     model = parse(text, w=np.ones((64, 48), "f"), b=np.ones(48, "f"))
     graph, _ = read(model).build(None)
-    device = CpuDevice(target=named_target("x86-64-v4"))
-    graphs = {"import": graph, **dict(stages(graph, device.pipeline()))}
+    backend = CpuBackend(named_target("x86-64-v4"))
+    graphs = {"import": graph, **dict(stages(graph, backend.pipeline()))}
     shown = re.findall(r"^```ir (\w+)\n(.*?)^```", page, re.M | re.S)
     assert len(shown) == 3
     for stage, text in shown:
         assert text in format_graph(graphs[stage])
     table = page.partition("## The passes")[2].partition("\n## ")[0]
-    assert re.findall(r"^\| `(\w+)`", table, re.M) == [*map(name_of, device.pipeline())]
+    assert re.findall(r"^\| `(\w+)`", table, re.M) == [*map(name_of, backend.pipeline())]
 
 
 def test_ci_runs_the_test_command_of_the_readme():

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 from support.built import beside_guard_pages
 
-from planish.backends.cpu.device import CpuDevice
 from planish.ir.graph import Sort
+from planish.runtime.cpu.device import CpuDevice
 from planish.runtime.cpu.memory import Reserves
 
 
@@ -15,26 +15,20 @@ class GuardedDevice(CpuDevice):
     """Runs each segment as usual, and then with every buffer, inner ones too, at the start and at
     the end of pages of its own. The three must agree to the bit."""
 
-    def compile(self, segments):
-        return [*map(_Guarded, super().compile(segments))]
+    def load(self, segment, code, weights):
+        return partial(self._run, segment, code, super().load(segment, code, weights), weights)
 
-
-class _Guarded:
-    def __init__(self, code):
-        self.code = code
-
-    def bind(self, weights):
-        return partial(self._run, self.code.bind(weights), weights)
-
-    def _run(self, usual, weights, tensors, sizes):
-        segment, results = self.code.segment, usual(tensors, sizes)
+    def _run(self, segment, code, usual, weights, tensors, sizes):
+        results = usual(tensors, sizes)
         tensors = {**weights, **tensors}
         every = tuple(node.output for node in segment.nodes)
         apart = replace(segment, results=every, prepares=False, offsets={}, arena_bytes=0)
         partly_written = {n.output for n in segment.nodes if isinstance(n, Sort) and n.needed}
         for at_end in (False, True):
             given = {v: beside_guard_pages(tensors[v], at_end) for v in segment.inputs}
-            runner = self.code._replace(segment=apart, reserves=_Pages(at_end)).bind({})
+            device = CpuDevice(self.threads, self.target)
+            device._reserves = _Pages(at_end)
+            runner = device.load(apart, code, {})
             made = dict(zip(every, runner(given, sizes), strict=True))
             for value, result in zip(segment.results, results, strict=True):
                 is_same = value in partly_written or made[value].tobytes() == result.tobytes()

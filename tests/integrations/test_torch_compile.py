@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import planish
-from planish.backends.cpu.device import CpuDevice
+from planish.backends.cpu.backend import CpuBackend
 from planish.frontends.torch.tensors import as_array, as_tensor
 from planish.integrations.torch import backend
 
@@ -219,7 +219,7 @@ def test_failure_in_the_compiler(monkeypatch):
     model, x = network(), torch.randn(4, 6)
     strict = compiled(model)
     with monkeypatch.context() as patch:
-        patch.setattr(CpuDevice, "compile", lambda *_: 1 / 0)
+        patch.setattr(CpuBackend, "compile", lambda *_: 1 / 0)
         with planish_warnings() as said:
             check(model, x, fallback=True)
         assert len(said) == 1

@@ -1,4 +1,4 @@
-"""A call like an earlier one takes a shortcut, which must change nothing."""
+"""The checks of a call hold after earlier calls have passed them."""
 
 from types import SimpleNamespace
 
@@ -18,7 +18,6 @@ def warm():
     program = planish.compile(parse(TWO))
     feeds = {"a": noise(3, 3), "b": noise(3, 3, seed=1), "unused": np.array(0)}
     program.run(feeds)
-    assert program._shortcuts
     return program, feeds
 
 
@@ -61,7 +60,6 @@ def test_tensors_of_pytorch_are_adopted_on_every_call(warm):
     a = torch.from_numpy(feeds["a"])
     for x in (a, a + 1, a.T, a[:1].expand(3, 3), torch.complex(a, a).conj().imag):
         assert_same(program.run(feeds | {"a": x})["z"], x.numpy(force=True) - feeds["b"])
-    assert len(program._shortcuts) == 2
     for bad in (a.double(), a.to("meta"), a.to_sparse()):
         with pytest.raises(InputError):
             program.run(feeds | {"a": bad})

@@ -6,7 +6,7 @@ from support.arrays import assert_same, noise
 from support.onnx_text import parse
 
 import planish
-from planish.runtime import weights
+from planish.backends import backend
 from planish.runtime.cpu.memory import address_of
 
 STATUS = """
@@ -27,7 +27,7 @@ def heavy(write_model):
 def test_weights_are_resident_once_and_go_with_their_program(heavy, python):
     script = """
         import gc
-        from planish import compiler
+        from planish.jit import compiler
         from planish.frontends.onnx import source
         feeds, start = {"x0": np.zeros((1, 2048), np.float32)}, mebibytes("VmRSS")
         program = planish.compile("model.onnx")
@@ -62,7 +62,7 @@ def test_changing_shapes_do_not_grow_the_process(layers, python):
 
 
 def test_pieces_keep_what_they_share(write_model, monkeypatch):
-    monkeypatch.setattr(weights, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(backend, "_PIECE_BYTES", 1)
     x, w = noise(5, 40), noise(40, 40) / 8
     model = write_model(
         """g (float[n, 40] x) => (y, square) {

@@ -5,11 +5,12 @@ import pytest
 from support.rows import assert_rows, encoder, sentences
 
 import planish
-from planish.backends.cpu.device import CpuDevice
+from planish.backends.cpu.backend import CpuBackend
 from planish.executable.cpu.target import named_target
 from planish.frontends import read
-from planish.jit import loader, pickling
+from planish.jit import pickling
 from planish.jit.compiler import compile_source
+from planish.runtime.cpu.device import CpuDevice
 
 MODEL, MEANING = encoder()
 
@@ -41,7 +42,7 @@ def test_a_machine_of_another_kind_compiles_once(receive, monkeypatch):
     foreign = next(x for x in map(named_target, ["aarch64", "x86-64"]) if not x.runs_here)
     data = pickle.dumps(compile_source(read(MODEL, None, None), CpuDevice(target=foreign)))
     first = receive(data)
-    monkeypatch.setattr(loader, "_optimise", lambda *_, **__: pytest.fail("compiled again"))
+    monkeypatch.setattr(CpuBackend, "build", lambda *_, **__: pytest.fail("compiled again"))
     for program in (first, receive(data)):
         assert not any(x.flags.writeable for x in program._variants[0].weights.values())
 

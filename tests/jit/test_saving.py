@@ -8,13 +8,13 @@ from support.built import Built
 from support.onnx_text import parse
 
 import planish
-from planish.backends.cpu.device import CpuDevice
 from planish.errors import DeviceError, InputError, ModelError
 from planish.executable.cpu.target import Target, host_target
 from planish.executable.saved import objects
 from planish.frontends import read
 from planish.jit.compiler import compile_source
 from planish.rewrite import driver
+from planish.runtime.cpu.device import CpuDevice
 
 CONTROL = """
 g (float[n, 3] x, int64 trips, bool flag, string[k] words) => (y, z, shouted, parts) {

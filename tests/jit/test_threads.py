@@ -9,7 +9,7 @@ from support.kernels import MODELS
 from support.onnx_text import parse
 
 import planish
-from planish.backends.cpu.device import CpuDevice
+from planish.runtime.cpu.device import CpuDevice
 from planish.system.cores import usable_cores
 
 LAYERS = """

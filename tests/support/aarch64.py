@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from planish.backends.cpu.device import CpuDevice
 from planish.errors import ExecutionError
 from planish.executable.cpu import abi
 from planish.executable.cpu.abi import Base, Entry
 from planish.ir import dims
 from planish.runtime.cpu import kv_cache, threads
+from planish.runtime.cpu.device import CpuDevice
 from planish.runtime.cpu.entries import Entries
 
 PREFIX = "aarch64-linux-gnu-"
@@ -53,9 +53,9 @@ class Emulator:
             _execute(f"{PREFIX}ld", "-shared", path.with_suffix(".o"), "-o", path)
         return path
 
-    def run(self, code, tensors, sizes):
+    def run(self, segment, plan, tensors, sizes):
         """Take the place of a segment's runner."""
-        segment, plan, image = code.segment, code.plan, _Image()
+        image = _Image()
         size = partial(dims.evaluate, sizes=sizes)
         shapes = {value: [*map(size, value.shape)] for value in segment.results}
         addresses = {value: image.add(np.asarray(tensors[value])) for value in segment.inputs}
@@ -75,7 +75,7 @@ class Emulator:
             return numbers.setdefault(routine, len(numbers) + 1)
 
         sizes = kv_cache.when_copied(plan.caches, sizes)
-        entries = Entries(plan, code.threads, places, locate, sizes).for_sizes(sizes)
+        entries = Entries(plan, 2, places, locate, sizes).for_sizes(sizes)
         tables = [image.add(x) for x in (entries, bases, pool)]
         head = [locate(plan.runner), locate(plan.worker), len(plan.steps), *tables]
         image.data[: 8 * _HEAD_WORDS] = np.int64([*head, tables[-1] + 8 * seat]).tobytes()
@@ -117,14 +117,7 @@ class EmulatedDevice(CpuDevice):
         super().__init__(2, target)
         self.emulator = emulator
 
-    def compile(self, segments):
-        compiled = super().compile(segments)
-        return [x if x.segment.prepares else _Emulated(x, self.emulator) for x in compiled]
-
-
-class _Emulated:
-    def __init__(self, code, emulator):
-        self.code, self.emulator = code, emulator
-
-    def bind(self, weights):
-        return lambda tensors, sizes: self.emulator.run(self.code, {**weights, **tensors}, sizes)
+    def load(self, segment, code, weights):
+        if segment.prepares:
+            return super().load(segment, code, weights)
+        return lambda tensors, sizes: self.emulator.run(segment, code, weights | tensors, sizes)

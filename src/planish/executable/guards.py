@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,11 +36,13 @@ class Guards:
         return all(holds(condition, sizes) == way for condition, way in self.conditions.items())
 
     def hold_for_values(self, feeds: Mapping[str, Any]) -> bool:
-        return all(
-            assumed.shape == tuple(feeds[name].shape)
-            and assumed.tobytes() == _on_host(feeds[name]).tobytes()
-            for name, assumed in self.fed.items()
-        )
+        return values_key(self.fed, feeds) == values_key(self.fed, self.fed)
+
+
+def values_key(names: Iterable[str], feeds: Mapping[str, Any]) -> tuple[object, ...]:
+    """Return something hashable that is equal only for equal values of these inputs."""
+    found = [_on_host(feeds[name]) for name in names if name in feeds]
+    return tuple([(x.shape, x.tobytes()) for x in found])
 
 
 def _on_host(tensor: Any) -> Array:

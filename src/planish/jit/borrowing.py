@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from planish.executable.executable import Executable
 from planish.executable.guards import Guards, NeedsExampleError
 from planish.executable.signature import Port
 from planish.ir.graph import Graph
-from planish.jit.program import MOST_VARIANTS, Program
-from planish.jit.variant import Variant
+from planish.jit.program import Program
+from planish.runtime.device import Sizes
+from planish.runtime.variant import Variant
 
 
 class BorrowingProgram(Program):
@@ -22,26 +24,31 @@ class BorrowingProgram(Program):
     def __init__(self, whole: Program, borrowed: Mapping[str, Any]) -> None:
         self._whole, self._borrowed = whole, borrowed
         rest = tuple(port for port in whole.inputs if port.name not in borrowed)
-        variants = [*map(self._bound, whole._variants)]
-        super().__init__(_Ports(rest, whole.outputs), whole._device, whole._optimise, variants)
+        variants = [_Bound(variant, borrowed) for variant in whole._variants]
+        super().__init__(_Ports(rest, whole.outputs), whole._device, variants)
 
-    def _specialise(self, tensors: Mapping[str, Any]) -> Variant:
+    def _variant_for(self, tensors: Mapping[str, Any]) -> Variant:
         given = {**tensors, **self._borrowed}
-        match = self._whole._match({port.name: given[port.name] for port in self._whole.inputs})
-        variant = self._bound(match.variant)
-        self._variants = (*self._variants, variant)[-MOST_VARIANTS:]
-        return variant
+        variant, _ = self._whole._specialise({x.name: given[x.name] for x in self._whole.inputs})
+        return _Bound(variant, self._borrowed)
 
-    def _bound(self, variant: Variant) -> Variant:
-        graph, made, borrowed = variant.graph, variant.guards, self._borrowed
+
+class _Bound(Variant):
+    """A variant that takes the borrowed inputs as weights."""
+
+    def __init__(self, whole: Variant, borrowed: Mapping[str, Any]) -> None:
+        graph, fed = whole.graph, whole.guards.fed
         held = {value: borrowed[value.name] for value in graph.inputs if value.name in borrowed}
-        return Variant(
-            replace(graph, inputs=tuple(value for value in graph.inputs if value not in held)),
-            _Guards(made.conditions, made.fed, borrowed=borrowed),
-            variant.device,
-            variant.code,
-            variant.weights | held,
-        )
+        graph = replace(graph, inputs=tuple(value for value in graph.inputs if value not in held))
+        guards = replace(whole.guards, fed={k: x for k, x in fed.items() if k not in borrowed})
+        super().__init__(Executable(graph, guards, whole.code), whole.device, whole.weights | held)
+        self._borrowed = borrowed
+        self._on_borrowed = Guards(fed={k: x for k, x in fed.items() if k in borrowed})
+
+    def sizes_for(self, tensors: Mapping[str, Any]) -> Sizes | None:
+        if self._on_borrowed.fed and not self._on_borrowed.hold_for_values(self._borrowed):
+            return None
+        return super().sizes_for(tensors)
 
 
 @dataclass(frozen=True)
@@ -54,11 +61,3 @@ class _Ports:
 
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
         raise NeedsExampleError
-
-
-@dataclass
-class _Guards(Guards):
-    borrowed: Mapping[str, Any] = field(default_factory=dict)
-
-    def hold_for_values(self, feeds: Mapping[str, Any]) -> bool:
-        return not self.fed or super().hold_for_values({**feeds, **self.borrowed})

@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from planish.executable.signature import Source
 from planish.frontends import read
 from planish.frontends.saved import SavedSource
-from planish.ir.graph import Graph
 from planish.jit.devices import open_device
 from planish.jit.program import Program
 from planish.numerics.precision import Precision
-from planish.rewrite.driver import optimise
 from planish.runtime.device import Device
+from planish.system.floating_point import default_floating_point
 
 
 def compile(
@@ -37,15 +36,13 @@ def compile(
         threads: how many CPU threads a run uses; by default, what affinity and cgroup allow.
     """
     target = open_device(device, threads)
-    return compile_source(read(model, shapes, outputs), target, precision)
+    with default_floating_point():
+        return compile_source(read(model, shapes, outputs), target, precision)
 
 
 def compile_source(source: Source, device: Device, precision: str | None = None) -> Program:
-    def passes(graph: Graph, precision: Precision | None) -> Graph:
-        return optimise(graph, device.pipeline(precision))
-
     chosen = precision_for(source, precision, device.multiplies_narrow)
-    return Program(source, device, passes, precision=chosen)
+    return Program(source, device, precision=chosen)
 
 
 def precision_for(source: Source, name: str | None, activations: bool) -> Precision | None:

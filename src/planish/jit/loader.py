@@ -1,44 +1,28 @@
-"""From a saved file to a program. The compiler is imported only if the file's code will not do."""
+"""planish.load: from a saved file to a program."""
 
 from __future__ import annotations
 
 import os
-from functools import partial
 
-from planish.errors import DeviceError
-from planish.executable.saved.archive import Archive
-from planish.frontends.saved import SavedSource
-from planish.ir.graph import Graph
-from planish.jit.devices import open_device
 from planish.jit.program import Program
-from planish.jit.saving import restore_variants
-from planish.numerics.precision import Precision
-from planish.rewrite.driver import optimise
-from planish.runtime.device import Device
+from planish.jit.saving import restore
 
 
 def load(
-    path: str | os.PathLike[str], device: str | None = None, threads: int | None = None
+    path: str | os.PathLike[str],
+    device: str | None = None,
+    threads: int | None = None,
+    mmap: bool = False,
 ) -> Program:
     """Open a file that `Program.save` wrote. It holds native code: trust it as you would a program.
 
     Where that code does not suit the machine or this release, the model is compiled again.
 
     Args:
-        path: the file, which is memory-mapped. Replace it or delete it, but do not write into it.
+        path: the file.
         device: "cpu", "cuda" or "cuda:N"; by default, the kind that it was compiled for.
         threads: how many CPU threads a run uses; by default, what affinity and cgroup allow.
+        mmap: map the weights instead of copying them, so that processes share their memory.
+            The file may then be replaced or deleted, but nothing may write into it.
     """
-    file = Archive(path)
-    try:
-        target = open_device(file["program"]["device"] if device is None else device, threads)
-    except DeviceError as error:
-        advice = f"; {file.name!r} also runs with the device 'cpu'" * (device is None)
-        raise DeviceError(f"{error}{advice}") from None
-    source, variants = SavedSource(file), restore_variants(file, target)
-    precision = source.precision(target.multiplies_narrow)
-    return Program(source, target, partial(_optimise, target), variants, precision)
-
-
-def _optimise(device: Device, graph: Graph, precision: Precision | None) -> Graph:
-    return optimise(graph, device.pipeline(precision))
+    return Program(*restore(path, device, threads, mmap=mmap))

@@ -17,9 +17,9 @@ from planish.ir.dims import Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import Value
 from planish.ir.interpreter import sizes_of
-from planish.jit.variant import Variant
 from planish.numerics.precision import NarrowingOverflowError, Precision
 from planish.runtime.device import Runner
+from planish.runtime.variant import Variant
 
 _NEAR_OVERFLOW = 2.0**15
 """Half of float16's range: a value that comes so near is likely to overflow on another call."""
@@ -35,7 +35,7 @@ def survey(variant: Variant, inputs: Sequence[Any]) -> set[str]:
     noting = copy.copy(variant)
     noting.runners = {node: _Noting(runner, names) for node, runner in variant.runners.items()}
     with contextlib.suppress(PlanishError):  # If it is no effect of rounding, the redo has it too.
-        noting.run(inputs, sizes_of(variant.graph.inputs, inputs), variant.graph.requirements)
+        noting.run(inputs, sizes_of(variant.graph.inputs, inputs))
     return names
 
 

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from planish.errors import InputError
+from planish.errors import DeviceError, InputError
 from planish.executable.saved import archive, objects
 from planish.executable.saved.schema import store_ports, store_precision
 from planish.executable.signature import Describable, Source
+from planish.frontends.saved import SavedSource
 from planish.ir.dtypes import Array
-from planish.ir.graph import Graph, Sealed
-from planish.jit.variant import Variant, segments_of
+from planish.jit.devices import open_device
 from planish.numerics.precision import Precision
-from planish.runtime.device import Device, SavingDevice
+from planish.runtime.device import Device
+from planish.runtime.variant import Variant
+from planish.system.disk import release_pages
+
+
+class Restored(NamedTuple):
+    """The arguments of a Program."""
+
+    source: Source
+    device: Device
+    variants: Sequence[Variant]
+    precision: Precision | None
 
 
 def save(
@@ -38,14 +48,28 @@ def save(
         "precision": store_precision(precision),
     }
     sections: dict[str, Any] = {"program": head}
-    if isinstance(device, SavingDevice) and variants:
-        sections[_native_section(device)] = objects.store([_parts(v, device) for v in variants])
+    if variants:
+        sections[_native_section(device)] = objects.store([*map(_exported, variants)])
     archive.write(path, sections | {"model": model})
 
 
-def restore_variants(file: archive.Archive, device: Device) -> list[Variant]:
+def restore(
+    path: str | os.PathLike[str], device: str | None, threads: int | None = None, *, mmap: bool
+) -> Restored:
+    """With `mmap` the weights stay in the file's pages, so nothing may write into it."""
+    file = archive.Archive(path)
+    try:
+        target = open_device(file["program"]["device"] if device is None else device, threads)
+    except DeviceError as error:
+        advice = f"; {file.name!r} also runs with the device 'cpu'" * (device is None)
+        raise DeviceError(f"{error}{advice}") from None
+    source, variants = SavedSource(file), _restore_variants(file, target, mmap=mmap)
+    return Restored(source, target, variants, source.precision(target.multiplies_narrow))
+
+
+def _restore_variants(file: archive.Archive, device: Device, *, mmap: bool) -> list[Variant]:
     """Return those that this compiler made, and whose code can run here."""
-    if not isinstance(device, SavingDevice) or _native_section(device) not in file:
+    if _native_section(device) not in file:
         return []
     variants = []
     tensors: dict[object, Any] = {}
@@ -56,15 +80,16 @@ def restore_variants(file: archive.Archive, device: Device) -> list[Variant]:
             return array
         key = array.ctypes.data, array.dtype, array.shape
         if key not in tensors:
-            tensors[key] = device.restore_weight(array)
+            tensors[key] = device.restore_weight(array) if mmap else device.upload(array)
+            release_pages(array)
         return tensors[key]
 
-    for weights, graph, guards, exported in objects.restore(file[_native_section(device)]):
-        restored = {segment: device.restore(segment, data) for segment, data in exported.items()}
-        code = {segment: each for segment, each in restored.items() if each is not None}
-        if len(code) == len(restored):
+    for executable, weights in objects.restore(file[_native_section(device)]):
+        code = {segment: device.restore(segment, x) for segment, x in executable.code.items()}
+        if all(each is not None for each in code.values()):
             weights = {value: on_device(array) for value, array in weights.items()}
-            variants.append(Variant(graph, guards, device, code, weights))
+            variants.append(Variant(replace(executable, code=code), device, weights))
+    file.check_unchanged()
     return variants
 
 
@@ -76,14 +101,7 @@ def _native_section(device: Device) -> str:
     return f"native {_kind(device)} {objects.fingerprint()}"
 
 
-def _parts(variant: Variant, device: SavingDevice) -> tuple[Any, ...]:
-    shells = {segment: Sealed.of(segment) for segment in segments_of(variant.graph)}
-    exported = {shell: device.export(variant.code[segment]) for segment, shell in shells.items()}
-    weights = {value: variant.device.download(x) for value, x in variant.weights.items()}
-    return weights, _sealed(shells, variant.graph), variant.guards, exported
-
-
-def _sealed(shells: Mapping[Any, Sealed], graph: Graph) -> Graph:
-    inner = partial(_sealed, shells)
-    nodes = tuple(shells.get(node) or node.with_graphs(inner) for node in graph.nodes)
-    return replace(graph, nodes=nodes, constants={})
+def _exported(variant: Variant) -> tuple[Any, ...]:
+    sealed, device = variant.executable.sealed(), variant.device
+    code = {segment: device.export(each) for segment, each in sealed.code.items()}
+    return replace(sealed, code=code), {v: device.download(x) for v, x in variant.weights.items()}

@@ -1,74 +1,72 @@
-"""What the runtime needs of a back end."""
+"""What the runtime needs of a device: memory, and a way to run each segment's code."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from planish.executable.executable import Executable
 from planish.ir.control import Loop
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array
 from planish.ir.expr import Value
-from planish.ir.graph import Graph, Segment
-from planish.numerics.precision import Precision
+from planish.ir.graph import Segment
+from planish.runtime.binding import Binder
+
+Tensors = Mapping[Value, Any]
+"""On any device, a tensor may be a C-contiguous NumPy array."""
+Sizes = Mapping[Symbol, int]
 
 
 class Runner(Protocol):
-    """Runs a segment, from any number of threads.
+    """Runs a segment, from any number of threads."""
 
-    A tensor may be a C-contiguous NumPy array on any device.
-    """
-
-    def __call__(
-        self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int], /
-    ) -> Sequence[Any]:
+    def __call__(self, tensors: Tensors, sizes: Sizes, /) -> Sequence[Any]:
         """Take the tensors and sizes so far; return new tensors for the segment's results."""
 
-    def time_nodes(
-        self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int], /
-    ) -> Sequence[float]:
+    def time_nodes(self, tensors: Tensors, sizes: Sizes, /) -> Sequence[float]:
         """Return the seconds that each of the segment's nodes takes in such a call."""
-
-
-@runtime_checkable
-class DirectRunner(Protocol):
-    """A runner that can settle beforehand all that sizes decide."""
-
-    def for_sizes(self, sizes: Mapping[Symbol, int]) -> Callable[[Sequence[Array]], list[Array]]:
-        """Return a function from the segment's inputs, less its weights, to its results."""
 
 
 @runtime_checkable
 class LoopingRunner(Protocol):
     """A runner that can go through a loop whose whole body is its segment."""
 
-    def looped(
-        self, loop: Loop, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int]
-    ) -> list[Any] | None:
+    def looped(self, loop: Loop, tensors: Tensors, sizes: Sizes) -> list[Any] | None:
         """Return the results of a loop of at least one trip, or None if it must be stepped."""
 
 
-class Code(Protocol):
-    """A compiled segment. It holds no weights."""
+@runtime_checkable
+class InPlaceRunner(Protocol):
+    """A runner that can make a result in the memory of an input that the caller has donated."""
 
-    def bind(self, weights: Mapping[Value, Any]) -> Runner:
-        """Fix the inputs that are among `weights`, which are on the device and never move."""
+    donatable: Collection[Value]
 
-    def listing(self) -> Sequence[str]:
-        """Return the generated source of each of the segment's nodes."""
+    def in_place(self, tensors: Tensors, sizes: Sizes, donated: Set[Value]) -> Sequence[Any]:
+        """Like a call. What is `donated` may have any strides, and no other node reads it."""
 
 
 class Device(Protocol):
     name: str
     multiplies_narrow: bool
-    """Whether 16-bit activations make a product faster. If so, its runners report overflows."""
+    """Whether 16-bit activations make a matmul faster. If so, its runners report overflows."""
 
-    def pipeline(self, precision: Precision | None = None) -> Sequence[Callable[[Graph], Graph]]:
-        """Return every pass that compiles a graph for this device, in order."""
+    def load(self, segment: Segment, code: Any, weights: Tensors, /) -> Runner:
+        """Fix the inputs that are among `weights`, which are on the device and never move."""
 
-    def compile(self, segments: Sequence[Segment]) -> Sequence[Code]: ...
+    def binder(self, executable: Executable) -> Binder:
+        """Return what binds the executable's sizes to a call's shapes, and checks its guards."""
+
+    def export(self, code: Any, /) -> Any:
+        """Return code as plain data, of the kinds that `saved.objects` stores."""
+
+    def restore(self, segment: Segment, exported: Any, /) -> Any:
+        """Return saved code, or None if it cannot run here."""
+
+    def restore_weight(self, array: Array) -> Any:
+        """Return an array of a mapped file as a tensor on the device, in place if it can be."""
 
     def upload(self, array: Array) -> Any:
         """Return a copy on the device."""
@@ -80,17 +78,3 @@ class Device(Protocol):
 
     def adopt(self, foreign: Any) -> tuple[Any, np.dtype[Any]]:
         """Return another library's tensor (DLPack) as one that a runner takes, and its type."""
-
-
-@runtime_checkable
-class SavingDevice(Protocol):
-    """A device whose code can go into a saved file."""
-
-    def export(self, code: Code) -> Any:
-        """Return plain data, of the kinds that `saved.objects` stores."""
-
-    def restore(self, segment: Segment, exported: Any, /) -> Code | None:
-        """Return None if the code cannot run here."""
-
-    def restore_weight(self, array: Array) -> Any:
-        """Return an array of the file as a tensor on the device, in place if it can be."""

@@ -9,10 +9,10 @@ from support.onnx_text import evaluated, read
 from support.quantized_weights import PRODUCTS, check, codes, dequantized, n_bits
 
 import planish
-from planish.backends.cpu.device import CpuDevice
 from planish.ops.core import linear, views
 from planish.ops.nn import activations
 from planish.ops.quant.quantization import dequantize
+from planish.runtime.cpu.device import CpuDevice
 
 
 @pytest.mark.parametrize("name", PRODUCTS)

@@ -100,4 +100,4 @@ def test_one_long_sound_is_shared_among_threads(norm, stride):
     variant = Built(layer, x=["b", "n", 256]).check({"b": 2, "n": 1700})._variants[0]
     [segment] = variant.graph.nodes
     size = partial(dims.evaluate, sizes=dict(zip(segment.symbols, [1, 1 << 22], strict=True)))
-    assert variant.code[segment].plan.steps[-1].work.partition(size, 8).tasks >= 8
+    assert variant.code[segment].steps[-1].work.partition(size, 8).tasks >= 8

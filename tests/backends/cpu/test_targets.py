@@ -10,12 +10,12 @@ from support.aarch64 import EmulatedDevice, Emulator
 from support.built import Built
 from support.kernels import MODELS, dense
 
-from planish.backends.cpu.device import CpuDevice
 from planish.errors import DeviceError, ExecutionError, InputError
 from planish.executable.cpu.target import Target, host_target, named_target
 from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ops.core import elementwise, indexing, views
+from planish.runtime.cpu.device import CpuDevice
 
 LEVELS = ["x86-64", "sandybridge", "x86-64-v3", "x86-64-v4"]
 INTEGER_LEVELS = ["x86-64-v2", "alderlake", "cascadelake", "neoverse-n1"]

@@ -8,8 +8,8 @@ from support import integer_models
 from support.aarch64 import PREFIX, require
 from support.kernels import MODELS
 
-from planish.backends.cpu.device import CpuDevice
 from planish.executable.cpu.target import named_target
+from planish.runtime.cpu.device import CpuDevice
 
 X86_STACK = r"[xyz]mm\d.*\(%rsp|\(%rsp.*[xyz]mm\d"
 # The disassembler, a full-width multiply-add, and a vector's trip to or from the stack.
@@ -43,7 +43,7 @@ def product_loops(level, source, folder, multiply_add=None, share=1 / 3):
     multiply_add = multiply_add or usual
     require(objdump)
     [variant] = source.program(CpuDevice(1, named_target(level)))._variants
-    steps = [s for x in variant.code.values() if not x.segment.prepares for s in x.plan.steps]
+    steps = [step for segment in variant.runners for step in variant.code[segment].steps]
     loops = []
     for code in {routine for step in steps for routine in (step.function, step.helper) if routine}:
         (folder / "kernel.o").write_bytes(code)

@@ -22,6 +22,7 @@ from planish.ir.graph import Segment
 from planish.ir.reductions import anchor_of
 from planish.ir.scalar import Op
 from planish.jit.compiler import compile_source
+from planish.jit.devices import backend_for
 from planish.numerics.precision import Precision
 from planish.ops.core import elementwise, linear, reduction, views
 from planish.ops.nn import activations
@@ -113,7 +114,7 @@ def gate(x, dtype=DType.uint4):
 def launches_of(source, precision=None):
     gpu = device.GpuDevice
     precision = precision and Precision.named(precision, activations=True)
-    graph = optimise(source.build()[0], gpu.pipeline(precision))
+    graph = optimise(source.build()[0], backend_for(gpu).pipeline(precision))
     [segment] = (x for x in graph.nodes if isinstance(x, Segment) and not x.prepares)
     return lowering.lowered(segment)
 

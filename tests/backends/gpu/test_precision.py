@@ -171,6 +171,6 @@ def test_what_overflowed_is_saved(compiled, gpu, tmp_path, monkeypatch):
     program = compiled(TWO_LAYERS)
     program.run({"x": X * 1e6})
     program.save(tmp_path / "model.planish")
-    monkeypatch.setattr("planish.jit.loader.open_device", lambda *_: gpu)
+    monkeypatch.setattr("planish.jit.saving.open_device", lambda *_: gpu)
     monkeypatch.setattr("planish.executable.saved.objects.fingerprint", lambda: "another release")
     assert product_types(planish.load(tmp_path / "model.planish")) == [WIDE, HALF]

@@ -12,7 +12,7 @@ from planish.backends.cpu.codegen import objects, pool
 from planish.backends.cpu.codegen.frame import Generated
 from planish.backends.cpu.schedules import generic
 from planish.backends.kernel import Kernel, Launch
-from planish.executable.cpu.code import Plan, Step
+from planish.executable.cpu.code import CpuCode, Step
 from planish.executable.cpu.target import Target
 from planish.ir.dims import Dim, Symbol
 from planish.ir.graph import Segment
@@ -31,7 +31,7 @@ class _Planned(NamedTuple):
     made: Generated
 
 
-def plans(segments: Sequence[Segment], target: Target) -> list[tuple[Plan, list[str]]]:
+def lower(segments: Sequence[Segment], target: Target) -> list[CpuCode]:
     """Return each segment's plan, and the source of each of its steps."""
     runner, worker = _pool_sources(target)
     generated: dict[Kernel, list[Generated]] = {}
@@ -61,9 +61,13 @@ def plans(segments: Sequence[Segment], target: Target) -> list[tuple[Plan, list[
         return Step(*routines, work, launch.values, sizes, place, launch.node.origins)
 
     return [
-        (
-            Plan(target, [step(*each) for each in found], code[runner], code[worker], groups),
-            [each.made.source for each in found],
+        CpuCode(
+            target,
+            [step(*each) for each in found],
+            code[runner],
+            code[worker],
+            groups,
+            ["".join(x.made.source for x in found if x.place == n) for n in range(len(s.nodes))],
         )
-        for groups, found in zip(cached, planned, strict=True)
+        for s, groups, found in zip(segments, cached, planned, strict=True)
     ]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from planish.backends.backend import Backend
 from planish.backends.gpu import tensors
 from planish.backends.gpu.choices import Choices
 from planish.backends.gpu.hardware import Hardware
@@ -16,23 +18,23 @@ from planish.backends.gpu.lowering.slices import SlicedLaunch
 from planish.backends.gpu.pipeline import pipeline
 from planish.backends.gpu.runner import GpuCode
 from planish.errors import InputError
+from planish.executable.executable import Code, Executable
 from planish.ir.dtypes import Array, DType
-from planish.ir.graph import Graph, Segment
+from planish.ir.graph import Segment
 from planish.numerics.precision import Precision
-from planish.runtime.device import Code
+from planish.rewrite.driver import Pipeline
+from planish.runtime.binding import Binder, bind
+from planish.runtime.device import Runner, Tensors
 from planish.system.disk import release_pages
 
 _Exported = tuple[str, Sequence[SlicedLaunch], dict[str, bytes]]
 
 
-class GpuDevice:
-    multiplies_narrow = True
-
+class GpuBackend(Backend):
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
-        self.name = f"cuda:{hardware.place.index or 0}"
 
-    def pipeline(self, precision: Precision | None = None) -> Sequence[Callable[[Graph], Graph]]:
+    def pipeline(self, precision: Precision | None = None) -> Pipeline:
         return pipeline(precision)
 
     def compile(self, segments: Sequence[Segment]) -> Sequence[Code]:
@@ -42,6 +44,20 @@ class GpuDevice:
             GpuCode(segment, group, choices, self.hardware)
             for segment, group in zip(segments, groups, strict=True)
         ]
+
+
+class GpuDevice:
+    multiplies_narrow = True
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self.name = f"cuda:{hardware.place.index or 0}"
+
+    def load(self, segment: Segment, code: GpuCode, weights: Tensors) -> Runner:
+        return code.bind(weights)
+
+    def binder(self, executable: Executable) -> Binder:
+        return partial(bind, executable)
 
     def export(self, code: Code) -> _Exported:
         assert isinstance(code, GpuCode)

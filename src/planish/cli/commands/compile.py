@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import sys
 
-from planish.backends.cpu.device import CpuDevice
 from planish.cli import options
 from planish.cli.spinner import busy
 from planish.cli.status import Status
@@ -18,6 +17,7 @@ from planish.executable.cpu.target import named_target
 from planish.frontends import read
 from planish.jit.compiler import compile_source
 from planish.jit.devices import open_device
+from planish.runtime.cpu.device import CpuDevice
 from planish.text import printable
 
 EXAMPLES = """\

@@ -23,10 +23,11 @@ from planish.executable.signature import Source
 from planish.frontends import read
 from planish.ir.printer import format_graph
 from planish.jit.compiler import precision_for
-from planish.jit.devices import open_device
-from planish.jit.variant import Variant
+from planish.jit.devices import backend_for, open_device
 from planish.rewrite.driver import stages
 from planish.runtime.device import Device
+from planish.runtime.variant import Variant
+from planish.runtime.weights import prepare
 from planish.system.machine import processor
 from planish.text import printable
 from planish.tools.inspection import report
@@ -100,7 +101,7 @@ def main(arguments: argparse.Namespace) -> Status:
         feeds = _example(arguments, source)
         built, _ = source.build(feeds)
         precision = precision_for(source, arguments.precision, device.multiplies_narrow)
-        graphs = {"import": built} | dict(stages(built, device.pipeline(precision)))
+        graphs = {"import": built} | dict(stages(built, backend_for(device).pipeline(precision)))
         graphs["last"] = graph = [*graphs.values()][-1]
     if arguments.ir is not None:
         if arguments.ir not in graphs:
@@ -140,9 +141,10 @@ def _listing(plan: Plan, device: Device, number: int) -> Iterator[str]:
     chosen = [step for step in plan.kernels if number in (step.number, _EVERY_KERNEL)]
     if number != _EVERY_KERNEL and not chosen:
         raise InputError(f"there is no kernel {number}; `planish inspect MODEL` lists them")
+    compiled = backend_for(device).compile(plan.segments)
     sources: dict[object, str] = {
         node: source
-        for segment, code in zip(plan.segments, device.compile(plan.segments), strict=True)
+        for segment, code in zip(plan.segments, compiled, strict=True)
         for node, source in zip(segment.nodes, code.listing(), strict=True)
     }
     comment = ";" if device.name == "cpu" else "#"
@@ -162,7 +164,8 @@ def _profile(
     feeds: dict[str, Any],
 ) -> None:
     with busy("profiling"):
-        variant = Variant.compile(plan.graph, Guards(), device)
+        executable = backend_for(device).lower(plan.graph, Guards())
+        variant = Variant(executable, device, prepare(executable, device))
         progress.report("timing the kernels")
         times = profile(variant, feeds)
     if arguments.trace:

@@ -81,7 +81,7 @@ def _start() -> None:
 
 class _Workers:
     def __init__(self, program: Program, device: str, needs: Mapping[str, int]) -> None:
-        self._packed, self._device, self._needs = ray.put(pack(program)), device, needs
+        self._packed, self._device, self._needs = ray.put(pack(program.save)), device, needs
         self._task = ray.remote(
             num_cpus=needs["CPU"],
             num_gpus=needs.get("GPU", 0),
@@ -109,7 +109,7 @@ def _room_for(needs: Mapping[str, int]) -> int:
 
 
 def _run(packed: Array, device: str, part: Any) -> Any:
-    return part.run(unpack(packed, device))
+    return part.run(unpack(Program, packed, device))
 
 
 def _result(task: Any) -> Any:

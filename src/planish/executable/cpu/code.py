@@ -40,9 +40,14 @@ class Caches(NamedTuple):
         return self.past_room, self.present_room, self.filled
 
 
-class Plan(NamedTuple):
+class CpuCode(NamedTuple):
     target: Target
     steps: Sequence[Step]
     runner: bytes
     worker: bytes
     caches: Sequence[Caches]
+    sources: Sequence[str]
+    """The LLVM IR of each node. A saved file has none."""
+
+    def listing(self) -> Sequence[str]:
+        return self.sources

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from planish.executable.cpu.abi import Entry
-from planish.executable.cpu.code import Plan
+from planish.executable.cpu.code import CpuCode
 from planish.executable.cpu.work import Size, Work
 from planish.ir import dims
 from planish.ir.dims import Dim, Symbol, Symbolic
@@ -32,7 +32,7 @@ class Entries:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: CpuCode,
         threads: int,
         places: Mapping[Value, tuple[int, Dim]],
         locate: Callable[[bytes], int],

@@ -20,6 +20,7 @@ from planish.ir.forms import Boxed
 from planish.ir.graph import Segment
 from planish.ir.requirements import check_requirements
 from planish.ir.terms import variables_of
+from planish.runtime.cancellation import check_cancelled
 from planish.runtime.cpu import memory
 
 _TRIPS_PER_CALL = 32
@@ -65,6 +66,7 @@ def run(
         buffers[old] = buffers[new]
     undecided = check_requirements(body.requirements, sizes)
     for first in range(0, count, _TRIPS_PER_CALL):
+        check_cancelled()
         trips = np.arange(first, min(count, first + _TRIPS_PER_CALL))
         for trip in trips.tolist() if undecided else ():
             check_requirements(undecided, {**sizes, loop.index: trip})

@@ -13,7 +13,7 @@ import numpy as np
 
 from planish.errors import DeviceError, ExecutionError
 from planish.executable.cpu.abi import Base, Entry
-from planish.executable.cpu.code import Plan
+from planish.executable.cpu.code import CpuCode
 from planish.ir import dims
 from planish.ir.control import Loop
 from planish.ir.dims import Dim, Shape, Symbol
@@ -26,29 +26,17 @@ from planish.runtime.cpu.entries import FAULT_TAG_STEP, Entries
 from planish.runtime.cpu.linker import link
 from planish.runtime.cpu.memory import Reserves, Workspace, address_of
 from planish.runtime.cpu.threads import POOL
-from planish.runtime.device import Runner
 
 _RUN = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)
 _MOST_CALLS = 64
 _FAULT, _TENSORS = int(Base.fault), int(Base.tensors)
 
 
-class CpuCode(NamedTuple):
+class Loaded(NamedTuple):
     segment: Segment
-    plan: Plan
+    plan: CpuCode
     threads: int
     reserves: Reserves
-    sources: Sequence[str] = ()
-    """That of each step. A saved file has none."""
-
-    def bind(self, weights: Mapping[Value, Any]) -> Runner:
-        return _BoundSegment(self, weights)
-
-    def listing(self) -> Sequence[str]:
-        listings = [""] * len(self.segment.nodes)
-        for step, source in zip(self.plan.steps, self.sources, strict=True):
-            listings[step.node] += source
-        return listings
 
 
 class _Forms(NamedTuple):
@@ -65,7 +53,7 @@ class _Forms(NamedTuple):
 
 
 class _BoundSegment:
-    def __init__(self, code: CpuCode, weights: Mapping[Value, Array]) -> None:
+    def __init__(self, code: Loaded, weights: Mapping[Value, Array]) -> None:
         self._code, self._segment = code, code.segment
         self._weights = {value: weights[value] for value in code.segment.inputs if value in weights}
         self.fed = [value for value in code.segment.inputs if value not in weights]
@@ -78,7 +66,7 @@ class _BoundSegment:
             },
         }
         self._caches = code.plan.caches
-        self.reusable = [past for group in self._caches for past, _ in group.pairs]
+        self.donatable = [past for group in self._caches for past, _ in group.pairs]
         self._symbols = [*code.segment.symbols, *(s for x in self._caches for s in x.symbols)]
         self._calls: dict[tuple[int, ...], _Call] = {}
         self._entries: Entries | None = None
@@ -88,7 +76,7 @@ class _BoundSegment:
         sizes = kv_cache.when_copied(self._caches, sizes) if self._caches else sizes
         return self._call(sizes).run(self._inputs(tensors))
 
-    def reusing(
+    def in_place(
         self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int], donated: Set[Value]
     ) -> list[Array]:
         sizes = kv_cache.when_copied(self._caches, sizes)
@@ -98,9 +86,6 @@ class _BoundSegment:
                 placed |= moved | {present: moved[past] for past, present in group.pairs}
         inputs = [placed[v] if v in placed else np.asarray(tensors[v], order="C") for v in self.fed]
         return self._call(sizes).run(inputs, placed)
-
-    def for_sizes(self, sizes: Mapping[Symbol, int]) -> Callable[[Sequence[Array]], list[Array]]:
-        return self._call(kv_cache.when_copied(self._caches, sizes)).run
 
     def looped(
         self, loop: Loop, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int]
@@ -162,7 +147,7 @@ class _Call:
 
     def __init__(
         self,
-        code: CpuCode,
+        code: Loaded,
         weights: Mapping[Value, Array],
         forms: _Forms,
         entries: Array,

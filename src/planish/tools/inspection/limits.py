@@ -11,7 +11,6 @@ import numpy as np
 
 from planish.backends.cpu.codegen import objects
 from planish.backends.cpu.codegen.llvm import I64, PTR, Module, Type, constant
-from planish.backends.cpu.device import CpuDevice
 from planish.data.feeds.graphs import all_nodes
 from planish.executable.cpu import abi
 from planish.executable.cpu.target import Target
@@ -21,15 +20,17 @@ from planish.ir.dtypes import DType
 from planish.ir.graph import Compute, Graph
 from planish.ir.reductions import Dot, reductions_in
 from planish.ir.scalar import Op
-from planish.jit.variant import Variant
+from planish.jit.devices import backend_for
 from planish.ops.builder import Builder, Tensor
 from planish.ops.core.linear import matmul
 from planish.ops.core.reduction import reduce
 from planish.ops.core.views import transpose
 from planish.ops.quant.integer_matmul import Codes
-from planish.rewrite.driver import optimise
+from planish.runtime.cpu.device import CpuDevice
 from planish.runtime.cpu.linker import link
 from planish.runtime.device import Device
+from planish.runtime.variant import Variant
+from planish.runtime.weights import prepare
 from planish.tools.inspection.profile import Cost, profile
 
 _STREAM_SHAPE = (1 << 14, 1 << 12)
@@ -74,9 +75,10 @@ def _usual_precision(graph: Graph) -> DType:
 
 def _cost_of(result: Tensor, device: Device) -> Cost:
     """Return the cost of the longest kernel."""
-    graph = optimise(result.graph.finish([result]), device.pipeline())
+    graph = result.graph.finish([result])
+    executable = backend_for(device).build(graph, Guards())
     feeds = {x.name: np.ones([*map(dims.estimate, x.shape)], x.dtype.numpy) for x in graph.inputs}
-    costs = profile(Variant.compile(graph, Guards(), device), feeds).costs
+    costs = profile(Variant(executable, device, prepare(executable, device)), feeds).costs
     return max(costs.values(), key=lambda cost: cost.seconds)
 
 

@@ -13,8 +13,8 @@ from planish.ir.expr import Value
 from planish.ir.forms import is_on_host
 from planish.ir.graph import Compute, Node, Segment
 from planish.ir.requirements import check_requirements
-from planish.jit.variant import Variant
 from planish.runtime.device import Runner
+from planish.runtime.variant import Variant
 from planish.system.timing import rounds_for, seconds_of
 from planish.tools.inspection.work import operations, traffic
 
@@ -57,10 +57,10 @@ class Profile:
 
 def profile(variant: Variant, feeds: Mapping[str, Any]) -> Profile:
     inputs, sizes = inputs_for(variant.graph, feeds), sizes_for(variant.graph, feeds)
-    undecided = check_requirements(variant.graph.requirements, sizes)
+    check_requirements(variant.graph.requirements, sizes)
 
     def run() -> None:
-        for result in variant.run(inputs, sizes, undecided):
+        for result in variant.run(inputs, sizes):
             if not is_on_host(result):
                 variant.device.download(result)
 
@@ -72,7 +72,7 @@ def profile(variant: Variant, feeds: Mapping[str, Any]) -> Profile:
             for node, runner in variant.runners.items()
             if isinstance(node, Segment)
         }
-        watched.run(inputs, sizes, undecided)
+        watched.run(inputs, sizes)
         return spans
 
     run_seconds = min(_repeated(lambda: seconds_of(run)))

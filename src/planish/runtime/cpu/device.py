@@ -1,0 +1,65 @@
+"""The CPU as a device."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from planish.errors import InputError
+from planish.executable.cpu.code import CpuCode
+from planish.executable.cpu.target import Target, host_target
+from planish.executable.executable import Executable
+from planish.ir.dtypes import Array
+from planish.ir.graph import Segment
+from planish.runtime.binding import Binder, bind
+from planish.runtime.cpu import memory
+from planish.runtime.cpu.segment import Loaded, _BoundSegment
+from planish.runtime.device import Runner, Tensors
+from planish.system.cores import usable_cores
+
+
+class CpuDevice:
+    multiplies_narrow = False
+    name = "cpu"
+
+    def __init__(self, threads: int | None = None, target: Target | None = None) -> None:
+        self.threads = threads or usable_cores()
+        self.target = target or host_target()
+        self._reserves = memory.Reserves()
+
+    def load(self, segment: Segment, code: CpuCode, weights: Tensors) -> Runner:
+        return _BoundSegment(Loaded(segment, code, self.threads, self._reserves), weights)
+
+    def binder(self, executable: Executable) -> Binder:
+        return partial(bind, executable)
+
+    def export(self, code: CpuCode) -> CpuCode:
+        return code._replace(sources=())
+
+    def restore(self, segment: Segment, code: CpuCode) -> CpuCode | None:
+        return code if code.target.runs_here else None
+
+    def restore_weight(self, array: Array) -> Array:
+        return array
+
+    def upload(self, array: Array) -> Array:
+        copy = memory.empty(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def download(self, tensor: Array) -> Array:
+        return tensor
+
+    def copy(self, tensor: Array) -> Array:
+        return tensor.copy()
+
+    def adopt(self, foreign: Any) -> tuple[Array, np.dtype[Any]]:
+        try:
+            # DLPack drops the flag by which PyTorch negates a tensor lazily.
+            plain = foreign.resolve_neg() if hasattr(foreign, "resolve_neg") else foreign
+            array = np.asarray(np.from_dlpack(plain), order="C")
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(f"a tensor cannot be read on the CPU: {error}") from None
+        return array, array.dtype

@@ -1,0 +1,139 @@
+"""A variant: one Executable of a model, loaded on a device with its weights."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from planish.executable.executable import Executable
+from planish.ir import dims
+from planish.ir.control import Loop
+from planish.ir.dims import Symbol
+from planish.ir.dtypes import Array
+from planish.ir.expr import Value
+from planish.ir.forms import Boxed
+from planish.ir.graph import Compute, Node, Segment
+from planish.ir.interpreter import Interpreter
+from planish.ir.terms import variables_of
+from planish.runtime.cancellation import check_cancelled
+from planish.runtime.device import Device, InPlaceRunner, LoopingRunner, Runner, Sizes
+
+_FEWEST_NATIVE_TRIPS = 4
+"""Fewer are quicker to step through than to lay out."""
+_REMEMBERED_SHAPES = 256
+
+
+class Variant:
+    def __init__(self, executable: Executable, device: Device, weights: dict[Value, Any]) -> None:
+        self.executable, self.device, self.weights = executable, device, weights
+        self.graph = graph = executable.graph
+        self.guards, self.code = executable.guards, executable.code
+        self.runners: dict[Node, Runner] = {
+            segment: device.load(segment, code, weights)
+            for segment, code in self.code.items()
+            if not segment.prepares
+        }
+        self._bind = lru_cache(_REMEMBERED_SHAPES)(device.binder(executable))
+        self._names = [value.name for value in graph.inputs]
+        self._boxes = [value for value in graph.inputs if isinstance(value, Boxed)]
+        self._plain = [value.name for value in graph.inputs if not isinstance(value, Boxed)]
+        known = variables_of(*(dim for shape in executable.input_shapes for dim in shape))
+        self._undecided = [x for x in graph.requirements if not x.condition.variables <= known]
+        """The requirements on sizes that only a run can tell."""
+        made = {v for node in graph.nodes if isinstance(node, Segment) for v in node.outputs}
+        self._aliased = [
+            place
+            for place, value in enumerate(graph.outputs)
+            if value not in made or value in graph.outputs[:place]
+        ]
+        """The outputs that may be an input, a weight or another output, and so are copied."""
+
+    def sizes_for(self, tensors: Mapping[str, Any]) -> Sizes | None:
+        """Return the sizes that these inputs bind, or None if they need another variant."""
+        if self._names != [*tensors]:
+            return None
+        if self._boxes and not all(box.form.admits(tensors[box.name]) for box in self._boxes):
+            return None
+        if self.guards.fed and not self.guards.hold_for_values(tensors):
+            return None
+        return self._bind(tuple([tensors[name].shape for name in self._plain]))
+
+    def run(
+        self, inputs: Sequence[Any], sizes: Sizes, donated: Set[str] = frozenset()
+    ) -> list[Any]:
+        """`sizes` are from `sizes_for`, and `donated` names inputs that are `donatable`."""
+        tensors = _Tensors(zip(self.graph.inputs, inputs, strict=True))
+        tensors.weights = self.weights
+        given_up = {self.donatable[name] for name in donated} if donated else frozenset()
+        results = _Run(self, tensors, {**sizes}, given_up).resume(self.graph, self._undecided)
+        for place in self._aliased:
+            results[place] = self._copy(results[place])
+        return results
+
+    @cached_property
+    def donatable(self) -> dict[str, Value]:
+        """The inputs that one segment alone reads, and can make a result in the place of."""
+        graph = self.graph
+        users = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+        taken = {value for runner in self._in_place.values() for value in runner.donatable}
+        return {value.name: value for value in graph.inputs if value in taken and users[value] == 1}
+
+    @cached_property
+    def _in_place(self) -> dict[Node, InPlaceRunner]:
+        """A nested segment may run many times, so it gets nothing to keep."""
+        runners: dict[Node, object] = {node: self.runners.get(node) for node in self.graph.nodes}
+        return {node: x for node, x in runners.items() if isinstance(x, InPlaceRunner)}
+
+    def _copy(self, content: Any) -> Any:
+        if isinstance(content, list):
+            return [self._copy(item) for item in content]
+        if isinstance(content, np.ndarray | dict):
+            return content.copy()
+        return None if content is None else self.device.copy(content)
+
+
+class _Tensors(dict[Value, Any]):
+    """Those of one run. It finds weights too, without a copy of their hundreds of entries."""
+
+    __slots__ = ("weights",)
+    weights: Mapping[Value, Any]
+
+    def __missing__(self, value: Value) -> Any:
+        return self.weights[value]
+
+
+class _Run(Interpreter):
+    def __init__(
+        self,
+        variant: Variant,
+        tensors: dict[Value, Any],
+        sizes: dict[Symbol, int],
+        donated: Set[Value],
+    ) -> None:
+        self.variant, self.tensors, self.sizes, self.donated = variant, tensors, sizes, donated
+
+    def execute(self, node: Node) -> None:
+        check_cancelled()
+        super().execute(node)
+
+    def compute(self, node: Compute | Segment) -> None:
+        if self.donated and node in self.variant._in_place:
+            results = self.variant._in_place[node].in_place(self.tensors, self.sizes, self.donated)
+        else:
+            results = self.variant.runners[node](self.tensors, self.sizes)
+        self.tensors.update(zip(node.outputs, results, strict=True))
+
+    def loop(self, node: Loop) -> list[Any]:
+        results, body = None, node.body.nodes
+        if len(body) == 1 and dims.evaluate(node.limit, self.sizes) >= _FEWEST_NATIVE_TRIPS:
+            runner = self.variant.runners.get(body[0])
+            if isinstance(runner, LoopingRunner):
+                results = runner.looped(node, self.tensors, self.sizes)
+        return super().loop(node) if results is None else results
+
+    def download(self, tensor: Any) -> Array:
+        return self.variant.device.download(tensor)
