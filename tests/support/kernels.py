@@ -11,6 +11,20 @@ SAME = [linear.Window(3, 1, 1, 1, 1)] * 2
 HALVING = [linear.Window(3, 2, 1, 1, 1)] * 2
 
 
+def windows(size, stride=1, dilation=1, pad=0):
+    return [linear.Window(size, stride, dilation, pad, pad)] * 2
+
+
+def between_layers(layer):
+    """Give a layer channels-last data on both sides, as it has inside a network."""
+
+    def graph(x):
+        y = layer(views.transpose(x, [0, 3, 1, 2]))
+        return views.transpose(activations.activate(activations.relu, y), [0, 2, 3, 1])
+
+    return graph
+
+
 def relu(x):
     return activations.activate(activations.relu, x)
 

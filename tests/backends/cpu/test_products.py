@@ -1,34 +1,12 @@
-import ml_dtypes
 import numpy as np
 import pytest
 from support.built import Built, weight
+from support.kernels import between_layers, windows
 
 from planish.backends.cpu.codegen import objects
-from planish.backends.cpu.dots import WinogradDot
-from planish.backends.cpu.schedules.winograd import Winograd
-from planish.ir.reductions import anchor_of
 from planish.ir.scalar import Op
-from planish.ops.core import elementwise, linear, views
-from planish.ops.nn import activations, pooling
-
-
-def windows(size, stride=1, dilation=1, pad=0):
-    return [linear.Window(size, stride, dilation, pad, pad)] * 2
-
-
-def uses_winograd(program):
-    [segment] = program._variants[0].graph.nodes
-    return any(isinstance(anchor_of(node.body), WinogradDot) for node in segment.nodes)
-
-
-def between_layers(layer):
-    """Give a layer channels-last data on both sides, as it has inside a network."""
-
-    def graph(x):
-        y = layer(views.transpose(x, [0, 3, 1, 2]))
-        return views.transpose(activations.activate(activations.relu, y), [0, 2, 3, 1])
-
-    return graph
+from planish.ops.core import linear, views
+from planish.ops.nn import pooling
 
 
 @pytest.mark.parametrize(("depth", "width"), [(1, 5), (3, 17), (64, 48), (769, 65), (2500, 130)])
@@ -130,71 +108,6 @@ def test_convolutions_of_one_shape_keep_their_own_weights():
         feeds["fed"][...] = source.feeds(seed)["fed"]
         for got, want in zip(program.run(feeds).values(), source.expected(feeds), strict=True):
             np.testing.assert_allclose(got, want, atol=1e-3)
-
-
-@pytest.fixture
-def no_second_try(monkeypatch):
-    """Or a fault that gives NaN would show only as lost time."""
-    monkeypatch.setattr(Winograd, "_directly", lambda *_: None)
-
-
-def winograd_layer(channels, filters, pad, dtype="float32"):
-    def layer(x):
-        y = linear.conv(x, weight(x, filters, channels, 3, 3), windows(3, pad=pad))
-        return elementwise.apply(Op.add, y, weight(x, filters, 1, 1))
-
-    return Built(between_layers(layer), x=(dtype, ["b", "h", "w", channels]))
-
-
-@pytest.mark.usefixtures("no_second_try")
-@pytest.mark.parametrize(("channels", "filters", "pad"), [(16, 16, 1), (37, 70, 0), (256, 130, 1)])
-def test_winograd_is_within_its_bound(channels, filters, pad):
-    sizes = [{"b": 2, "h": 14, "w": 33}, {"b": 1, "h": 3, "w": 3}, {"b": 0, "h": 8, "w": 8}]
-    assert uses_winograd(winograd_layer(channels, filters, pad).check(*sizes, tolerance=1e-5))
-
-
-@pytest.mark.usefixtures("no_second_try")
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2e-3), (ml_dtypes.bfloat16, 2e-2)])
-def test_winograd_with_16_bit_filters(dtype, tolerance):
-    source = winograd_layer(32, 40, 1, dtype)
-    assert uses_winograd(source.check({"b": 1, "h": 14, "w": 17}, tolerance=tolerance))
-
-
-@pytest.mark.parametrize("poison", [np.nan, np.inf, 3e38])
-def test_winograd_spreads_nothing_beyond_the_window(poison):
-    source = winograd_layer(32, 40, 1)
-    feeds = source.feeds(b=2, h=11, w=10)
-    feeds["x"][1, 5, 6, 3] = poison
-    [got], [want] = source.program().run(feeds).values(), source.expected(feeds)
-    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-3)
-
-
-def line_layer(taps, dilation, pad):
-    def layer(x):
-        window = linear.Window(taps, 1, dilation, pad, 0)
-        y = linear.conv(views.transpose(x, [0, 2, 1]), weight(x, 35, 40, taps), [window])
-        return views.transpose(y, [0, 2, 1])
-
-    return Built(layer, x=["b", "n", 40])
-
-
-@pytest.mark.usefixtures("no_second_try")
-@pytest.mark.parametrize(
-    ("taps", "dilation", "pad"), [(3, 1, 0), (3, 7, 14), (4, 1, 2), (5, 2, 0), (11, 5, 25)]
-)
-def test_winograd_along_one_axis_is_within_its_bound(taps, dilation, pad):
-    lengths = [(2, 331), (1, 300), (3, 60), (0, 300)]
-    sizes = ({"b": b, "n": n} for b, n in lengths)
-    assert uses_winograd(line_layer(taps, dilation, pad).check(*sizes, tolerance=1e-5))
-
-
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_winograd_along_one_axis_spreads_nothing_beyond_the_window(poison):
-    source = line_layer(11, 5, 25)
-    feeds = source.feeds(b=2, n=300)
-    feeds["x"][0, -1, 3] = feeds["x"][1, 150, 0] = poison
-    [got], [want] = source.program().run(feeds).values(), source.expected(feeds)
-    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-3)
 
 
 def test_long_depthwise_window_along_one_axis():

@@ -26,23 +26,25 @@ class PanelDot(Dot):
 
 
 class WinogradDot(PanelDot):
-    """`transformed` is where a panel of transformed filters starts.
+    """A convolution for Winograd's method.
 
     It runs over the taps of one or two axes, and then the channels. The window slides along as many
-    of the kernel's last rows, with `dilation` places from one tap to the next.
+    of the kernel's last rows, with `dilation` places from one tap to the next. `transformed` is
+    where a panel of transformed filters starts, and `gains` is the sum of a channel's squared
+    weights.
     """
 
     def __init__(
-        self, over: tuple[Index, ...], left: Expr, right: Expr, transformed: Expr, tile: Tile,
-        dilation: int,
+        self, over: tuple[Index, ...], left: Expr, right: Expr, transformed: Expr, gains: Expr,
+        tile: Tile, dilation: int,
     ) -> None:  # fmt: skip
         super().__init__(over, left, right, DType.float32, tile)
-        self.transformed, self.dilation = transformed, dilation
-        self._bind(over, left, right, transformed)
+        self.transformed, self.gains, self.dilation = transformed, gains, dilation
+        self._bind(over, left, right, transformed, gains)
 
     def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
-        left, right, transformed = children
-        return WinogradDot(tuple(over), left, right, transformed, self.tile, self.dilation)
+        left, right, transformed, gains = children
+        return WinogradDot(tuple(over), left, right, transformed, gains, self.tile, self.dilation)
 
 
 class Packing(NamedTuple):

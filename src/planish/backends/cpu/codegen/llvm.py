@@ -213,6 +213,11 @@ class Block:
             return mask
         return self.call(f"llvm.vector.reduce.or.{mask.type.suffix}", Type("i1"), mask)
 
+    def count(self, mask: Reg) -> Reg:
+        """Return how many lanes are on."""
+        bits = Type(f"i{mask.type.lanes}")
+        return self.intrinsic("ctpop", self.emit(bits, f"bitcast {mask} to {bits}"))
+
     # Memory
 
     def offset(self, pointer: Reg, count: Reg | int, element: str = "i8") -> Reg:

@@ -15,7 +15,9 @@ from planish.backends.cpu.interpolation import OUTPUTS, Method
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import Expr, Load
+from planish.ir.expr import Expr, Load, Value
+from planish.ir.reductions import reduce
+from planish.ir.scalar import Op
 from planish.ir.terms import substitute
 from planish.rewrite.rewriter import Rewriter
 
@@ -28,9 +30,11 @@ _MOST_WEIGHT_BYTES = 10 << 20
 _MOST_BYTES_AT_A_GUESS = 1 << 20
 """Of transformed weights, for a line that may well prove too short for them."""
 _LONGEST_WINDOW, _DEEPEST_SUM = 32, 2048
+_LEAST_GAIN = 2.0**-64
+"""Keeps subnormal numbers, which are slow, out of the screening of patches."""
 
 
-def where_it_pays(dot: PanelDot, axes: Sequence[Index], stager: Rewriter) -> PanelDot:
+def where_it_pays(dot: PanelDot, axes: Sequence[Index], rewriter: Rewriter) -> PanelDot:
     """Take a product with weights; return it as a `WinogradDot` if it suits."""
     batch, rows, columns = dot.roles(axes)
     *window, channel = dot.over
@@ -52,8 +56,14 @@ def where_it_pays(dot: PanelDot, axes: Sequence[Index], stager: Rewriter) -> Pan
         pays = taps == [3, 3] and dilation == 1 and _pays_for_image(places, channels, filters)
     if not pays:
         return dot
-    transformed = _transformed(dot.right, taps, stager)
-    return WinogradDot(dot.over, dot.left, dot.right, transformed, dot.tile.widened, dilation)
+    right = dot.right
+    if right.value.dtype is not DType.float32:  # One register tile reads both kinds of filters.
+        whole = dims.fresh_indices(right.value.shape)
+        wide = rewriter.store(whole, expr.load(right.value, whole), DType.float32)
+        right = Load(wide, right.index, right.mask)
+    transformed, gains = _transformed(right, taps, rewriter), _gains(right.value, rewriter)
+    extras = transformed, expr.load(gains, [channel])
+    return WinogradDot(dot.over, dot.left, right, *extras, dot.tile.widened, dilation)
 
 
 def short_line(taps: int, dilation: int) -> int:
@@ -87,7 +97,7 @@ def _pays_for_line(place: Index, taps: int, dilation: int, channels: int, filter
     return depth <= _DEEPEST_SUM and length > short_line(taps, dilation)
 
 
-def _transformed(packed: Load, window: Sequence[int], stager: Rewriter) -> Expr:
+def _transformed(packed: Load, window: Sequence[int], rewriter: Rewriter) -> Expr:
     """Store for each panel and point the filters' values there, a group of taps after another."""
     length, method = window[-1], Method.for_window(window[-1])
     panel, *_, channel, slot = dims.fresh_indices(packed.value.shape)
@@ -100,8 +110,21 @@ def _transformed(packed: Load, window: Sequence[int], stager: Rewriter) -> Expr:
         shares = (_picked(method.shares(tap), at) for tap, at in zip(taps, points, strict=True))
         total = weight * math.prod(shares) + total
     element = expr.cast(expr.as_expr(total, DType.float64), DType.float32)
-    value = stager.store([panel, *points, group, channel, slot], element, DType.float32)
+    value = rewriter.store([panel, *points, group, channel, slot], element, DType.float32)
     return expr.load(value, [packed.index[0], *[0] * (len(points) + 1), *packed.index[-2:]])
+
+
+def _gains(packed: Value, rewriter: Rewriter) -> Value:
+    """Store how much each channel counts in the outputs: the sum of its squared weights."""
+    *outer, channels, width = packed.shape
+    [channel] = dims.fresh_indices([channels])
+
+    def square(*at: Dim) -> Expr:
+        weight = expr.load(packed, [*at[:-1], channel, at[-1]])
+        return weight * weight
+
+    total = reduce(Op.add, [*outer, width], square)
+    return rewriter.store([channel], expr.maximum(total, _LEAST_GAIN), DType.float32)
 
 
 def _picked(numbers: Sequence[float], place: Dim) -> Expr:

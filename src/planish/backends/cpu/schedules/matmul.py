@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from planish.backends.cpu.codegen.frame import KernelFrame
-from planish.backends.cpu.codegen.scope import Places, Scope
+from planish.backends.cpu.codegen.scope import Places, Scope, element
 from planish.backends.cpu.codegen.tiles import Copy
 from planish.backends.cpu.dots import PanelDot
 from planish.backends.cpu.schedules.panels import DEEPEST_BLOCK, PanelSchedule
@@ -82,7 +82,8 @@ class Product(PanelSchedule):
             tap = dims.floordiv(step, self.depth_blocks) * taps
             start = dims.mod(step, self.depth_blocks) * self.block_depth
             depth = dims.minimum(self.block_depth, self.depth - start) * dims.minimum(self.taps, 1)
-            weights = panel_start + (tap * self.depth + start) * tile.step
+            offset = panel_start + (tap * self.depth + start) * tile.step
+            right = element(self.packed.value, offset)
             with block.loop(dims.ceildiv(count, tile.rows)) as (scope, turn):
                 top = scope.fixed(first + turn * tile.rows, self.height)
                 rows = scope.named(scope[dims.minimum(tile.rows, count - turn * tile.rows)])
@@ -94,7 +95,7 @@ class Product(PanelSchedule):
                 sums = 0 if steps == 1 else turn * tile.rows * tile.width
                 shape, to = (rows, taps, depth), scope.address(self.sums, sums)
                 copy = self.copy, self._use_of_copy(count, turn)
-                self.multiply(scope, shape, weights, to, step, turn, self.prefetch_step, *copy)
+                self.multiply(scope, shape, right, to, step, turn, self.prefetch_step, *copy)
                 is_last = expr.at_most(steps - 1, step)
                 with scope.when(is_last) as last, last.loop(tile.rows, 0, rows) as (row, slot):
                     place = row_major.spread(row.fixed(top + slot, self.height), self.rows)

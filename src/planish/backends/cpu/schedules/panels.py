@@ -83,7 +83,7 @@ class PanelSchedule:
         scope.block.store(pointer, scope.address(self._table, tap * tiles.TABLE_STRIDE + slot))
 
     def multiply(
-        self, scope: Scope, shape: tuple[Dim, Dim, Dim], weights: Dim, sums: Reg, resumes: Dim,
+        self, scope: Scope, shape: tuple[Dim, Dim, Dim], right: Load, sums: Reg, resumes: Dim,
         turn: Dim, prefetch_step: Dim, copy: Reg | None = None, use: Expr | int = 0,
     ) -> None:  # fmt: skip
         """Multiply the table's (rows, taps, depth) by a block of a panel.
@@ -92,13 +92,14 @@ class PanelSchedule:
         `use` is a `tiles.Copy`, which says what to do with `copy`.
         """
         _, taps, depth = shape
-        following = scope.address(self.packed.value, weights + taps * depth * self.tile.step)
+        [weights] = right.index
+        following = scope.address(right.value, weights + taps * depth * self.tile.step)
         scope.block.call(
             self._multiplier,
             VOID,
             scope.address(self._table, 0),
             *(scope[size] for size in shape),
-            scope.address(self.packed.value, weights),
+            scope.address(right.value, weights),
             sums,
             scope[resumes],
             scope.block.offset(following, scope[turn * taps * depth * prefetch_step]),

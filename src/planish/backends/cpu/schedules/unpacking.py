@@ -167,12 +167,12 @@ class UnpackedPanels(Product):
         super().emit(frame, root)
 
     def multiply(
-        self, scope: Scope, shape: tuple[Dim, Dim, Dim], weights: Dim, sums: Reg, resumes: Dim,
+        self, scope: Scope, shape: tuple[Dim, Dim, Dim], right: Load, sums: Reg, resumes: Dim,
         turn: Dim, prefetch_step: Dim, *rest: Any,
     ) -> None:  # fmt: skip
         with scope.when(expr.equal(turn, 0)) as first:
-            self._unpack(first, first.named(first[weights // self.tile.width]), shape[2])
-        super().multiply(scope, shape, 0, sums, resumes, turn, 0, *rest)
+            self._unpack(first, first.named(first[right.index[0] // self.tile.width]), shape[2])
+        super().multiply(scope, shape, element(right.value, 0), sums, resumes, turn, 0, *rest)
 
     def _unpack(self, block: Scope, start: Dim, depth: Dim) -> None:
         """`start` counts the steps of depth in all the panels before this block."""

@@ -1,7 +1,8 @@
-"""A convolution by Winograd's method, with both transforms fused: see `passes/winograd.py`.
+"""Convolution by Winograd's method, with both transforms fused. `passes/winograd.py` chooses it.
 
-A unit is a block of patches times some panels. A patch spreads a NaN or an infinity over all its
-outputs, so one that comes out non-finite is done again directly.
+A unit is a block of patches times some panels. The method spreads the rounding error of a patch's
+largest input, or a NaN, over all its outputs. So a patch is screened as it is transformed, and the
+outputs of an uneven one are computed directly, with the same register tile.
 """
 
 from __future__ import annotations
@@ -10,10 +11,10 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import reduce
+from functools import partial, reduce
 
 from planish.backends.cpu.codegen.frame import KernelFrame
-from planish.backends.cpu.codegen.llvm import PTR, Block, Reg, Type, constant
+from planish.backends.cpu.codegen.llvm import PTR, Block, Reg, Type, Variable, constant
 from planish.backends.cpu.codegen.scope import Places, Scope, element
 from planish.backends.cpu.dots import WinogradDot
 from planish.backends.cpu.interpolation import OUTPUTS, Method, vanishing_at
@@ -25,11 +26,16 @@ from planish.executable.cpu.work import WinogradWork
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import Value
+from planish.ir.expr import Expr, Value
 from planish.ir.terms import substitute
 
 _BLOCK_BYTES = 512 << 10
 _FEWEST_PATCHES, _MOST_PATCHES = 16, 48
+_MOST_UNEVENNESS = 8
+"""How many times the energy of a probe a patch may have, for each term of a window's sum. It keeps
+an output's error under 1e-4 of its terms' magnitudes, and few patches of a trained network fail."""
+_LEAST_ENERGY = 2.0**-80
+"""Below this, squares may have underflowed."""
 
 _Transform = Callable[[Block, Method, Sequence[Reg]], list[Reg]]
 
@@ -46,9 +52,11 @@ class Winograd(PanelSchedule):
         self.method, self.dilation = Method.for_window(self.length), dot.dilation
         self.images, self.axes = self.rows[:-rank], self.rows[-rank:]
         self.points = self.method.side**rank
-        self.most_taps = self.groups = -(-self.length // self.method.taps)
+        self.groups, self.most_taps = -(-self.length // self.method.taps), self.length**rank
         counts = (dims.ceildiv(i.extent, OUTPUTS * self.dilation) for i in self.axes)
         self.grid = [Index(-2 - n, count + self.groups - 1) for n, count in enumerate(counts)]
+        [self.filters] = expr.loads_in(dot.right)
+        self.gains, self.zero = dot.gains, constant(0, Type("float", self.tile.lanes))
         self.phase = Index(-1, self.dilation)
         self.patches = dims.extent_of([*self.images, self.phase, *self.grid])
         tile = self.tile
@@ -75,6 +83,9 @@ class Winograd(PanelSchedule):
             root, OUTPUTS ** len(self.axes) * self.tile.width, DType.float32
         )
         self.pixels = frame.scratch(root, self.points, DType.int64)
+        self.energies = frame.scratch(root, self.most_patches + self.groups, DType.float32)
+        self.even = frame.scratch(root, self.most_patches, DType.int64)
+        self.direct = frame.scratch(root, self.most_patches * OUTPUTS**2, DType.int64)
         blocks = root.named(root[dims.ceildiv(self.patches, block_patches)])
         groups = root.named(root[dims.ceildiv(self.panels, group_panels)])
         with frame.units(root, blocks * groups) as (unit, number):
@@ -83,12 +94,15 @@ class Winograd(PanelSchedule):
             read = dims.minimum(count + self.groups - 1, self.patches - first)
             with unit.loop(read) as (scope, slot):
                 self._transform_input(scope, self._corner(scope, first + slot), slot)
+            even, direct = self._screen(unit, first, count)
             start = unit.named(unit[number % groups * group_panels])
             stop = dims.minimum(start + group_panels, self.panels)
             with unit.loop(self.panels, start, stop) as (each, panel):
-                self._multiply_points(each, panel, count)
-                with each.loop(count) as (scope, slot):
-                    self._finish_patch(scope, self._corner(scope, first + slot), slot, panel)
+                self._multiply_points(each, panel, even)
+                with each.loop(even) as (scope, n):
+                    corner = self._corner(scope, first + _entry(scope, self.even, n))
+                    self._finish_patch(scope, corner, n, panel)
+                self._convolve_directly(each, panel, direct)
 
     def _corner(self, scope: Scope, patch: Dim) -> Places:
         """Return the index of a patch's first output."""
@@ -119,16 +133,90 @@ class Winograd(PanelSchedule):
             pixel = substitute(self.dot.left, at | dict.fromkeys(self.dot.over, 0))
             pointer = self.pointer_to(scope, expr.only_if(needed, pixel))
             scope.block.store(pointer, scope.address(self.pixels, number))
+        energy = patch.block.variable(self.zero)
         for scope, channel, active in patch.vectors(self.depth):
+            b = scope.block
+            squares = [self.zero] * 4  # Several sums, so that none waits for its last addition.
 
             def read(number: int) -> Reg:
-                pixel = Value(DType.float32, (self.depth,))
-                pointer = scope.block.load(PTR, scope.address(self.pixels, number))
-                return scope.load_from(pointer, element(pixel, channel, active))
+                pointer = b.load(PTR, scope.address(self.pixels, number))
+                x = self._channels_at(scope, pointer, channel, active)
+                squares.append(b.fma(x, x, squares.pop(0)))
+                return x
 
-            for point, value in enumerate(self._transformed(scope.block, _evaluate, read)):
+            for point, value in enumerate(self._transformed(b, _evaluate, read)):
                 offset = point * self.input_stride + slot * self.channels + channel
                 scope.store(element(self.inputs, offset), value)
+            gains = self._gains(scope, channel, active)
+            energy.set(b, b.fma(reduce(b.add, squares), gains, energy.get(b)))
+        b = patch.block
+        patch.store(element(self.energies, slot), b.lane_of(b.across(b.add, energy.get(b)), 0))
+
+    def _channels_at(self, scope: Scope, pixel: Reg, channel: Dim, active: Expr) -> Reg:
+        return scope.load_from(pixel, element(Value(DType.float32, (self.depth,)), channel, active))
+
+    def _gains(self, scope: Scope, channel: Dim, active: Expr) -> Reg:
+        return scope.vector(scope.at(self.gains, {self.dot.over[-1]: channel}, active))
+
+    def _counts(self, corner: Places) -> list[Dim]:
+        """Return how many of a patch's outputs exist, along each side."""
+        left = (dims.ceildiv(i.extent - corner[i], self.dilation) for i in self.axes)
+        return [dims.minimum(OUTPUTS, count) for count in left]
+
+    def _screen(self, unit: Scope, first: Dim, count: Dim) -> tuple[Dim, Dim]:
+        """List the slots of the even patches, and the outputs of the others; return how many."""
+        even, direct = unit.block.variable(unit[0]), unit.block.variable(unit[0])
+
+        def append(scope: Scope, to: Value, length: Variable, item: Dim) -> None:
+            end = scope.named(length.get(scope.block))
+            scope.store(element(to, end), scope[item])
+            length.set(scope.block, scope[end + 1])
+
+        with unit.loop(count) as (each, slot):
+            corner = self._corner(each, first + slot)
+            counts = self._counts(corner)
+            with (
+                each.when(expr.all_of([expr.less(0, n) for n in counts])) as patch,
+                patch.block.either(self._is_even(patch, corner, slot)) as sides,
+            ):
+                kept, redone = (patch.inside(side, sealed=True) for side in sides)
+                append(kept, self.even, even, slot)
+                with self._places(redone, corner, OUTPUTS, counts) as (scope, at, _):
+                    row = row_major.flatten(
+                        [at[i] for i in self.rows], [i.extent for i in self.rows]
+                    )
+                    append(scope, self.direct, direct, row)
+        return unit.named(even.get(unit.block)), unit.named(direct.get(unit.block))
+
+    def _is_even(self, patch: Scope, corner: Places, slot: Dim) -> Reg:
+        """Tell whether each window holds a fair share of the patch's energy, which must be finite.
+
+        Every window holds a probe: the middle pixel of one of the patch's inner outputs. Its share
+        must lie in two lanes at least, since any one weight may be near zero.
+        """
+        b, middle = patch.block, dict.fromkeys(self.dot.over[:-1], (self.length - 1) // 2)
+        inner = [
+            [corner[axis] + dims.minimum(step, count - 1) * self.dilation for step in (1, 2)]
+            for axis, count in zip(self.axes, self._counts(corner), strict=True)
+        ]
+        probes = []
+        for place in itertools.product(*inner):
+            at = corner | dict(zip(self.axes, place, strict=True)) | middle | {self.dot.over[-1]: 0}
+            probes.append(
+                (self.pointer_to(patch, substitute(self.dot.left, at)), b.variable(self.zero))
+            )
+        for scope, channel, active in patch.vectors(self.depth):
+            gains, block = self._gains(scope, channel, active), scope.block
+            for pixel, share in probes:
+                x = self._channels_at(scope, pixel, channel, active)
+                share.set(block, block.fma(block.mul(x, x), gains, share.get(block)))
+        energy = reduce(
+            b.add, (patch.load(element(self.energies, slot + n)) for n in range(self.groups))
+        )
+        most = _MOST_UNEVENNESS * dims.estimate(self.dot.extent) * patch.lanes
+        fair = b.larger(_LEAST_ENERGY, b.mul(energy, 1 / most))
+        lanes = (b.count(b.compare("ogt", share.get(b), fair)) for _, share in probes)
+        return reduce(partial(b.binary, "and"), (b.compare("ugt", count, 1) for count in lanes))
 
     def _transformed(
         self, b: Block, transform: _Transform, read: Callable[[int], Reg]
@@ -149,45 +237,55 @@ class Winograd(PanelSchedule):
         ):
             top = turn * tile.rows
             rows = scope.named(scope[dims.minimum(tile.rows, count - top)])
-            for group, slot in itertools.product(range(self.groups), range(tile.rows)):
-                offset = point * self.input_stride + (top + slot + group) * self.channels
-                self.set_row(scope, group, slot, scope.address(self.inputs, offset))
+            for row in range(tile.rows):
+                slot = _entry(scope, self.even, top + dims.minimum(row, rows - 1))
+                for group in range(self.groups):
+                    offset = point * self.input_stride + (slot + group) * self.channels
+                    self.set_row(scope, group, row, scope.address(self.inputs, offset))
             weights = (panel * self.points + point) * self.groups * self.depth * tile.width
             sums = scope.address(self.sums, point * self.sum_stride + top * tile.width)
-            shape = rows, self.groups, self.depth
-            self.multiply(scope, shape, weights, sums, 0, turn, self.prefetch_step)
+            shape, right = (rows, self.groups, self.depth), element(self.packed.value, weights)
+            self.multiply(scope, shape, right, sums, 0, turn, self.prefetch_step)
 
     def _finish_patch(self, patch: Scope, corner: Places, slot: Dim, panel: Dim) -> None:
         width, lanes = self.tile.width, self.tile.lanes
-        poison = patch.block.variable(constant(0, Type("float", lanes)))
         with patch.loop(self.tile.vectors) as (scope, vector):
-            b, column = scope.block, vector * lanes + scope.lane
+            column = vector * lanes + scope.lane
 
             def read(point: int) -> Reg:
                 offset = point * self.sum_stride + slot * width + column
                 return scope.load(element(self.sums, offset))
 
-            values = self._transformed(b, _interpolate, read)
-            for place, value in enumerate(values):
+            for place, value in enumerate(self._transformed(scope.block, _interpolate, read)):
                 scope.store(element(self.outputs, place * width + column), value)
-            while len(values) > 1:
-                values = [b.add(*pair) for pair in zip(values[::2], values[1::2], strict=True)]
-            poison.set(b, b.fma(values[0], 0.0, poison.get(b)))
-        is_spoilt = patch.block.any(patch.block.compare("uno", poison.get(patch.block), 0.0))
-        left = (dims.ceildiv(i.extent - corner[i], self.dilation) for i in self.axes)
-        counts = [dims.minimum(OUTPUTS, count) for count in left]
-        with self._places(patch, corner, OUTPUTS, counts) as (scope, at, number):
+        with self._places(patch, corner, OUTPUTS, self._counts(corner)) as (scope, at, number):
             at |= {axis: scope.fixed(at[axis], axis.extent) for axis in self.axes}
-            with scope.block.when(is_spoilt) as rare:
-                self._directly(scope.inside(rare, sealed=True), at, panel, number * width)
             self.finish_row(scope, at, panel, self.outputs, number * width)
 
-    def _directly(self, outer: Scope, at: Places, panel: Dim, start: Dim) -> None:
-        with outer.loop(self.tile.width) as (scope, slot):
-            column = dims.minimum(panel * self.tile.width + slot, self.width - 1)
-            places = at | row_major.spread(scope.fixed(column, self.width), self.columns)
-            total = scope[substitute(self.dot.spelled_out(), places)]
-            scope.store(element(self.outputs, start + slot), total)
+    def _convolve_directly(self, outer: Scope, panel: Dim, count: Dim) -> None:
+        tile, (*taps, channel) = self.tile, self.dot.over
+
+        def output(scope: Scope, number: Dim) -> Places:
+            row = scope.fixed(_entry(scope, self.direct, number), dims.extent_of(self.rows))
+            return scope.spread(row, self.rows)
+
+        with outer.loop(dims.ceildiv(count, tile.rows)) as (each, turn):
+            scope, top = each.inside(each.block, sealed=True), turn * tile.rows
+            rows = scope.named(scope[dims.minimum(tile.rows, count - top)])
+            with scope.loop(tile.rows) as (row, slot):
+                at = output(row, top + dims.minimum(slot, rows - 1)) | {channel: 0}
+                for inner, tap in row.steps(self.most_taps, 9):
+                    left = substitute(self.dot.left, at | row_major.spread(tap, taps))
+                    self.set_row(inner, tap, slot, self.pointer_to(inner, left))
+            right = element(self.filters.value, panel * self.dot.extent * tile.width)
+            shape = rows, self.most_taps, self.depth
+            self.multiply(scope, shape, right, scope.address(self.sums, 0), 0, 0, 0)
+            with scope.loop(tile.rows, 0, rows) as (row, slot):
+                self.finish_row(row, output(row, top + slot), panel, self.sums, slot * tile.width)
+
+
+def _entry(scope: Scope, numbers: Value, place: Dim) -> Dim:
+    return scope.named(scope.load(element(numbers, place)))
 
 
 def _weighted(b: Block, terms: Iterable[tuple[float, Reg]]) -> Reg:
