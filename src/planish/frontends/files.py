@@ -21,6 +21,8 @@ class Files:
 
     def __init__(self, model: Path | None) -> None:
         self._model = model
+        self.in_memory: dict[str, memoryview] = {}
+        """Contents that stand in for weights files, by location."""
         self._contents: dict[Path, memoryview] = {}
         self._mapped: dict[Path, os.stat_result] = {}
 
@@ -52,6 +54,8 @@ class Files:
 
     def external(self, location: str) -> memoryview:
         """Return a weights file, which must be in the model's folder or below it."""
+        if (given := self.in_memory.get(os.path.normpath(location))) is not None:
+            return given
         if self._model is None:
             raise ModelError(
                 f"its data is in the file {location!r}; give the model's path, not its contents"

@@ -20,10 +20,14 @@ MOST_NODES = 1_000_000
 """With each call counted anew, for a few functions that call each other can stand for billions."""
 
 
+def check_rank(rank: object) -> None:
+    if isinstance(rank, int) and rank > MOST_AXES:
+        raise ModelError(f"a rank of {rank} is past the limit of {MOST_AXES}")
+
+
 def check_size(shape: Sequence[object]) -> None:
     """Refuse a shape that is past a limit whatever its symbolic sizes are."""
-    if len(shape) > MOST_AXES:
-        raise ModelError(f"a rank of {len(shape)} is past the limit of {MOST_AXES}")
+    check_rank(len(shape))
     sizes = [size for size in shape if isinstance(size, int)]
     if min(sizes, default=0) < 0:
         raise ModelError(f"shape {list(shape)} has a negative size")
@@ -36,8 +40,12 @@ def check_supported(unsupported: Mapping[str, Iterable[str]], node_count: int) -
     if unsupported:
         lines = [f"  {what}: {', '.join(nodes)}" for what, nodes in unsupported.items()]
         raise ModelError("\n".join(["the model has unsupported operators:", *lines]))
-    if node_count > MOST_NODES:
-        raise ModelError(f"the model has {node_count:,} nodes, past the limit of {MOST_NODES:,}")
+    check_node_count(node_count)
+
+
+def check_node_count(count: int) -> None:
+    if count > MOST_NODES:
+        raise ModelError(f"the model has {count:,} nodes or more, past the limit of {MOST_NODES:,}")
 
 
 def check_part_count(count: int) -> None:

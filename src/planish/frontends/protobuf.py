@@ -12,10 +12,12 @@ VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
 def fields_in(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """Yield each field's number, and where it starts, where its value starts and where it ends."""
     while at < end:
-        key, body = read_varint(data, at)
+        key, body = data[at], at + 1
+        if key > 0x7F:
+            key, body = read_varint(data, at)
         encoding = key & 7
         if encoding == SIZED:
-            size, body = read_varint(data, body)
+            size, body = (data[body], body + 1) if data[body] < 0x80 else read_varint(data, body)
             tail = body + size
         elif encoding == VARINT:
             _, tail = read_varint(data, body)

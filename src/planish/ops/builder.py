@@ -28,6 +28,7 @@ MOST_KNOWN_ELEMENTS = 32
 """Tensors up to this size carry their elements as expressions, so shape arithmetic vanishes."""
 
 _MOST_TRACED_STEPS = 16
+_MOST_READ_SIZES = 1 << 14
 _CODE_TYPES = (DType.int8, DType.uint8, *FLOAT8)
 
 
@@ -307,6 +308,8 @@ class Builder:
         if (known := self.known_sizes(tensor)) is not None:
             return known
         count = self.static(tensor.size)
+        if count > _MOST_READ_SIZES:
+            raise ModelError(f"a list of {count:,} sizes is past the limit of {_MOST_READ_SIZES:,}")
         source = self.map(tensor.shape, DType.int64, lambda *i: expr.cast(tensor[i], DType.int64))
         symbols = [self.symbol(signed=signed) for _ in range(count)]
         node = ReadSizes(source.value, tuple(symbols))

@@ -1,5 +1,6 @@
 """Reading models and their weights from files, sound and damaged."""
 
+import hashlib
 import os
 import subprocess
 import sys
@@ -11,7 +12,9 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from support.onnx_text import evaluated, parse, read
 
+import planish
 from planish.errors import InputError, ModelError
+from planish.frontends.limits import MOST_NODES
 from planish.frontends.onnx.tensors import ELEMENT_TYPES
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 9\n"
@@ -201,3 +204,53 @@ def test_a_mapped_file_may_be_replaced_but_not_rewritten(tmp_path):
     os.truncate(path, 10)
     with pytest.raises(ModelError, match="has changed since the model was compiled"):
         after.build(None)
+
+
+@pytest.mark.parametrize("location", [None, "w.bin"])
+@pytest.mark.parametrize("rows", [1 << 19, 3])
+def test_a_program_outlives_its_overwritten_file(tmp_path, location, rows):
+    def write(table):
+        model = parse("g (int64[n] i) => (float[n, 4] y) { y = Gather(w, i) }", w=table)
+        if location:
+            onnx.external_data_helper.set_external_data(model.graph.initializer[0], location)
+            model.graph.initializer[0].ClearField("raw_data")
+            (tmp_path / location).write_bytes(table.tobytes())
+        return saved(model, tmp_path / "m.onnx")
+
+    program = planish.compile(write(np.ones((1 << 19, 4), np.float32)))
+    write(np.zeros((rows, 4), np.float32))
+    assert program.run({"i": np.int64([0, -1])})["y"].all()
+    with pytest.raises(ModelError, match="has changed"):
+        program.save(tmp_path / "m.planish")
+
+
+def test_a_checksum_is_of_the_file_or_of_the_tensor(tmp_path):
+    data = np.float32([1, 2, 3, 4, 5]).tobytes()
+    (tmp_path / "w.bin").write_bytes(data)
+
+    def checked(summed):
+        checksum = hashlib.sha1(summed).hexdigest()
+        return read(saved(external("w.bin", checksum=checksum), tmp_path / "m.onnx"))
+
+    for summed in (data, data[:16]):
+        assert evaluated(checked(summed))[0].tolist() == [1, 2, 3, 4]
+    with pytest.raises(ModelError, match="does not match its checksum"):
+        checked(b"other")
+
+
+def test_too_many_nodes_are_refused_before_any_is_read(monkeypatch):
+    model = weights(1)
+    model.graph.MergeFromString(b"\x0a\x00" * (MOST_NODES + 1))
+    monkeypatch.delattr("planish.frontends.onnx.model.Reader")
+    for form in (model, model.SerializeToString()):
+        with pytest.raises(ModelError, match="past the limit of 1,000,000"):
+            read(form)
+
+
+@pytest.mark.parametrize(
+    "node", ["Reshape(x, s)", "Expand(x, s)", "Unsqueeze(x, s)", "ConstantOfShape(s)", "Tile(x, s)"]
+)
+def test_a_huge_rank_is_refused_before_it_is_built(node):
+    model = parse(f"g (float[1] x) => (y) {{ y = {node} }}", s=np.ones(200_000, np.int64))
+    with pytest.raises(ModelError, match="past the limit"):
+        read(model).build(None)

@@ -242,6 +242,10 @@ def test_codes_differ_by_at_most_a_rounding(name, inputs, settings):
     microsoft(name, *inputs, **settings).check(atol=1)
 
 
+def hiding(count, bias):
+    return np.tile(np.where(np.arange(4) < count, f32(bias), f32(0)), (2, 1, 4, 1))
+
+
 @pytest.mark.parametrize(
     ("new", "past", "lengths", "settings"),
     [
@@ -253,6 +257,9 @@ def test_codes_differ_by_at_most_a_rounding(name, inputs, settings):
         (3, 4, [7], {"smooth_softmax": 1, "scale": 0.1}),
         (4, 0, [4, 4], {"sinks": noise(4), "bias": noise(2, 1, 4, 4)}),
         (4, 0, [4], {"causal": 0}),
+        (3, 0, [3], {"do_rotary": 1, "positions": np.int64([[4, 9, 2]])}),
+        (4, 0, [4, 4], {"bias": hiding(2, -np.inf)}),
+        (4, 0, [4, 4], {"bias": hiding(2, np.finfo(f32).min)}),
         (1, 3, [4, 4], {"do_rotary": 1, "positions": np.int64([[9], [2]])}),
     ],
 )
@@ -268,6 +275,27 @@ def test_grouped_queries_with_a_cache(new, past, lengths, settings):
     heads = {"num_heads": 4, "kv_num_heads": 2}
     node = microsoft("GroupQueryAttention", *inputs, fed=range(7), outputs=3, **heads, **settings)
     node.check()
+
+
+@pytest.mark.parametrize(("queries", "capacity"), [(1, 5), (3, 8)])
+def test_a_layer_with_no_new_keys_shares_a_cache(queries, capacity):
+    caches = [noise(1, 1, capacity, 16, seed=seed) for seed in (0, 1)]
+    inputs = noise(1, queries, 32), *[noise(1, 0, 16)] * 2, *caches, i32([4]), i32(5), COS, SIN
+    settings = {"num_heads": 2, "kv_num_heads": 1, "do_rotary": 1, "free": [1]}
+    microsoft("GroupQueryAttention", *inputs, fed=range(7), outputs=3, **settings).check()
+
+
+@pytest.mark.parametrize("queries", [1, 2])
+def test_the_last_unidirectional_query_sees_every_key(queries):
+    inputs = X[:, :queries], SKIP, SKIP[::-1]
+    microsoft("MultiHeadAttention", *inputs, num_heads=4, unidirectional=1).check()
+
+
+def test_a_unidirectional_query_that_sees_only_padding_gives_zeros():
+    inputs = *[X[:, :4]] * 3, None, None, hiding(2, -np.inf)
+    [got] = microsoft("MultiHeadAttention", *inputs, num_heads=4, unidirectional=1).run()
+    assert not got[:, :2].any()
+    np.testing.assert_allclose(got[:, 2], X[:, 2], atol=1e-6)
 
 
 def test_a_length_past_the_cache_is_an_error():

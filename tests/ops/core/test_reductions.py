@@ -15,7 +15,7 @@ def test_axes_as_an_attribute_and_as_an_input(name):
 
 def test_reductions_of_nothing_and_of_a_scalar():
     nodes = " ".join(f"{name} = Reduce{name}<keepdims=0>(x)" for name in REDUCTIONS)
-    empty = [0.0, 1.0, np.inf, -np.inf, np.nan, 0.0, 0.0, 0.0, -np.inf]
+    empty = [0.0, 1.0, np.inf, -np.inf, 0.0, 0.0, 0.0, 0.0, -np.inf]
     assert_same(run(nodes, {"x": noise(2, 0)}), empty, 0)
     assert_same(run(nodes, {"x": -1.5}), [-1.5] * 5 + [2.25, 1.5, 1.5, -1.5])
 

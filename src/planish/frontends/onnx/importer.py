@@ -12,6 +12,7 @@ from planish.frontends.decoders import building, check_arguments
 from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_size
 from planish.frontends.onnx import early_opsets, registry, schemas
 from planish.frontends.onnx.model import Function, Functions, Graph, Node, Reference, function_for
+from planish.frontends.onnx.phases import phases_in, zero_for_empty_bins
 from planish.frontends.onnx.strings import decode_on_strings
 from planish.frontends.varying_ranks import copies_after, rank_varies
 from planish.ir.dtypes import DType
@@ -44,12 +45,16 @@ class Scope:
         return self._build_from(graph, 0)
 
     def _build_from(self, graph: Graph, start: int) -> list[Tensor | None]:
+        phases = phases_in(graph)
         for position, node in enumerate(graph.nodes[start:], start):
             for name in node.uses:
                 x = self.tensors[name]
                 if x and rank_varies(x):
                     return list(self._fork(graph, position, name, x))
             self.add(node)
+            if node in phases:
+                parts = present([self.tensors[name] for name in (node.outputs[0], *phases[node])])
+                self.tensors[node.outputs[0]] = zero_for_empty_bins(*parts)
         return [self.tensors[port.name] for port in graph.outputs]
 
     def _fork(self, graph: Graph, start: int, name: str, x: Tensor) -> list[Tensor]:

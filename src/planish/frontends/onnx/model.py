@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from planish.errors import InputError, ModelError
 from planish.executable.signature import Port
 from planish.frontends.files import Files, refuse_lfs_pointer
-from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_size
+from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_node_count, check_size
 from planish.frontends.onnx import registry, wire
 from planish.frontends.onnx.tensors import TensorReader, dtype_of
 from planish.frontends.protobuf import text
@@ -97,6 +100,11 @@ def function_for(node: Node, functions: Functions, opsets: Mapping[str, int]) ->
 
 def load(model: Any, outputs: Sequence[str] | None = None) -> Model:
     """Read a path, bytes or a ModelProto."""
+    return convert(*parse(model), outputs)
+
+
+def parse(model: Any) -> tuple[onnx.ModelProto, Files, memoryview]:
+    """Return a model's message, its files, and the bytes that its large tensors point into."""
     files, data, what = Files(None), memoryview(b""), "the model"
     if isinstance(model, str | os.PathLike):
         path = Path(os.fsdecode(model)).absolute()
@@ -113,7 +121,18 @@ def load(model: Any, outputs: Sequence[str] | None = None) -> Model:
     if not model.HasField("graph") or not model.opset_import:
         lacking = "opset" if model.HasField("graph") else "graph"
         raise ModelError(f"{what} has no {lacking}: it is truncated, or is not an ONNX model")
-    reader = Reader(TensorReader(files, data))
+    check_node_count(sum(len(each.node) for each in (model.graph, *model.functions)))
+    return model, files, data
+
+
+def convert(
+    model: onnx.ModelProto,
+    files: Files,
+    data: memoryview,
+    outputs: Sequence[str] | None = None,
+    supplied: Mapping[str, Array] | None = None,
+) -> Model:
+    reader = Reader(TensorReader(files, data), supplied)
     graph = _closed(reader.graph(model.graph, outputs))
     opsets = _opsets(model.opset_import)
     functions = {
@@ -152,23 +171,29 @@ def _closed(graph: Graph) -> Graph:
 class Reader:
     """Turns protobuf's messages into plain data, which shares nothing mutable with them."""
 
-    def __init__(self, tensors: TensorReader) -> None:
-        self._tensors = tensors
-        self._depth = 0
+    def __init__(self, tensors: TensorReader, supplied: Mapping[str, Array] | None = None) -> None:
+        """`supplied` has values that replace those of initialisers, by name."""
+        self._tensors, self._supplied = tensors, supplied or {}
+        self._depth = self._node_count = 0
 
     def graph(self, graph: onnx.GraphProto, wanted: Sequence[str] | None = None) -> Graph:
         if self._depth > MOST_NESTING:
             raise ModelError(TOO_DEEP)
+        self._node_count += len(graph.node)
+        check_node_count(self._node_count)
         self._depth += 1
         nodes = [self._node(node) for node in graph.node]
         self._depth -= 1
         stored = {each.name: partial(self._tensors.dense, each) for each in graph.initializer}
         for sparse in graph.sparse_initializer:
             stored[sparse.values.name] = partial(self._tensors.sparse, sparse)
-        inputs = [_port(info) for info in graph.input]
+        for name in stored.keys() & self._supplied.keys():
+            stored[name] = partial(np.asarray, self._supplied[name])
+        inputs = [*{info.name: _port(info) for info in graph.input}.values()]
         given = [port.name for port in inputs]
-        if len(set(given)) < len(given):
-            raise ModelError(f"two of the inputs {given} have one name")
+        for name, count in Counter(info.name for info in graph.input).items():
+            if count > 1 and name not in stored:
+                raise ModelError(f"two of the inputs {given} have one name")
         if wanted is None:
             outputs = [_port(info) for info in graph.output]
         else:

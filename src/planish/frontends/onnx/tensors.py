@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -76,6 +77,7 @@ class TensorReader:
     def __init__(self, files: Files, own_bytes: memoryview) -> None:
         self._files = files
         self._own_bytes = own_bytes
+        self._digest = cache(lambda location: _sha1(files.external(location)))
 
     def dense(self, tensor: onnx.TensorProto) -> Array:
         try:
@@ -138,7 +140,18 @@ class TensorReader:
                 f"the weights file {location!r} is truncated: it has {len(data)} bytes, "
                 f"and this tensor ends at {offset + length}"
             )
-        return data[offset : offset + length]
+        own = data[offset : offset + length]
+        # The checksum is specified as the whole file's, but some writers give the tensor's.
+        checksum = str(entries.get("checksum", "")).lower()
+        if checksum and checksum not in (_sha1(own), self._digest(location)):
+            raise ModelError(f"the weights file {location!r} does not match its checksum")
+        return own
+
+
+def _sha1(data: memoryview) -> str:
+    import hashlib  # Slow to import, and few models have checksums.
+
+    return hashlib.sha1(data, usedforsecurity=False).hexdigest()
 
 
 def _exactly(data: Array, count: int, unit: str) -> Array:

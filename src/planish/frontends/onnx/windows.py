@@ -40,6 +40,8 @@ def windows_of(
         taps = weight.shape[2:]
         same_shape(x.graph, kernel_shape or taps, taps, "kernel_shape and that of the weights")
         kernel_shape = taps
+        if any(pads) and auto_pad not in ("NOTSET", ""):
+            raise ModelError("pads and auto_pad cannot both be given")
     if len(kernel_shape) != rank or any(isinstance(n, int) and n < 1 for n in kernel_shape):
         raise ModelError(f"a kernel of {list(kernel_shape)} does not suit {list(x.shape)}")
     strides = per_axis("strides", strides, rank, 1)

@@ -7,7 +7,9 @@ rewritten to say where in the model's own bytes its data lies.
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import sys
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from google.protobuf.message import DecodeError
 
 from planish.errors import ModelError
-from planish.frontends.limits import MOST_NESTING, TOO_DEEP
+from planish.frontends.limits import MOST_NESTING, MOST_NODES, TOO_DEEP, check_node_count
 from planish.frontends.protobuf import SIZED, fields_in
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ _DATA_TYPE, _FLOAT_DATA, _RAW_DATA, _FLOAT = 2, 4, 9, 1
 
 
 @cache
-def _messages() -> Any:
+def messages() -> Any:
     """Return onnx's generated classes alone: the whole package takes over a second to import."""
     if "onnx" in sys.modules:
         return sys.modules["onnx"]
@@ -57,9 +59,9 @@ def _messages() -> Any:
 def parse(data: memoryview, what: str) -> onnx.ModelProto:
     if not data:
         raise ModelError(f"{what} is empty")
-    model: onnx.ModelProto = _messages().ModelProto()
+    model: onnx.ModelProto = messages().ModelProto()
     try:
-        model.ParseFromString(_lean(data, "model", 0, len(data), 0))
+        model.ParseFromString(_lean(data, "model", 0, len(data), 0, itertools.count(1)))
     except IndexError:
         raise ModelError(f"{what} is truncated, or is not an ONNX model") from None
     except DecodeError as error:
@@ -69,17 +71,25 @@ def parse(data: memoryview, what: str) -> onnx.ModelProto:
     return model
 
 
-def _lean(data: memoryview, kind: str, start: int, end: int, depth: int) -> bytes:
-    """Return the message in `data[start:end]` without the data of its large tensors."""
+def _lean(
+    data: memoryview, kind: str, start: int, end: int, depth: int, nodes: Iterator[int]
+) -> bytes:
+    """Return the message in `data[start:end]` without the data of its large tensors.
+
+    `nodes` counts the nodes on the way, so that a model with too many is never parsed.
+    """
     if kind == "tensor":
         return _lean_tensor(data, start, end)
     if depth > 3 * (MOST_NESTING + 2):
         raise ModelError(TOO_DEEP)
     ways = _WAYS_TO_TENSORS[kind]
     parts: list[bytes | memoryview] = []
+    node_field = next((number for number, inner in ways.items() if inner == "node"), None)
     for number, head, body, tail in fields_in(data, start, end):
+        if number == node_field and next(nodes) > MOST_NODES:
+            check_node_count(MOST_NODES + 1)
         if tail - body >= _LEAST_LIFTED and number in ways:
-            inner = _lean(data, ways[number], body, tail, depth + 1)
+            inner = _lean(data, ways[number], body, tail, depth + 1, nodes)
             parts += [data[start:head], _varint(number << 3 | SIZED), _varint(len(inner)), inner]
             start = tail
     return b"".join([*parts, data[start:end]])
@@ -94,7 +104,7 @@ def _lean_tensor(data: memoryview, start: int, end: int) -> bytes:
         return bytes(data[start:end])
     [(_, head, body, tail)] = payloads
     entries = {"location": IN_PLACE, "offset": body, "length": tail - body}
-    pointer = _messages().TensorProto(
+    pointer = messages().TensorProto(
         data_location="EXTERNAL",
         external_data=[{"key": key, "value": str(value)} for key, value in entries.items()],
     )

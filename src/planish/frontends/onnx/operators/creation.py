@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from planish.errors import ModelError
+from planish.frontends.limits import check_rank
 from planish.frontends.onnx.registry import Context, operator
 from planish.frontends.onnx.tensors import dtype_of
 from planish.ir import expr
@@ -39,6 +40,7 @@ def constant(*, node: Context, **attributes: Any) -> Tensor:
 
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
+    check_rank(shape.size)
     graph = shape.graph
     fill = graph.constant(np.float32(0) if value is None else value)
     return creation.full(graph, graph.sizes(shape), fill.dtype, only_element(fill))

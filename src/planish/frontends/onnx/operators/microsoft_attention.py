@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +15,10 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Shape
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Fault
-from planish.ops.builder import Tensor
+from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import choice, one_of, only_size, require_rank, same_shape, same_size
 from planish.ops.core import linear
-from planish.ops.core.creation import full
+from planish.ops.core.creation import finite_limits, full
 from planish.ops.core.elementwise import pointwise
 from planish.ops.core.indexing import gather
 from planish.ops.core.scatter import append
@@ -83,9 +84,19 @@ def _attend(
     masks = [] if bias is None else [attention.stored_mask(bias, shape)]
     if mask is not None:
         masks.append(_padding_mask(mask, shape, mask_filter_value, query.dtype))
+    may_be_blind = bias is not None or (mask is not None and mask_filter_value == -math.inf)
     if unidirectional:
-        masks.append(attention.window_mask(past_length, None, 0))
-    return attention.attend(query, key, value, masks, scale=scale or None)
+        masks.append(_unidirectional_mask(query.graph, shape, past_length))
+    zero_blind = may_be_blind and bool(unidirectional)
+    return attention.attend(query, key, value, masks, scale=scale or None, zero_blind=zero_blind)
+
+
+def _unidirectional_mask(graph: Builder, shape: Shape, past_length: Dim) -> Mask:
+    """In ONNX Runtime the last query sees every key, even if new keys outnumber queries."""
+    causal, (queries, keys) = attention.window_mask(past_length, None, 0), shape[2:]
+    if graph.decide(expr.at_most(keys, past_length + queries), likely=True):
+        return causal
+    return lambda *index: causal(*index) | expr.equal(index[2], queries - 1)
 
 
 def _attend_projected(
@@ -253,6 +264,29 @@ def _first_rows(cache: Tensor, ends: Tensor) -> Tensor:
     )
 
 
+def _given_positions(positions: Tensor, shape: Shape, is_prompt: Expr) -> Tensor:
+    """For a first prompt, only the first position is read, and the others count on from it."""
+    require_rank(positions, 2, 2)
+    covers = expr.all_of([*map(expr.at_most, shape, positions.shape)])
+    fits = covers | (is_prompt & expr.less(0, positions.size))
+    positions.graph.require(
+        fits, "position_ids of shape {} do not cover {}", positions.shape, shape
+    )
+    return positions.graph.map(
+        shape,
+        positions.dtype,
+        lambda item, at: expr.branch(is_prompt, positions[0, 0] + at, positions[item, at]),
+    )
+
+
+def _hiding_bias(bias: Tensor, shape: Shape) -> Mask:
+    """To GroupQueryAttention, a bias of the lowest float32 hides a key as -inf does."""
+    stored, (lowest, _) = attention.stored_mask(bias, shape), finite_limits(DType.float32)
+    if bias.dtype is not DType.float32:
+        return stored
+    return lambda *index: expr.select(stored(*index) <= lowest, -math.inf, stored(*index))
+
+
 @microsoft("GroupQueryAttention")
 def group_query_attention(
     query: Tensor,
@@ -303,34 +337,43 @@ def group_query_attention(
         key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     graph, (batch, _, queries, _) = query.graph, query.shape
     total = dims.maximum(only_size(total_length), 0)
-    same_size(graph, key.shape[2], queries, "the counts of new keys and of queries")
+    # With no new keys, it attends to the KV cache that an earlier layer has filled.
+    shares_cache = graph.decide(expr.equal(key.shape[2], 0), likely=False)
+    if not shares_cache:
+        same_size(graph, key.shape[2], queries, "the counts of new keys and of queries")
     cached = 0 if past_key is None else past_key.shape[2]
 
     def start(last: Expr, count: Expr | Dim = queries) -> Expr:
         first = expr.maximum(last + 1 - count, 0)
-        ok = (last >= 0) & (last < total) & (first <= cached)
+        ok = (last >= 0) & (last < total) & (last < cached if shares_cache else first <= cached)
         return expr.check(ok, first, Fault.index_out_of_range)
 
     counts = [attention.per_item(x, batch) for x in (last_keys, query_lengths) if x is not None]
     starts = pointwise(start, *counts)
+    ends = pointwise(lambda last: last + 1, counts[0])
+    if (query_norm is None) != (key_norm is None):
+        raise ModelError("q_norm_weight and k_norm_weight go together")
     if query_norm is not None and key_norm is not None:
         query = rms_norm(query, [3], query_norm, q_norm_epsilon or qk_norm_epsilon)
         key = rms_norm(key, [3], key_norm, k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
         if cos is None or sin is None:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
-        places = positions or _counting_from(starts, queries)
+        places = _counting_from(starts, queries)
+        if positions is not None:
+            is_prompt = expr.equal(queries, total) & (query_lengths is None)
+            places = _given_positions(positions, places.shape, is_prompt)
         cos, sin = (gather(table, places, 0) for table in (cos, sin))
         query = attention.rotate(query, cos, sin, interleaved=bool(rotary_interleaved))
-        key = attention.rotate(key, cos, sin, interleaved=bool(rotary_interleaved))
+        if not shares_cache:
+            key = attention.rotate(key, cos, sin, interleaved=bool(rotary_interleaved))
 
     present = [
-        _appended(past, new, starts, dims.maximum(total, cached))
+        _appended(past, new, ends if shares_cache else starts, dims.maximum(total, cached))
         for past, new in ((past_key, key), (past_value, value))
     ]
     key, value = (strided(x, {2: (0, total, 1)}) for x in present)
-    ends = pointwise(lambda last: last + 1, counts[0])
-    # A weight of zero would not hide a NaN in the room that a shorter item leaves.
+    # A weight of zero would not hide a NaN in the unused rows of a shorter item.
     value = _first_rows(value, ends)
     before = local_window_size - 1 if local_window_size > 0 else None
     masks = [
@@ -338,7 +381,7 @@ def group_query_attention(
         attention.length_mask(ends, batch),
     ]
     if bias is not None:
-        masks.append(attention.stored_mask(bias, attention.score_shape(query, key)))
+        masks.append(_hiding_bias(bias, attention.score_shape(query, key)))
     if sinks is None and smooth_softmax == 1:
         sinks = full(graph, (), query.dtype, 0)
     result = attention.attend(
@@ -349,7 +392,7 @@ def group_query_attention(
         scale=scale or None,
         softcap=softcap,
         sinks=sinks,
-        zero_blind=before is not None,
+        zero_blind=before is not None or bias is not None,
     )
     shown = choice("qk_output", qk_output, {0: [], 1: [result.masked], 2: [result.weights]})
     return [merge_heads(result.output), *present, *shown]

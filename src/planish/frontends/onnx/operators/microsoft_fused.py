@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from planish.errors import ModelError
 from planish.frontends.onnx.named_activations import named_activation
 from planish.frontends.onnx.operators.linear import conv, gemm
 from planish.frontends.onnx.registry import operator
@@ -13,7 +14,7 @@ from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
-from planish.ops.checks import axis_of, one_of, require_rank
+from planish.ops.checks import one_of, require_rank
 from planish.ops.core import linear, reduction
 from planish.ops.core.creation import full
 from planish.ops.core.elementwise import cast, combine, pointwise
@@ -144,14 +145,6 @@ def channels_last_conv(
 # Norms
 
 
-@operator("SimplifiedLayerNormalization")
-def simplified_layer_norm(
-    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Tensor:
-    axes = range(axis_of(axis, x.rank), x.rank)
-    return normalization.rms_norm(x, axes, scale, epsilon, scale.dtype)
-
-
 def _wide_sum(*terms: Tensor | None) -> Tensor:
     """A norm takes the sum before it is rounded, when it may not even fit a 16-bit type."""
     return add_given(*(term and cast(term, term.dtype.compute) for term in terms))
@@ -209,6 +202,8 @@ def embed_layer_norm(
         placed = strided(positions, {0: (0, length, 1)})
     else:
         placed = gather(positions, position_ids, 0)
+    if (segments is None) != (segment_ids is None):
+        raise ModelError("segment_ids and segment_embedding go together")
     segment = segments and segment_ids and gather(segments, segment_ids, 0)
     total = _wide_sum(gather(words, ids, 0), placed, segment)
     result, _, _ = normalization.layer_norm(total, [-1], scale, shift, epsilon)

@@ -1,4 +1,4 @@
-"""Normalisations. Statistics are never narrower than float32, whatever `stash_type` allows."""
+"""Decoders of normalisations."""
 
 from __future__ import annotations
 
@@ -7,10 +7,17 @@ from collections.abc import Sequence
 from planish.frontends.onnx.registry import Context, operator
 from planish.frontends.onnx.tensors import dtype_of
 from planish.ir import dims
+from planish.ir.dtypes import DType
 from planish.ops.builder import Tensor
-from planish.ops.checks import axis_of
+from planish.ops.checks import axis_of, float_dtype
 from planish.ops.core import elementwise, reduction, views
 from planish.ops.nn import normalization
+
+
+def stashed(x: Tensor, stash_type: int) -> Tensor:
+    """Statistics are in float32 at least, so only a `stash_type` of double changes anything."""
+    float_dtype(x)
+    return elementwise.cast(x, DType.float64) if dtype_of(stash_type) is DType.float64 else x
 
 
 @operator("LayerNormalization")
@@ -24,8 +31,11 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> list[Tensor]:
     axes = range(axis_of(axis, x.rank), x.rank)
-    result, *statistics = normalization.layer_norm(x, axes, scale, bias, epsilon)
-    return [result, *(elementwise.cast(each, dtype_of(stash_type)) for each in statistics)]
+    result, *statistics = normalization.layer_norm(
+        stashed(x, stash_type), axes, scale, bias, epsilon
+    )
+    statistics = [elementwise.cast(each, dtype_of(stash_type)) for each in statistics]
+    return [elementwise.cast(result, x.dtype), *statistics]
 
 
 @operator("InstanceNormalization")
@@ -58,15 +68,17 @@ def group_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Tensor:
-    return normalization.group_norm(x, num_groups, scale, bias, epsilon)
+    result = normalization.group_norm(stashed(x, stash_type), num_groups, scale, bias, epsilon)
+    return elementwise.cast(result, x.dtype)
 
 
 @operator("RMSNormalization")
+@operator("SimplifiedLayerNormalization")
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     axes = range(axis_of(axis, x.rank), x.rank)
-    return normalization.rms_norm(x, axes, scale, epsilon, scale.dtype)
+    return normalization.rms_norm(stashed(x, stash_type), axes, scale, epsilon, scale.dtype)
 
 
 @operator("BatchNormalization")

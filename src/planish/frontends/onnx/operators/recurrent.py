@@ -10,6 +10,8 @@ from planish.errors import ModelError
 from planish.frontends.onnx.named_activations import named_activation
 from planish.frontends.onnx.registry import operator
 from planish.ir import expr
+from planish.ir.dims import Dim
+from planish.ir.expr import Expr
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, float_dtype, one_of, require_rank, same_shape
 from planish.ops.core.creation import full
@@ -87,9 +89,20 @@ def _layer(
         results.append([unsqueeze(outputs, [1]), *(unsqueeze(each, [0]) for each in last)])
 
     outputs, *last = (cast(concat(parts, -3), dtype) for parts in zip(*results, strict=True))
+    last = [_zero_if_empty(each, x.shape[0], lengths) for each in last]
     if layout:
         return [transpose(outputs, [2, 0, 1, 3]), *(transpose(each, [1, 0, 2]) for each in last)]
     return [outputs, *last]
+
+
+def _zero_if_empty(state: Tensor, steps: Dim, lengths: Tensor | None) -> Tensor:
+    """As in ONNX Runtime, a sequence of no steps ends in zeros, not in its initial state."""
+
+    def element(*index: Dim) -> Expr:
+        length = steps if lengths is None else lengths[index[1]]
+        return expr.select(expr.equal(length, 0), 0, state[index])
+
+    return state.graph.map(state.shape, state.dtype, element)
 
 
 def _clipped(function: Activation, clip: float | None) -> Activation:

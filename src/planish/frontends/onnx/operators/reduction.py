@@ -6,19 +6,31 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from planish.frontends.onnx.registry import operator
+from planish.ir import dims, expr
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, only_element
 from planish.ops.core import ordering, reduction, scans
+from planish.ops.core.elementwise import pointwise
 
 Reducer = Callable[..., Tensor]
+
+
+def _mean(x: Tensor, axes: Sequence[int], *, keep: bool) -> Tensor:
+    """ONNX leaves the mean of nothing undefined, and ONNX Runtime gives 0."""
+    mean = reduction.mean(x, axes, keep=keep)
+    is_empty = expr.equal(dims.product(x.shape[axis] for axis in axes), 0)
+    if x.graph.decide(is_empty, likely=False) is False:
+        return mean
+    return pointwise(lambda a: expr.select(is_empty, 0, a), mean)
+
 
 _REDUCERS: dict[str, Reducer] = {
     "ReduceSum": partial(reduction.reduce, Op.add),
     "ReduceProd": partial(reduction.reduce, Op.mul),
     "ReduceMin": partial(reduction.reduce, Op.min),
     "ReduceMax": partial(reduction.reduce, Op.max),
-    "ReduceMean": reduction.mean,
+    "ReduceMean": _mean,
     "ReduceSumSquare": partial(reduction.reduce, Op.add, before=lambda a: a * a),
     "ReduceL1": partial(reduction.norm, p=1),
     "ReduceL2": partial(reduction.norm, p=2),

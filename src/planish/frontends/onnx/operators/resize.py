@@ -38,6 +38,8 @@ def resize_(
 ) -> Tensor:
     axes = axes_of(axes or range(x.rank), x.rank)
     if sizes is not None and sizes.size != 0:
+        if scales is not None:
+            x.graph.require(expr.equal(scales.size, 0), "scales and sizes cannot both be given")
         scalings = _to_sizes(x, axes, sizes, keep_aspect_ratio_policy)
     elif scales is not None:
         scalings = _by_scales(x, axes, scales)

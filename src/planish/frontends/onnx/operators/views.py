@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from planish.errors import ModelError
+from planish.frontends.limits import check_rank
 from planish.frontends.onnx.registry import Context, operator
 from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ops.builder import Tensor
-from planish.ops.checks import axes_of, axis_of, choice
+from planish.ops.checks import axes_of, axis_of, choice, common_dtype
 from planish.ops.core import control, elementwise, views
 
 
@@ -20,6 +21,7 @@ def identity(x: Tensor) -> Tensor:
 
 @operator("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    check_rank(shape.size)
     return views.reshape_by(x, shape, zero_copies=not allowzero)
 
 
@@ -35,6 +37,7 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 @operator("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
+    check_rank(shape.size)
     return elementwise.expand(x, x.graph.sizes(shape))
 
 
@@ -45,22 +48,36 @@ def squeeze_by_attribute(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
 
 @operator("Squeeze", since=13)
 def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
-    return control.squeeze_all(x) if axes is None else views.squeeze(x, x.graph.ints(axes))
+    return squeeze_by_attribute(x, axes=() if axes is None else x.graph.ints(axes))
 
 
 @operator("Unsqueeze")
 def unsqueeze_by_attribute(x: Tensor, *, axes: Sequence[int]) -> Tensor:
+    check_rank(x.rank + len(axes))
     return views.unsqueeze(x, axes)
 
 
 @operator("Unsqueeze", since=13)
 def unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
-    return views.unsqueeze(x, x.graph.ints(axes))
+    return unsqueeze_by_attribute(x, axes=x.graph.ints(axes))
 
 
 @operator("Concat")
 def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
-    return views.concat([first, *others], axis)
+    """As in ONNX Runtime, an operand that adds nothing along `axis` may have any other sizes."""
+    graph = first.graph
+    parts = [x for x in (first, *others) if x.shape != (0,)] or [first]
+    along = axis_of(axis, parts[0].rank)
+    if any(x.rank != parts[0].rank for x in parts):
+        return views.concat(parts, axis)
+    parts = [x for x in parts if x.shape[along] != 0] or parts[:1]
+    shapes = [views.with_item(x.shape, along, 0) for x in parts]
+    agree = expr.all_of([same for shape in shapes for same in map(expr.equal, shapes[0], shape)])
+    if graph.decide(agree, likely=True) is False:
+        empty = [graph.decide(expr.equal(x.shape[along], 0), likely=False) for x in parts]
+        parts = [x for x, is_empty in zip(parts, empty, strict=True) if not is_empty] or parts[:1]
+    common_dtype(first, *others)
+    return views.concat(parts, axis)
 
 
 @operator("Split")
