@@ -38,3 +38,22 @@ def save(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A GPU if there is one, and otherwise Triton's interpreter."""
+    from planish.jit.devices import open_device
+
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("triton")
+    with monkeypatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+        return open_device("cuda")
+
+
+@pytest.fixture
+def card(gpu):
+    if gpu.target.interpreted:
+        pytest.skip("needs a GPU")
+    return gpu

@@ -164,7 +164,7 @@ class Engine:
             measure = partial(alone, benchmarker.benchmark_gpu)
             benchmarker.benchmark_gpu = partial(_with_host_ahead, measure)
         else:
-            from planish.backends.gpu.choices import Choices
+            from planish.backends.gpu.backend import Choices
 
             race = Choices._race
             Choices._race = lambda *arguments: alone(race, *arguments)

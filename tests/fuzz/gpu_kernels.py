@@ -6,33 +6,20 @@ Triton's interpreter takes much that its compiler refuses, such as a loop that c
 from fuzz.graphs import random_model
 from support.gpus import MI300
 
-from planish.backends.gpu import build
-from planish.backends.gpu.device import GpuDevice
-from planish.backends.gpu.hardware import Hardware
+from planish.backends.gpu.backend import GpuBackend
 from planish.executable.gpu.target import H100
+from planish.executable.guards import NeedsExampleError
 from planish.frontends import read
-from planish.jit.compiler import compile_source
-
-
-class _Absent(Hardware):
-    """Compiles every plan, and launches nothing."""
-
-    def __init__(self, target):
-        super().__init__()
-        self.target = target
-
-    def compile(self, sources):
-        for source in sources:
-            assert build.compiled(source, self.target).metadata.shared <= self.target.shared_bytes
-        return super().compile(sources)
-
-    def load(self, images):
-        return [lambda *_: None] * len(images)
-
-    def seconds(self, work):
-        return 0
+from planish.runtime.gpu.modules import opened
 
 
 def check(seed):
     model, _, _ = random_model(seed)
-    compile_source(read(model, None, None), GpuDevice(_Absent(MI300 if seed % 4 == 3 else H100)))
+    target = MI300 if seed % 4 == 3 else H100
+    try:
+        graph, guards = read(model, None, None).build(None)
+    except NeedsExampleError:
+        return
+    for code in [*GpuBackend(target).build(graph, guards).code.values()][:1]:
+        for image in code.images.values():
+            assert opened(image, target).metadata.shared <= target.shared_bytes

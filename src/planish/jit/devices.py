@@ -22,7 +22,7 @@ def open_device(name: str, threads: int | None = None) -> Device:
         cpu: Device = CpuDevice(threads)
         return cpu
     if kind == "cuda" and (number.isdecimal() or not colon):
-        from planish.backends.gpu import open_gpu
+        from planish.runtime.gpu import open_gpu
 
         return open_gpu(int(number) if colon else None)
     raise DeviceError(f"unknown device {name!r}; expected 'cpu', 'cuda' or 'cuda:N'")
@@ -34,6 +34,6 @@ def backend_for(device: Any) -> Backend:
         from planish.backends.cpu.backend import CpuBackend
 
         return CpuBackend(device.target)
-    from planish.backends.gpu.device import GpuBackend
+    from planish.backends.gpu.backend import GpuBackend
 
-    return GpuBackend(device.hardware)
+    return GpuBackend(device.target)

@@ -80,19 +80,19 @@ def test_casts(gpu, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "rows"), [("float32", "n"), ("float16", 70), ("bfloat16", "n")])
-def test_matmuls(check_every_plan, monkeypatch, dtype, rows):
+def test_matmuls(check_every_candidate, monkeypatch, dtype, rows):
     monkeypatch.setattr(tilings, "_MOST_TUNED", None)
 
     def dense(x, y):
         return elementwise.apply(Op.add, linear.matmul(x, weight(x, 776, 130)), y)
 
     source = Built(dense, x=(dtype, [rows, 776]), y=(dtype, [rows, 130]))
-    tried = check_every_plan(source, {"n": 70}, tolerance=TOLERANCES[dtype])
+    tried = check_every_candidate(source, {"n": 70}, tolerance=TOLERANCES[dtype])
     assert tried > 1
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_persistent_matmuls(gpu, check_every_plan, monkeypatch, dtype):
+def test_persistent_matmuls(gpu, check_every_candidate, monkeypatch, dtype):
     if dtype == "bfloat16" and gpu.hardware.target.interpreted:
         pytest.skip("only a card's TMA stores tell it from float16")
     persistent = [tiling for tiling in tilings._HALF if tiling.persistent]
@@ -105,12 +105,12 @@ def test_persistent_matmuls(gpu, check_every_plan, monkeypatch, dtype):
         return elementwise.apply(Op.add, product, weight(x, 264))
 
     source = Built(dense, x=(dtype, [rows, 136]))
-    assert check_every_plan(source, tolerance=TOLERANCES[dtype]) == len(persistent)
+    assert check_every_candidate(source, tolerance=TOLERANCES[dtype]) == len(persistent)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("channels", [3, 64])
-def test_convolutions(check_every_plan, dtype, channels):
+def test_convolutions(check_every_candidate, dtype, channels):
     def two_layers(x):
         for filters, stride in (channels, 1), (24, 2):
             windows = [linear.Window(3, stride, before=1, after=1)] * 2
@@ -118,7 +118,7 @@ def test_convolutions(check_every_plan, dtype, channels):
         return x
 
     source = Built(two_layers, x=(dtype, ["n", 3, "h", 9]))
-    check_every_plan(source, {"n": 2, "h": 7}, tolerance=TOLERANCES[dtype])
+    check_every_candidate(source, {"n": 2, "h": 7}, tolerance=TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_convolutions(check_every_plan, dtype, channels):
         ("float16", [2, 6, 11, 24], linear.Window(3, before=1, after=1), 1),
     ],
 )
-def test_depthwise_convolutions(check_every_plan, monkeypatch, dtype, shape, window, plans):
+def test_depthwise_convolutions(check_every_candidate, monkeypatch, dtype, shape, window, plans):
     monkeypatch.setattr(depthwise, "_FEWEST_OUTPUTS", 0)
     channels, windows = shape[-1], [window] * (len(shape) - 2)
 
@@ -142,7 +142,7 @@ def test_depthwise_convolutions(check_every_plan, monkeypatch, dtype, shape, win
         return views.transpose(y, [0, *range(2, x.rank), 1])
 
     source = Built(channels_last, x=(dtype, shape))
-    assert check_every_plan(source, {"n": 3}, tolerance=TOLERANCES[dtype]) == plans
+    assert check_every_candidate(source, {"n": 3}, tolerance=TOLERANCES[dtype]) == plans
 
 
 @pytest.mark.parametrize(("taps", "side", "kernels"), [(3, 8, 3), (1, 8, 2), (3, 4, 2)])
@@ -167,13 +167,13 @@ def test_matmuls_with_one_input_become_one(gpu):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_a_gate_is_one_kernel(gpu, check_every_plan, dtype):
+def test_a_gate_is_one_kernel(gpu, check_every_candidate, dtype):
     def gated(x):
         a, b = views.split_evenly(linear.matmul(x, weight(x, 64, 400)), 1, 2)
         return elementwise.apply(Op.mul, a, activations.activate(activations.gelu, b))
 
     source = Built(gated, x=(dtype, [170, 64]))
-    check_every_plan(source, tolerance=2 * TOLERANCES[dtype])
+    check_every_candidate(source, tolerance=2 * TOLERANCES[dtype])
     assert len(listing(source.program(gpu))) == 1
 
 
@@ -203,7 +203,7 @@ def attention(q, k, v, bias, zeroed=Zeroed.none):
 @pytest.mark.parametrize(
     ("dtype", "head"), [("float32", 8), ("float16", 40), ("bfloat16", 64), ("float16", 256)]
 )
-def test_attention_with_masked_rows(check_every_plan, dtype, head, zeroed):
+def test_attention_with_masked_rows(check_every_candidate, dtype, head, zeroed):
     keys = (dtype, [2, "k", head])
     inputs = {"q": (dtype, [2, 19, head]), "k": keys, "v": keys, "bias": (dtype, [19, "k"])}
     source = Built(partial(attention, zeroed=zeroed), **inputs)
@@ -212,21 +212,21 @@ def test_attention_with_masked_rows(check_every_plan, dtype, head, zeroed):
     bias[0], bias[1, :140], bias[2, 5], bias[3, 70] = -np.inf, -np.inf, np.nan, np.inf
     if dtype != "float16":
         bias[4] = ml_dtypes.finfo(dtype).min
-    check_every_plan(source, feeds, {"k": 0}, tolerance=4 * TOLERANCES[dtype])
+    check_every_candidate(source, feeds, {"k": 0}, tolerance=4 * TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize(("head", "width"), [(40, 40), (64, 16), (16, 128)])
-def test_attention_in_one_step(check_every_plan, head, width):
+def test_attention_in_one_step(check_every_candidate, head, width):
     shapes = {"q": [2, 70, head], "k": [2, 77, head], "v": [2, 77, width], "bias": [70, 77]}
     source = Built(attention, **{name: ("float16", shape) for name, shape in shapes.items()})
-    check_every_plan(source, tolerance=4 * TOLERANCES["float16"])
+    check_every_candidate(source, tolerance=4 * TOLERANCES["float16"])
 
 
 @pytest.mark.parametrize(("head", "width", "plans"), [(256, 256, 2), (200, 32, 2), (320, 512, 1)])
-def test_attention_with_wide_heads(check_every_plan, head, width, plans):
+def test_attention_with_wide_heads(check_every_candidate, head, width, plans):
     shapes = {"q": [2, 140, head], "k": [2, 150, head], "v": [2, 150, width], "bias": [140, 150]}
     source = Built(attention, **{name: ("float16", shape) for name, shape in shapes.items()})
-    assert check_every_plan(source, tolerance=4 * TOLERANCES["float16"]) == plans
+    assert check_every_candidate(source, tolerance=4 * TOLERANCES["float16"]) == plans
 
 
 @pytest.mark.parametrize(("dtype", "kernels"), [("float16", 1), ("float32", 2)])

@@ -13,6 +13,7 @@ from support.onnx_text import read
 from support.quantized_weights import PRODUCTS, codes
 
 import planish
+from planish.backends.gpu import backend, build, lowering
 from planish.backends.gpu.job import Job
 from planish.backends.gpu.schedules import candidates_for
 from planish.executable.gpu.target import H100, Target
@@ -22,7 +23,6 @@ from planish.ir.graph import Segment
 from planish.ir.reductions import anchor_of
 from planish.ir.scalar import Op
 from planish.jit.compiler import compile_source
-from planish.jit.devices import backend_for
 from planish.numerics.precision import Precision
 from planish.ops.core import elementwise, linear, reduction, views
 from planish.ops.nn import activations
@@ -31,11 +31,6 @@ from planish.ops.quant.integer_matmul import Codes
 from planish.ops.quant.quantization import dequantize, quantize
 from planish.rewrite.driver import optimise
 from planish.tools.inspection.profile import profile
-
-build = pytest.importorskip("planish.backends.gpu.build")
-choices = pytest.importorskip("planish.backends.gpu.choices")
-device = pytest.importorskip("planish.backends.gpu.device")
-lowering = pytest.importorskip("planish.backends.gpu.lowering")
 
 MI300 = Target("hip", "gfx942", warp_size=64, processors=304, shared_bytes=64 << 10)
 E4M3, E4M3_FNUZ, E5M2, _ = FLOAT8
@@ -112,9 +107,8 @@ def gate(x, dtype=DType.uint4):
 
 
 def launches_of(source, precision=None):
-    gpu = device.GpuDevice
     precision = precision and Precision.named(precision, activations=True)
-    graph = optimise(source.build()[0], backend_for(gpu).pipeline(precision))
+    graph = optimise(source.build()[0], backend.GpuBackend(H100).pipeline(precision))
     [segment] = (x for x in graph.nodes if isinstance(x, Segment) and not x.prepares)
     return lowering.lowered(segment)
 
@@ -131,7 +125,7 @@ def test_integer_products_are_exact(gpu, name):
     source.check(*calls[-1 if gpu.hardware.target.interpreted else 0 :], device=gpu)
 
 
-def test_every_integer_plan_is_exact(check_every_plan):
+def test_every_integer_plan_is_exact(check_every_candidate):
     def product(x):
         right = (
             x.graph.weight(integer_models.codes(np.uint8, *shape)) for shape in ([800, 40], [40])
@@ -139,13 +133,13 @@ def test_every_integer_plan_is_exact(check_every_plan):
         return integer_matmul.matmul(Codes(x, x.graph.constant(77, x.dtype)), Codes(*right))
 
     source = Built(product, x=("uint8", ["n", 800]))
-    assert check_every_plan(source, integer_models.feeds(source, n=9), tolerance=0) > 3
+    assert check_every_candidate(source, integer_models.feeds(source, n=9), tolerance=0) > 3
 
 
 @pytest.mark.parametrize("dtype", [DType.int8, E4M3])
-def test_every_plan_of_a_large_product(card, check_every_plan, dtype):
+def test_every_plan_of_a_large_product(card, check_every_candidate, dtype):
     source = Built(lambda x: [rounded(dense(x, dtype, 1040), dtype, 1)], x=[2000, 400])
-    assert check_every_plan(source, tolerance=0.07 * dtype.is_float) > 1
+    assert check_every_candidate(source, tolerance=0.07 * dtype.is_float) > 1
 
 
 @pytest.mark.parametrize("dtype", FLOAT8)
@@ -167,7 +161,7 @@ def test_float8_of_two_kinds(gpu):
     Built(mixed, x=[20, 64]).check(device=gpu)
 
 
-def test_a_long_float8_sum_does_not_drift(card, check_every_plan):
+def test_a_long_float8_sum_does_not_drift(card, check_every_candidate):
     """With no term to cancel another, tensor cores alone would lose several percent."""
 
     def product(x, y):
@@ -176,7 +170,7 @@ def test_a_long_float8_sum_does_not_drift(card, check_every_plan):
     source = Built(product, x=(E4M3.numpy, [256, 4096]), y=(E4M3.numpy, [4096, 256]))
     feeds = {x.name: np.abs(noise(*x.shape)).astype(x.dtype) for x in source.inputs}
     assert precisions(launches_of(source))[-1] is E4M3
-    check_every_plan(source, feeds, tolerance=3e-3)
+    check_every_candidate(source, feeds, tolerance=3e-3)
 
 
 @pytest.mark.parametrize("scales", ["float32", "float16"])
@@ -230,7 +224,7 @@ def test_packed_weights(gpu, monkeypatch, name):
     [port] = source.inputs
     for which, rows in ((0, 1), (-1, 19)):  # One row to a program, and tiles.
         monkeypatch.setattr(
-            choices, "candidates_for", lambda job, n=which: [candidates_for(job)[n]]
+            backend, "candidates_for", lambda job, n=which: [candidates_for(job)[n]]
         )
         program, x = compile_source(source, gpu), noise(rows, port.shape[1]).astype(port.dtype)
         [want] = evaluate(source.build(None)[0], [x])
@@ -248,12 +242,12 @@ def test_packed_weights(gpu, monkeypatch, name):
         (DType.int4, "float32", 1),
     ],
 )
-def test_every_plan_of_a_packed_gate(gpu, check_every_plan, dtype, floats, rows):
+def test_every_plan_of_a_packed_gate(gpu, check_every_candidate, dtype, floats, rows):
     skip_in_interpreter(gpu, rows == "n")
     source = Built(lambda x: gate(x, dtype), x=(floats, [rows, 160]))
     assert len(launches_of(source)) == 1
     tolerance = {"float32": 1e-5, "float16": 4e-3}.get(floats, 3e-2)
-    check_every_plan(source, {"n": 3}, tolerance=tolerance)
+    check_every_candidate(source, {"n": 3}, tolerance=tolerance)
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_every_type(gpu, small_runs, dtype):
 
 
 def test_offsets_of_64_bits(gpu, small_runs, monkeypatch):
-    monkeypatch.setattr("planish.backends.gpu.choices._NARROW_LIMIT", 0)
+    monkeypatch.setattr("planish.backends.gpu.offsets.NARROW_LIMIT", 1)
     check(gpu, "int8", True, ["n", "m"], [19, 2])
 
 

@@ -1,14 +1,15 @@
 """Every family of kernels compiles for NVIDIA and AMD, which needs no GPU."""
 
 import re
-from dataclasses import replace
 
 import ml_dtypes
 import pytest
 import support.attention
+from fuzz import gpu_kernels
 from support.built import Built, weight
 from support.gpus import L4, MI300
 
+from planish.backends.gpu import build
 from planish.backends.gpu.job import Job
 from planish.backends.gpu.schedules import candidates_for
 from planish.backends.kernel import launches
@@ -16,8 +17,7 @@ from planish.executable.gpu.target import H100
 from planish.ir import expr, scalar
 from planish.ir.scalar import Op
 from planish.ops.core import elementwise, linear, ordering, reduction, scans, scatter, views
-
-build = pytest.importorskip("planish.backends.gpu.build")
+from planish.runtime.gpu.modules import opened
 
 MATRIX_INSTRUCTIONS = {H100: "wgmma.mma_async", MI300: "v_mfma"}
 on_each_target = pytest.mark.parametrize("target", [H100, MI300], ids=["sm_90", "gfx942"])
@@ -110,10 +110,10 @@ def test_images_from_a_worker_open_as_kernels(target, monkeypatch):
     plans = [candidates_for(Job(launches(node)[0].kernel, target, wide=False))[0] for node in nodes]
     sources = [plan.routines[0].source for plan in plans]
     for source, image in zip(sources, build.compile_all(sources, target), strict=True):
-        kernel = build.opened(source, image, target)
+        kernel = opened(image, target)
         assert kernel.kernel.startswith(b"\x7fELF")
         assert kernel.metadata.shared == build.compiled(source, target).metadata.shared
-        alone = build.opened(replace(source, alone=True), image, target)
+        alone = opened(image, target, alone=True)
         assert target.shared_bytes / 2 < alone.metadata.shared <= target.shared_bytes
 
 
@@ -153,7 +153,7 @@ def test_the_vendor_has_every_function(target):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_random_model_compiles(seed):
-    pytest.importorskip("fuzz.gpu_kernels").check(seed)
+    gpu_kernels.check(seed)
 
 
 @on_each_target

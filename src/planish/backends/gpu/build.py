@@ -5,19 +5,15 @@ Run as a program, it is a worker: it compiles the sources that it is sent, on ev
 
 from __future__ import annotations
 
-import contextlib
 import json
-import linecache
 import os
 import pickle
 import re
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import replace
 from functools import cache, partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -26,7 +22,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import ASTSource
 from triton.language.extra import cuda, libdevice
 from triton.runtime import JITFunction
 from triton.runtime.cache import triton_key
@@ -36,27 +32,18 @@ from planish.backends.gpu.codegen.conversions import FLOAT8_NAMES
 from planish.executable.gpu.candidates import Source
 from planish.executable.gpu.target import Target
 from planish.ir.dtypes import DType
-from planish.system.cache import cache_folder, key_of
+from planish.runtime.gpu.modules import triton_cache
+from planish.system.cache import key_of
 
 _SOURCES_PER_WORKER = 3
 """A worker takes about as long to start as this many take to compile."""
 _MOST_WORKERS = 32
 _DESCRIPTOR = re.compile(r"(?:add\.s64|or\.b64)\s+%rd\d+, (%rd\d+), (-?\d{19});")
-_redirecting = threading.Lock()
-
-
-def define(source: Source, libraries: Mapping[str, Any]) -> Callable[..., None]:
-    """Return the Python function, with its text where Triton looks for it."""
-    filename = f"planish_{key_of(source.text)}.py"
-    linecache.cache[filename] = len(source.text), None, source.text.splitlines(True), filename
-    namespace: dict[str, Any] = {"__name__": "planish_kernel", "tl": tl, **libraries}
-    exec(compile(source.text, filename, "exec"), namespace)
-    function: Callable[..., None] = namespace["kernel"]
-    return function
+_MODULES = {"tl": tl, "libdevice": libdevice, "lanes": lanes, "cuda": cuda}
 
 
 def _described(source: Source) -> Any:
-    function = JITFunction(define(source, {"libdevice": libdevice, "lanes": lanes, "cuda": cuda}))
+    function = JITFunction(source.function(_MODULES))
     types = ["*" + _abbreviated(dtype) for dtype in source.pointers]
     types += map(_abbreviated, source.sizes)
     types += [f"tensordesc<{_abbreviated(dtype)}{list(block)}>" for dtype, block in source.blocks]
@@ -105,7 +92,7 @@ def _abbreviated(dtype: DType) -> str:
 
 
 def image_key(source: Source, target: Target) -> str:
-    return key_of(_toolchain(), repr(target), repr(replace(source, alone=False)))
+    return key_of(_toolchain(), repr(target), repr(source))
 
 
 @cache
@@ -118,7 +105,7 @@ def compile_all(sources: Sequence[Source], target: Target) -> list[bytes]:
     """Triton holds the GIL for much of a compile, so processes do the work if there is enough."""
     if not sources:
         return []
-    with tempfile.TemporaryDirectory(prefix="planish-") as folder, _triton_cache(folder):
+    with tempfile.TemporaryDirectory(prefix="planish-") as folder, triton_cache(folder):
         is_much = min(_cores(), len(sources) // _SOURCES_PER_WORKER) > 1
         if is_much and (images := _compile_elsewhere(sources, target, folder)):
             return images
@@ -127,10 +114,10 @@ def compile_all(sources: Sequence[Source], target: Target) -> list[bytes]:
 
 
 def _image(source: Source, target: Target) -> bytes:
-    """Triton's metadata, which is JSON, then a zero and the machine code."""
     kernel = compiled(source, target)
     [metadata] = (path for name, path in kernel.metadata_group.items() if name.endswith(".json"))
-    return b"\0".join([Path(metadata).read_bytes(), kernel.kernel])
+    facts = json.loads(Path(metadata).read_bytes()) | {"parameters": kernel.src.signature}
+    return b"\0".join([json.dumps(facts).encode(), kernel.kernel])
 
 
 def _compile_elsewhere(sources: Sequence[Source], target: Target, folder: str) -> list[bytes]:
@@ -145,57 +132,6 @@ def _compile_elsewhere(sources: Sequence[Source], target: Target, folder: str) -
     except (OSError, subprocess.CalledProcessError):
         return []
     return images
-
-
-def opened(source: Source, image: bytes, target: Target) -> Any:
-    """Return Triton's compiled kernel, which it can make only of files. This needs no GPU."""
-    names = "kernel.json", "kernel.cubin" if target.backend == "cuda" else "kernel.hsaco"
-    text, code = image.split(b"\0", 1)
-    metadata = json.loads(text)
-    if source.alone:
-        metadata["shared"] = max(metadata["shared"], target.shared_bytes // 2 + 1024)
-    with tempfile.TemporaryDirectory(prefix="planish-") as folder:
-        for name, content in zip(names, (json.dumps(metadata).encode(), code), strict=True):
-            Path(folder, name).write_bytes(content)
-        files = {name: f"{folder}/{name}" for name in names}
-        return CompiledKernel(_described(source), files, image_key(source, target))
-
-
-def build_launchers(kernels: Sequence[Any]) -> None:
-    """Triton 3.6 builds a C module for each signature, all of one name.
-
-    Threads that load two at once get them mixed up, so these are only for its cache.
-    """
-    launcher = triton.runtime.driver.active.launcher_cls
-    unlike = {tuple(map(_as_in_c, k.src.signature.values())): k for k in kernels}
-    with ThreadPoolExecutor(_cores()) as pool:
-        list(pool.map(lambda kernel: launcher(kernel.src, kernel.metadata), unlike.values()))
-
-
-def _as_in_c(parameter: str) -> str:
-    return "*" if parameter.startswith("*") else parameter.partition("<")[0]
-
-
-@contextlib.contextmanager
-def our_cache() -> Iterator[None]:
-    """Have Triton keep the C modules that it builds with planish's cache."""
-    folder = cache_folder() / "triton"
-    with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with _triton_cache(str(folder) if os.access(folder, os.W_OK) else _temporary_folder().name):
-        yield
-
-
-@contextlib.contextmanager
-def _triton_cache(folder: str) -> Iterator[None]:
-    with _redirecting, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = folder
-        yield
-
-
-@cache
-def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="planish-")
 
 
 def _cores() -> int:

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import linecache
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from planish.ir.dims import Dim, Symbol
 from planish.ir.dtypes import DType
+from planish.system.cache import key_of
 
-Sizes = Mapping[Symbol, int]
+ALIGNMENT = 16
+"""Kernels assume it of every buffer."""
 
 SPLITS = Symbol("splits", False)
 """Among how many programs a candidate shares each sum (split-K)."""
 LENGTH = Symbol("length", False)
 """How many elements a kernel's output has."""
 AHEAD = Symbol("ahead", False)
-"""How many bytes of a later kernel's weights to bring into the cache."""
+"""How many bytes of a later kernel's weights to prefetch."""
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """Rows in one of a kernel's buffers, to be fetched or stored a `block` at a time."""
+    """Rows in one of a kernel's buffers, which TMA loads or stores a `block` at a time."""
 
     slot: int
     dtype: DType
@@ -43,18 +47,27 @@ class Source:
     """Of each `Matrix`."""
     warps: int
     stages: int
-    alone: bool = False
-    """Whether a program claims over half of the shared memory, so that two never share it."""
+
+    def function(self, modules: Mapping[str, Any]) -> Callable[..., None]:
+        """Return the Python function, with its text where Triton looks for it."""
+        filename = f"planish_{key_of(self.text)}.py"
+        linecache.cache[filename] = len(self.text), None, self.text.splitlines(True), filename
+        namespace: dict[str, Any] = {"__name__": "planish_kernel", **modules}
+        exec(compile(self.text, filename, "exec"), namespace)
+        function: Callable[..., None] = namespace["kernel"]
+        return function
 
 
 @dataclass(frozen=True)
 class Routine:
-    """A function, and how to launch it."""
+    """A Triton function, and how to launch it."""
 
     source: Source
     programs: Dim
     sizes: tuple[Dim, ...]
     matrices: tuple[Matrix, ...]
+    alone: bool = False
+    """Whether a program claims over half of the shared memory, so that two never share an SM."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,3 +79,11 @@ class Candidate:
     """An estimate, to be compared only with those of the kernel's other candidates."""
     scratch_bytes: Dim = 0
     splits: int = 1
+    guards: tuple[Dim, ...] = ()
+    """It may run only at sizes that make each of these at least 0."""
+
+    @property
+    def name(self) -> str:
+        first = self.routines[0].source
+        split = f", split-K {self.splits}" if self.splits > 1 else ""
+        return f"Triton, {first.warps} warps, {first.stages} stages{split}"

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from planish.backends.gpu.tensors import ALIGNMENT
 from planish.backends.kernel import Launch, offset_of
+from planish.executable.gpu.candidates import ALIGNMENT
 from planish.ir import dims, expr
 from planish.ir.expr import Load, Value
 from planish.ir.terms import Term, Visit, rewrite

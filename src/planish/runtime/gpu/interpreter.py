@@ -16,12 +16,11 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
-from planish.backends.gpu.build import define
-from planish.backends.gpu.tensors import TORCH_TYPES
 from planish.executable.gpu.candidates import Source
 from planish.ir import scalar
 from planish.ir.dtypes import Array
 from planish.ir.scalar import Op
+from planish.runtime.gpu.tensors import TORCH_TYPES
 
 _one_at_a_time = threading.Lock()
 
@@ -46,7 +45,8 @@ def _scan(op: Op, x: Array) -> Any:
 
 
 _COMBINERS = (Op.add, Op.mul, Op.min, Op.max)
-_LIBRARIES = {
+_MODULES = {
+    "tl": tl,
     "libdevice": SimpleNamespace(
         **{op.name: _lifted(partial(scalar.compute, op)) for op in Op},
         fmod=_lifted(np.fmod),
@@ -63,7 +63,7 @@ _LIBRARIES = {
 class Interpreted:
     def __init__(self, source: Source) -> None:
         self._types = [TORCH_TYPES[dtype] for dtype in source.pointers]
-        self._function = InterpretedFunction(define(source, _LIBRARIES))
+        self._function = InterpretedFunction(source.function(_MODULES))
 
     def __call__(self, programs: int, tensors: Sequence[Any], sizes: Sequence[Any]) -> None:
         pointers = [

@@ -1,76 +1,47 @@
-"""The GPU as the runtime sees it."""
+"""The GPU as a device: its memory, and a runner for each compiled segment."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import triton
 
-from planish.backends.backend import Backend
-from planish.backends.gpu import tensors
-from planish.backends.gpu.choices import Choices
-from planish.backends.gpu.hardware import Hardware
-from planish.backends.gpu.lowering import lowered
-from planish.backends.gpu.lowering.slices import SlicedLaunch
-from planish.backends.gpu.pipeline import pipeline
-from planish.backends.gpu.runner import GpuCode
 from planish.errors import InputError
-from planish.executable.executable import Code, Executable
+from planish.executable.executable import Executable
+from planish.executable.gpu.candidates import ALIGNMENT
+from planish.executable.gpu.code import GpuCode
 from planish.ir.dtypes import Array, DType
 from planish.ir.graph import Segment
-from planish.numerics.precision import Precision
-from planish.rewrite.driver import Pipeline
 from planish.runtime.binding import Binder, bind
 from planish.runtime.device import Runner, Tensors
+from planish.runtime.gpu import tensors
+from planish.runtime.gpu.hardware import Hardware
+from planish.runtime.gpu.runner import GpuRunner
 from planish.system.disk import release_pages
-
-_Exported = tuple[str, Sequence[SlicedLaunch], dict[str, bytes]]
-
-
-class GpuBackend(Backend):
-    def __init__(self, hardware: Hardware) -> None:
-        self.hardware = hardware
-
-    def pipeline(self, precision: Precision | None = None) -> Pipeline:
-        return pipeline(precision)
-
-    def compile(self, segments: Sequence[Segment]) -> Sequence[Code]:
-        groups = [*map(lowered, segments)]
-        choices = Choices((x.kernel for group in groups for x in group), self.hardware, {})
-        return [
-            GpuCode(segment, group, choices, self.hardware)
-            for segment, group in zip(segments, groups, strict=True)
-        ]
 
 
 class GpuDevice:
     multiplies_narrow = True
 
     def __init__(self, hardware: Hardware) -> None:
-        self.hardware = hardware
+        self.hardware, self.target = hardware, hardware.target
         self.name = f"cuda:{hardware.place.index or 0}"
 
     def load(self, segment: Segment, code: GpuCode, weights: Tensors) -> Runner:
-        return code.bind(weights)
+        with tensors.reporting_memory():
+            return GpuRunner(segment, code, weights, self.hardware)
 
     def binder(self, executable: Executable) -> Binder:
         return partial(bind, executable)
 
-    def export(self, code: Code) -> _Exported:
-        assert isinstance(code, GpuCode)
-        entries = code.choices.entries({launch.kernel for launch in code.launches})
-        return repr(self.hardware.target), code.launches, entries
+    def export(self, code: GpuCode) -> GpuCode:
+        return code
 
-    def restore(self, segment: Segment, exported: _Exported) -> Code | None:
-        """Under another release of Triton, no entry is found, and the kernels are compiled."""
-        target, group, entries = exported
-        if target != repr(self.hardware.target):
-            return None
-        choices = Choices((launch.kernel for launch in group), self.hardware, entries)
-        return GpuCode(segment, group, choices, self.hardware)
+    def restore(self, _segment: Segment, code: GpuCode) -> GpuCode | None:
+        return code if (code.target, code.triton) == (self.target, triton.__version__) else None
 
     def restore_weight(self, array: Array) -> Any:
         tensor = self.upload(array)
@@ -103,7 +74,7 @@ class GpuDevice:
             raise InputError(f"a {tensor.layout} tensor of {tensor.dtype} is not supported")
         if tensor.requires_grad or tensor.is_neg():
             tensor = tensor.detach().resolve_neg()
-        if not tensor.is_contiguous() or tensor.data_ptr() % tensors.ALIGNMENT:
+        if not tensor.is_contiguous() or tensor.data_ptr() % ALIGNMENT:
             with tensors.reporting_memory():
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
         if tensor.device == self.hardware.place:

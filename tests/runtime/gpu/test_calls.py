@@ -1,20 +1,23 @@
 """What a caller sees: results, errors, streams, threads and memory."""
 
+import gc
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from support.built import Built, assert_close
 from support.onnx_text import parse, read
 
 from planish.errors import DeviceError, ExecutionError
+from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
 from planish.jit.compiler import compile_source
 from planish.jit.devices import open_device
 from planish.ops.core import elementwise, indexing, linear, reduction, scatter, views
-
-torch = pytest.importorskip("torch")
+from planish.runtime.gpu import modules
 
 
 def layers(x, w):
@@ -73,9 +76,9 @@ def test_strided_and_unaligned_tensors(gpu):
 
 
 def test_new_sizes_compile_nothing_and_graphs_are_bounded(gpu, monkeypatch):
-    monkeypatch.setattr("planish.backends.gpu.runner.MOST_SHAPES", 3)
+    monkeypatch.setattr("planish.runtime.gpu.runner.MOST_SHAPES", 3)
     program = LAYERS.program(gpu)
-    monkeypatch.setattr(gpu.hardware, "load", None)
+    monkeypatch.setattr("planish.backends.gpu.backend.GpuBackend.compile", None)
     for n in (1, 16, 1, 16, 0, 0, 33, 33, 16, 1, 1, 200, 200, 1):
         feeds = LAYERS.feeds(n, n=n)
         assert_close(program.run(feeds)["y0"], LAYERS.expected(feeds)[0], 1e-5)
@@ -180,10 +183,48 @@ def test_no_c_compiler(monkeypatch):
         open_device("cuda")
 
 
-def test_a_race_does_not_repeat_the_scatter_before_it(card):
+def test_autotuning_does_not_repeat_the_scatter_before_it(card):
     def scattered(x, w):
         places = x.graph.weight(np.arange(256) % 7)
         sums = scatter.scatter(x, x, lambda row, i: (places[row], i), Op.add)
         return linear.matmul(sums, w), sums
 
     Built(scattered, x=[256, 256], w=[256, 256]).check(device=card)
+
+
+def test_sizes_choose_between_32_and_64_bit_offsets(gpu, monkeypatch):
+    monkeypatch.setattr("planish.backends.gpu.offsets.NARROW_LIMIT", 1000)
+    program = Built(outer_sum, x=["n", 1], y=[1, "n"]).check({"n": 3}, {"n": 40}, device=gpu)
+    loaded = runner_of(program).autotuner._launchers
+    assert [{*routine.source.sizes} for routine in loaded] == [{DType.int32}, {DType.int64}]
+
+
+def test_the_arena_of_a_large_call_is_given_back(gpu, monkeypatch):
+    monkeypatch.setattr("planish.runtime.gpu.runner.SMALL_ARENA", 0)
+    monkeypatch.setattr("planish.runtime.gpu.runner.SMALL_CALLS", 3)
+    program = LAYERS.check({"n": 100}, {"n": 100}, {"n": 1}, {"n": 1}, device=gpu)
+    large, feeds = len(runner_of(program).arena), LAYERS.feeds(n=1)
+    for _ in range(3):
+        assert_right(program.run(on(gpu, feeds)), feeds)
+    assert 0 < len(runner_of(program).arena) < large / 4
+
+
+def test_modules_graphs_and_arenas_go_with_their_last_program(card, monkeypatch):
+    def compiled(width):
+        source = Built(layers, x=[5, width], w=[width, width])
+        return source.check({}, {}, {}, device=card)
+
+    gc.collect()
+    before, first, second = torch.cuda.memory_allocated(), compiled(23), compiled(23)
+    module = weakref.ref([*runner_of(first).autotuner._launchers.values()][-1])
+    del first
+    gc.collect()
+    kernel = module()._kernel
+    del second
+    gc.collect()
+    assert module() is None
+    assert torch.cuda.memory_allocated() <= before
+    unloaded, unload = [], modules.unload
+    monkeypatch.setattr(modules, "unload", lambda x: unloaded.append(x) or unload(x))
+    compiled(23)
+    assert kernel in unloaded

@@ -1,33 +1,27 @@
-"""A GPU's kernels, streams and graphs, or the interpreter's stand-ins for them."""
+"""A GPU's modules, streams and CUDA graphs, or the interpreter's stand-ins for them."""
 
 from __future__ import annotations
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
 import triton
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from planish.backends.gpu import build
-from planish.errors import DeviceError
-from planish.executable.gpu.candidates import Matrix, Source
+from planish.executable.gpu.candidates import Matrix, Routine, Source
 from planish.executable.gpu.target import H100, Target
+from planish.runtime.gpu import modules
 
-Binary = Callable[[int, Sequence[Any], Sequence[int | Matrix]], None]
+Launcher = Callable[[int, Sequence[Any], Sequence[int | Matrix]], None]
 """Launches so many programs, with these tensors, sizes and matrices, on the current stream."""
-Work = Callable[[], None]
+Work = Callable[[], object]
 
 _capturing = threading.Lock()
-_LAUNCHES_PER_TIMING = 8
-
-
-def take(steps: Sequence[Work]) -> None:
-    for step in steps:
-        step()
 
 
 class Hardware:
@@ -36,22 +30,21 @@ class Hardware:
     def __init__(self) -> None:
         self.place = torch.device("cpu")
         self.model = "interpreter"
-        self.target = Target(H100.backend, H100.arch, 32, 8, H100.shared_bytes, interpreted=True)
+        self.target = replace(H100, processors=8, interpreted=True)
 
-    def compile(self, sources: Sequence[Source]) -> Sequence[bytes]:
-        """Return an image of each, for `load`."""
-        return [b""] * len(sources)
+    def prepare(self, images: Mapping[Source, bytes]) -> None:
+        """Do for all of these at once what `load` would do for one at a time."""
 
-    def load(self, images: Mapping[Source, bytes]) -> Sequence[Binary]:
-        from planish.backends.gpu.interpreted import Interpreted
+    def load(self, routine: Routine, image: bytes) -> Launcher:
+        from planish.runtime.gpu.interpreter import Interpreted
 
-        return [Interpreted(source) for source in images]
+        return Interpreted(routine.source)
 
-    def record(self, steps: Sequence[Work]) -> Work:
+    def capture(self, work: Work) -> Work:
         """Return a quick way to launch the same kernels again, on the same addresses."""
-        return partial(take, steps)
+        return work
 
-    def seconds(self, work: Work) -> float:
+    def seconds(self, work: Work, repeats: int = 8) -> float:
         """Return how long some launches take, which may be made many times."""
         start = time.perf_counter()
         work()
@@ -82,7 +75,7 @@ class Card(Hardware):
     def __init__(self, number: int) -> None:
         self.place = torch.device("cuda", number)
         self.model = torch.cuda.get_device_name(number)
-        with torch.cuda.device(number), build.our_cache():
+        with torch.cuda.device(number), modules.our_cache():
             gpu = triton.runtime.driver.active.get_current_target()
             facts = triton.runtime.driver.active.utils.get_device_properties(number)
         self.target = Target(
@@ -93,53 +86,53 @@ class Card(Hardware):
             shared_bytes=facts["max_shared_mem"],
         )
         # Of high priority only so that it is not one of the pooled streams that callers get.
-        self._recording_stream = torch.cuda.Stream(self.place, priority=-1)
+        self._capture_stream = torch.cuda.Stream(self.place, priority=-1)
+        self._modules = weakref.WeakValueDictionary[tuple[Source, bool], modules.Module]()
+        self._unused: list[Any] = []
 
-    def compile(self, sources: Sequence[Source]) -> Sequence[bytes]:
-        return build.compile_all(sources, self.target)
+    def prepare(self, images: Mapping[Source, bytes]) -> None:
+        """Also unloads the modules of the programs that have gone since the last time."""
+        with _capturing:
+            if count := len(self._unused):
+                with torch.cuda.device(self.place):
+                    torch.cuda.synchronize()
+                    for _ in range(count):
+                        modules.unload(self._unused.pop(0))
+        modules.build_launchers(images, self.target)
 
-    def load(self, images: Mapping[Source, bytes]) -> Sequence[Binary]:
-        kernels = [build.opened(source, image, self.target) for source, image in images.items()]
-        with build.our_cache():
-            build.build_launchers(kernels)
-            return [*map(self._loaded, kernels)]
+    def load(self, routine: Routine, image: bytes) -> Launcher:
+        key = routine.source, routine.alone
+        if (module := self._modules.get(key)) is None:
+            kernel = modules.opened(image, self.target, alone=routine.alone)
+            module = self._modules[key] = modules.Module(kernel, self.place, self._unused)
+        return module
 
-    def _loaded(self, kernel: Any) -> Binary:
-        if kernel.metadata.shared > self.target.shared_bytes:
-            needed = f"{kernel.metadata.shared} bytes of shared memory"
-            raise DeviceError(f"a kernel needs {needed}, which is more than a {self.model} has")
-        with torch.cuda.device(self.place):
-            kernel[1, 1, 1]  # Loads the module, which cannot be done during a capture.
-
-        def launch(programs: int, tensors: Sequence[Any], rest: Sequence[int | Matrix]) -> None:
-            pointers = [tensor.data_ptr() for tensor in tensors]
-            others = [_described(x, tensors) if isinstance(x, Matrix) else x for x in rest]
-            with torch.cuda.device(self.place):
-                kernel[programs, 1, 1](*pointers, *others)
-
-        return launch
-
-    def record(self, steps: Sequence[Work]) -> Work:
+    def capture(self, work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()
-        with _capturing, torch.cuda.stream(self._recording_stream):
+        with _capturing, torch.cuda.stream(self._capture_stream):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
-                take(steps)
+                work()
             finally:
                 graph.capture_end()
         replay: Work = graph.replay
         return replay
 
-    def seconds(self, work: Work) -> float:
+    def seconds(self, work: Work, repeats: int = 8) -> float:
         """The least of several tries, which leaves out the GPU's other users."""
-        replay = self.record([work] * _LAUNCHES_PER_TIMING)
+
+        def repeated() -> None:
+            for _ in range(repeats):
+                work()
+
+        replay = self.capture(repeated)
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
         for mark in marks:
             replay()
             mark.record(torch.cuda.current_stream(self.place))
         marks[-1].synchronize()
         milliseconds: float = min(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
-        return milliseconds / 1000 / _LAUNCHES_PER_TIMING
+        return milliseconds / 1000 / repeats
 
     def words_on_host(self, count: int) -> Any:
         return torch.zeros(count, dtype=torch.int32, device="cpu", pin_memory=True)
@@ -148,10 +141,8 @@ class Card(Hardware):
         return _StreamTimeline(self.place.index)
 
 
-def _described(matrix: Matrix, tensors: Sequence[Any]) -> Any:
-    base = tensors[matrix.slot].view(-1)[matrix.start :]
-    shape, strides = [matrix.rows, matrix.columns], [matrix.stride, 1]
-    return TensorDescriptor(base, shape, strides, list(matrix.block))
+card = cache(Card)
+"""There is one for each GPU, so that programs share their modules."""
 
 
 class _StreamTimeline(Timeline):
@@ -159,11 +150,13 @@ class _StreamTimeline(Timeline):
         self._number = number
         self._current_handle = triton.runtime.driver.active.get_current_stream
         self._stream = torch.cuda.current_stream(number)
+        self._handle = self._stream.cuda_stream
         self._mark = self._stream.record_event()
 
     def follow(self, memory: Iterable[Any]) -> None:
-        if self._current_handle(self._number) != self._stream.cuda_stream:
+        if self._current_handle(self._number) != self._handle:
             self._stream = torch.cuda.current_stream(self._number)
+            self._handle = self._stream.cuda_stream
             self._stream.wait_event(self._mark)
             # Once freed, it must not be handed out again before this stream is done with it.
             for tensor in memory:

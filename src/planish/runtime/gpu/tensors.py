@@ -13,9 +13,6 @@ import torch
 from planish.errors import ExecutionError
 from planish.ir.dtypes import Array, DType
 
-ALIGNMENT = 16
-"""Kernels assume it of every buffer."""
-
 # PyTorch names types narrower than a byte, but cannot copy them.
 TORCH_TYPES: dict[DType, Any] = {
     dtype: getattr(torch, dtype.name)

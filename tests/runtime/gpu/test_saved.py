@@ -38,11 +38,11 @@ def assert_right(y, ids):
 
 
 def forbid_compiling(gpu, monkeypatch):
-    def compile_none(_, sources):
+    def compile_none(sources, _target):
         assert not sources
         return []
 
-    monkeypatch.setattr(type(gpu.hardware), "compile", compile_none)
+    monkeypatch.setattr("planish.backends.gpu.build.compile_all", compile_none)
     monkeypatch.setattr(type(gpu.hardware), "seconds", None)
 
 

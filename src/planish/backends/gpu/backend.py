@@ -1,0 +1,110 @@
+"""Compiles segments for a GPU: every candidate of every kernel. Nothing here needs the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+
+import triton
+
+from planish.backends.backend import Backend
+from planish.backends.gpu import build
+from planish.backends.gpu.job import Job
+from planish.backends.gpu.lowering import lowered
+from planish.backends.gpu.offsets import narrow_guards
+from planish.backends.gpu.pipeline import pipeline
+from planish.backends.gpu.schedules import candidates_for
+from planish.backends.kernel import Kernel
+from planish.executable.gpu.candidates import LENGTH, SPLITS, Candidate, Source
+from planish.executable.gpu.code import GpuCode, GpuKernel, GpuLaunch
+from planish.executable.gpu.target import Target
+from planish.ir import dims
+from planish.ir.dims import Dim
+from planish.ir.expr import Check
+from planish.ir.graph import Segment
+from planish.ir.reductions import anchor_of
+from planish.ir.terms import walk
+from planish.numerics.precision import Precision
+from planish.rewrite.driver import Pipeline
+from planish.system.cache import Cache, key_of
+
+_LARGE_SIZE = 1 << 12
+_LAST_RESORT = 1 << 100
+"""A cost above that of any other candidate."""
+
+
+class GpuBackend(Backend):
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def pipeline(self, precision: Precision | None = None) -> Pipeline:
+        return pipeline(precision)
+
+    def compile(self, segments: Sequence[Segment]) -> Sequence[GpuCode]:
+        scheduled = cache(self._scheduled)
+
+        def launches(segment: Segment) -> Iterable[GpuLaunch]:
+            places = {node: place for place, node in enumerate(segment.nodes)}
+            for x in lowered(segment):
+                # A scatter's lists are as long as its output.
+                is_scatter, size = x.kernel.kind == "scatter", x.values[0].size
+                length = 0 if not is_scatter else size if isinstance(size, int) else LENGTH
+                kernel, node = scheduled(x.kernel, length), places[x.node]
+                yield GpuLaunch(kernel, x.values, x.starts, x.arguments, node, x.node.origins)
+
+        groups = [tuple(launches(segment)) for segment in segments]
+        kernels = dict.fromkeys(launch.kernel for group in groups for launch in group)
+        candidates = (candidate for kernel in kernels for candidate in kernel.candidates)
+        images = self._images({routine.source: None for x in candidates for routine in x.routines})
+        return [GpuCode(self.target, triton.__version__, group, images) for group in groups]
+
+    def _scheduled(self, kernel: Kernel, length: Dim) -> GpuKernel:
+        candidates = self._candidates(kernel, narrow_guards(kernel, length))
+        return GpuKernel(
+            key_of(*(repr((x.routines, x.splits)) for x in candidates)),
+            tuple(candidates),
+            kernel.symbols,
+            tuple(index.extent for index in kernel.indices),
+            can_fail=any(isinstance(term, Check) for term in walk(kernel.body, kernel.target)),
+            is_dense=anchor_of(kernel.body) is not None,
+            is_repeatable=kernel.kind != "scatter",
+        )
+
+    def _candidates(self, kernel: Kernel, guards: tuple[Dim, ...]) -> list[Candidate]:
+        """Where the sizes decide whether offsets fit 32 bits, one candidate has 64-bit ones."""
+        narrow, wide = (Job(kernel, self.target, is_wide) for is_wide in (False, True))
+        if not guards:
+            return _placed(narrow, candidates_for(narrow))
+        if any(isinstance(guard, int) for guard in guards):
+            return candidates_for(wide)
+        large = min(candidates_for(wide), key=lambda x: dims.estimate(x.cost, _LARGE_SIZE))
+        guarded = [replace(x, guards=(*x.guards, *guards)) for x in candidates_for(narrow)]
+        return [*guarded, replace(large, cost=_LAST_RESORT)]
+
+    def _images(self, sources: Iterable[Source]) -> dict[Source, bytes]:
+        if self.target.interpreted:
+            return dict.fromkeys(sources, b"")
+        cached, keys = Cache("gpu"), {x: build.image_key(x, self.target) for x in sources}
+        images = {source: image for source, key in keys.items() if (image := cached.get(key))}
+        missing = [source for source in keys if source not in images]
+        for source, image in zip(missing, build.compile_all(missing, self.target), strict=True):
+            images[source] = image
+            cached.put(keys[source], image)
+        return images
+
+
+def _placed(job: Job, candidates: list[Candidate]) -> list[Candidate]:
+    """Where there is an SM for each program, first try giving each its own.
+
+    Programs that start while another kernel runs can land two on one SM, and none on others.
+    """
+    if len(candidates) == 1 or job.kernel.symbols or not job.target.overlaps_launches:
+        return candidates
+    result = []
+    for candidate in candidates:
+        first, *rest = candidate.routines
+        if dims.evaluate(first.programs, {SPLITS: candidate.splits}) <= job.target.processors:
+            result.append(replace(candidate, routines=(replace(first, alone=True), *rest)))
+        result.append(candidate)
+    return result

@@ -1,0 +1,65 @@
+"""A segment compiled for a GPU: its launches, their candidates, and the machine code."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from planish.executable.gpu.candidates import Candidate, Source
+from planish.executable.gpu.target import Target
+from planish.ir.dims import Dim, Symbol
+from planish.ir.expr import Value
+
+
+@dataclass(frozen=True, eq=False)
+class GpuKernel:
+    """At any sizes, the guards of at least one candidate hold."""
+
+    key: str
+    """A digest of the candidates, under which the autotuner keeps its winners."""
+    candidates: tuple[Candidate, ...]
+    symbols: tuple[Symbol, ...]
+    extents: tuple[Dim, ...]
+    """Of its loops. If one is empty, nothing is launched."""
+    can_fail: bool
+    """Whether it may report a fault."""
+    is_dense: bool
+    """Whether it reads all of its weights, which are then worth prefetching."""
+    is_repeatable: bool
+    """Whether a second launch leaves the same result. A scatter's would add its updates again."""
+
+
+@dataclass(frozen=True, eq=False)
+class GpuLaunch:
+    kernel: GpuKernel
+    values: tuple[Value, ...]
+    """What each of the kernel's buffers is. The first is the output."""
+    starts: tuple[int, ...]
+    """The element of each value at which its buffer begins."""
+    arguments: Mapping[Symbol, int]
+    """The bits of the constants that are passed in, so that launches can share a kernel."""
+    node: int
+    """Which of the segment's nodes it computes."""
+    origins: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class GpuCode:
+    target: Target
+    triton: str
+    """The release that made the images. No other can load them."""
+    launches: tuple[GpuLaunch, ...]
+    images: Mapping[Source, bytes]
+    """Triton's metadata, which is JSON, then a zero and the machine code. Segments share it."""
+    winners: dict[str, int] = field(default_factory=dict)
+    """The candidates that autotuning has picked so far. The runtime adds to it."""
+
+    def listing(self) -> Sequence[str]:
+        """Name each kernel's candidates, and give the source of the first."""
+        texts = [""] * (self.launches[-1].node + 1)
+        for launch in self.launches:
+            candidates = launch.kernel.candidates
+            names = dict.fromkeys(candidate.name for candidate in candidates)
+            sources = dict.fromkeys(routine.source.text for routine in candidates[0].routines)
+            texts[launch.node] += "\n".join([f"# candidates: {'; '.join(names)}", *sources])
+        return texts

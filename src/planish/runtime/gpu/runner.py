@@ -1,0 +1,284 @@
+"""Runs a segment: kernel by kernel the first time a shape is seen, and then as one CUDA graph."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from planish.errors import ExecutionError
+from planish.executable.gpu.candidates import AHEAD, LENGTH
+from planish.executable.gpu.code import GpuCode, GpuLaunch
+from planish.ir import dims
+from planish.ir.dtypes import DType
+from planish.ir.expr import Fault, Value
+from planish.ir.graph import Segment
+from planish.numerics.precision import NarrowingOverflowError
+from planish.runtime.device import Sizes, Tensors
+from planish.runtime.gpu import tensors
+from planish.runtime.gpu.autotune import Autotuner, Choice
+from planish.runtime.gpu.hardware import Hardware, Work
+
+MOST_SHAPES = 32
+"""How many CUDA graphs a segment keeps. They share one arena."""
+SMALL_CALLS = 16
+"""After this many in a row that need under a quarter of the arena, it is given back."""
+SMALL_ARENA = 64 << 20
+"""One of fewer bytes is always kept."""
+_FEWEST_LAUNCHES = 3
+"""For fewer, a graph saves less than its copies of inputs and results cost."""
+_LAUNCHES_BEFORE_TRIAL = 2
+"""Kernels overlap, so each candidate is timed after the launches that it follows in the model."""
+_ALIGNMENT = 256
+_MOST_BYTES_AHEAD = 12 << 20
+
+
+@dataclass
+class _Captured:
+    """The CUDA graphs for one set of sizes, and the memory that they use."""
+
+    steps: list[Work]
+    copied: dict[int, Any]
+    """Where each input that is not read in place is copied to."""
+    results: list[Any]
+    arena_bytes: int
+
+
+@dataclass
+class _Shape:
+    """What is kept for one set of sizes."""
+
+    choices: list[Choice]
+    addresses: list[int | None] = field(default_factory=list)
+    """Where each input has always been. A graph reads it there; one that has moved is copied."""
+    captured: _Captured | None = None
+
+
+class GpuRunner:
+    def __init__(self, segment: Segment, code: GpuCode, weights: Tensors, gpu: Hardware) -> None:
+        self.segment, self.code, self.hardware = segment, code, gpu
+        self.place = place = gpu.place
+        self.autotuner = Autotuner(code, gpu)
+        inputs = segment.inputs
+        self.weights = {v: tensors.on_device(weights[v], place) for v in inputs if v in weights}
+        self.fed = [value for value in inputs if value not in weights]
+        self.shapes: OrderedDict[tuple[int, ...], _Shape] = OrderedDict()
+        self.arena, self.small_calls = tensors.empty(DType.uint8, [0], place), 0
+        self.ahead = self._weights_ahead()
+        failing = (n for n, launch in enumerate(code.launches, 1) if launch.kernel.can_fail)
+        self.fallible = len(code.launches) if segment.prepares else max(failing, default=0)
+        """A call waits for this many launches, to hear of faults. The rest run on after it."""
+        self.faults = gpu.words_on_host(len(code.launches))
+        self.faults_on_host = self.faults.numpy()
+        self.lock, self.timeline, self.checkpoint = threading.Lock(), gpu.timeline(), gpu.timeline()
+        types = enumerate(value.dtype for value in segment.results)
+        self.host_results = [(n, dtype) for n, dtype in types if dtype not in tensors.TORCH_TYPES]
+
+    def _weights_ahead(self) -> list[Any]:
+        """Return for each launch the bytes that it should prefetch for the next."""
+        nothing = tensors.empty(DType.uint8, [0], self.place)
+        result = []
+        for launch in self.code.launches[1:]:
+            used = [self.weights[v] for v in launch.values if v in self.weights]
+            biggest = max(used * launch.kernel.is_dense, key=lambda x: x.nbytes, default=nothing)
+            count = min(biggest.nbytes // 16 * 16, _MOST_BYTES_AHEAD)
+            result.append(biggest.view(-1).view(torch.uint8)[:count] if count else nothing)
+        return [*result, nothing]
+
+    def __call__(self, given: Tensors, sizes: Sizes) -> Sequence[Any]:
+        inputs = [given[value] for value in self.fed]
+        with self.lock:
+            self.timeline.follow(self._memory())
+            if self.fallible:
+                self.checkpoint.follow(())
+            try:
+                results = self._run(inputs, sizes)
+            except torch.OutOfMemoryError as error:
+                self.checkpoint.mark()
+                self.checkpoint.wait()
+                self.faults_on_host[:] = 0
+                raise tensors.out_of_memory(error) from None
+            finally:
+                self.timeline.mark()
+            for place, dtype in self.host_results:
+                results[place] = tensors.on_host(results[place], dtype)
+            if self.fallible:
+                self.checkpoint.wait()
+                self._raise_any_fault(results)
+        return results
+
+    def time_nodes(self, given: Tensors, sizes: Sizes) -> list[float]:
+        seconds: dict[int, float] = {}
+
+        def timed(launch: GpuLaunch, work: Work) -> None:
+            work()
+            seconds[launch.node] = seconds.get(launch.node, 0) + self.hardware.seconds(work)
+
+        with self.lock, tensors.reporting_memory():
+            self.timeline.follow(self._memory())
+            self._step_through([], [given[value] for value in self.fed], sizes, timed)
+            self.faults_on_host[:] = 0  # A scatter that is repeated may add up to a bad index.
+        result: list[float] = []
+        for node, time in seconds.items():  # One kernel may make the nodes before its own too.
+            count = node + 1 - len(result)
+            result += [time / count] * count
+        return result
+
+    def _memory(self) -> Iterator[Any]:
+        yield from (self.arena, *self.weights.values())
+
+    def _run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+        key = tuple([sizes[symbol] for symbol in self.segment.symbols])
+        shape = self.shapes.get(key)
+        if shape is not None and len(shape.choices) >= _FEWEST_LAUNCHES:
+            self.shapes.move_to_end(key)
+            results = self._replay(shape, inputs, sizes)
+        else:
+            shape = shape or _Shape([])
+            results = self._step_through(shape.choices, inputs, sizes)
+            shape.addresses, self.shapes[key] = _addresses(inputs), shape
+            if len(self.shapes) > MOST_SHAPES:
+                self.shapes.popitem(last=False)
+        if len(self.shapes) > 1:
+            self._shrink(shape.captured.arena_bytes if shape.captured else 0)
+        return results
+
+    def _step_through(
+        self,
+        choices: list[Choice],
+        inputs: Sequence[Any],
+        sizes: Sizes,
+        run: Callable[[GpuLaunch, Work], object] = lambda _, work: work(),
+    ) -> list[Any]:
+        """Each tensor lives only while it is needed. Fills `choices` if it is empty."""
+        live = self.weights | dict(zip(self.fed, inputs, strict=True))
+        last_use = {value: x for x in self.code.launches for value in x.values}
+        results = set(self.segment.results)
+        latest: deque[Work] = deque(maxlen=0 if self.segment.prepares else _LAUNCHES_BEFORE_TRIAL)
+        for number, launch in enumerate(self.code.launches):
+            for value in launch.values:
+                if value not in live:
+                    live[value] = tensors.empty(value.dtype, _shape(value, sizes), self.place)
+                live[value] = tensors.on_device(live[value], self.place)
+            bound = partial(self._bound, number, live, None)
+            if number == len(choices):
+                own = {LENGTH: live[launch.values[0]].numel(), AHEAD: len(self.ahead[number])}
+                trial = partial(_after, tuple(latest), bound)
+                known = {**sizes, **own, **launch.arguments}
+                choices.append(self.autotuner.choose(launch.kernel, known, trial))
+            run(launch, work := bound(choices[number]))
+            latest.append(work)
+            if not launch.kernel.is_repeatable:
+                latest.clear()
+            if number + 1 == self.fallible:
+                self.checkpoint.mark()
+            for value in launch.values:
+                if last_use[value] is launch and value not in results:
+                    del live[value]
+        return [live[value] for value in self.segment.results]
+
+    def _bound(self, number: int, live: Mapping[Value, Any], scratch: Any, choice: Choice) -> Work:
+        if scratch is None:
+            scratch = tensors.empty(DType.uint8, [choice.scratch_bytes], self.place)
+        launch = self.code.launches[number]
+        pairs = zip(launch.values, launch.starts, strict=True)
+        buffers = [live[v].view(-1)[start:] if start else live[v] for v, start in pairs]
+        return partial(choice.launch, [*buffers, scratch, self.ahead[number], self.faults[number:]])
+
+    def _replay(self, shape: _Shape, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+        addresses = _addresses(inputs)
+        for slot in shape.captured.copied if shape.captured else ():
+            addresses[slot] = None
+        if addresses != shape.addresses:
+            pairs = zip(addresses, shape.addresses, strict=True)
+            shape.addresses, shape.captured = [a if a == b else None for a, b in pairs], None
+        if (captured := shape.captured) is None:
+            with torch.inference_mode(False):  # Or a later call, outside it, could not write.
+                captured = shape.captured = self._capture(shape, inputs, sizes)
+        for slot, tensor in captured.copied.items():
+            tensors.fill(tensor, inputs[slot])
+        for step in captured.steps:
+            step()
+        return [result.clone() for result in captured.results]
+
+    def _capture(self, shape: _Shape, inputs: Sequence[Any], sizes: Sizes) -> _Captured:
+        """The arena holds inner values, then results, copies of inputs, and scratch."""
+        copied = [slot for slot, address in enumerate(shape.addresses) if address is None]
+        offsets = {value: dims.evaluate(at, sizes) for value, at in self.segment.offsets.items()}
+        end = dims.evaluate(self.segment.arena_bytes, sizes)
+        for value in (*self.segment.results, *(self.fed[slot] for slot in copied)):
+            offsets[value] = end
+            end += _padded(dims.evaluate(value.size, sizes) * value.dtype.itemsize)
+        needed = end + _padded(max(choice.scratch_bytes for choice in shape.choices))
+        if needed > len(self.arena):
+            self._replace_arena(needed)
+        live = self.weights | dict(zip(self.fed, inputs, strict=True))
+        for value, offset in offsets.items():
+            live[value] = tensors.carve(self.arena, offset, value.dtype, _shape(value, sizes))
+        launches = [self._bound(n, live, self.arena[end:], x) for n, x in enumerate(shape.choices)]
+
+        def graph_of(part: slice) -> list[Work]:
+            is_empty = not any(x.steps for x in shape.choices[part])  # PyTorch would warn.
+            return [] if is_empty else [self.hardware.capture(partial(_in_turn, launches[part]))]
+
+        head = [*graph_of(slice(self.fallible)), self.checkpoint.mark] if self.fallible else []
+        return _Captured(
+            head + graph_of(slice(self.fallible, None)),
+            {slot: live[self.fed[slot]] for slot in copied},
+            [live[value] for value in self.segment.results],
+            needed,
+        )
+
+    def _shrink(self, needed: int) -> None:
+        is_small = self.arena.numel() > max(4 * needed, SMALL_ARENA)
+        self.small_calls = self.small_calls + 1 if is_small else 0
+        if self.small_calls >= SMALL_CALLS:
+            self._replace_arena(0)
+
+    def _replace_arena(self, count: int) -> None:
+        for shape in self.shapes.values():
+            shape.captured = None
+        self.arena = self.arena.new_empty(0)  # Free the old one first.
+        self.arena = self.arena.new_empty(count)
+
+    def _raise_any_fault(self, results: Sequence[Any]) -> None:
+        """The first one decides, for it may have caused the rest."""
+        words, launches = self.faults_on_host, self.code.launches
+        faults = [(Fault(words[n]), launches[n].origins) for n in words.nonzero()[0]]
+        for fault, origins in faults[:1]:
+            words[:] = 0
+            if fault is not Fault.overflow:
+                raise ExecutionError(fault.describe(origins))
+            flagged = [name for kind, names in faults if kind is fault for name in names]
+            raise NarrowingOverflowError(flagged, results)
+
+
+def _in_turn(steps: Sequence[Work]) -> None:
+    for step in steps:
+        step()
+
+
+def _after(earlier: Sequence[Work], bound: Callable[[Choice], Work], choice: Choice) -> Work:
+    return partial(_in_turn, [*earlier, bound(choice)])
+
+
+def _addresses(inputs: Sequence[Any]) -> list[int | None]:
+    """A NumPy array has none on the GPU."""
+    return [None if isinstance(x, _ON_HOST) else x.data_ptr() for x in inputs]
+
+
+_ON_HOST = np.ndarray, np.generic
+
+
+def _shape(value: Value, sizes: Sizes) -> list[int]:
+    return [dims.evaluate(dim, sizes) for dim in value.shape]
+
+
+def _padded(count: int) -> int:
+    return -(-count // _ALIGNMENT) * _ALIGNMENT
