@@ -22,6 +22,7 @@ import planish
 from planish.backends.cpu.backend import CpuBackend
 from planish.frontends.torch.tensors import as_array, as_tensor
 from planish.integrations.torch import backend
+from planish.integrations.torch.samples import Samples
 
 
 @pytest.fixture(autouse=True)
@@ -255,7 +256,10 @@ CHANGES = {
     "in place": lambda layer: layer.weight[2, 1].add_(3),
     "replaced": _replace,
     "new data": lambda layer: setattr(layer.weight, "data", torch.randn_like(layer.weight)),
-    "through data": lambda layer: layer.weight.data[2, 1].add_(3),
+    "through data": lambda layer: layer.weight.data.mul_(2),
+    "a quarter of the rows": lambda layer: layer.weight.data[2:4].neg_(),
+    "half of the columns": lambda layer: layer.weight.data[:, 3:].neg_(),
+    "one element": lambda layer: layer.weight.data[2, 1].add_(3),
 }
 
 
@@ -267,12 +271,36 @@ def test_changed_weights_show_and_compile_nothing(freeze, monkeypatch):
     with counting_compiles(monkeypatch) as compiles:
         for how, change in CHANGES.items():
             change(model[0])
-            if freeze and how == "through data":
-                assert_same(fast(x), before)
+            if freeze and how == "one element":
                 planish.refresh(fast)
             assert not torch.allclose(model(x), before)
             assert_same(before := fast(x), model(x))
     assert not compiles
+
+
+def test_frozen_weights_follow_a_fused_optimiser_and_batch_statistics():
+    model, x = network(), torch.randn(4, 6)
+    fast, optimiser = (
+        compiled(model, freeze=True),
+        torch.optim.AdamW(model.parameters(), fused=True),
+    )
+    with torch.enable_grad():
+        model(x).sum().backward()
+    for change in (lambda: None, optimiser.step, lambda: model.train()(x * 5 + 3)):
+        change()
+        assert_same(fast.eval()(x), model(x), error=1e-5)
+
+
+def test_samples_cover_each_tensor_and_nothing_beside_it():
+    memory = torch.zeros(4000, dtype=torch.float16)
+    tensors = [memory[1], memory[3:6], memory[7:3007].view(30, 100)[:, :10].t()]
+    samples = Samples(tensors)
+    memory[[0, 2, 6, 3999]] = 1
+    assert samples.start_check()()
+    for x in tensors:
+        x.fill_(1)
+        assert not samples.start_check()()
+        x.fill_(0)
 
 
 @pytest.mark.parametrize("freeze", [False, True])

@@ -43,9 +43,10 @@ def test_weights_and_sizes_change(place, freeze):
         assert_same(fast(x, 0.3), function(x, 0.3), error=1e-2)
 
 
-def test_a_graph_reads_weights_that_change_unseen(place, monkeypatch):
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_graph_reads_weights_that_change_unseen(place, freeze, monkeypatch):
     model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(3))).to(place)
-    fast, x = compiled(model), torch.randn(4, 16, device=place)
+    fast, x = compiled(model, freeze=freeze), torch.randn(4, 16, device=place)
     with counting_compiles(monkeypatch) as compiles:
         for _ in range(4):
             model[1].weight.data.copy_(torch.randn(16, 16))

@@ -12,7 +12,7 @@ import torch
 
 from planish.errors import InputError, PlanishError
 from planish.frontends.torch.region import RegionSource
-from planish.integrations.torch.stamps import Stamp
+from planish.integrations.torch.stamps import Stamp, addresses_of
 from planish.jit.compiler import compile_source
 from planish.jit.program import Program
 from planish.runtime.device import Device
@@ -52,18 +52,17 @@ class Frozen:
 
         Only their addresses come first, for it reads some of them where they lie.
         """
-        packed = self._packed.get(tuple(map(id, weights))) if self._is_asynchronous else None
-        if packed and packed.stamp.is_in_place(weights):
-            with suppress(PlanishError):
-                results = packed.program.run(feeds)
-                if packed.stamp.is_unchanged(weights):
-                    return results
-        return self._program_for(weights).run(feeds)
+        packed = self._packed.get(tuple(map(id, weights)))
+        if packed and addresses_of(weights) == packed.stamp.addresses:
+            are_unchanged, results = packed.stamp.start_check(weights), None
+            if self._is_asynchronous:
+                with suppress(PlanishError):
+                    results = packed.program.run(feeds)
+            if are_unchanged():
+                return results or packed.program.run(feeds)
+        return self._pack(weights).run(feeds)
 
-    def _program_for(self, weights: Sequence[Any]) -> Program:
-        key = tuple(map(id, weights))
-        if (packed := self._packed.get(key)) and packed.stamp.holds(weights):
-            return packed.program
+    def _pack(self, weights: Sequence[Any]) -> Program:
         for other in [*self._packed.values()][-1:]:  # It may have compiled more variants by now.
             self._refill = other.program._without_weights(self._names)
         stamp, source = Stamp(weights), self._source_for(weights)

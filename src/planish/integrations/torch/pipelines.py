@@ -22,7 +22,7 @@ def accelerate(model: Model, *, freeze: bool = False, fallback: bool = True) -> 
     Every module keeps its class and its attributes, so adapters load and unload as before.
 
     Args:
-        freeze: pack weights once. After changing one through `.data`, call `planish.refresh`.
+        freeze: pack weights once, and again when they change.
         fallback: let PyTorch run what planish cannot, with a warning, rather than raise an error.
     """
     options = {"freeze": freeze, "fallback": fallback}

@@ -1,4 +1,4 @@
-"""Quick tests that a few hundred weights are as they were."""
+"""Quick checks that a few hundred weights have not moved or changed."""
 
 from __future__ import annotations
 
@@ -9,6 +9,10 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
+
+from planish.integrations.torch.samples import Samples
+
+_VERSION = attrgetter("_version")
 
 
 def addresses_of(tensors: Sequence[Any]) -> list[int]:
@@ -21,21 +25,26 @@ def layout_check(tensors: Sequence[Any]) -> Callable[..., bool]:
 
 
 class Stamp:
-    """What PyTorch knows of changes to weights. It does not see those that go through `.data`."""
+    """The addresses, layouts, version counters and sampled contents of some weights."""
 
     def __init__(self, weights: Sequence[Any]) -> None:
-        self._addresses, self._have_same_layouts = addresses_of(weights), layout_check(weights)
+        self.addresses, self._have_same_layouts = addresses_of(weights), layout_check(weights)
         self._has_version = [not x.is_inference() for x in weights]
         self._versions = self._versions_of(weights)
+        filled = [x for x in weights if x.numel()]
+        devices = {x.device for x in filled}
+        self._samples = [Samples([x for x in filled if x.device == each]) for each in devices]
 
-    def holds(self, weights: Sequence[Any]) -> bool:
-        return self.is_in_place(weights) and self.is_unchanged(weights)
+    def start_check(self, weights: Sequence[Any]) -> Callable[[], bool]:
+        """Return a function that tells if weights, which are at `addresses`, are unchanged."""
+        sampled = [each.start_check() for each in self._samples]
 
-    def is_in_place(self, weights: Sequence[Any]) -> bool:
-        return addresses_of(weights) == self._addresses
+        def finish() -> bool:
+            is_alike = self._have_same_layouts(*weights)
+            is_alike = is_alike and self._versions_of(weights) == self._versions
+            return is_alike and all(is_same() for is_same in sampled)
 
-    def is_unchanged(self, weights: Sequence[Any]) -> bool:
-        return self._have_same_layouts(*weights) and self._versions_of(weights) == self._versions
+        return finish
 
     def _versions_of(self, weights: Sequence[Any]) -> list[int]:
-        return [*map(attrgetter("_version"), compress(weights, self._has_version))]
+        return [*map(_VERSION, compress(weights, self._has_version))]
