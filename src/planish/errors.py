@@ -1,8 +1,13 @@
 """The errors that a user can cause."""
 
+from planish.text import without_controls
+
 
 class PlanishError(Exception):
     """Base of every error that a user can cause."""
+
+    def __str__(self) -> str:
+        return without_controls(super().__str__())  # It may hold a model's names.
 
 
 class ModelError(PlanishError):

@@ -42,7 +42,7 @@ def test_the_model_may_follow_the_inputs(cli, save):
     [
         ({"a": A, "c": B}, "unknown input 'c', missing input 'b'; the model takes 'a': float32[n"),
         ({"a": A, "b": A}, "input 'b' has shape [2, 2], expected [2]"),
-        ({"a": A, "b": [0.1, 1.0]}, "input 'b' has dtype float64, expected float32"),
+        ({"a": A, "b": [0.1, 1e39]}, "input 'b' has dtype float64, expected float32"),
     ],
 )
 def test_wrong_inputs_say_what_was_expected(cli, save, feeds, message):
@@ -150,6 +150,23 @@ def test_results_that_cannot_be_written_leave_the_old_ones(cli, save, monkeypatc
     assert cli("run", save(ADD), "-o", "out.npz").status == 2
     assert sorted(os.listdir()) == ["model.onnx", "out.npz"]
     assert Path("out.npz").read_text() == "old"
+
+
+@pytest.mark.parametrize("command", ["run", "inspect", "inspect --ir", "inspect --code", "verify"])
+@pytest.mark.parametrize("place", ["input", "node", "operator", "dimension"])
+def test_no_control_code_reaches_the_terminal(cli, save, command, place):
+    made, name = parse("g (float[n] x) => (y) { y = Neg(x) }"), "a\x1b[2J\x07\x9b\u202e"
+    [node], [x] = made.graph.node, made.graph.input
+    if place == "input":
+        x.name = node.input[0] = name
+    elif place == "dimension":
+        x.type.tensor_type.shape.dim[0].dim_param = name
+    else:
+        setattr(node, "name" if place == "node" else "op_type", name)
+    first, *flags = command.split()
+    outcome = cli(first, save(made), *flags, *["--against", "float64"] * (first == "verify"))
+    assert outcome.status == (2 if place == "operator" else 0)
+    assert (outcome.out + outcome.err).replace("\n", "").isprintable()
 
 
 def test_a_shape_may_name_a_tensorflow_input_by_its_tensor(cli):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
@@ -10,10 +11,12 @@ import sys
 import textwrap
 import traceback
 from collections.abc import Sequence
+from typing import Any, TextIO
 
 from planish.cli import options
 from planish.cli.status import Status
 from planish.errors import PlanishError
+from planish.text import without_controls
 from planish.tools.engines.job import EngineError
 
 COMMANDS = ("run", "compile", "verify", "bench", "inspect", "quantize")
@@ -37,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options.recover_model(arguments)
         options.spare_inputs(arguments)
-        status: Status = arguments.main(arguments)
+        with contextlib.redirect_stdout(_Escaping(sys.stdout)):
+            status: Status = arguments.main(arguments)
         sys.stdout.flush()
         return status
     except BrokenPipeError:
@@ -49,9 +53,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return Status.interrupted
     except Exception:
-        traceback.print_exc()
+        print(without_controls(traceback.format_exc()), end="", file=sys.stderr)
         print("planish: this is a bug in planish; please report it", file=sys.stderr)
         return Status.internal_error
+
+
+class _Escaping:
+    """A stream that lets no control code through, whichever command prints a model's names."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(without_controls(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def _explain(error: Exception) -> str:

@@ -16,8 +16,8 @@ from planish.data.feeds.generation import make_inputs
 from planish.data.overwriting import files_of_model, refuse_overwriting
 from planish.data.values import describe_all
 from planish.errors import InputError
-from planish.executable.saved.archive import is_archive
 from planish.executable.signature import Source
+from planish.frontends.formats import framework_of
 from planish.numerics.precision import PRECISIONS
 from planish.system.versions import version_of
 
@@ -82,7 +82,7 @@ def spare_inputs(arguments: argparse.Namespace) -> None:
 
 
 def _is_saved_again(model: str, given: Mapping[str, Any]) -> bool:
-    return given["command"] == "compile" and is_archive(model)
+    return given["command"] == "compile" and framework_of(model) == "saved"
 
 
 def add_output(parser: argparse.ArgumentParser, help: str) -> None:

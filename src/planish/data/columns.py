@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from planish.data.feeds.conversion import converted
 from planish.data.values import widened
 from planish.errors import InputError, ModelError
 from planish.executable.signature import Port
-from planish.ir.dtypes import Array, DType
+from planish.ir.dtypes import Array
+from planish.text import without_controls
 
 
 class RowError(InputError):
     """The model cannot run on one row. `args` is its place in the batch, and the reason."""
 
     def __str__(self) -> str:
-        return "row {} of a batch: {}".format(*self.args)
+        return without_controls("row {} of a batch: {}".format(*self.args))
 
 
 def rows_of(column: Iterable[Any], port: Port) -> Iterator[Array]:
@@ -43,17 +43,6 @@ def _array(value: Any) -> Array:
     if array.dtype == object and array.ndim and len(array):
         return np.stack([_array(item) for item in array])
     return array
-
-
-def stacked(rows: Sequence[Array], port: Port) -> Any:
-    """A table's decimals are doubles more by habit than by need, so they are rounded."""
-    array = np.stack(rows)
-    if array.dtype == np.float64 and port.dtype is not None and DType.of(port.dtype).is_float:
-        with np.errstate(over="ignore"):
-            rounded = array.astype(port.dtype)
-        if np.array_equal(np.isfinite(rounded), np.isfinite(array)):
-            array = rounded
-    return converted(array, port)
 
 
 def by_row(name: str, result: Any, count: int) -> Array:

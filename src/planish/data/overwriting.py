@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from planish.errors import InputError, PlanishError
-from planish.executable.saved.archive import is_archive
 from planish.frontends import read
 from planish.frontends.formats import framework_of
 
@@ -28,7 +27,7 @@ def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
 def files_of_model(model: str) -> Iterator[Path]:
     """Yield its own file and those of its weights, which only reading it can tell."""
     yield Path(model)
-    if is_archive(model) or framework_of(model) == "torch":
+    if framework_of(model) in ("saved", "torch"):
         return
     from planish.frontends.source import FileSource  # A saved program does without builders.
 

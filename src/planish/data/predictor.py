@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from planish.data.columns import RowError, by_row, joined, rows_of, stacked
+from planish.data.columns import RowError, by_row, joined, rows_of
+from planish.data.feeds.conversion import converted
 from planish.data.values import describe_port
 from planish.errors import ExecutionError, InputError, ModelError, PlanishError
 from planish.executable.signature import Port, is_named, own_name
@@ -90,7 +91,8 @@ class Predictor:
         # Copies of a real row fill a fixed batch, as zeros may be no valid input.
         filled = rows + rows[-1:] * ((self._fixed_size or 0) - len(rows))
         columns = zip(self._program.inputs, zip(*filled, strict=True), strict=True)
-        return self._program.run({port.name: stacked(column, port) for port, column in columns})
+        feeds = {port.name: converted(np.stack(column), port) for port, column in columns}
+        return self._program.run(feeds)
 
 
 def input_columns(program: Program, names: Collection[str]) -> dict[Port, str]:

@@ -1,7 +1,8 @@
-"""The values that go in and out of a model: taking them apart, describing and saving them."""
+"""Flattens, describes and saves the values that go in and out of a model."""
 
 from __future__ import annotations
 
+import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from planish.errors import InputError
 from planish.executable.signature import Port
 from planish.ir.dtypes import Array, DType
 from planish.system.disk import replacing
@@ -35,7 +37,7 @@ def widened(array: Array) -> Array:
 def describe(dtype: np.dtype[Any] | None, shape: Sequence[int | str | None] | None) -> str:
     name = "?" if dtype is None else "string" if dtype.kind in "OUST" else dtype.name
     sizes = ["..."] if shape is None else ["?" if size is None else str(size) for size in shape]
-    return f"{name}[{', '.join(sizes)}]"
+    return printable(f"{name}[{', '.join(sizes)}]")
 
 
 def describe_all(values: Mapping[str, Any]) -> str:
@@ -49,8 +51,25 @@ def describe_port(port: Port) -> str:
 
 def save_npz(path: str | Path, values: Mapping[str, Any]) -> None:
     """`np.savez` would add a suffix to the path, and cannot store a tensor named "file"."""
+    tensors = list(tensors_in(values))
+    _check_storable(tensors)
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in tensors_in(values):
+        for name, array in tensors:
             plain = array.astype(str) if array.dtype == object else widened(array)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, plain, allow_pickle=False)
+
+
+def _check_storable(tensors: Sequence[tuple[str, Array]]) -> None:
+    """Refuse what NumPy would read back as something else."""
+    keys: dict[str, str] = {}
+    for name, array in tensors:
+        for key in (name, f"{name}.npy"):  # NumPy finds an array by either.
+            if key in keys:
+                raise InputError(f"{keys[key]!r} and {name!r} would have one name in a .npz file")
+            keys[key] = name
+        # Zip cuts a name at a NUL, and turns Windows' backslashes into slashes.
+        if zipfile.ZipInfo(name).filename != name or re.search(r"[\ud800-\udfff]", name):
+            raise InputError(f"a .npz file cannot hold the name {name!r}")
+        if array.dtype == object and any(str(item).endswith("\0") for item in array.flat):
+            raise InputError(f"a .npz file cannot hold the strings of {name!r}: one ends in NUL")

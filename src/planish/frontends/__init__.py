@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from planish.errors import InputError
-from planish.executable.saved.archive import Archive, is_archive
+from planish.executable.saved.archive import Archive
 from planish.executable.signature import Source, listed_names
 from planish.frontends.formats import framework_of, reader_of
 from planish.frontends.saved import SavedSource
@@ -21,11 +21,11 @@ def read(
         raise InputError("outputs must be a list of names, not an empty one")
     if not isinstance(shapes, Mapping | None):
         raise InputError(f"shapes must be a dict of shapes by input, not {shapes!r}")
-    if is_archive(model):
-        if shapes or outputs is not None:
-            raise InputError("the shapes and outputs of a saved program cannot be changed")
-        return SavedSource(Archive(model))
     if isinstance(model, str | os.PathLike) and (framework := framework_of(model)):
+        if framework == "saved":
+            if shapes or outputs is not None:
+                raise InputError("the shapes and outputs of a saved program cannot be changed")
+            return SavedSource(Archive(model))
         reader = reader_of(framework, f"reading {os.fsdecode(model)!r}")
         source: Source = reader.read(Path(os.fsdecode(model)).absolute(), shapes or {}, outputs)
         return source

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import re
 import signal
 import stat
 import threading
@@ -58,6 +59,11 @@ def _atomic(path: str, durable: bool) -> Iterator[BinaryIO]:
                 cleanup.enter_context(_removing(temporary))
                 _link(unnamed, temporary)
         os.replace(temporary, path)  # Windows cannot rename an open file.
+
+
+def is_leftover(path: str | os.PathLike[str]) -> bool:
+    """Whether `replacing` made this name. A killed writer leaves one if its file had a name."""
+    return re.fullmatch(r"\.[0-9a-f]{16}\.partial", os.path.basename(path)) is not None
 
 
 def _open_unnamed(folder: str, mode: int) -> int | None:
@@ -120,6 +126,15 @@ def _copy_permissions(path: str, descriptor: int) -> None:
     withheld = stat.S_IRWXG if os.fstat(descriptor).st_gid != old.st_gid else 0
     with contextlib.suppress(OSError):  # FAT has no permissions.
         os.fchmod(descriptor, stat.S_IMODE(old.st_mode) & ~withheld)
+
+
+def first_bytes(path: str | os.PathLike[str]) -> bytes:
+    """Return enough of a regular file to tell its format, or nothing if it cannot be read."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):  # Reading a pipe would use it up.
+            with open(path, "rb", buffering=0) as file:
+                return file.read(512)
+    return b""
 
 
 def is_rewritten(path: str | os.PathLike[str], before: os.stat_result) -> bool:

@@ -1,8 +1,10 @@
 import os
+import re
 from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -152,23 +154,93 @@ def test_a_bad_call_is_named(run):
     assert "'in/a.npz': input 'x' has shape [2, 3]" in run(DOUBLE, "in").err
 
 
-def test_ctrl_c_leaves_whole_files_and_a_mark_and_nothing_is_written_over(run, monkeypatch):
+@pytest.fixture
+def interrupted(run, monkeypatch):
+    """Ctrl-C stops a job in the second of its two files."""
     write("in/a.parquet", x=X[:1].tolist())
-    write("in/b.parquet", x=[*X[:1].tolist() * 20, X[1].tolist()])
+    write("in/b.parquet", x=X[1:].tolist())
     real = Program.run
 
-    def interrupted(program, feeds):
+    def stop(program, feeds):
         if feeds["x"].max() > X[0].max():
             raise KeyboardInterrupt
         return real(program, feeds)
 
-    monkeypatch.setattr(Program, "run", interrupted)
-    assert run(DOUBLE, "in", "--batch-size", 1).status == 130
+    with monkeypatch.context() as patch:
+        patch.setattr(Program, "run", stop)
+        assert run(DOUBLE, "in").status == 130
     assert sorted(os.listdir("out")) == ["_INCOMPLETE", "a.parquet"]
-    assert "holds an unfinished job's results" in run(DOUBLE, "in").err
-    Path("out/_INCOMPLETE").unlink()
+
+
+def test_an_interrupted_job_resumes_and_a_finished_one_is_kept(run, interrupted):
+    before = os.stat("out/a.parquet").st_ino
+    assert "4 rows in 2 files, 1 of them from" in run(DOUBLE, "in").out
+    assert sorted(os.listdir("out")) == ["a.parquet", "b.parquet"]
+    assert os.stat("out/a.parquet").st_ino == before
+    assert pq.read_table("out")["y"].to_pylist() == (2 * X).tolist()
     assert "the folder 'out' holds files" in run(DOUBLE, "in").err
-    assert len(pq.read_table("out")) == 1
+
+
+def test_a_changed_input_is_run_again(run, interrupted):
+    before = os.stat("in/a.parquet")
+    write("in/a.parquet", x=(X[:1] + 1).tolist())
+    os.utime("in/a.parquet", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert run(DOUBLE, "in").out == "out: 4 rows in 2 files\n"
+    assert pq.read_table("out/a.parquet")["y"].to_pylist() == (2 * X[:1] + 2).tolist()
+
+
+def test_another_job_does_not_resume(run, interrupted):
+    assert "with another model" in run(DOUBLE.replace("Add", "Mul"), "in").err
+    assert "with another precision" in run(DOUBLE, "in", "--precision", "bfloat16").err
+    assert "'a.parquet', which is not a result" in run(DOUBLE, "in/b.parquet").err
+    assert sorted(os.listdir("out")) == ["_INCOMPLETE", "a.parquet"]
+
+
+def test_results_inside_the_dataset_are_no_inputs(cli, save, interrupted):
+    os.rename("out", "in/out")
+    assert "4 rows in 2 files" in cli("run", save(DOUBLE), "--inputs", "in", "-o", "in/out").out
+
+
+def test_every_file_is_run_or_named(run):
+    for name in ("a.PARQUET", "b.parq", "c", "d.0", ".e.parquet", "_old/f.parquet", "_metadata"):
+        write(f"in/{name}", x=X.tolist())
+    for name in ("_SUCCESS", ".DS_Store", "._c", "rows.csv"):
+        Path("in", name).touch()
+    outcome = run(DOUBLE, "in")
+    assert sorted(os.listdir("out")) == [f"{name}.parquet" for name in ("a", "b", "c", "d.0")]
+    assert re.findall("skipping 'in/(.*)'", outcome.err) == [".e.parquet", "_old", "rows.csv"]
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.RangeIndex(40),
+        pd.RangeIndex(2**60, 2**60 + 120, 3, name="id"),
+        pd.RangeIndex(40, name="count"),
+        pd.Index([f"row {number}" for number in range(40)]),
+        pd.MultiIndex.from_product([range(20), ["a", "b"]], names=["n", None]),
+    ],
+    ids=["default", "range", "named as a column", "strings", "two levels"],
+)
+def test_a_pandas_index_and_nullable_ids_are_kept(run, index):
+    counts = pd.array([None, *range(2**60, 2**60 + 39)], "Int64")
+    table = pd.DataFrame({"x": [X[0].tolist()] * 40, "count": counts}, index)
+    os.mkdir("in")
+    table[:15].to_parquet("in/a.parquet")
+    table[15:].to_parquet("in/b.parquet")
+    assert run(DOUBLE, "in", "--batch-size", 1).status == 0
+    pd.testing.assert_frame_equal(pd.read_parquet("out").drop(columns="y"), table.drop(columns="x"))
+
+
+def test_an_index_that_feeds_the_model_is_kept_and_a_default_one_adds_no_column(run):
+    negate, table = "g (int64[n] x) => (y) { y = Neg(x) }", pd.DataFrame({"x": [7, 3, 4]})
+    table.set_index("x").to_parquet("in.parquet")
+    assert run(negate).status == 0
+    assert pd.read_parquet("out")["y"].to_dict() == {7: -7, 3: -3, 4: -4}
+    os.remove("out/in.parquet")
+    table.to_parquet("in.parquet")
+    assert run(negate).status == 0
+    assert pq.read_table("out").column_names == ["y"]
 
 
 @pytest.mark.parametrize("width", ["k", 2])

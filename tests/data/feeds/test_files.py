@@ -152,7 +152,8 @@ def test_a_lossless_difference_is_converted(value, dtype):
 @pytest.mark.parametrize(
     ("value", "dtype"),
     [
-        (np.float64([0.1]), np.float32),
+        (np.float64([0.1, 1e39]), np.float32),
+        (np.float64([0.1]), np.int32),
         (np.float32([np.nan]), np.int64),
         (np.float64([2**63]), np.int64),
         (np.int64([-1]), np.uint64),
@@ -168,6 +169,51 @@ def test_any_other_is_named(value, dtype):
         InputError, match=f"'x' has dtype {value.dtype}, expected {np.dtype(dtype)}"
     ):
         one(value, dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("order", "<>")
+def test_doubles_are_rounded(dtype, order):
+    value = np.array([0.1, -np.inf, 1e-60], f"{order}f8")
+    assert_same(one(value, dtype), value.astype(dtype), 0)
+
+
+def test_files_are_known_by_their_content():
+    np.savez("in.npz", **FEEDS)
+    Path("in.npz").rename("in.json")
+    check("in.json")
+    Path("ids").write_bytes(onnx.numpy_helper.from_array(FEEDS["ids"]).SerializeToString())
+    np.save("x.npy", FEEDS["x:0"])
+    check("ids", f"x:0={Path('x.npy').rename('X.BIN')}")
+
+
+@pytest.mark.parametrize("text", ["1.0,2.0\n3.0,4.0\n", '"a";"b"\r\n1;2\r\n', "a\tb\n1\t2\n"])
+def test_csv_is_refused_as_such(text):
+    Path("in").write_text(text)
+    with pytest.raises(InputError, match="CSV"):
+        check("in")
+
+
+def test_names_that_numpy_confuses_are_read_apart():
+    np.savez("in.npz", **{"y": [1], "y.npy": [2]})
+    ports = [Port(name, np.dtype(np.int64), None) for name in ("y", "y.npy")]
+    assert [x.item() for x in read_inputs(["in.npz"], ports).values()] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"y": 1, "y.npy": 2},
+        {"y": [1], "y[0]": 2},
+        {"y\0z": 1},
+        {"\udcff": 1},
+        {"y": np.array(["a\0"], object)},
+    ],
+)
+def test_what_numpy_would_misread_is_not_saved(values):
+    with pytest.raises(InputError, match=r"\.npz file"):
+        save_npz("out.npz", values)
+    assert not Path("out.npz").exists()
 
 
 def test_bfloat16_as_numpy_saves_it():

@@ -2,12 +2,14 @@
 
 Prints a line about each output, and with --output saves them all. Parquet files, or a folder of
 .npz files, are a dataset: each file's results go to one of the same name in the folder --output.
+The same command resumes a job that was interrupted.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +19,9 @@ import numpy as np
 from planish.cli import options
 from planish.cli.spinner import busy
 from planish.cli.status import Status
-from planish.data.datasets.dataset import is_dataset, open_files
-from planish.data.datasets.job import Workers, check_unused, run_job
+from planish.data.datasets.dataset import is_dataset, open_dataset
+from planish.data.datasets.job import Workers, run_job
+from planish.data.datasets.journal import Journal
 from planish.data.values import describe, save_npz, tensors_in, widened
 from planish.errors import InputError
 from planish.extras import needing
@@ -80,7 +83,9 @@ def _inputs_of_one_call(arguments: argparse.Namespace) -> dict[str, Any] | None:
 def _run_dataset(arguments: argparse.Namespace) -> None:
     if not arguments.inputs or not arguments.output or arguments.shape:
         raise InputError("a dataset needs --inputs and a folder for --output, and takes no --shape")
-    check_unused(folder := Path(arguments.output))
+    settings = {flag: vars(arguments)[flag] for flag in ("precision", "batch_size", "device")}
+    with busy("reading"):
+        journal = Journal(folder := Path(arguments.output), arguments.model, settings)
     if on_ray := arguments.ray is not None:
         with needing("ray", "--ray"):
             from planish.data.datasets import ray
@@ -88,7 +93,9 @@ def _run_dataset(arguments: argparse.Namespace) -> None:
         # The machine that sends the work need have no GPU.
         device = "cpu" if on_ray else arguments.device
         program = open_program(arguments.model, device, arguments.threads, arguments.precision)
-    files = open_files(arguments.inputs, program, arguments.batch_size)
+    dataset = open_dataset(arguments.inputs, program, arguments.batch_size, folder)
+    for path in dataset.skipped:
+        print(f"planish: skipping {str(path)!r}, which is no part of the dataset", file=sys.stderr)
     with contextlib.ExitStack() as stack:
         workers: Workers = partial(map, lambda part: part.run(program))
         if on_ray:
@@ -96,8 +103,9 @@ def _run_dataset(arguments: argparse.Namespace) -> None:
                 cluster = ray.cluster(arguments.ray, program, arguments.device, arguments.threads)
                 workers = stack.enter_context(cluster)
         with busy("running"):
-            done = run_job(files, workers, folder)
-    print(printable(f"{folder}: {done} in {counted(len(files), 'file')}"))
+            kept = run_job(dataset, workers, journal)
+    resumed = f", {kept} of them from the interrupted run" * bool(kept)
+    print(printable(f"{folder}: {dataset.size} in {counted(len(dataset.files), 'file')}{resumed}"))
 
 
 def _run_once(arguments: argparse.Namespace, feeds: dict[str, Any]) -> None:

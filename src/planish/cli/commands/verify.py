@@ -18,7 +18,6 @@ from planish.cli import options
 from planish.cli.spinner import busy
 from planish.cli.status import Status
 from planish.errors import InputError, PlanishError
-from planish.executable.saved.archive import is_archive
 from planish.frontends import read
 from planish.frontends.formats import framework_of
 from planish.text import counted, printable
@@ -137,7 +136,7 @@ def _locate(
     # It imports all of onnx, which a match has no need to wait for.
     from planish.tools.accuracy.divergence import INPUTS_FILE, MODEL_FILE, Search
 
-    if is_archive(arguments.model):
+    if framework_of(arguments.model) == "saved":
         _say(["To find the first node that diverges, verify the model that this was saved from."])
         return
     if framework_of(arguments.model):

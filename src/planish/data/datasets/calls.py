@@ -27,10 +27,10 @@ class _Call:
 
 
 class CallFile:
-    unit, suffix, count = "call", ".npz", 1
+    unit, count = "call", 1
 
     def __init__(self, path: Path, program: Program) -> None:
-        self._name, self._source = str(path), program._source
+        self.path, self._name, self._source = path, str(path), program._source
 
     def parts(self) -> Iterator[_Call]:
         try:

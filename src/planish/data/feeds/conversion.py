@@ -1,4 +1,8 @@
-"""Gives a value the type that the model wants, if no element changes by it."""
+"""Converts a value to the type of its input.
+
+Doubles are rounded to a narrower float, as they are mostly just NumPy's default. Any other
+conversion must leave every element as it was.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ import numpy as np
 from planish.data.values import describe_port, widened
 from planish.errors import InputError
 from planish.executable.signature import Port
-from planish.ir.dtypes import Array
+from planish.ir.dtypes import Array, DType
 from planish.jit.feeds import check_shapes
 
 
@@ -35,7 +39,12 @@ def converted(value: Any, port: Port) -> Any:
         raise InputError(fault)
     with np.errstate(all="ignore"):
         result = widened(value).astype(port.dtype)
-        changed = np.argwhere(_differ(widened(value), widened(result)))
+        old, new = widened(value), widened(result)
+        dtype = DType.of(port.dtype)
+        if value.dtype.type is np.float64 and dtype.is_float and dtype.bits >= 16:
+            changed = np.argwhere(np.isfinite(old) != np.isfinite(new))
+        else:
+            changed = np.argwhere(_differ(old, new))
     if len(changed):
         at = tuple(changed[0].tolist())
         raise InputError(

@@ -1,4 +1,4 @@
-"""Reads inputs from the files that people have: .npz, .npy, JSON and ONNX's test data."""
+"""Reads the inputs of one call from files: .npz, .npy, JSON and ONNX's test data."""
 
 from __future__ import annotations
 
@@ -22,12 +22,28 @@ from planish.errors import InputError
 from planish.executable.signature import Port, own_name
 from planish.frontends.files import refuse_lfs_pointer
 from planish.ir.dtypes import Container
+from planish.system.disk import first_bytes
 
-_NUMBERED = re.compile(r"input_(\d+)\.pb")
+_NUMBERED = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
 _ELEMENT = re.compile(r"(.+)\[\d+\]")
 _DAMAGE = (ValueError, EOFError, NotImplementedError, RuntimeError, zipfile.BadZipFile, zlib.error)
 _BAD_HEADER = (SyntaxError, TokenError, OverflowError, MemoryError)
 """NumPy parses the header of an array as Python, and trusts its shape."""
+_NPY = b"\x93NUMPY"
+_BY_CONTENT = {rb"PAR[1E]": "parquet", _NPY: "npy", rb"(?s)PK\x03\x04.{,500}\.npy": "npz"}
+SUFFIXES = {f".{kind}": kind for kind in ("parquet", "npz", "npy", "json", "pb")}
+SUFFIXES |= {".pq": "parquet", ".parq": "parquet"}
+
+
+def kind_of(path: Path, data: bytes | None = None) -> str | None:
+    """Return "parquet", "npz", "npy", "json" or "pb": by content, or failing that by name."""
+    head = first_bytes(path) if data is None else data
+    found = (kind for start, kind in _BY_CONTENT.items() if re.match(start, head))
+    if kind := next(found, SUFFIXES.get(path.suffix.lower())):
+        return kind
+    if re.match(rb"\x08[^\0]|\x10[\x01-\x1f]", head) and data is not None:
+        return "pb"  # A tensor's sizes or its type, which is too weak a sign to pick a file by.
+    return "json" if re.match(rb"(\xef\xbb\xbf)?\s*[\[{]", head) and not path.suffix else None
 
 
 def read_inputs(
@@ -118,20 +134,18 @@ class _Reader:
         raise InputError(f"cannot read inputs from {str(path)!r}: {reason}")
 
     def _file(self, path: Path, name: str | None) -> Iterator[tuple[str, Any]]:
-        """The contents tell the format: files get renamed."""
         data = path.read_bytes()
         refuse_lfs_pointer(data, f"the inputs file {str(path)!r}")
-        if data.startswith(b"\x93NUMPY"):
+        kind = kind_of(path, data)
+        if kind == "npy" and data.startswith(_NPY):
             yield name or self._name_for(path), np.load(io.BytesIO(data))
         elif data.startswith(b"PK"):
-            with np.load(io.BytesIO(data)) as archive:
-                arrays = {key: archive[key] for key in archive if not key.startswith("__MACOSX/")}
-            if not all(isinstance(array, np.ndarray) for array in arrays.values()):
-                raise ValueError("it is a zip archive, but not of NumPy arrays")
-            yield from self._named(arrays, name)
-        elif path.suffix.lower() == ".pb":
+            yield from self._named(_arrays_in(data), name)
+        elif kind == "pb":
             yield self._proto(data, path, name)
-        elif path.suffix.lower() in (".npy", ".npz"):
+        elif kind == "parquet":
+            raise ValueError("a Parquet file is a dataset, which only `planish run` takes, whole")
+        elif kind in ("npy", "npz"):
             raise ValueError("it is not a NumPy file" if data else "it is empty")
         else:
             document = json_file.parse(data)
@@ -171,10 +185,26 @@ class _Reader:
         return name, proto_file.parse(data, containers, path.parent)
 
 
+def _arrays_in(data: bytes) -> dict[str, Any]:
+    """`np.load` would give one array for both "x" and "x.npy", and for a name that is repeated."""
+    arrays = {}
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for member in archive.infolist():
+            if member.is_dir() or member.filename.startswith("__MACOSX/"):
+                continue
+            if (key := member.filename.removesuffix(".npy")) in arrays:
+                raise ValueError(f"it has the array {key!r} twice")
+            with archive.open(member) as file:
+                if not file.peek(len(_NPY)).startswith(_NPY):  # type: ignore[attr-defined]
+                    raise ValueError("it is a zip archive, but not of NumPy arrays")
+                arrays[key] = np.lib.format.read_array(file)
+    return arrays
+
+
 def _files_in(folder: Path) -> list[Path]:
     files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     found = [path for path in files if _NUMBERED.fullmatch(path.name)]
-    found = found or [path for path in files if path.suffix.lower() == ".npy"]
+    found = found or [path for path in files if kind_of(path) == "npy"]
     if found:
         return found
     sets = [path for path in files if path.name.startswith("test_data_set_")]

@@ -24,6 +24,13 @@ def parse(data: bytes) -> Any:
     try:
         return json.loads(data, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise ValueError("it is empty") from None
+        if not error.doc.lstrip().startswith(("[", "{")):
+            raise ValueError(
+                "it is not .npz, .npy or JSON, and CSV and other tables of text are not read; "
+                "save it with numpy.save, or as Parquet for `planish run`"
+            ) from None
         raise ValueError(f"it is not .npz or .npy, nor valid JSON: {error}") from None
     except UnicodeDecodeError as error:
         raise ValueError(f"it is not .npz or .npy, nor JSON in UTF-8 or UTF-16: {error}") from None

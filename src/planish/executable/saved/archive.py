@@ -34,7 +34,7 @@ _READ_BYTES = 256 << 10
 
 
 def is_archive(model: object) -> TypeGuard[str | os.PathLike[str]]:
-    """Go by the name alone: nobody expects native code in what is called another format."""
+    """Whether a file's name allows its native code to run. Its content alone never does."""
     return isinstance(model, str | os.PathLike) and os.fsdecode(model).lower().endswith(".planish")
 
 

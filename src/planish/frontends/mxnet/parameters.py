@@ -16,24 +16,30 @@ from planish.frontends.mxnet.registry import DTYPES
 from planish.frontends.protobuf import text
 from planish.ir.dtypes import Array
 from planish.ops.checks import choice
+from planish.system.disk import first_bytes
 
 _LIST = 0x112
 _VERSION_1, _VERSION_2, _VERSION_3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
-_SYMBOL = "-symbol.json"
-_EPOCH = r"-([0-9]{4,})\.params"
+_SYMBOL = r"(-symbol)?\.json"
+_EPOCH = r"(?:-([0-9]{4,}))?\.params"
 
 
 def locate(path: Path) -> tuple[Path, Path | None]:
     """Given either file, return both. A symbol goes with epoch 0, or else with its last epoch."""
-    if path.suffix == ".params":
-        if (named := re.fullmatch("(.*)" + _EPOCH, path.name)) is None:
+
+    def siblings(ending: str) -> list[re.Match[str]]:
+        stem = re.sub(f"(?i)({_SYMBOL}|{_EPOCH})$", "", path.name)
+        names = sorted(other.name for other in path.parent.glob("*"))
+        pattern = re.compile(f"{re.escape(stem)}(?i:{ending})")
+        return [*filter(None, map(pattern.fullmatch, names))]
+
+    if path.suffix.lower() == ".params" or first_bytes(path)[:8] == struct.pack("<Q", _LIST):
+        if not (symbols := siblings(_SYMBOL)):
             raise ModelError(
-                f"{str(path)!r} is not named as NAME-0000.params is, beside NAME{_SYMBOL}"
+                f"{str(path)!r} has no symbol beside it, as NAME-0000.params has NAME-symbol.json"
             )
-        return path.with_name(named[1] + _SYMBOL), path
-    pattern = re.escape(path.name.removesuffix(_SYMBOL)) + _EPOCH
-    matches = (re.fullmatch(pattern, other.name) for other in path.parent.glob("*.params"))
-    epochs = {int(match[1]): path.with_name(match[0]) for match in matches if match}
+        return path.with_name(symbols[0][0]), path
+    epochs = {int(match[1] or -1): path.with_name(match[0]) for match in siblings(_EPOCH)}
     return path, epochs.get(0) or epochs.get(max(epochs, default=0))
 
 

@@ -13,7 +13,7 @@ from planish.errors import InputError, ModelError
 from planish.executable.signature import Port
 from planish.frontends.dataflow.model import Function, Model, Node, Use, needed_nodes
 from planish.frontends.files import Files
-from planish.frontends.formats import SAVED_MODEL
+from planish.frontends.formats import SAVED_MODEL, SAVED_MODEL_START, saved_model_in
 from planish.frontends.limits import check_part_count, check_size
 from planish.frontends.tensorflow.checkpoints import Checkpoint, restored_keys
 from planish.frontends.tensorflow.graphs import Body, NodeDef, reachable, read_graph
@@ -41,10 +41,10 @@ class _Signature:
 
 def load(path: Path, outputs: Sequence[str] | None, files: Files) -> Model:
     if path.is_dir():
-        path /= SAVED_MODEL
+        path = saved_model_in(path) or path / SAVED_MODEL
     data = files.read(path, "model file")
     try:
-        if path.name == SAVED_MODEL and bytes(data[:1]) == b"\x08":
+        if bytes(data[:2]) == SAVED_MODEL_START:
             return _saved_model(
                 Message(data), outputs, Checkpoint(path.parent / "variables", files)
             )

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from planish.executable.saved.archive import is_archive
 from planish.executable.signature import Feeds
 from planish.frontends.formats import framework_of
 from planish.system.cores import usable_cores
@@ -109,7 +108,5 @@ ENGINES = {
 
 
 def usual_reference(model: str) -> str:
-    if framework := framework_of(model):
-        return framework if framework in ENGINES and ENGINES[framework].is_installed else "float64"
-    can_run = ENGINES["onnxruntime"].is_installed and not is_archive(model)
-    return "onnxruntime" if can_run else "float64"
+    own = framework_of(model) or "onnxruntime"
+    return own if own in ENGINES and ENGINES[own].is_installed else "float64"

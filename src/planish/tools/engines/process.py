@@ -12,8 +12,8 @@ from dataclasses import replace
 from multiprocessing import Pipe
 from typing import Any, Self
 
-from planish.executable.saved.archive import is_archive
 from planish.executable.signature import Feeds
+from planish.frontends.formats import framework_of
 from planish.system.versions import version_of
 from planish.tools.engines.catalogue import ENGINES
 from planish.tools.engines.job import EngineError, Job, Result
@@ -45,7 +45,7 @@ class EngineProcess:
 
     def run(self, job: Job, feeds: Feeds) -> Result:
         """Load a model and run it once. If that fails, try again with optimisations off."""
-        if self._engine.package != "planish" and is_archive(job.model):
+        if self._engine.package != "planish" and framework_of(job.model) == "saved":
             raise EngineError(f"{self.name} cannot run a saved program")
         if job.optimise and self._engine.has_optimiser and self.optimiser_failure is None:
             try:

@@ -9,7 +9,8 @@ import numpy as np
 
 from planish.executable.signature import Feeds
 from planish.frontends import read
-from planish.frontends.formats import SAVED_MODEL, framework_of
+from planish.frontends.formats import SAVED_MODEL_START, framework_of
+from planish.system.disk import first_bytes
 from planish.tools.engines.job import EngineError, Job, Result, Session
 
 
@@ -24,7 +25,7 @@ def open_tensorflow(job: Job) -> Session:
     session, path = tf.Session(graph=tf.Graph(), config=config), Path(job.model)
     inputs, outputs = {}, {}
     with session.graph.as_default():
-        if path.is_dir() or path.name == SAVED_MODEL:
+        if path.is_dir() or first_bytes(path).startswith(SAVED_MODEL_START):
             folder = path if path.is_dir() else path.parent
             offered = tf.saved_model.load(session, ["serve"], str(folder)).signature_def
             own = [name for name in offered if not name.startswith("__")]

@@ -11,7 +11,7 @@ import numpy as np
 
 from planish.errors import ModelError
 from planish.executable.guards import NeedsExampleError
-from planish.executable.saved.archive import Archive, is_archive
+from planish.executable.saved.archive import Archive
 from planish.executable.saved.schema import too_new
 from planish.executable.signature import Describable, Port
 from planish.extras import needing
@@ -41,7 +41,7 @@ class Outline:
 
     @staticmethod
     def of(path: str) -> Outline:
-        file = Archive(path) if is_archive(path) else None
+        file = Archive(path) if framework_of(path) == "saved" else None
         kind = framework_of(path) if file is None else file["program"]["front_end"]
         if kind in _DATAFLOW:
             outline = _of_dataflow(path, _DATAFLOW[kind])
