@@ -1,8 +1,11 @@
+import os
 from dataclasses import dataclass
 
 import onnx
 import pytest
 from support.onnx_text import parse
+
+os.environ.setdefault("PLANISH_VERIFY", "1")  # Check the graph after every pass.
 
 
 @dataclass

@@ -51,8 +51,11 @@ def _rows(seed):
     return g, None, g.rng.sample([g.rng.choice([1, 3]), g.rng.choice([520, 1031, 4099])], 2)
 
 
-def random_model(seed, steps=None):
-    """Return a model, the feeds of some calls, and its outputs as they were grown."""
+def random_model(seed, steps=None, pattern=None):
+    """Return a model, the feeds of some calls, and its outputs as they were grown.
+
+    `pattern` is a move to make among the random ones, where it suits.
+    """
     start = random.Random(f"start {seed}").choice(
         [_anything] * 4 + [_image, _image, _layers, _layers, _rows]
     )
@@ -60,7 +63,11 @@ def random_model(seed, steps=None):
     while np.prod([size if isinstance(size, int) else 34 for size in shape]) > MOST_ELEMENTS // 2:
         shape.remove(max(shape, key=lambda size: size if isinstance(size, int) else 34))
     g.tensors += [g.input(dtype or g.rng.choice(TYPES), shape) for _ in range(2)]
-    last = g.grow(steps or g.rng.randint(2, 7))
+    if pattern:
+        g.grow(g.rng.randint(0, 1))
+        g.make(pattern)
+        steps = g.rng.randint(0, steps)
+    last = g.grow(g.rng.randint(2, 7) if steps is None else steps)
     inner = g.rng.sample(g.tensors[2:], min(len(g.tensors) - 2, g.rng.randint(0, 2)))
     outputs = list(dict.fromkeys([last, *inner]))
     return *g.finish(outputs), outputs

@@ -164,6 +164,11 @@ class Grower:
             any(map(self._try, moves))
         return self.tensors[-1]
 
+    def make(self, move):
+        """Add one move if it suits, or else any."""
+        if not any(map(self._try, [move] * 6)):
+            self.grow(1)
+
     def _try(self, move):
         count = len(self.nodes)
         try:

@@ -3,7 +3,7 @@ import pytest
 from fuzz import graphs
 from support.attention import attention
 from support.built import Built, weight
-from support.passes import optimise, stages
+from support.passes import optimise
 
 from planish.data.feeds.graphs import all_nodes
 from planish.errors import ExecutionError
@@ -22,15 +22,6 @@ PADDED = [linear.Window(3, before=1, after=1)] * 2
 def dense(x, width):
     product = linear.matmul(x, weight(x, x.shape[-1], width))
     return elementwise.apply(Op.add, product, weight(x, width))
-
-
-@pytest.mark.parametrize("seed", range(2000, 2040))
-def test_every_pass_keeps_the_meaning(seed):
-    model, (feeds, *_), outputs = graphs.random_model(seed, steps=9)
-    built, _ = read(model, None, None).build(feeds)
-    expected = graphs.evaluated(built, feeds)
-    for name, graph in stages(built):
-        graphs.compare(graphs.evaluated(graph, feeds), expected, outputs, f"that before {name}")
 
 
 def test_bias_activation_and_residual_join_the_product_across_reshapes():

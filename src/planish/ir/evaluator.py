@@ -59,7 +59,7 @@ class Evaluator(Interpreter):
         shape = [dims.evaluate(dim, self.sizes) for dim in node.output.shape]
         if 0 in shape:
             return np.empty(shape, node.output.dtype.compute.numpy)
-        elements = _Elements(self, node.origins)
+        elements = Elements(self, node.origins)
         body = elements.dense(node.body, dims.indices_in(node.axes)).reshape(shape)
         match node:
             case Map():
@@ -77,7 +77,7 @@ class Evaluator(Interpreter):
                 return self._scatter(node, body.copy(), elements)
         raise NotImplementedError(type(node).__name__)
 
-    def _scatter(self, node: Scatter, result: Array, elements: _Elements) -> Array:
+    def _scatter(self, node: Scatter, result: Array, elements: Elements) -> Array:
         if any(elements.extent(index) == 0 for index in node.over):
             return result
         offset = row_major.flatten(node.target, node.output.shape)
@@ -91,7 +91,7 @@ class Evaluator(Interpreter):
         return result
 
 
-class _Elements:
+class Elements:
     """Evaluates terms for every index at once: each index has an array axis of its own."""
 
     def __init__(self, state: Evaluator, origins: Sequence[str]) -> None:

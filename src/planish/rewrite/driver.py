@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -9,6 +10,7 @@ from typing import TypeAlias, TypeVar
 
 from planish import progress
 from planish.ir.graph import Graph
+from planish.ir.verifier import Verifier
 from planish.rewrite.uses import Uses
 
 Pass: TypeAlias = Callable[[Graph], Graph]
@@ -31,11 +33,20 @@ def name_of(step: Pass) -> str:
 
 
 def stages(graph: Graph, pipeline: Pipeline) -> Iterator[tuple[str, Graph]]:
-    """Run the passes in order, and yield the name and the result of each."""
+    """Run the passes in order, and yield the name and the result of each.
+
+    With PLANISH_VERIFY=1, as in the tests, every graph on the way is verified.
+    """
+    verifier = Verifier(graph) if os.environ.get("PLANISH_VERIFY") == "1" else None
+    if verifier:
+        verifier.check(graph, "the front end")
     for step in pipeline:
-        progress.report(f"optimising: {name_of(step)}")
+        name = name_of(step)
+        progress.report(f"optimising: {name}")
         graph = step(graph) if _function_of(step) in _WHOLE_PROGRAM else _everywhere(step, graph)
-        yield name_of(step), graph
+        if verifier:
+            verifier.check(graph, name)
+        yield name, graph
 
 
 def optimise(graph: Graph, pipeline: Pipeline) -> Graph:

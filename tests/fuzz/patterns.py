@@ -1,0 +1,96 @@
+"""Moves that spell what one pass looks for, which plain random moves seldom or never do."""
+
+from fuzz import moves
+from fuzz.growing import data, require
+from fuzz.moves import cast, floats, is_float, number, swapped
+
+
+def variance_by_moments(g, x):
+    x = floats(g, x)
+    require(x.dtype != "float16" and all(each.size for each in x.values))
+    axes = sorted(moves.some_axes(g, x))
+    mean, of_squares = (g.add("ReduceMean", y, axes) for y in (x, g.add("Mul", x, x)))
+    return g.add("Sub", of_squares, g.add("Mul", mean, mean))
+
+
+def last_row(g, x):
+    require(x.rank > 1 and all(each.size for each in x.values))
+    return g.add("Gather", moves.smooth(g, moves.dense(g, x)), -1, axis=-2, exact=True)
+
+
+def widened_attention(g, x):
+    require(x.rank > 1 and is_float(x) and x.peak <= 4)
+    halves = (cast(g, moves.twin(g, x), "float16") for _ in range(3))
+    query, key, value = (cast(g, each, "float32") for each in halves)
+    scores = g.add("MatMul", g.add("Mul", query, number(g, query, 0.125)), swapped(g, key))
+    return cast(g, g.add("MatMul", g.add("Softmax", scores), value), "float16")
+
+
+def _exact_dense(g, x):
+    """Every scale is a power of two, so nothing rounds and the result can be quantised again."""
+    require(x.rank > 1)
+    left = g.add("DequantizeLinear", *moves.quantised(g, x))
+    codes = g.constant(data(g.rng, "int8", (x.shape[-1] or 1, g.rng.choice(g.sizes))))
+    y = g.add("MatMul", left, g.add("DequantizeLinear", codes, 1 / 256))
+    y = g.add("Add", y, g.weight("float32", y.shape[-1]))
+    y = g.add("Relu", y) if g.rng.random() < 0.5 else y
+    return g.with_error(y, -y.error)
+
+
+def quantised_layers(g, x):
+    return _exact_dense(g, _exact_dense(g, x))
+
+
+def quantised_view(g, x):
+    require(x.rank > 1 and x.dtype == "float32" and not x.error)
+    y = swapped(g, g.add("MatMul", x, g.weight(x.dtype, x.shape[-1], 8)))
+    return moves.quantised(g, g.with_error(y, -y.error))[0]
+
+
+def growing_cache(g, x):
+    require(x.rank and x.shape[-1])
+    cache = g.input(x.dtype, [*x.shape[:-2], "b", x.shape[-1]] if None not in x.shape[:-2] else [])
+    return g.add("Concat", cache, x, axis=-2, exact=True)
+
+
+def long_group_norm(g, x):
+    image = g.input("float32", [1, 8, g.rng.choice([24, 40]), g.rng.choice([31, 32])])
+    return moves.normalise_groups(g, moves.convolve(g, image))
+
+
+def resized_image(g, x):
+    return moves.resize(g, g.input("float32", [1, 4, g.rng.choice([5, 8]), g.rng.choice([9, 16])]))
+
+
+def shared_operand(g, x):
+    """With `precision=`, both a float32 value and its 16-bit copy are stored."""
+    y = moves.smooth(g, x)
+    require(y.dtype == "float32")
+    return [y, g.add("Add", moves.dense(g, y), g.add("ReduceMax", y, [-1]))]
+
+
+PATTERNS = {
+    "stabilise_variance": variance_by_moments,
+    "trim_unread": last_row,
+    "recognise_attention": moves.attend,
+    "narrow_widened_attention": widened_attention,
+    "recognise_quantized_matmuls": moves.integer_product,
+    "keep_weights_quantized": moves.blocked_weights,
+    "convert_quantized_activations": moves.integer_product,
+    "recognise_appends": growing_cache,
+    "narrow_matmuls": moves.attend_in_heads,
+    "shorten_requantization": quantised_layers,
+    "choose_layouts": moves.convolve,
+    "split_reductions": long_group_norm,
+    "transpose_gathered_operands": long_group_norm,
+    "precompute_indices": resized_image,
+    "merge_sibling_matmuls": moves.attend_in_heads,
+    "quantize_before_views": quantised_view,
+    "remove_zero_points": moves.integer_product,
+    "pack_quantized_weights": moves.blocked_weights,
+    "transpose_keys": moves.attend,
+    "fuse_gates": moves.gate,
+    "fuse_mean_and_variance": long_group_norm,
+    "fuse_narrow_copies": shared_operand,
+}
+"""For a pass, a move that is likely to give it work. Any random model does for the others."""
