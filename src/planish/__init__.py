@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     )
     from planish.integrations.onnxruntime.providers import get_available_providers, get_device
     from planish.integrations.onnxruntime.session import InferenceSession
+    from planish.integrations.onnxruntime.values import OrtValue
     from planish.integrations.torch.frozen import refresh
     from planish.integrations.torch.pipelines import accelerate
     from planish.jit.compiler import compile
@@ -38,6 +39,7 @@ __all__ = [
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",
+    "OrtValue",
     "PlanishError",
     "Predictor",
     "Program",
@@ -66,6 +68,7 @@ _HOMES = {
     "get_available_providers": "planish.integrations.onnxruntime.providers",
     "get_device": "planish.integrations.onnxruntime.providers",
     "InferenceSession": "planish.integrations.onnxruntime.session",
+    "OrtValue": "planish.integrations.onnxruntime.values",
     "register_operator": "planish.frontends.onnx.custom",
     "accelerate": "planish.integrations.torch.pipelines",
     "refresh": "planish.integrations.torch.frozen",

@@ -31,3 +31,10 @@ def test_what_is_supported():
     text = "g (float[2] x) => (float[2] y) {{ y = {}(x) }}"
     assert planish.backend.is_compatible(parse(text.format("Neg")))
     assert not planish.backend.is_compatible(parse(text.format("Frobnicate")))
+
+
+def test_options_reach_the_compiler_or_are_refused():
+    model = parse("g (float[2] x) => (float[2] y) { t = Abs(x) y = Neg(t) }")
+    assert planish.backend.run_model(model, X, outputs=["t"], rtol=0.1)["t"].tolist() == [1, 2]
+    with pytest.raises(InputError, match="no option 'precison'"):
+        planish.backend.prepare(model, precison="float16")

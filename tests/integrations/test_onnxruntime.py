@@ -1,5 +1,7 @@
 """`planish.InferenceSession` beside the class that it stands in for."""
 
+import json
+import queue
 import sys
 from pathlib import Path
 
@@ -146,10 +148,142 @@ def test_a_bad_binding_writes_nothing(sessions, place, message):
     assert not y.any()
 
 
-def test_what_is_missing_is_named(sessions):
-    assert not hasattr(sessions[0], "run_async")
-    with pytest.raises(planish.PlanishError, match="SessionOptions has no 'add_initializer'"):
-        planish.SessionOptions().add_initializer("w", X)
+def test_what_is_missing_is_named(model, sessions):
+    assert not hasattr(sessions[0], "get_tuning_results")
+    with pytest.raises(planish.PlanishError, match="RunOptions has no 'add_active_adapter'"):
+        planish.RunOptions().add_active_adapter(None)
+    with pytest.raises(AttributeError, match="intra_op_threads"):
+        planish.SessionOptions().intra_op_threads = 2
+    with pytest.warns(UserWarning, match="no argument 'provider'"):
+        planish.InferenceSession(model, provider="CUDAExecutionProvider", enable_fallback=0)
+
+
+def adding():
+    return parse("g (float[3, 2] x) => (float[3, 2] y) { y = Add(x, w) }", w=np.float32([10, 20]))
+
+
+def with_external_data(folder):
+    onnx.save(
+        adding(), folder / "m.onnx", save_as_external_data=True, location="w", size_threshold=0
+    )
+    return folder / "m.onnx"
+
+
+def added_by(model, options):
+    return planish.InferenceSession(model, options).run(None, {"x": X})[0][0] - X[0]
+
+
+@pytest.mark.parametrize("library", [planish, onnxruntime])
+def test_an_added_initializer_replaces_the_models(library, tmp_path):
+    options, value = library.SessionOptions(), library.OrtValue.ortvalue_from_numpy(X[2])
+    assert added_by(with_external_data(tmp_path), options).tolist() == [10, 20]
+    options.add_initializer("w", value)
+    options.add_initializer("of_another_model", value)
+    for model in (adding().SerializeToString(), tmp_path / "m.onnx"):
+        assert added_by(model, options).tolist() == [4, 5]
+    options, value = library.SessionOptions(), library.OrtValue.ortvalue_from_numpy(X)
+    options.add_initializer("w", value)
+    with pytest.raises(InputError, match=r"is float32\[2\], but the options give float32\[3, 2\]"):
+        added_by(adding(), options)
+
+
+@pytest.mark.parametrize("library", [planish, onnxruntime])
+@pytest.mark.parametrize("as_file", [False, True])
+def test_external_initializers_are_used_or_refused_by_name(library, as_file, tmp_path):
+    options, value = library.SessionOptions(), library.OrtValue.ortvalue_from_numpy(X[2])
+    if as_file:
+        options.add_external_initializers_from_files_in_memory(["w"], [X[2]], [8])
+    else:
+        options.add_external_initializers(["w"], [value])
+    path = with_external_data(tmp_path)
+    if library is onnxruntime:
+        with pytest.raises(InputError, match="add_external_initializers"):
+            added_by(path, options)
+    else:
+        assert added_by(path.read_bytes(), options).tolist() == [4, 5]
+
+
+@pytest.mark.parametrize("library", [planish, onnxruntime])
+def test_the_folder_of_external_data_may_be_named(library, tmp_path):
+    options, key = library.SessionOptions(), "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(key, str(tmp_path))
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    assert added_by(with_external_data(tmp_path).read_bytes(), options).tolist() == [10, 20]
+
+
+def test_an_active_adapter_is_applied(sessions, tmp_path):
+    path, saved = str(tmp_path / "a.onnx_adapter"), onnxruntime.AdapterFormat()
+    saved.set_parameters({"w": onnxruntime.OrtValue.ortvalue_from_numpy(X[2])})
+    saved.export_adapter(path)
+    adapter, options = onnxruntime.LoraAdapter(), onnxruntime.RunOptions()
+    adapter.Load(path)
+    options.add_active_adapter(adapter)
+    assert_same(sessions[0].run(["y"], {"x": X}, options), [X * X[2]])
+    with pytest.raises(InputError, match="LoRA adapter cannot be applied"):
+        planish.InferenceSession(adding()).run(None, {"x": X}, options)
+
+
+@pytest.mark.parametrize("library", [planish, onnxruntime])
+def test_the_files_that_options_ask_for(library, tmp_path):
+    options, copy = library.SessionOptions(), tmp_path / "copy.onnx"
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    options.optimized_model_filepath = str(copy)
+    session = planish.InferenceSession(adding(), options)
+    session.run(None, {"x": X})
+    profile = Path(session.end_profiling())
+    names = [event["name"] for event in json.loads(profile.read_text())]
+    assert names == ["session_initialization", "model_run"]
+    assert onnx.load(copy) == adding()
+    assert set(tmp_path.iterdir()) == {copy, profile}
+    with pytest.raises(InputError, match="optimized_model_filepath"):
+        planish.InferenceSession(with_external_data(tmp_path), options)
+
+
+@pytest.mark.parametrize("library", [planish, onnxruntime])
+def test_terminate_stops_an_asynchronous_run(library):
+    model = parse("""g (int64 trips, float[1] x) => (float[1] y) {
+        y = Loop(trips, , x) <body = step (int64 i, bool go, float[1] a) => (bool on, float[1] b) {
+            on = Identity(go) b = Cos(a)
+        }>
+    }""")
+    session, options, calls = planish.InferenceSession(model), library.RunOptions(), queue.Queue()
+
+    def start(trips):
+        feeds = {"trips": np.array(trips), "x": np.float32([0])}
+        session.run_async(None, feeds, lambda *given: calls.put(given), trips, options)
+
+    start(1)
+    assert calls.get(timeout=60) == ([1], 1, "")
+    start(1 << 60)
+    with pytest.raises(queue.Empty):
+        calls.get(timeout=0.2)
+    options.terminate = True
+    outputs, _, error = calls.get(timeout=60)
+    assert not outputs and "terminate" in error
+
+
+@pytest.mark.parametrize("library", [planish, onnxruntime])
+def test_values_of_either_library(sessions, library):
+    x = library.OrtValue.ortvalue_from_numpy(X.copy())
+    y = library.OrtValue.ortvalue_from_shape_and_type([3, 2], np.float32)
+    binding = sessions[0].io_binding()
+    binding.bind_ortvalue_input("x", x)
+    binding.bind_ortvalue_output("y", y)
+    x.update_inplace(-X)
+    sessions[0].run_with_iobinding(binding)
+    for got in (*sessions[0].run_with_ort_values(["y"], {"x": x}), *binding.get_outputs()):
+        assert_same(got.numpy(), y.numpy())
+        for name in ("shape", "data_type", "element_type", "device_name", "is_tensor"):
+            assert getattr(got, name)() == getattr(y, name)()
+    assert_same(y.numpy(), -X * np.float32([3, 4]))
+    assert binding.copy_outputs_to_cpu()[0].flags.owndata
+
+
+def test_none_is_skipped_and_any_object_is_a_string(sessions):
+    assert_same(*(session.run(None, {"x": X, "w": None, "z": None}) for session in sessions))
+    session = planish.InferenceSession(parse("g (string[n] x) => (y) { y = Identity(x) }"))
+    for fed in (np.array(["1", np.nan], object), [1, "nan"]):
+        assert session.run(None, {"x": fed})[0].tolist() == ["1", "nan"]
 
 
 def test_unknown_names(sessions):

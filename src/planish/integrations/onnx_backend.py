@@ -1,7 +1,8 @@
-"""The functions of `planish.backend`."""
+"""Implements `planish.backend`, the `onnx.backend` interface."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,14 +18,19 @@ from planish.jit.compiler import compile
 from planish.jit.devices import open_device
 from planish.jit.program import Program
 
+_TOLERANCES = ("rtol", "atol")
+"""onnx's test runner passes on its own settings."""
+
 
 class _Prepared(BackendRep):
     def __init__(self, program: Program) -> None:
         self._program = program
         self._results = namedtupledict("Outputs", [port.name for port in program.outputs])
 
-    def run(self, inputs: Any, **unused: Any) -> tuple[Any, ...]:
+    def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
         """Take the inputs by name, in order, or the only one; return the outputs in order."""
+        for name in options:
+            raise InputError(f"run has no option {name!r}")
         if not isinstance(inputs, Mapping):
             given = inputs if isinstance(inputs, list | tuple) else [inputs]
             names = [port.name for port in self._program.inputs]
@@ -35,12 +41,16 @@ class _Prepared(BackendRep):
         return self._results(*(results[port.name] for port in self._program.outputs))
 
 
-def prepare(model: Any, device: str = "CPU", **unused: Any) -> BackendRep:
-    return _Prepared(compile(model, str(device).lower()))
+def prepare(model: Any, device: str = "CPU", **options: Any) -> BackendRep:
+    """`options` are those of `planish.compile`."""
+    options = {name: value for name, value in options.items() if name not in _TOLERANCES}
+    for name in options.keys() - inspect.signature(compile).parameters.keys():
+        raise InputError(f"planish.compile has no option {name!r}")
+    return _Prepared(compile(model, str(device).lower(), **options))
 
 
-def run_model(model: Any, inputs: Any, device: str = "CPU", **unused: Any) -> tuple[Any, ...]:
-    return prepare(model, device).run(inputs)
+def run_model(model: Any, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
+    return prepare(model, device, **options).run(inputs)
 
 
 def run_node(
@@ -49,10 +59,13 @@ def run_node(
     device: str = "CPU",
     outputs_info: object = None,
     opset_version: int | None = None,
-    **unused: Any,
+    **options: Any,
 ) -> tuple[Any, ...]:
     """Run one node on an array for each input that it names, by default in the newest opset."""
-    feeds = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=False))
+    names = [name for name in node.input if name]
+    if len(inputs) > len(names):
+        raise InputError(f"{len(inputs)} inputs were given, but the node takes {names}")
+    feeds = dict(zip(names, map(np.asarray, inputs), strict=False))
     ports = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in feeds.items()
@@ -60,7 +73,7 @@ def run_node(
     results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
     opset = helper.make_opsetid(node.domain, opset_version or NEWEST_OPSETS.get(node.domain, 1))
     graph = helper.make_graph([node], node.op_type, ports, results)
-    return run_model(helper.make_model(graph, opset_imports=[opset]), feeds, device)
+    return run_model(helper.make_model(graph, opset_imports=[opset]), feeds, device, **options)
 
 
 def supports_device(device: str) -> bool:
@@ -71,10 +84,10 @@ def supports_device(device: str) -> bool:
     return True
 
 
-def is_compatible(model: Any, device: str = "CPU", **unused: Any) -> bool:
+def is_compatible(model: Any, device: str = "CPU", **options: Any) -> bool:
     """Tell whether the model can be read, and all its operators are supported."""
     try:
-        OnnxSource(model, {}, None)
+        OnnxSource(model, {}, options.get("outputs"))
     except ModelError:
         return False
     return supports_device(device)

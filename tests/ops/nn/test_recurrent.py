@@ -59,11 +59,11 @@ def test_settings(kind, settings):
     layer(kind, inputs_of(kind), **settings).check()
 
 
-def test_with_no_steps_the_state_passes_through():
+def test_with_no_steps_the_state_is_zero():
     inputs = inputs_of("GRU", steps=0)
     outputs, last = layer("GRU", inputs).run()
     assert outputs.shape == (0, 1, BATCH, WIDTH)
-    np.testing.assert_array_equal(last, inputs[5])
+    np.testing.assert_array_equal(last, np.zeros_like(inputs[5]))
 
 
 def test_a_length_past_the_end_is_an_error():

@@ -1,20 +1,14 @@
-"""Inputs and outputs that are given ahead of a run, perhaps as bare addresses."""
+"""IOBinding: inputs and outputs that are given ahead of a run."""
 
 from __future__ import annotations
 
-import ctypes
-import math
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from planish.errors import InputError
-from planish.extras import needing
-from planish.frontends.onnx.tensors import dtype_of
+from planish.integrations.onnxruntime import values
 from planish.integrations.onnxruntime.missing import Partial
-from planish.ir.dtypes import DType
-from planish.ir.forms import is_on_host
+from planish.integrations.onnxruntime.values import OrtValue, tensor_at
 
 
 class IOBinding(Partial):
@@ -25,6 +19,8 @@ class IOBinding(Partial):
         self._outputs: dict[str, Any] = {}
         """The memory that each is copied to, or None."""
         self._results: list[Any] = []
+        self._owners: dict[tuple[str, str], object] = {}
+        """Keeps alive the OrtValues whose memory is bound."""
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         self._inputs[name] = arr_on_cpu
@@ -39,7 +35,7 @@ class IOBinding(Partial):
         buffer_ptr: int,
     ) -> None:
         """`element_type` is one of NumPy's types, or ONNX's number for one."""
-        self._inputs[name] = _tensor_at(buffer_ptr, device_type, device_id, element_type, shape)
+        self._inputs[name] = tensor_at(buffer_ptr, device_type, device_id, element_type, shape)
 
     def bind_output(
         self,
@@ -54,13 +50,22 @@ class IOBinding(Partial):
         if buffer_ptr is None:
             self._outputs[name] = None
         else:
-            self._outputs[name] = _tensor_at(
-                buffer_ptr, device_type, device_id, element_type, shape
-            )
+            self._outputs[name] = tensor_at(buffer_ptr, device_type, device_id, element_type, shape)
+
+    def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
+        is_on_gpu = getattr(ortvalue, "device_name", str)() == "cuda"
+        self._inputs[name] = values.memory_of(ortvalue) if is_on_gpu else ortvalue
+        self._owners["input", name] = ortvalue
+
+    def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
+        self._outputs[name], self._owners["output", name] = values.memory_of(ortvalue), ortvalue
+
+    def get_outputs(self) -> list[OrtValue]:
+        return [*map(OrtValue, self._results)]
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         """Return the bound outputs of the last run, in the order in which they were bound."""
-        return [x if is_on_host(x) else _pytorch().as_array(x).copy() for x in self._results]
+        return [copy.deepcopy(values.on_host(x)) for x in self._results]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
@@ -79,58 +84,9 @@ class IOBinding(Partial):
     def _deliver(self, results: Sequence[Any]) -> None:
         for (name, place), result in zip(self._outputs.items(), results, strict=True):
             if place is not None:
-                _copy(name, result, place)
+                values.copy(f"output {name!r}", result, place)
         self._results = list(results)
         _wait_for(self._inputs | self._outputs)
-
-
-def _pytorch() -> Any:
-    """It holds every tensor that is on a GPU."""
-    with needing("gpu", "memory on a GPU"):
-        from planish.frontends.torch import tensors
-
-    return tensors
-
-
-def _tensor_at(address: int, kind: str, number: int, element_type: Any, shape: Any) -> Any:
-    if kind not in ("cpu", "cuda"):
-        raise InputError(f"the device must be 'cpu' or 'cuda', not {kind!r}")
-    if element_type is None or shape is None or min(shape, default=0) < 0:
-        raise InputError(f"an address needs a type and a shape, not {element_type!r} and {shape!r}")
-    dtype = _type_of(element_type)
-    size = math.prod(shape) * dtype.itemsize
-    if size and not address:
-        raise InputError(f"a tensor of shape {list(shape)} cannot be at address 0")
-    if kind == "cuda":
-        return _pytorch().tensor_at(address, f"cuda:{number}", dtype, shape)
-    memory: Any = (ctypes.c_char * size).from_address(address) if size else bytearray()
-    return np.ndarray(shape, dtype.numpy, memory)
-
-
-def _type_of(element_type: Any) -> DType:
-    try:
-        is_number = isinstance(element_type, int)
-        dtype = dtype_of(element_type) if is_number else DType.of(np.dtype(element_type))
-    except (KeyError, TypeError):
-        raise InputError(f"{element_type!r} is not an element type") from None
-    if dtype is DType.string or (dtype.bits < 8 and dtype is not DType.bool):
-        raise InputError(f"a tensor of {dtype} cannot be bound by its address")
-    return dtype
-
-
-def _copy(name: str, result: Any, place: Any) -> None:
-    if (has := _described(result)) != _described(place):
-        raise InputError(f"output {name!r} is {has}, but it is bound to {_described(place)}")
-    if is_on_host(place):
-        place[...] = result if is_on_host(result) else _pytorch().as_array(result)
-    else:
-        place.copy_(_pytorch().as_tensor(result) if is_on_host(result) else result)
-
-
-def _described(x: Any) -> str:
-    if not hasattr(x, "shape"):
-        return f"a {type(x).__name__}"
-    return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
 
 
 def _wait_for(tensors: Mapping[str, Any]) -> None:

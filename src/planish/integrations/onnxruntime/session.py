@@ -1,9 +1,12 @@
-"""A program behind ONNX Runtime's `InferenceSession`."""
+"""InferenceSession: ONNX Runtime's interface to a planish program."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,10 +22,19 @@ from planish.integrations.onnxruntime.descriptions import (
     node_arg,
 )
 from planish.integrations.onnxruntime.missing import Partial
+from planish.integrations.onnxruntime.models import with_options
 from planish.integrations.onnxruntime.options import SessionOptions
+from planish.integrations.onnxruntime.probes import Adapters, is_onnxruntime
+from planish.integrations.onnxruntime.profiling import Profile
 from planish.integrations.onnxruntime.providers import Provider, first_available
+from planish.integrations.onnxruntime.values import OrtValue, content_of
+from planish.ir.dtypes import Container
 from planish.jit.compiler import compile
 from planish.jit.loader import load
+from planish.runtime.cancellation import cancelled_when
+
+_TUNING_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+"""They concern ONNX Runtime's internals, and cannot change a result."""
 
 
 class InferenceSession(Partial):
@@ -40,13 +52,21 @@ class InferenceSession(Partial):
         **unused: Any,
     ) -> None:
         is_path = isinstance(path_or_bytes, str | os.PathLike)
-        self._model = path_or_bytes
-        self._model_path = os.fsdecode(self._model) if is_path else None
+        self._model_path = os.fsdecode(path_or_bytes) if is_path else None
         self._device: str | None = None
         self._options = SessionOptions() if sess_options is None else sess_options
         if not hasattr(self._options, "intra_op_num_threads"):
             raise InputError(f"sess_options must be SessionOptions, not {sess_options!r}")
-        self.set_providers(providers, provider_options)
+        for name in unused.keys() - _TUNING_KEYWORDS:  # ONNX Runtime takes any keyword too.
+            warnings.warn(f"InferenceSession has no argument {name!r}", stacklevel=2)
+        self._adapters: Adapters | None = None
+        self._workers: dict[int, Any] = {}
+        """The executor of `run_async`, by process, for a forked child has none of its threads."""
+        is_profiled = getattr(self._options, "enable_profiling", False)
+        self._profile = Profile(self._options.profile_file_prefix) if is_profiled else None
+        with self._profile.timing("session_initialization") if self._profile else nullcontext():
+            self._model = with_options(path_or_bytes, self._options)
+            self.set_providers(providers, provider_options)
 
     def set_providers(
         self,
@@ -63,6 +83,9 @@ class InferenceSession(Partial):
         source = self._program._source
         self._ports = {port.name: port for port in (*source.inputs, *source.overridable)}
         self._output_names = [port.name for port in source.outputs]
+        self._strings = {
+            port.name for port in source.inputs if port.dtype == object and not port.containers
+        }
 
     def run(
         self,
@@ -71,14 +94,15 @@ class InferenceSession(Partial):
         run_options: object = None,
     ) -> list[Any]:
         """Return the outputs that are named, or with None all of them."""
-        if getattr(run_options, "terminate", False):
-            raise ExecutionError("the run's options say to terminate")
-        if isinstance(input_feed, Mapping):
-            input_feed = {
-                name: fed if isinstance(fed, np.ndarray) else _converted(fed, self._ports.get(name))
-                for name, fed in input_feed.items()
-            }
-        results = self._program.run(input_feed)
+        if type(input_feed) is dict or isinstance(input_feed, Mapping):
+            for fed in input_feed.values():
+                if type(fed) is not np.ndarray or self._strings:
+                    input_feed = self._converted(input_feed)
+                    break
+        if run_options is None and self._profile is None:
+            results = self._program.run(input_feed)
+        else:
+            results = self._run_with_options(input_feed, run_options)
         try:
             return [results[name] for name in output_names or self._output_names]
         except (KeyError, TypeError, ValueError):
@@ -88,12 +112,56 @@ class InferenceSession(Partial):
                 raise InputError(f"unknown output {name!r}; the model has {list(results)}")
         return [results[name] for name in names]
 
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: object = None,
+    ) -> list[OrtValue]:
+        return [*map(OrtValue, self.run(output_names, input_dict_ort_values, run_options))]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: object = None,
+    ) -> None:
+        """Run on another thread, which then calls `callback(outputs, user_data, error)`."""
+        from concurrent.futures import ThreadPoolExecutor  # Slow to import.
+
+        feeds = dict(input_feed)
+
+        def work() -> None:
+            try:
+                outputs, message = self.run(output_names, feeds, run_options), ""
+            except Exception as error:  # The caller is waiting for the callback.
+                outputs, message = [], str(error) or type(error).__name__
+            try:
+                callback(outputs, user_data, message)
+            except Exception as error:  # An executor would swallow it.
+                sys.excepthook(type(error), error, error.__traceback__)
+
+        self._workers.setdefault(os.getpid(), ThreadPoolExecutor()).submit(work)
+
+    def end_profiling(self) -> str:
+        """Write the times of the compile and of each run; return the file's name, or else ""."""
+        path = self._profile.write() if self._profile else ""
+        self._profile = None
+        return path
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profile.start_ns if self._profile else 0
+
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
         if not isinstance(iobinding, IOBinding) or not iobinding._outputs:
             raise InputError("expected a planish.IOBinding with at least one output bound")
+        if any("user_compute_stream" in each for each in self._provider_options.values()):
+            iobinding.synchronize_inputs()  # That stream may still be writing them.
         iobinding._deliver(self.run([*iobinding._outputs], iobinding._inputs, run_options))
 
     def get_inputs(self) -> list[NodeArg]:
@@ -120,13 +188,48 @@ class InferenceSession(Partial):
     def disable_fallback(self) -> None:
         """Do nothing: a run that fails is never tried again on another provider."""
 
+    def enable_fallback(self) -> None:
+        """Do nothing: a run that fails is never tried again on another provider."""
 
-def _converted(fed: Any, port: Port | None) -> Any:
-    """ONNX Runtime also takes nested lists for a tensor, and its own OrtValues."""
-    if type(fed).__name__ == "OrtValue":
-        return fed.numpy()
-    if port is None or port.containers or not isinstance(fed, list | tuple):
-        return fed
+    def _run_with_options(self, feeds: Mapping[str, Any], options: Any) -> dict[str, Any]:
+        def is_terminated() -> bool:
+            return bool(getattr(options, "terminate", False))
+
+        if is_terminated():
+            raise ExecutionError("the run's options say to terminate")
+        if is_onnxruntime(options):
+            self._adapters = self._adapters or Adapters(self._program._source.overridable)
+            if adapted := self._adapters.feeds(options):
+                feeds = {**feeds, **adapted}
+        timing = self._profile.timing("model_run") if self._profile else nullcontext()
+        with cancelled_when(is_terminated), timing:
+            return self._program.run(feeds)
+
+    def _converted(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """ONNX Runtime also takes OrtValues and nested lists, and skips an input that is None."""
+        converted = {}
+        for name, given in feeds.items():
+            port, fed = self._ports.get(name), content_of(given)
+            if fed is None and not (port and Container.optional in port.containers):
+                continue
+            if name in self._strings and isinstance(fed, np.ndarray | list | tuple):
+                fed = _as_strings(fed)
+            elif port and not port.containers and isinstance(fed, list | tuple):
+                fed = _as_array(fed, port)
+            converted[name] = fed
+        return converted
+
+
+def _as_strings(fed: Any) -> Any:
+    """Any other object in a list or an object array, such as a table's NaN, stands for its text."""
+    array = fed if isinstance(fed, np.ndarray) else np.array(fed, object)
+    if array.dtype != object or set(map(type, array.flat)) <= {str}:
+        return array
+    items = [x if isinstance(x, str | bytes) else str(x) for x in array.flat]
+    return np.array(items, object).reshape(array.shape)
+
+
+def _as_array(fed: Sequence[Any], port: Port) -> Any:
     try:
         return np.array(fed, port.dtype)
     except (OverflowError, TypeError, ValueError) as error:
