@@ -1,6 +1,6 @@
-"""The operands of an integer `Dot`: 8-bit codes, each less its zero point.
+"""Builds and matches the operands of an integer matmul: 8-bit values less their zero points.
 
-Both operands are codes here. `quantized.py` is about codes that multiply floats.
+Both operands are quantised here. `quantized_weights.py` is about weights that multiply floats.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The 16-bit type that products are asked to take, and the values that have overflowed it."""
+"""The `precision=` option: a 16-bit type for matmuls, and the values that have overflowed it."""
 
 from __future__ import annotations
 

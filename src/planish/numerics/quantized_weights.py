@@ -1,4 +1,4 @@
-"""A quantised weight as an expression: `(level - zero) * scale`, straight from stored codes."""
+"""Builds and matches the expression of a quantised weight, `(level - zero) * scale`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What an expression's value is sure to lie between, as far as rounding to codes needs to know."""
+"""Range analysis, which proves that a value fits the integer type that it is quantised to."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds the few layers to leave alone so that the error stays within a budget.
+"""Checks a quantised model, and finds the fewest layers to leave alone for an error budget.
 
 One probe holds both forms of every layer, and a fed flag picks between them. So any choice of
 layers can be tried with nothing more to compile.
@@ -20,7 +20,7 @@ from planish.executable.signature import Feeds
 from planish.jit.program import Program
 from planish.quantization.draft import Draft, Nodes
 from planish.quantization.layers import Layer
-from planish.quantization.measuring import Distance, distance
+from planish.quantization.measuring import Distance, Limits, distance
 from planish.quantization.running import compile_draft
 from planish.quantization.splicing import Replacements, spliced
 from planish.runtime.device import Device
@@ -29,8 +29,14 @@ _SAMPLES_FOR_RANKING = 3
 """Ranking takes a run for each layer, and needs only their order to be about right."""
 
 
-class BudgetError(PlanishError):
-    """No layer can be quantised within the error budget."""
+class AccuracyError(PlanishError):
+    """The quantised model is too far from the original."""
+
+
+def _vocabularies(layers: Collection[Layer]) -> set[int]:
+    """An output with an element for each row of the largest embedding is taken for logits."""
+    rows, width = max((x.weight.shape for x in layers if x.operator == "Gather"), default=(0, 0))
+    return {rows} if rows > width else set()
 
 
 class _Probe:
@@ -65,7 +71,7 @@ class _Probe:
 
     def errors(self, choices: Sequence[Collection[Layer]], samples: Sequence[Feeds]) -> list[float]:
         """Return the model's error with each choice of quantised layers."""
-        distances = [Distance() for _ in choices]
+        distances = [Distance(_vocabularies(self._layers)) for _ in choices]
         for feeds in samples:
             reference = self._run((), feeds)
             for choice, each in zip(choices, distances, strict=True):
@@ -93,6 +99,23 @@ class Judge:
     samples: Sequence[Feeds]
     device: Device
 
+    def check(self, trial: Trial, to: str, limits: Limits | None) -> None:
+        """Refuse a model that is much worse than the original."""
+        advice = "with data and an error budget (--max-error), the layers at fault are left alone"
+        if trial.distance.spoiled:
+            raise AccuracyError(
+                f"in {to}, the output {min(trial.distance.spoiled)!r} gets NaN or infinity that "
+                f"the original has not; {advice}"
+            )
+        if limits is None or not any(trial.distance.excesses(limits, Distance())):
+            return
+        chance = self._distance(self.original)  # A model may be random.
+        if reason := next(trial.distance.excesses(limits, chance), None):
+            raise AccuracyError(
+                f"in {to} the model is much worse than the original, and was not written: "
+                f"{reason}; {advice}, and a budget of inf accepts any error"
+            )
+
     def within(self, budget: float | None) -> Trial:
         """Quantise as many layers as the budget allows."""
         trial = self._keeping({})
@@ -106,14 +129,17 @@ class Judge:
             if trial.distance.error <= budget:
                 return trial
             count += 1 + count // 8
-        raise BudgetError(f"no layer can be quantised within an error of {budget:g}")
+        raise AccuracyError(f"no layer can be quantised within an error of {budget:g}")
 
     def _keeping(self, kept: dict[Layer, float]) -> Trial:
         progress.report("trying the new model")
         chosen = {layer: nodes for layer, nodes in self.replacements.items() if layer not in kept}
         draft = spliced(self.draft, chosen)
         program = compile_draft(draft, self.device)
-        return Trial(draft, program, distance(program, self.original, self.samples), kept)
+        return Trial(draft, program, self._distance(program), kept)
+
+    def _distance(self, program: Program) -> Distance:
+        return distance(program, self.original, self.samples, _vocabularies(self.replacements))
 
     def _ranked(self, budget: float) -> tuple[list[tuple[Layer, float]], int]:
         """Return the error that each layer causes alone, worst first, and how many must stay."""

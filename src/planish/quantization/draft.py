@@ -1,4 +1,4 @@
-"""An ONNX model being edited. Its weights are arrays beside it, so copies are cheap."""
+"""An editable ONNX model, whose weights are held apart from the graph so that copies are cheap."""
 
 from __future__ import annotations
 
@@ -13,6 +13,9 @@ import xxhash
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from planish.ir.dtypes import Array
+
+_WITH_AXES_AS_INPUT = 18
+"""The opset from which ReduceMin and ReduceMax take their axes as an input."""
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -48,6 +51,11 @@ def attribute_of(node: NodeProto, name: str, default: Any) -> Any:
     return next(found, default)
 
 
+def opset_of(model: ModelProto) -> int:
+    versions = (each.version for each in model.opset_import if not each.domain)
+    return int(next(versions, onnx.defs.onnx_opset_version()))
+
+
 def refill(field: Any, items: Iterable[Any]) -> None:
     kept = list(items)
     del field[:]
@@ -63,6 +71,10 @@ class Draft:
     """The constants of all its graphs."""
     names: set[str] = field(default_factory=set)
     _by_contents: dict[object, str] = field(default_factory=dict)
+
+    @property
+    def opset(self) -> int:
+        return opset_of(self.model)
 
     def fresh(self, hint: str) -> str:
         name, count = hint, 1
@@ -159,6 +171,12 @@ class Nodes(list[NodeProto]):
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
         self.append(onnx.helper.make_node(operator, names, outputs, **attributes))
         return outputs
+
+    def reduce_rows(self, operator: str, x: str) -> str:
+        """Reduce along the last axis, and keep it."""
+        if self._draft.opset < _WITH_AXES_AS_INPUT:
+            return self.add(operator, x, axes=[-1])
+        return self.add(operator, x, np.array([-1]))
 
     def repeat(self, node: NodeProto, *inputs: str | Array) -> str:
         """Add a node like this one, but for its first inputs."""

@@ -1,4 +1,4 @@
-"""Brings the ways in which exporters spell a layer down to a few."""
+"""Folds constant work on weights, and batch normalisation, into the layers before quantising."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds the parts of a model that can each be quantised or left alone."""
+"""Finds the layers of an ONNX model that can be quantised."""
 
 from __future__ import annotations
 
@@ -29,19 +29,21 @@ class Layer:
     node: NodeProto
     """For a matrix of a recurrent layer, the Identity that hands it over."""
     weight: Array
-    """A link between other layers has an empty one, of their type."""
+    """Empty for a pool, sum or view that links quantised layers; it still gives their type."""
     bias: Array | None = None
-    """If it is constant, and is simply added to each channel."""
+    """Set only if the bias is constant, and is simply added to each channel."""
     scope: int = 0
     """The number of its graph."""
+    owner: str = ""
+    """The output of the first layer that has the same weights."""
     repeats: int = 0
     """How many earlier layers have the same weights."""
     is_tied: bool = False
-    """Its weights are those of an embedding."""
+    """Whether its weights are those of an embedding."""
     clamp: NodeProto | None = None
     """A Relu or a Clip that follows."""
     gives_codes: bool = False
-    """Its output is quantised too."""
+    """Whether its output is quantised too."""
 
     @property
     def operator(self) -> str:
@@ -53,7 +55,7 @@ class Layer:
 
     @property
     def inputs(self) -> list[str]:
-        """Those that are activations."""
+        """The inputs that are activations."""
         if self.has_weight and self.operator not in WEIGHTED:
             return []
         return list(self.node.input if self.operator in _MIXES else self.node.input[:1])
@@ -80,8 +82,18 @@ class Layer:
         return self.operator in _MOVES
 
     @property
-    def is_product(self) -> bool:
+    def is_matmul(self) -> bool:
         return self.operator in ("MatMul", "Gemm")
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is a matmul with one matrix of weights, and not a stack of them."""
+        return self.is_matmul and self.weight.ndim == 2
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether its input has the channels first."""
+        return bool(attribute_of(self.node, "transA", 0))
 
     @property
     def channel_axis(self) -> int:
@@ -138,10 +150,10 @@ def _layer(node: NodeProto, constants: dict[str, Array], recurrent: set[str]) ->
 
 
 def _with_sharing(layer: Layer, alike: list[Layer]) -> Layer:
-    """Some exporters write shared weights twice, so it is their values that tell."""
+    """Some exporters write shared weights twice, so sharing is found by comparing values."""
     same = [other for other in alike if other is layer or np.array_equal(other.rows, layer.rows)]
-    is_tied = layer.is_product and any(other.operator == "Gather" for other in same)
-    return replace(layer, repeats=same.index(layer), is_tied=is_tied)
+    is_tied = layer.is_matmul and any(other.operator == "Gather" for other in same)
+    return replace(layer, owner=same[0].output, repeats=same.index(layer), is_tied=is_tied)
 
 
 def with_links(draft: Draft, layers: list[Layer]) -> list[Layer]:

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from planish import progress
 from planish.data.feeds.generation import make_inputs
-from planish.errors import ExecutionError, InputError, ModelError
-from planish.executable.signature import Feeds
+from planish.data.values import tensors_in
+from planish.errors import InputError, ModelError
+from planish.executable.signature import Feeds, Source
 from planish.frontends import read
 from planish.jit.compiler import compile_source
 from planish.jit.devices import open_device
@@ -23,10 +24,11 @@ from planish.quantization.folding import normalised
 from planish.quantization.ranges import METHODS
 from planish.quantization.reading import draft_of, open_original
 from planish.quantization.running import compile_draft
-from planish.quantization.schemes import SCHEMES, Plan, Task
+from planish.quantization.schemes import SCHEMES, Forms, Task
 from planish.quantization.splicing import Replacements
 
 _MOST_DRIFT = 0.01
+_ELEMENTS_TO_JUDGE, _MOST_MADE_UP = 256, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +41,13 @@ class Report:
     seconds_after: float
     """The median time of a run on the first input."""
     error: float
-    """The norm of the change in an output over the norm of that output, at its worst."""
+    """The norm of the change in an output over the norm of that output, at its worst.
+
+    For logits, that of the square roots of their probabilities counts too.
+    """
     cosine: float
+    divergence: float | None
+    """The mean KL divergence of the distributions that logits give, if the model has logits."""
     quantized: tuple[str, ...]
     """The names of the layers that changed."""
     kept: Mapping[str, float]
@@ -71,6 +78,7 @@ def quantize(
         method: how the range of an activation is chosen: "minmax", "percentile" or "mse".
         block_size: how many int4 or fp4 weights share a scale.
         max_error: the most that `Report.error` may be. The most sensitive layers stay as they are.
+            Without it, a result that is much worse than the original is an error.
         inputs: like `calibration`, but only to measure on; by default `calibration`, or made up.
         device: where the model runs meanwhile, as for `planish.compile`.
         threads: as for `planish.compile`.
@@ -80,7 +88,7 @@ def quantize(
         raise InputError(f"output must be a path, not {type(output).__name__}")
     for_ranges = samples.listed(calibration, "calibration data")
     for_measuring = samples.listed(inputs, "input data")
-    if max_error is not None and not (for_ranges or for_measuring):
+    if max_error not in (None, math.inf) and not (for_ranges or for_measuring):
         raise InputError("an error budget needs real inputs: give calibration data or inputs")
     original, target = open_original(model), open_device(device, threads)
     writing.check_output(
@@ -90,28 +98,26 @@ def quantize(
     source = read(model, None, None)
     calibrated_on = samples.read_samples(for_ranges, source.inputs, "calibration data")
     measured_on = samples.read_samples(for_measuring, source.inputs, "input data")
-    measured_on = measured_on or calibrated_on or [make_inputs(source, {}, 1, 0)]
     progress.report("compiling the original")
     before = compile_source(source, target)
+    measured_on = measured_on or calibrated_on or _made_up(source, before)
 
     draft = draft_of(original, SCHEMES[to].least_opset)
     if original.is_old:
         _check_conversion(compile_draft(draft, target), before, measured_on[:1])
     draft = normalised(draft, target)
-    task = Task(draft, calibrated_on, source, measured_on, method, int(block_size), target)
-    replacements = _carry_out(SCHEMES[to].plan(task), draft)
+    task = Task(draft, calibrated_on, source, method, int(block_size), target)
+    replacements = _replacements(SCHEMES[to].forms(task), draft)
     if not replacements:
         raise ModelError(
-            f"the model has nothing to convert to {to}: no product, convolution, recurrent layer "
-            "or embedding in it has constant floating-point weights that are not converted already"
+            f"the model has nothing to convert to {to}: no matmul, convolution, recurrent layer or "
+            "embedding in it has constant floating-point weights that are finite, "
+            f"{'within the range of float16, ' * (to == 'float16')}and not converted already"
         )
 
-    trial = budget.Judge(draft, replacements, before, measured_on, target).within(max_error)
-    if trial.distance.spoiled:
-        raise ExecutionError(
-            f"in {to}, the output {min(trial.distance.spoiled)!r} gets NaN or infinity that the "
-            "original has not; with an error budget, the layers at fault are left alone"
-        )
+    judge = budget.Judge(draft, replacements, before, measured_on, target)
+    trial = judge.within(max_error)
+    judge.check(trial, to, SCHEMES[to].limits if max_error is None else None)
     seconds = measuring.latencies([before, trial.program], measured_on[0])
     progress.report("writing")
     return Report(
@@ -121,6 +127,7 @@ def quantize(
         seconds_after=seconds[1],
         error=trial.distance.error,
         cosine=trial.distance.cosine,
+        divergence=trial.distance.divergence,
         quantized=tuple(layer.name for layer in replacements if layer not in trial.kept),
         kept={layer.name: error for layer, error in trial.kept.items()},
     )
@@ -132,8 +139,17 @@ def _check_options(to: str, method: str, block_size: int, max_error: float | Non
             raise InputError(f"{name} must be one of {known}, not {given!r}")
     if not isinstance(block_size, Integral) or not 1 < block_size < 1 << 31:
         raise InputError(f"block_size must be a whole number from 2 to 2**31, not {block_size!r}")
-    if max_error is not None and not (isinstance(max_error, Real) and 0 < max_error < math.inf):
+    if max_error is not None and not (isinstance(max_error, Real) and max_error > 0):
         raise InputError(f"max_error must be a number above zero, not {max_error!r}")
+
+
+def _made_up(source: Source, original: Program) -> list[Feeds]:
+    """Make enough inputs that the error of a small output is not a matter of chance."""
+    first = make_inputs(source, {}, 1, 0)
+    smallest = min((x.size for _, x in tensors_in(original.run(first)) if x.size), default=1)
+    count = min(_MOST_MADE_UP, -(-_ELEMENTS_TO_JUDGE // smallest))
+    # The seeds differ from those of the inputs that show the outlier channels.
+    return [first, *(make_inputs(source, {}, 1, 1000 + n) for n in range(1, count))]
 
 
 def _check_conversion(converted: Program, original: Program, runs: Sequence[Feeds]) -> None:
@@ -145,10 +161,10 @@ def _check_conversion(converted: Program, original: Program, runs: Sequence[Feed
         )
 
 
-def _carry_out(plan: Plan, draft: Draft) -> Replacements:
+def _replacements(forms: Forms, draft: Draft) -> Replacements:
     replacements = {}
-    for number, (layer, form) in enumerate(plan.items(), 1):
-        progress.report(f"rounding layer {number} of {len(plan)}")
+    for number, (layer, form) in enumerate(forms.items(), 1):
+        progress.report(f"rounding layer {number} of {len(forms)}")
         nodes = Nodes(draft, layer.output)
         form(nodes, layer)
         replacements[layer] = nodes.ending_in(layer.output)

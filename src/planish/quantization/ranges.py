@@ -1,4 +1,4 @@
-"""Chooses the range that an activation's codes span."""
+"""Calibration methods: choose the range to which an activation is quantised."""
 
 from __future__ import annotations
 

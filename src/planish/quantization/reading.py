@@ -1,4 +1,4 @@
-"""From a user's model to a draft: one opset, no functions, no name used twice."""
+"""Reads an ONNX model into a draft, with one opset, no functions and unique names."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ from planish.quantization.draft import (
     graphs_in,
     nodes_in,
     operator_of,
+    opset_of,
     refill,
     subgraphs,
     uses_of,
@@ -54,7 +55,7 @@ class Original:
     @property
     def is_old(self) -> bool:
         """Operators changed their meanings up to opset 13, and onnx's converter misses a few."""
-        return _opset_of(self.model) < _WITH_PLAIN_SOFTMAX
+        return opset_of(self.model) < _WITH_PLAIN_SOFTMAX
 
 
 def open_original(model: object) -> Original:
@@ -103,7 +104,7 @@ def draft_of(original: Original, least_opset: int) -> Draft:
     types = {tensor.data_type for tensor in _tensors(model)}
     if least_opset >= _WITH_QDQ and types & {TensorProto.FLOAT16, TensorProto.BFLOAT16}:
         least_opset = max(least_opset, _WITH_NARROW_SCALES)
-    if _opset_of(model) < _WITH_PLAIN_SOFTMAX <= least_opset:
+    if opset_of(model) < _WITH_PLAIN_SOFTMAX <= least_opset:
         _mark_last_axes(model.graph, original)
     draft = Draft(_converted(model, least_opset))
     _rename_repeats(draft, draft.model.graph, {})
@@ -123,11 +124,6 @@ def _sort(graph: GraphProto) -> None:
         refill(graph.node, (nodes[place] for place in TopologicalSorter(needs).static_order()))
 
 
-def _opset_of(model: ModelProto) -> int:
-    versions = (each.version for each in model.opset_import if not each.domain)
-    return int(next(versions, onnx.defs.onnx_opset_version()))
-
-
 def _mark_last_axes(graph: GraphProto, original: Original) -> None:
     """Not knowing its rank, the converter would flatten a softmax, and so hide an attention."""
     nodes = [node for node in graph.node if operator_of(node) in ("Softmax", "LogSoftmax")]
@@ -140,7 +136,7 @@ def _mark_last_axes(graph: GraphProto, original: Original) -> None:
 
 
 def _converted(model: ModelProto, least_opset: int) -> ModelProto:
-    opset = _opset_of(model)
+    opset = opset_of(model)
     try:
         if model.functions:
             model = onnx.inliner.inline_local_functions(model, convert_version=True)

@@ -33,12 +33,16 @@ def storable(scale: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def per_channel(
-    weight: Array, axis: int, dtype: DType, least_scale: Array | float = 0
+    weight: Array,
+    axis: int,
+    dtype: DType,
+    scale_type: np.dtype[Any],
+    least_scale: Array | float = 0,
 ) -> tuple[Array, Array]:
     """Return symmetric codes and their scales. A channel's largest weight has the largest code."""
     others = tuple(each for each in range(weight.ndim) if each != axis)
     peaks = np.maximum(weight.max(others), -weight.min(others)).astype(np.float32)
-    scale = storable(np.maximum(peaks / largest(dtype), least_scale), weight.dtype)
+    scale = storable(np.maximum(peaks / largest(dtype), least_scale), scale_type)
     steps = np.divide(weight, np.expand_dims(scale, others), dtype=np.float32)
     np.clip(steps, -largest(dtype), largest(dtype), out=steps)
     codes = (np.rint(steps, out=steps) if dtype.is_integer else steps).astype(dtype.numpy)

@@ -1,4 +1,4 @@
-"""Compiles a draft, with its weights where they lie."""
+"""Compiles a draft without copying its weights."""
 
 from __future__ import annotations
 

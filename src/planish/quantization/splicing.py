@@ -1,4 +1,4 @@
-"""Puts the new nodes of some layers in the place of the old."""
+"""Replaces layers with their quantised nodes."""
 
 from __future__ import annotations
 

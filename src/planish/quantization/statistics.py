@@ -1,16 +1,16 @@
-"""Watches a model's inner tensors. Each is summed up inside the graph, so none is kept."""
+"""Collects statistics of a model's activations. They are computed in the graph, so none is kept."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import onnx.parser
 from onnx import GraphProto, NodeProto
 
-from planish import progress
 from planish.executable.signature import Feeds
 from planish.ir.dtypes import Array
 from planish.quantization.draft import Draft, Nodes, operator_of, subgraphs
@@ -65,13 +65,15 @@ Histogram (tensor) => (counts) {{
     counts = Cast <to = 1> (integers)
 }}
 
-Energy (tensor) => (sums) {{
+Moments (tensor) => (sums) {{
     x = Cast <to = 1> (tensor)
     rows = Flatten <axis = -1> (x)
+    first = Constant <value_ints = [0]> ()
+    totals = ReduceSum <keepdims = 0> (rows, first)
     squares = ReduceSumSquare <axes = [0], keepdims = 0> (rows)
     height = Shape <end = 1> (rows)
     count = Cast <to = 1> (height)
-    sums = Concat <axis = 0> (squares, count)
+    sums = Concat <axis = 0> (totals, squares, count)
 }}
 
 Largest (rows) => (row) {{
@@ -106,34 +108,50 @@ def histogram(tensor: str) -> Statistic:
     return Statistic("Histogram", tensor, len(BINS))
 
 
-def energy(tensor: str, channels: int) -> Statistic:
-    """The sum of squares at each index of the last axis, and then how many each sum has."""
-    return Statistic("Energy", tensor, channels + 1)
+def moments(tensor: str, channels: int) -> Statistic:
+    """The sum at each index of the last axis, then the sums of squares, then the count of rows."""
+    return Statistic("Moments", tensor, 2 * channels + 1)
 
 
-def observe(
-    draft: Draft, wanted: Collection[Statistic], samples: Sequence[Feeds], device: Device
-) -> dict[Statistic, Array]:
-    found = {statistic: np.zeros(statistic.size) for statistic in wanted}
-    watcher = _Watcher(draft, found)
-    probe = draft.edited(watcher.edit)
-    header = f'<domain: "{_DOMAIN}", opset_import: ["": 17]>'
-    texts = _FUNCTIONS.split("\n\n")
-    probe.model.functions.extend(onnx.parser.parse_function(header + text) for text in texts)
-    probe.model.opset_import.add(domain=_DOMAIN, version=1)
-    outputs = probe.model.graph.output
-    del outputs[: len(draft.model.graph.output)]
-    if not outputs:
-        return found
-    program = compile_draft(probe, device)
-    for number, feeds in enumerate(samples, 1):
-        progress.report(f"calibrating on input {number} of {len(samples)}")
-        for name, vector in program.run(feeds).items():
-            statistic = watcher.meanings[name]
-            (np.add if statistic.is_sum else np.maximum)(
-                found[statistic], vector, out=found[statistic]
-            )
-    return found
+class Moments(NamedTuple):
+    """Of each channel of a tensor, over so many `rows`."""
+
+    mean: Array
+    rms: Array
+    rows: int
+
+    @staticmethod
+    def of(sums: Array) -> Moments:
+        mean, squares = sums[:-1].reshape(2, -1) / max(sums[-1], 1)
+        return Moments(mean, np.sqrt(squares), int(sums[-1]))
+
+
+class Observer:
+    """Runs a model on one input at a time, and accumulates the statistics in `found`."""
+
+    def __init__(self, draft: Draft, wanted: Collection[Statistic], device: Device) -> None:
+        self.found = {statistic: np.zeros(statistic.size) for statistic in wanted}
+        watcher = _Watcher(draft, self.found)
+        probe = draft.edited(watcher.edit)
+        header = f'<domain: "{_DOMAIN}", opset_import: ["": 17]>'
+        texts = _FUNCTIONS.split("\n\n")
+        probe.model.functions.extend(onnx.parser.parse_function(header + text) for text in texts)
+        probe.model.opset_import.add(domain=_DOMAIN, version=1)
+        outputs = probe.model.graph.output
+        del outputs[: len(draft.model.graph.output)]
+        self._meanings = watcher.meanings
+        self._program = compile_draft(probe, device) if outputs else None
+
+    def add(self, feeds: Feeds) -> None:
+        for name, vector in self._program.run(feeds).items() if self._program else ():
+            statistic = self._meanings[name]
+            total = self.found[statistic]
+            with np.errstate(invalid="ignore"):
+                (np.add if statistic.is_sum else np.maximum)(total, vector, out=total)
+
+    @property
+    def finite(self) -> dict[Statistic, Array]:
+        return {key: vector for key, vector in self.found.items() if np.isfinite(vector).all()}
 
 
 class _Watcher:

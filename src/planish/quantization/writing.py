@@ -1,4 +1,4 @@
-"""Puts a draft on disk: whole or not at all, and never over a file that is being read."""
+"""Writes a draft as an ONNX file, atomically, and never over one of its inputs."""
 
 from __future__ import annotations
 

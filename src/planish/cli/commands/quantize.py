@@ -1,17 +1,19 @@
 """Write an ONNX model in low precision, as standard ONNX.
 
-Prints its size, speed and error before and after. The model itself is never changed.
+Prints its size, speed and error before and after. The model itself is never changed. If the result
+is much worse than the original, nothing is written and the exit status is 1.
 """
 
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 
 from planish.cli import options
 from planish.cli.spinner import busy
 from planish.cli.status import Status
-from planish.quantization.budget import BudgetError
+from planish.quantization.budget import AccuracyError
 from planish.quantization.pipeline import Report, quantize
 from planish.quantization.ranges import METHODS
 from planish.quantization.schemes import SCHEMES
@@ -49,9 +51,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--max-error",
-        type=options.not_negative,
+        type=float,
         metavar="E",
-        help="leave the most sensitive layers alone, until the relative error is at most this",
+        help="leave the most sensitive layers alone, until the relative error is at most this; "
+        "inf accepts any error",
     )
     options.add_paths(
         parser,
@@ -76,18 +79,26 @@ def main(arguments: argparse.Namespace) -> Status:
                 device=arguments.device,
                 threads=arguments.threads,
             )
-    except BudgetError as error:
+    except AccuracyError as error:
         print(f"planish: {error}", file=sys.stderr)
         return Status.check_failed
     layers = counted(len(report.quantized), "layer")
     print(printable(f"{arguments.output}: {layers} in {arguments.to}"))
     print(_comparison(report))
+    if report.divergence is not None:
+        print(f"logits: KL divergence {report.divergence:.3g}, or {_rise(report.divergence)}")
+    if math.isinf(report.error):
+        print("an output changed its shape, so it could not be compared: check it yourself")
     print(f"measured on {_measured_on(arguments)}")
     if report.kept:
         kept = counted(len(report.kept), "layer")
         print(f"\n{kept} kept, with the error that each causes alone:")
         print(table(((f"  {name}", f"{error:.3g}") for name, error in report.kept.items()), "<<"))
     return Status.success
+
+
+def _rise(divergence: float) -> str:
+    return f"about {math.expm1(min(divergence, 100)):.1%} more perplexity"
 
 
 def _measured_on(arguments: argparse.Namespace) -> str:

@@ -1,4 +1,4 @@
-"""Exact matrix products and convolutions of quantised tensors."""
+"""Builds exact integer matmuls and convolutions of quantised tensors."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def conv(x: Codes, weight: Codes, windows: Sequence[linear.Window], groups: int 
 
 
 def rescale(sums: Tensor, *scales: Tensor, dtype: DType = DType.float32) -> Tensor:
-    """Return the floats that a product's sums stand for, given its operands' scales."""
+    """Return the floats that a matmul's sums stand for, given its operands' scales."""
     step, *others = (cast(scale, DType.float32) for scale in scales)
     for other in others:
         step = pointwise(lambda a, b: a * b, step, other)
@@ -57,7 +57,7 @@ def rescale(sums: Tensor, *scales: Tensor, dtype: DType = DType.float32) -> Tens
 
 
 def requantize(sums: Tensor, scales: Sequence[Tensor], scale: Tensor, zero: Tensor) -> Tensor:
-    """Return a product's sums as codes. `scales` are its operands', and the others the result's."""
+    """Return a matmul's sums as codes. `scales` are its operands', and the others the result's."""
 
     def ratio(result: Expr, first: Expr, *others: Expr) -> Expr:
         for other in others:

@@ -1,4 +1,4 @@
-"""Codes that are packed several to a byte."""
+"""Unpacks quantised values that are stored several to a byte."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Linear quantisation: a code stands for `(code - zero) * scale`.
+"""Linear quantisation: a quantised value, or code, stands for `(code - zero) * scale`.
 
 A scale and its zero point serve the whole tensor (one element), each index of `axis` (a vector),
 or each `block_size` indices of `axis` (the tensor's rank; the last block may be short).

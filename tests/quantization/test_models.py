@@ -74,7 +74,7 @@ def test_constants_functions_and_shared_weights(out):
     before = model.SerializeToString()
     planish.quantize(model, out, to="int8")
     assert model.SerializeToString() == before
-    assert (operators(out)["MatMulInteger"], operators(out)["DynamicQuantizeLinear"]) == (3, 2)
+    assert (operators(out)["MatMulInteger"], operators(out)["QuantizeLinear"]) == (3, 2)
     assert [x.dtype for x in weights_in(out).values() if x.ndim == 2] == [np.int8]
     assert error_of(out, model, DATA) < 0.02
 
@@ -100,7 +100,7 @@ def test_layers_in_branches_and_loops_are_calibrated(out):
     assert operators(out)["QuantizeLinear"] == 2
     assert max(error_of(out, model, feeds) for feeds in calls) < 0.04
     planish.quantize(model, out, to="int8", calibration=calls[:1])
-    assert operators(out)["QuantizeLinear"] == 1  # The branch never taken has no range.
+    assert operators(out)["MatMulInteger"] == 1  # The branch never taken has no fixed range.
     assert max(error_of(out, model, feeds) for feeds in calls) < 0.04
     report = planish.quantize(model, out, to="int8", calibration=calls, max_error=0.005)
     assert list(report.kept) == ["looped"]

@@ -114,6 +114,44 @@ def test_a_failed_run_leaves_the_folder_as_it_was(cli, model, out, tmp_path, mon
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("name", ["logits", "y"])
+def test_a_much_worse_model_fails_and_says_why(cli, save, out, name):
+    """The logits have an offset that hides their error, and are known by their name or width."""
+    text = f"""g (int64[n] ids, float[n, 32] x) => (float[n, 512] {name}) {{
+        rows = Gather(table, ids)  h = Add(rows, x)  {name} = Gemm(h, w, offset)
+    }}"""
+    w, x = noise(32, 512), np.zeros((8, 32), np.float32)
+    w[0], x[:, 0] = 0, 300
+    model = save(text, table=noise(512, 32, seed=1), w=w, offset=np.full(512, 1e3, np.float32))
+    np.savez("in.npz", ids=np.arange(8), x=x)
+    command = ("quantize", model, "--to", "int8", "-o", out, "--inputs", "in.npz")
+    outcome = cli(*command)
+    assert outcome.status == 1 and f"logits {name!r} give have a KL divergence" in outcome.err
+    assert not out.exists()
+    outcome = cli(*command, "--max-error", "inf")
+    assert outcome.status == 0 and "KL divergence" in outcome.out and out.exists()
+    assert float(re.search(r"cosine ([\d.]+)", outcome.out)[1]) < 0.9
+
+
+def test_a_large_error_in_any_output_is_refused(out):
+    text = "g (float[n, 48] x) => (float[n, 8] y) { a = MatMul(x, w) y = Sin(a) }"
+    with pytest.raises(planish.PlanishError, match="'y' has a relative error of"):
+        planish.quantize(parse(text, w=noise(48, 8) * 100), out, to="int8")
+    assert not out.exists()
+
+
+def test_a_random_model_is_not_refused_for_its_own_noise(out):
+    text = """g (float[n, 48] x) => (float[n, 64] y) {
+        a = MatMul(x, w)  r = RandomNormalLike(a)  y = Add(a, r)
+    }"""
+    assert planish.quantize(parse(text, w=noise(48, 64) / 7), out, to="int8").error > 0.5
+
+
+def test_weights_that_float16_cannot_hold_are_named_as_the_cause(out):
+    with pytest.raises(planish.PlanishError, match="within the range of float16"):
+        planish.quantize(mlp(w=noise(48, 80) * 1e6, v=noise(16, 80) * np.inf), out, to="float16")
+
+
 def test_a_model_that_would_give_nan_is_not_written(out):
     model = parse(
         "g (float[n, 2] x) => (float[n, 1] y) { p = MatMul(x, w) y = Log(p) }",

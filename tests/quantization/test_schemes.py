@@ -155,8 +155,100 @@ def test_float16_leaves_wide_what_would_overflow(out, is_calibrated):
     graph = onnx.shape_inference.infer_shapes(onnx.load(out)).graph
     assert (graph.input, graph.output) == (model.graph.input, model.graph.output)
     types = {x.name: x.type.tensor_type.elem_type for x in graph.value_info}
-    products = [types[node.output[0]] for node in graph.node if node.op_type == "MatMul"]
-    assert products == [onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16]
+    matmuls = [types[node.output[0]] for node in graph.node if node.op_type == "MatMul"]
+    assert matmuls == [onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16]
+
+
+LINEAR = "g (float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }"
+
+
+@pytest.mark.parametrize("size", [1e-20, 3e5, 1e30])
+def test_float16_without_data_takes_inputs_of_any_size(out, size):
+    model = parse(LINEAR, 11, w=noise(64, 64))
+    planish.quantize(model, out, to="float16")
+    assert error_of(out, model, {"x": noise(4, 64) * np.float32(size)}) < 2e-3
+    assert not judged(out, {"x": np.zeros((1, 64), np.float32)}).any()
+
+
+def test_a_float16_convolution_without_data_keeps_a_large_pixel_to_its_window(out):
+    text = "g (float[1, 4, 32] x) => (float[1, 4, 30] y) { y = Conv(x, w) }"
+    model, x = parse(text, 17, w=noise(4, 4, 3)), noise(1, 4, 32)
+    x[0, 0, 0] = -3e37
+    planish.quantize(model, out, to="float16")
+    np.testing.assert_allclose(judged(out, {"x": x}), judged(model, {"x": x}), 2e-3, 1e-2)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "m = Where(mask, x, fill)  r = Neg(m)  y = MatMul(r, w)",
+        "f = Constant<value_float = -1e9>()  m = Where(mask, x, f)  y = MatMul(m, w)",
+        "m = Where(mask, x, fill)  y = Gemm(x, w, m)",
+    ],
+)
+def test_float16_allows_for_a_fill_that_the_data_never_selects(out, nodes):
+    text = f"g (float[n, 64] x, bool[n, 64] mask) => (float[n, 64] y) {{ {nodes} }}"
+    model, x = parse(text, 17, w=noise(64, 64), fill=np.float32(-1e9)), noise(4, 64)
+    planish.quantize(model, out, to="float16", calibration={"x": x, "mask": x < 9})
+    assert error_of(out, model, {"x": x, "mask": x < 1}) < 2e-3
+
+
+@pytest.mark.parametrize("to", ["float16", "int8"])
+def test_an_infinite_constant_does_not_stop_calibration(out, to):
+    text = "g (float[n, 48] x) => (float[n, 8] y) { s = Gemm(x, w, banned) y = Softmax(s) }"
+    banned = np.where(np.arange(8) == 7, -np.inf, 0).astype(np.float32)[None]
+    model = parse(text, 17, w=noise(48, 8) / 7, banned=banned)
+    planish.quantize(model, out, to=to, calibration=DATA)
+    assert error_of(out, model, HELD_OUT) < 0.02
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+def test_an_int8_row_does_not_depend_on_its_batch(out, opset):
+    planish.quantize(parse(LINEAR, opset, w=noise(64, 64)), out, to="int8")
+    x = noise(5, 64) * np.float32([[1], [1e30], [np.nan], [0], [1e-20]])
+    y = (program := planish.compile(out)).run({"x": x})["y"]
+    for row in range(len(x)):
+        np.testing.assert_allclose(y[row], program.run({"x": x[row, None]})["y"][0], 1e-6)
+    assert np.isnan(y[2]).all() and not y[3].any()
+    for got in (y, judged(out, {"x": x})):
+        for row in (0, 1, 4):
+            want = x[row].astype(np.float64) @ noise(64, 64)
+            assert np.linalg.norm(got[row] - want) < 0.02 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize(
+    ("to", "is_calibrated"), [("int8", False), ("int8", True), ("int4", False), ("fp8", False)]
+)
+def test_outlier_channels_before_a_tied_output_layer(out, to, is_calibrated):
+    text = """g (int64[n, s] ids) => (float[n, s, 512] y) {
+        rows = Gather(table, ids)
+        h = LayerNormalization(rows, gain, shift)
+        head = Transpose(table)
+        y = MatMul(h, head)
+    }"""
+    table, gain, shift = noise(512, 64) / 8, np.ones(64, np.float32), np.zeros(64, np.float32)
+    gain[3], table[:, 3] = 100, table[:, 3] / 10
+    shift[9], table[:, 9] = 500, 0.2 + table[:, 9] / 500
+    model, ids = parse(text, 17, table=table, gain=gain, shift=shift), np.arange(64)[None]
+    calibration = {"ids": ids + 100} if is_calibrated else None
+    report = planish.quantize(model, out, to=to, calibration=calibration, inputs={"ids": ids})
+    assert report.divergence < 1e-3
+    assert operators(out)["MatMulInteger"] == (to == "int8")
+    assert [x.size for x in weights_in(out).values() if x.size > 512] == [table.size]
+    assert error_of(out, model, {"ids": ids}) < 1e-3
+
+
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_matmuls_that_share_an_input_with_outliers_quantise_it_once(out, is_calibrated):
+    text = """g (float[n, 48] x) => (float[n, 48] y) {
+        h = Mul(x, gain)  a = MatMul(h, w)  b = MatMul(h, v)  y = Add(a, b)
+    }"""
+    gain = np.where(np.arange(48) == 5, 200, 1).astype(np.float32)
+    w, v = (noise(48, 48, seed=seed) / gain[:, None] for seed in (1, 2))
+    model = parse(text, 17, gain=gain, w=w, v=v)
+    planish.quantize(model, out, to="int8", calibration=DATA if is_calibrated else None)
+    assert (operators(out)["QuantizeLinear"], operators(out)["MatMulInteger"]) == (1, 2)
+    assert error_of(out, model, HELD_OUT) < 0.04
 
 
 @pytest.mark.parametrize(("to", "budget"), [("int8", 0.03), ("int4", 0.14)])
@@ -169,7 +261,7 @@ def test_a_budget_keeps_just_the_sensitive_layer(out, to, budget):
         y = MatMul(c, w)
     }"""
     w, v = (np.linalg.qr(noise(32, 32, seed=seed))[0] for seed in (1, 2))
-    outlier = np.where(np.arange(32) % 4, 0, 300).astype(np.float32)
+    outlier = np.where(np.arange(32) % 4, 300, -300).astype(np.float32)
     model = parse(text, 17, w=w, v=v, outlier=outlier, its_effect=outlier @ v)
     data, held_out = {"x": noise(64, 32)}, {"x": noise(32, 32)}
     report = planish.quantize(model, out, to=to, calibration=data, max_error=budget)
