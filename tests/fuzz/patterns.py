@@ -69,6 +69,30 @@ def shared_operand(g, x):
     return [y, g.add("Add", moves.dense(g, y), g.add("ReduceMax", y, [-1]))]
 
 
+def row_assignments(g, x):
+    """`y[a:b] = f(y[c:d])` a few times, as a Where over positions."""
+    y = g.add("Neg", g.input("float32", [g.rng.choice([130, 160]), 128]), exact=True)
+    for _ in range(g.rng.randint(2, 5)):
+        axis = g.rng.randrange(2)
+        at = g.add("Range", 0, moves.size_of(g, y, axis), 1)
+        at = at if axis else g.add("Unsqueeze", at, [1])
+        start, source = g.rng.randrange(120), g.rng.randrange(120)
+        inside = g.add("And", g.add("GreaterOrEqual", at, start), g.add("Less", at, start + 3))
+        line = g.add("Slice", y, [source], [source + 1], [axis], exact=True)
+        y = g.add("Where", inside, g.add("Abs", line, exact=True), y, exact=True)
+    return y
+
+
+def scatters(g, x):
+    for _ in range(3):
+        x = g.add("Neg", x, exact=True) if g.rng.random() < 0.3 else x
+        axis, shape = moves.axis_of(g, x), [min(each) for each in zip(*x.shapes, strict=True)]
+        at = moves.positions(g, x, axis, shape)
+        updates = g.add("GatherElements", x, at, axis=axis, exact=True)
+        x = g.add("ScatterElements", x, at, updates, axis=axis, reduction="max", exact=True)
+    return x
+
+
 PATTERNS = {
     "stabilise_variance": variance_by_moments,
     "trim_unread": last_row,
@@ -81,6 +105,8 @@ PATTERNS = {
     "narrow_matmuls": moves.attend_in_heads,
     "shorten_requantization": quantised_layers,
     "choose_layouts": moves.convolve,
+    "isolate_updates": row_assignments,
+    "update_in_place": scatters,
     "split_reductions": long_group_norm,
     "transpose_gathered_operands": long_group_norm,
     "precompute_indices": resized_image,

@@ -120,7 +120,7 @@ def test_values_that_are_alive_together_never_share_memory(seed):
             made = {earlier.output for earlier in segment.nodes[:number]}
             alive = made & {v for later in segment.nodes[number:] for v in later.inputs}
             written = spans.get(node.output, range(0))
-            for other in (spans[value] for value in alive if value in spans):
+            for other in (spans[value] for value in alive - {node.output} if value in spans):
                 assert max(written.start, other.start) >= min(written.stop, other.stop)
 
 

@@ -15,7 +15,7 @@ from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Cast, Expr, Load, Position, Value
-from planish.ir.graph import Append, Compute, Scan, Scatter, Sort
+from planish.ir.graph import Compute, Scan, Scatter, SliceUpdate, Sort
 from planish.ir.reductions import Reduce, Reduction, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of, walk
@@ -43,6 +43,8 @@ class Kernel:
     """How many of a sort's first results are read, if not all."""
     stored: DType | None = None
     """For a scan or a scatter, which must combine before they `narrow.encode`: the real type."""
+    in_place: bool = False
+    """Whether it overwrites part of a tensor that earlier kernels have read."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Launch:
 
 
 def launches(node: Compute) -> list[Launch]:
-    """Return the kernels that compute a node: one, but for a scatter, which first fills."""
+    """Return the kernels that compute a node: one, or a fill and the updates of a scatter."""
     axes = dims.indices_in(node.axes)
     whole = Kernel("map", axes, Load(node.output, node.axes, TRUE), node.body)
     dtype = node.output.dtype
@@ -70,8 +72,10 @@ def launches(node: Compute) -> list[Launch]:
     if isinstance(node, Scatter):
         target = Load(node.output, node.target, node.mask)
         updates = Kernel("scatter", node.over, target, node.update, op=node.op, stored=dtype)
-        if isinstance(node, Append):
+        if isinstance(node, SliceUpdate):
             updates = Kernel("map", node.over, target, node.update)
+        if node.in_place:
+            return [_lower(node, replace(updates, in_place=True))]
         return [_lower(node, whole), _lower(node, updates)]
     return [_lower(node, whole)]
 

@@ -443,6 +443,13 @@ def all_of(conditions: Sequence[Expr]) -> Expr:
     return result
 
 
+def conjuncts(condition: Expr) -> list[Expr]:
+    """Return the conditions that `all_of` would join into this one."""
+    if isinstance(condition, Apply) and condition.op is Op.and_:
+        return [part for operand in condition.operands for part in conjuncts(operand)]
+    return [] if condition is TRUE else [condition]
+
+
 def in_range(index: Sequence[Operand], shape: Sequence[Dim]) -> Expr:
     pairs = zip(index, shape, strict=True)
     return all_of([bound for i, size in pairs for bound in (at_most(0, i), less(i, size))])

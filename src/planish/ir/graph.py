@@ -156,12 +156,25 @@ class Scatter(Compute):
         body, *target, update, mask = map(change, self.terms)
         return replace(self, body=body, target=tuple(target), update=update, mask=mask)
 
+    @property
+    def in_place(self) -> bool:
+        """Whether it changes a value that an earlier node of its segment has computed.
+
+        Only `update_in_place` makes these. Until that pass, each value is written once.
+        """
+        return isinstance(self.body, Load) and self.body.value is self.output
+
 
 @dataclass(frozen=True, eq=False)
-class Append(Scatter):
-    """A scatter that writes rows along `axis` of a cache, no element twice. `body` loads the past.
+class SliceUpdate(Scatter):
+    """A scatter that writes no element twice, so that its updates can run in parallel."""
 
-    What that load masks off is spare room: a back end that works in place need not clear it.
+
+@dataclass(frozen=True, eq=False)
+class Append(SliceUpdate):
+    """Writes rows along `axis` of a KV cache. `body` loads the cache as it was.
+
+    What that load masks off is spare capacity: a back end that works in place need not clear it.
     """
 
     axis: int

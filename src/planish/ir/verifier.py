@@ -58,7 +58,7 @@ class Verifier:
         _require(scope.issuperset(graph.outputs), "an output is never computed")
 
     def _node(self, node: Node, scope: set[Any]) -> None:
-        _require(scope.isdisjoint(node.outputs), "a value is computed twice")
+        _require(_is_in_place(node) or scope.isdisjoint(node.outputs), "a value is computed twice")
         match node:
             case Compute():
                 _require(node.symbols <= scope, "a size is used before it is bound")
@@ -66,6 +66,7 @@ class Verifier:
                     self._compute(node)
                     self._checked.add(node)
             case Segment():
+                _require(scope.isdisjoint(x.output for x in node.nodes), "an input is overwritten")
                 self._graph(Graph((), node.nodes, node.results), scope)
             case ReadSizes():
                 _require(node.source.dtype is DType.int64, "sizes are not int64")
@@ -107,6 +108,10 @@ class Verifier:
 def _require(condition: object, fault: str) -> None:
     if not condition:
         raise InvalidGraphError(fault)
+
+
+def _is_in_place(node: Node) -> bool:
+    return isinstance(node, Scatter) and node.in_place
 
 
 def _symbols_bound_by(values: Iterable[Value]) -> set[Symbol]:

@@ -42,7 +42,7 @@ def _planned(segment: Segment) -> Segment:
     slot_of: dict[Value, _Slot] = {}
     free: list[_Slot] = []
     for node in segment.nodes:
-        if node.output not in results:
+        if node.output not in results and node.output not in slot_of:
             slot_of[node.output] = _take(free, node.output.size * node.output.dtype.itemsize)
         free += [slot_of[v] for v in node.inputs if v in slot_of and users[v][-1] is node]
     starts: dict[_Slot, Dim] = {}

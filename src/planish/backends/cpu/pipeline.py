@@ -14,6 +14,7 @@ from planish.executable.cpu.target import Target
 from planish.numerics.precision import Precision
 from planish.passes.attention import recognise_attention
 from planish.passes.fusion import fuse
+from planish.passes.in_place import isolate_updates, update_in_place
 from planish.passes.layout import choose_layouts
 from planish.passes.memory import plan_memory
 from planish.passes.precision import narrow_matmuls
@@ -47,6 +48,7 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         fuse,
         shorten_requantization,
         choose_layouts,
+        isolate_updates,
         # Lay out their operands for the CPU's schedules.
         widen_activations,
         partial(pack_operands, target=target),
@@ -56,5 +58,6 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         # Decide when each kernel runs, and where its result is stored.
         hoist_weights,
         cut_segments,
+        update_in_place,
         plan_memory,
     ]

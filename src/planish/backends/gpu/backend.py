@@ -68,7 +68,7 @@ class GpuBackend(Backend):
             tuple(index.extent for index in kernel.indices),
             can_fail=any(isinstance(term, Check) for term in walk(kernel.body, kernel.target)),
             is_dense=anchor_of(kernel.body) is not None,
-            is_repeatable=kernel.kind != "scatter",
+            is_repeatable=kernel.kind != "scatter" and not kernel.in_place,
         )
 
     def _candidates(self, kernel: Kernel, guards: tuple[Dim, ...]) -> list[Candidate]:

@@ -18,6 +18,7 @@ from planish.ir.dtypes import DType
 from planish.numerics.precision import Precision
 from planish.passes.attention import recognise_attention
 from planish.passes.fusion import fuse
+from planish.passes.in_place import isolate_updates, update_in_place
 from planish.passes.layout import choose_layouts
 from planish.passes.memory import plan_memory
 from planish.passes.precision import narrow_matmuls
@@ -52,6 +53,7 @@ def pipeline(precision: Precision | None = None) -> Pipeline:
         fuse,
         shorten_requantization,
         choose_layouts,
+        isolate_updates,
         # Lay out their operands for the GPU's schedules, and save launches.
         remove_zero_points,
         pack_quantized_weights,
@@ -64,5 +66,6 @@ def pipeline(precision: Precision | None = None) -> Pipeline:
         # Decide when each kernel runs, and where its result is stored.
         hoist_weights,
         cut_segments,
+        update_in_place,
         plan_memory,
     ]

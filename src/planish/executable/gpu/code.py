@@ -26,7 +26,7 @@ class GpuKernel:
     is_dense: bool
     """Whether it reads all of its weights, which are then worth prefetching."""
     is_repeatable: bool
-    """Whether a second launch leaves the same result. A scatter's would add its updates again."""
+    """Whether it can be run again with the launches around it. An update in place cannot."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -167,15 +167,16 @@ class GpuRunner:
                     live[value] = tensors.empty(value.dtype, _shape(value, sizes), self.place)
                 live[value] = tensors.on_device(live[value], self.place)
             bound = partial(self._bound, number, live, None)
+            if not launch.kernel.is_repeatable:
+                latest.clear()  # Those launches may read what this one changes.
             if number == len(choices):
                 own = {LENGTH: live[launch.values[0]].numel(), AHEAD: len(self.ahead[number])}
                 trial = partial(_after, tuple(latest), bound)
                 known = {**sizes, **own, **launch.arguments}
                 choices.append(self.autotuner.choose(launch.kernel, known, trial))
             run(launch, work := bound(choices[number]))
-            latest.append(work)
-            if not launch.kernel.is_repeatable:
-                latest.clear()
+            if launch.kernel.is_repeatable:
+                latest.append(work)
             if number + 1 == self.fallible:
                 self.checkpoint.mark()
             for value in launch.values:
