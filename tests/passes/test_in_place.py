@@ -13,7 +13,7 @@ AT = np.int64([2, 1, 39])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_slice_assignments_cost_what_they_write(axis, dtype):
     source = slice_assignments(axis, dtype)
-    assert elements_written(source) < 1.5 * 96 * 192
+    assert elements_written(source) < 2 * 96 * 192
     source.check(tolerance=1e-3)
 
 

@@ -85,7 +85,12 @@ def _order_of_input(node: Map, weights: set[Value]) -> list[int]:
     full = [load for load in node.loads if load.variables.issuperset(axes)]
     if not full:
         return []
-    load = max(full, key=lambda x: (x.value not in weights, dims.estimate(x.value.size)))
+
+    def importance(x: Load) -> tuple[bool, int, bool]:
+        is_whole = variables_of(*x.index).issuperset(axes)  # Or only its mask has every axis.
+        return x.value not in weights, dims.estimate(x.value.size), is_whole
+
+    load = max(full, key=importance)
 
     def place(axis: Index) -> int:
         return max((n for n, i in enumerate(load.index) if axis in variables_of(i)), default=-1)
