@@ -1,1 +1,1 @@
-"""Back ends (private): a fused graph's segments in, native code out."""
+"""Back ends (private): each compiles a graph to an Executable for one kind of device."""

@@ -1,4 +1,4 @@
-"""A node as a back end wants it: flat buffers, merged loops, and nothing of any one model.
+"""Lowers a node to kernels: loop nests over flat buffers, which name no particular value.
 
 Kernels of equal structure are equal, so twelve equal layers compile once.
 """

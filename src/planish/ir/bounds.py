@@ -1,4 +1,4 @@
-"""The verifier's check of index bounds: a proof if there is one, or else a search for a fault.
+"""Checks index bounds for the verifier: by a proof, or else by a search for a counterexample.
 
 The search tries a few sets of sizes, and indices that are mostly at the ends of their ranges. It
 leaves out what depends on a tensor's data, so it can miss a fault, but what it reports is one.

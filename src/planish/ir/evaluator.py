@@ -1,4 +1,4 @@
-"""The meaning of every primitive, in NumPy.
+"""The reference evaluator, which defines every primitive in NumPy.
 
 It is the oracle for passes and back ends, and finds the few values that decide a graph's
 structure. It is never the way a model runs.

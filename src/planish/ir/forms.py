@@ -1,4 +1,4 @@
-"""What is known of a value whose shape is not settled, and values that are not plain tensors."""
+"""The types of sequences, optionals and maps, and of tensors whose rank or shape varies."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a `HostCall` can call: containers, strings, entropy and images, but no tensor arithmetic.
+"""The functions of a `HostCall`: containers, strings, entropy and images, but no arithmetic.
 
 No function changes its arguments. One that cannot do its work raises ValueError or LookupError.
 """

@@ -1,4 +1,4 @@
-"""Steps through a graph. The evaluator and the runtime differ only in how they compute."""
+"""Runs a graph's control flow. The evaluator and the runtime each add how to run a kernel."""
 
 from __future__ import annotations
 

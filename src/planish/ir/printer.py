@@ -1,4 +1,4 @@
-"""Graphs as text, for people."""
+"""Prints a graph as text, for `planish inspect --ir`."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Expressions that loop: plain reductions, and the two kinds that have a tuned schedule.
 
-A matrix product and a convolution are both a `Dot`; they differ only in how they index.
+A matmul and a convolution are both a `Dot`; they differ only in how they index.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _WIDEST_HEAD = 512
 
 
 class Roles(NamedTuple):
-    """A kernel's indices, as those of a batch of matrix products."""
+    """A kernel's indices, as those of a batch of matmuls."""
 
     batch: tuple[Index, ...]
     rows: tuple[Index, ...]
@@ -74,7 +74,7 @@ class Reduce(Reduction):
 
 class Dot(Reduction):
     """The sum of `left * right`: floats whose values fit `precision` or may be rounded to it, or
-    int32 `Steps` of 8-bit codes."""
+    int32 `Steps` of 8-bit quantised values."""
 
     def __init__(self, over: tuple[Index, ...], left: Expr, right: Expr, precision: DType) -> None:
         self.left, self.right, self.precision = left, right, precision

@@ -1,4 +1,4 @@
-"""Deciding conditions on sizes."""
+"""Evaluates conditions on sizes, and checks a graph's requirements."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From an element's index to its position in a dense tensor, and back."""
+"""Converts between an element's index and its offset in a row-major tensor."""
 
 from __future__ import annotations
 

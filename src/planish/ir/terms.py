@@ -1,4 +1,4 @@
-"""What sizes and expressions share: they are immutable, and equal ones are one object.
+"""The base class of sizes and expressions, which are immutable and interned (hash-consed).
 
 So `is` compares structure, common subexpressions are found for free, and a term can key a cache.
 """

@@ -1,1 +1,1 @@
-"""Passes (private): graph in, graph out. `pipeline.py` lists them in order."""
+"""The passes that all devices share (private). Each device's `pipeline.py` lists them in order."""

@@ -1,4 +1,4 @@
-"""Recognise softmax(score) @ value, however it is spelled, and make it one `Attend`.
+"""Recognises softmax(score) @ value, however it is written, and makes it one `Attend`.
 
 The nodes that were matched stay in the graph for as long as anything else uses them.
 """
@@ -72,8 +72,8 @@ class _AttentionRewriter(Rewriter):
         if condition is expr.is_nan(weight):
             return Zeroed.every_nan
         of_each = self._reduced(condition, Op.min, key)
-        is_blind = of_each is not None and self.definition(of_each) is expr.equal(score, -math.inf)
-        return Zeroed.blind if is_blind else None
+        masked = of_each is not None and self.definition(of_each) is expr.equal(score, -math.inf)
+        return Zeroed.blind if masked else None
 
     def _softmax_input(self, weight: Expr, key: Index) -> Expr | None:
         quotient = self.operands(weight, Op.div)

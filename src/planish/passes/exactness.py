@@ -1,4 +1,4 @@
-"""Find the values for which close is not good enough, so that no product of theirs is narrowed."""
+"""Finds the values that are sensitive to rounding, whose matmuls `precision=` leaves in float32."""
 
 from __future__ import annotations
 
@@ -9,43 +9,45 @@ from planish.ir.reductions import anchor_of
 from planish.ir.scalar import Op
 from planish.ir.terms import walk
 
-_JUMPY = (Op.sin, Op.cos, Op.tan, Op.floor, Op.ceil, Op.trunc, Op.rint, Op.rem)
+_SENSITIVE_OPS = (Op.sin, Op.cos, Op.tan, Op.floor, Op.ceil, Op.trunc, Op.rint, Op.rem)
 """A small relative error in a large operand makes their results wholly wrong."""
 
 
-def counted_values(graph: Graph, weights: set[Value], outer: set[Value]) -> set[Value]:
-    """Return `outer`, and the floats made of integers or codes with no other activation mixed in.
+def integer_derived_values(graph: Graph, weights: set[Value], outer: set[Value]) -> set[Value]:
+    """Return `outer`, and the floats that are computed from integers and weights alone.
 
-    They are positions, tables of them, and whatever has been dequantised, but for a product's sums.
+    They are positions, tables of them, and dequantised values other than a matmul's sums.
     """
-    counted = set(outer)
-    sums = {node.output for node in graph.nodes if isinstance(node, Compute) and _is_product(node)}
+    derived = set(outer)
+    sums = {node.output for node in graph.nodes if isinstance(node, Compute) and _is_matmul(node)}
     for node in graph.nodes:
-        if isinstance(node, Compute) and node.output.dtype.is_float and not _is_product(node):
+        if isinstance(node, Compute) and node.output.dtype.is_float and not _is_matmul(node):
             if not sums.isdisjoint(node.inputs):
                 continue
-            is_from_counts = any(_is_count(x, counted) for x in _floats_in(node.body))
-            if is_from_counts and all(_is_exact(x, counted) for x in _activations(node, weights)):
-                counted.add(node.output)
-    return counted
+            is_from_integers = any(_is_integral(x, derived) for x in _floats_in(node.body))
+            if is_from_integers and all(_is_exact(x, derived) for x in _activations(node, weights)):
+                derived.add(node.output)
+    return derived
 
 
-def delicate_values(graph: Graph, weights: set[Value]) -> set[Value]:
+def rounding_sensitive_values(graph: Graph, weights: set[Value]) -> set[Value]:
     """Return the values that, with no other activation mixed in, become angles or are rounded.
 
     Rounding to 8 bits does not count, for its steps are coarser than those of 16.
     """
-    delicate: set[Value] = set()
+    sensitive: set[Value] = set()
     for node in reversed(graph.nodes):
         if not isinstance(node, Compute) or node.body.loops or node.output.dtype.bits == 8:
             continue
         sources = _activations(node, weights)
-        if any(map(_jumps, walk(node.body))) or (node.output in delicate and len(sources) == 1):
-            delicate |= sources
-    return delicate
+        if any(map(_amplifies, walk(node.body))) or (
+            node.output in sensitive and len(sources) == 1
+        ):
+            sensitive |= sources
+    return sensitive
 
 
-def _is_product(node: Compute) -> bool:
+def _is_matmul(node: Compute) -> bool:
     return anchor_of(node.body) is not None
 
 
@@ -55,15 +57,15 @@ def _floats_in(x: Expr) -> list[Expr]:
     return list(found)
 
 
-def _is_exact(value: Value, counted: set[Value]) -> bool:
-    return value in counted or value.dtype.bits < 16
+def _is_exact(value: Value, derived: set[Value]) -> bool:
+    return value in derived or value.dtype.bits < 16
 
 
-def _is_count(x: Expr, counted: set[Value]) -> bool:
+def _is_integral(x: Expr, derived: set[Value]) -> bool:
     if isinstance(x, Cast):
         is_size = not x.operand.reads_memory and not dims.indices_in(x.variables)
         return x.operand.dtype.is_integer and not is_size
-    return isinstance(x, Load) and _is_exact(x.value, counted)
+    return isinstance(x, Load) and _is_exact(x.value, derived)
 
 
 def _activations(node: Compute, weights: set[Value]) -> set[Value]:
@@ -75,7 +77,7 @@ def _activations(node: Compute, weights: set[Value]) -> set[Value]:
     }
 
 
-def _jumps(term: object) -> bool:
+def _amplifies(term: object) -> bool:
     if isinstance(term, Cast):
         return term.operand.dtype.is_float and term.to.is_integer
-    return isinstance(term, Apply) and term.op in _JUMPY and term.dtype.is_float
+    return isinstance(term, Apply) and term.op in _SENSITIVE_OPS and term.dtype.is_float

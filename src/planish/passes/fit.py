@@ -1,4 +1,4 @@
-"""What the 16-bit types can hold, and how a weight fits that."""
+"""Checks whether a weight fits the range of float16 or bfloat16."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from planish.ir.dtypes import Array, DType
 class Fit(enum.Enum):
     good = enum.auto()
     """Rounding costs no more than the last bits of each row and column."""
-    faint = enum.auto()
+    underflows = enum.auto()
     """Some row or column would underflow as a whole."""
     bad = enum.auto()
 
@@ -34,7 +34,7 @@ class Range:
         # Large whole numbers are likely to be positions or indices.
         if not largest < self.overflow or (largest > self.whole and _is_whole(weight)):
             return Fit.bad
-        return Fit.faint if ((peaks > 0) & (peaks < self.least_normal)).any() else Fit.good
+        return Fit.underflows if ((peaks > 0) & (peaks < self.least_normal)).any() else Fit.good
 
 
 RANGES = {

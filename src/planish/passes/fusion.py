@@ -1,4 +1,4 @@
-"""Decide which values are stored; inline the others into the kernels that use them.
+"""Kernel fusion: decides which values are stored, and inlines the others into their users.
 
 Nodes are visited last to first, so that all the uses of a value are known when it is judged.
 """
@@ -23,9 +23,9 @@ from planish.rewrite.analysis import cost_of, has_checks
 from planish.rewrite.uses import Uses
 
 _MOST_NODES = 48
-"""In one kernel. It bounds the time to compile it."""
+"""The most nodes in one kernel, which bounds the time to compile it."""
 _MOST_LEVELS = 100
-"""Of one kernel's expression, which is walked recursively."""
+"""The greatest depth of one kernel's expression, which is walked recursively."""
 _LEVELS_OF_EMULATED_CAST = 30
 _MOST_LEVELS_OF_LOAD = 40
 _MOST_NESTED_DIVISIONS = 8
@@ -50,7 +50,7 @@ class _Place(enum.Enum):
     staged = enum.auto()
     """In an operand of attention, which is read once for each tile of queries."""
     multiplied = enum.auto()
-    """In an operand of a matrix product, which is read many times."""
+    """In an operand of a matmul, which is read many times."""
 
 
 @dataclass(eq=False)
@@ -60,8 +60,8 @@ class _Kernel:
     anchored: bool
     row_indices: list[frozenset[Index]] = field(default_factory=list)
     """What each of its plain reductions depends on."""
-    has_codes: bool = False
-    """Whether it makes codes from a product's sums on the way. Another's are best stored."""
+    quantizes: bool = False
+    """Whether it already quantises a matmul's result. A second such value is best stored."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class _Use:
 
     @property
     def is_once(self) -> bool:
-        """Whether, on the whole, it reads no element twice."""
+        """Whether it runs no more often than the value has elements."""
         count, size = dims.extent_of(self.loops), self.load.value.size
         return dims.at_most(count, size) or dims.estimate(count) <= dims.estimate(size)
 
@@ -96,18 +96,18 @@ class _Fuser(Uses):
         self.element = cache(lambda load: inlined[load.value].inlined(load))
         self.expansion_cost: dict[Value, int] = {}
         self.decoding_cost: dict[Value, int] = {}
-        """Of what is made from one tensor of 8-bit codes, which is less to store."""
+        """The cost of each value that dequantises one 8-bit tensor, which is smaller than it."""
         self.after_anchor: set[Value] = set()
         self.statistics: set[Value] = set()
         self.indexing: set[Value] = set()
         """What some index, mask or check is made of."""
-        self._look_back()
+        self._classify_values()
 
-    def _look_back(self) -> None:
+    def _classify_values(self) -> None:
         """Classify values by what they are made of.
 
         An expansion, such as a mask, is bigger than its sources. A value after an anchor can be
-        stored by a product's epilogue at no cost. A statistic is a reduction, or made of one.
+        stored by a matmul's epilogue at no cost. A statistic is a reduction, or made of one.
         """
         for node in self.graph.nodes:
             if not isinstance(node, Map):
@@ -165,7 +165,7 @@ class _Fuser(Uses):
         at_run_time = any(use.kernel.root.output not in self.weights for use in uses)
         if value in self.weights and at_run_time and value not in self.expansion_cost:
             return False
-        if self._is_of_codes(value) and any(use.kernel.has_codes for use in uses):
+        if self._is_quantized_result(value) and any(use.kernel.quantizes for use in uses):
             return False
         if value in self.statistics or anchor_of(body) is not None:
             return len({(use.kernel, use.load) for use in uses}) == 1 and self._fits(node, uses[0])
@@ -175,14 +175,14 @@ class _Fuser(Uses):
         if is_piece and cost_of(body) <= _ALMOST_FREE and not has_checks(body):
             return value not in self.after_anchor
         if len(uses) == 1 and uses[0].is_once:
-            return value not in self.after_anchor or not _is_better_at_its_source(node, uses[0])
+            return value not in self.after_anchor or not _belongs_in_epilogue(node, uses[0])
         return self._is_worth_recomputing(node, uses)
 
-    def _is_of_codes(self, value: Value) -> bool:
+    def _is_quantized_result(self, value: Value) -> bool:
         return value in self.after_anchor and value.dtype.is_integer and value.dtype.itemsize == 1
 
     def _is_worth_recomputing(self, node: Map, uses: list[_Use]) -> bool:
-        """It is if it is cheap, and reads no more than the value itself would be read."""
+        """Tell whether a node is cheap, and reads no more than loading its result would."""
         full = _full_inputs(node)
         if node.output in self.after_anchor or len(full) > 1 or has_checks(node.body):
             return False
@@ -243,7 +243,7 @@ class _Fuser(Uses):
         for use in uses:
             if use.kernel.members[-1] is not node:
                 use.kernel.members.append(node)
-            use.kernel.has_codes |= self._is_of_codes(node.output)
+            use.kernel.quantizes |= self._is_quantized_result(node.output)
             element = self.element(use.load)
             loops = use.loops
             if node.output in self.statistics:
@@ -300,11 +300,11 @@ class _Fuser(Uses):
         return replace(node, origins=tuple(origins))
 
 
-def _is_better_at_its_source(node: Map, use: _Use) -> bool:
-    """Tell whether what follows a product should stay in that product's epilogue.
+def _belongs_in_epilogue(node: Map, use: _Use) -> bool:
+    """Tell whether an operation should stay in the epilogue of the matmul that it follows.
 
-    Attention would compute it again for each tile. Another product's epilogue is short of
-    registers for the vectors of a second bias or norm, such as that of a ResNet's shortcut.
+    Attention would compute it again for each tile. Another matmul's epilogue is short of
+    registers for the vectors of a second bias or norm, such as that of a ResNet's skip connection.
     """
     if use.place is _Place.staged:
         return True

@@ -1,7 +1,7 @@
-"""Choose the order in memory of each stored value's axes.
+"""Chooses the memory layout, that is the order of the axes, of each stored value.
 
-A matrix product writes its columns innermost and likes to read along its depth, which makes
-convolutions channels-last; everything else keeps the order of what it reads. No copy is added.
+A matmul writes its columns innermost and prefers to read along its depth, which makes convolutions
+channels-last. Everything else keeps the order of what it reads. No copy is added.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def choose_layouts(graph: Graph) -> Graph:
 
 
 def _wanted_innermost(graph: Graph) -> dict[Value, list[int]]:
-    """Return the axes along which each operand of a product, or bias of attention, is read."""
+    """Return the axes along which each operand of a matmul, or bias of attention, is read."""
     wanted: dict[Value, list[int]] = {}
     for node in graph.nodes:
         anchor = anchor_of(node.body) if isinstance(node, Map) else None

@@ -1,4 +1,4 @@
-"""Place each segment's inner values in one arena, at offsets that are expressions of the sizes."""
+"""Places each segment's temporaries in one arena, at offsets that are expressions of the sizes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MOST_WASTE = 16
 
 @dataclass(eq=False)
 class _Slot:
-    """A part of the arena that values take turns in. It is as large as the largest."""
+    """A part of the arena, shared by values whose lifetimes do not overlap."""
 
     sizes: list[Dim] = field(default_factory=list)
     typical: int = 0
@@ -57,9 +57,9 @@ def _planned(segment: Segment) -> Segment:
 def _take(free: list[_Slot], size: Dim) -> _Slot:
     """Of the slots that look big enough take the last one freed, which is likeliest in cache."""
     wanted = dims.estimate(size, _TYPICAL_SIZE)
-    roomy = [slot for slot in free if wanted <= slot.typical <= wanted * _MOST_WASTE]
+    fitting = [slot for slot in free if wanted <= slot.typical <= wanted * _MOST_WASTE]
     smaller = [slot for slot in free if slot.typical < wanted]
-    slot = roomy[-1] if roomy else max(smaller, key=lambda each: each.typical, default=None)
+    slot = fitting[-1] if fitting else max(smaller, key=lambda each: each.typical, default=None)
     if slot is None:
         return _Slot().admit(size)
     free.remove(slot)

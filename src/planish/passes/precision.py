@@ -1,8 +1,8 @@
-"""Give float32 products, convolutions and attention 16-bit operands. All else stays as it is.
+"""Implements `precision=`: gives float32 matmuls, convolutions and attention 16-bit operands.
 
-A narrow operand is a copy, so whatever else uses the value, as a residual stream does, still has it
-in float32, and so are sums and results. Weights are looked at here, and left alone if they do not
-suit the type. An activation's copy checks each element instead.
+A 16-bit operand is a copy, so other users of the value, such as a residual stream, still read
+float32. Sums and results stay float32 too. A weight that does not fit the type is left alone. An
+activation is not known yet, so its copy checks each element for overflow.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from planish.ir.scalar import Op
 from planish.ir.terms import swapped, variables_of
 from planish.numerics.precision import NARROWING, Precision
 from planish.numerics.quantized_weights import Quantized
-from planish.passes.exactness import counted_values, delicate_values
+from planish.passes.exactness import integer_derived_values, rounding_sensitive_values
 from planish.passes.fit import RANGES, Fit
 from planish.rewrite.driver import whole_program
 from planish.rewrite.rewriter import Rewriter
@@ -50,10 +50,10 @@ class _Narrower(Rewriter):
         self.precision, self.outer = precision, outer
         if outer is not None:
             self.weights = Uses(replace(graph, outer_weights=frozenset(outer.weights))).weights
-        self.counted: set[Value] = counted_values(
-            graph, self.weights, outer.counted if outer else set()
+        self.from_integers: set[Value] = integer_derived_values(
+            graph, self.weights, outer.from_integers if outer else set()
         )
-        self.delicate = delicate_values(graph, self.weights)
+        self.sensitive = rounding_sensitive_values(graph, self.weights)
         self.fits: dict[Value, Fit] = outer.fits if outer else {}
 
     def run(self) -> Graph:
@@ -63,7 +63,7 @@ class _Narrower(Rewriter):
         if not isinstance(node, Map):
             return node.with_graphs(lambda inner: _Narrower(inner, self.precision, self).run())
         anchor = anchor_of(node.body)
-        if anchor is None or node.output in self.weights or node.output in self.delicate:
+        if anchor is None or node.output in self.weights or node.output in self.sensitive:
             return node
         if anchor.precision is not DType.float32 or anchor.dtype is not DType.float32:
             return node
@@ -77,11 +77,11 @@ class _Narrower(Rewriter):
             self.precision.activations
             and rows
             and columns
-            and self._fit_of_codes(right) is Fit.good
+            and self._fit_of_quantized(right) is Fit.good
         ):
             is_narrow = self._fit(left) is Fit.good
             return Dot(dot.over, self._narrowed(left), right, dtype) if is_narrow else dot
-        if not (columns and isinstance(right, Load)) or self._is_counted(left):
+        if not (columns and isinstance(right, Load)) or self._is_integral(left):
             return dot
         if not (self.precision.activations and rows):
             # The arithmetic is float32 either way, so all there is to gain is reading less.
@@ -91,13 +91,13 @@ class _Narrower(Rewriter):
             return dot
         if self._fit(right) is Fit.good:
             return Dot(dot.over, self._narrowed(left), self._narrowed(right), dtype)
-        is_faint = self._fit(right) is Fit.faint and dtype is DType.float16
-        return self._with_raised_columns(dot, right) if is_faint else dot
+        underflows = self._fit(right) is Fit.underflows and dtype is DType.float16
+        return self._with_rescaled_columns(dot, right) if underflows else dot
 
-    def _with_raised_columns(self, dot: Dot, weight: Load) -> Expr:
+    def _with_rescaled_columns(self, dot: Dot, weight: Load) -> Expr:
         """Scale each column to near the top of float16's range, and its sums back down.
 
-        Pruned networks are full of faint channels. What underflows now is too small for any
+        Pruned networks are full of channels near zero. What underflows now is too small for any
         float16 activation to bring out.
         """
         used = [set(dims.indices_in(variables_of(i))) for i in weight.index]
@@ -137,11 +137,11 @@ class _Narrower(Rewriter):
 
     # Which operands may be narrowed
 
-    def _is_counted(self, x: Expr) -> bool:
-        return any(load.value in self.counted for load in expr.loads_in(x)[:1])
+    def _is_integral(self, x: Expr) -> bool:
+        return any(load.value in self.from_integers for load in expr.loads_in(x)[:1])
 
     def _fit(self, x: Expr) -> Fit:
-        if not isinstance(x, Load) or x.value.dtype is not DType.float32 or self._is_counted(x):
+        if not isinstance(x, Load) or x.value.dtype is not DType.float32 or self._is_integral(x):
             return Fit.bad
         if x.value not in self.weights:
             return Fit.bad if self._name(x.value) in self.precision.wide else Fit.good
@@ -152,13 +152,13 @@ class _Narrower(Rewriter):
     def _fit_of_weight(self, weight: Value) -> Fit:
         try:
             array = self._evaluated(weight)
-        except ExecutionError:  # It is for a run to report, if it comes this way.
+        except ExecutionError:  # The run will report it, if it takes this branch.
             return Fit.bad
         fit = RANGES[self.precision.dtype].fit_of(array)
         release_pages(array)
         return fit
 
-    def _fit_of_codes(self, x: Expr) -> Fit:
+    def _fit_of_quantized(self, x: Expr) -> Fit:
         """A quantised weight is rounded as it is decoded. Its scales tell how large it can be."""
         found = Quantized.of(x)
         if found is None or not self.is_weight(x):
@@ -206,7 +206,7 @@ class _Narrower(Rewriter):
         return Load(copy, operand.index, operand.mask)
 
     def _name(self, value: Value) -> str:
-        """Return what the value is called in every graph of the model."""
+        """Return a name for the value that is the same in every variant of the program."""
         producer = self._home_of(value).graph.producers.get(value)
         return producer.origins[-1] if producer and producer.origins else value.name
 

@@ -1,7 +1,7 @@
-"""Recognise products of two tensors of 8-bit codes, and make each a `Dot` of the codes.
+"""Recognises matmuls whose operands are both 8-bit, and makes each a `Dot` of the 8-bit values.
 
-That covers integer operators, and float ones between dequantisations, whose scales move outside.
-Integers are summed in int32, and float8 in float32.
+That covers integer operators, and float ones between dequantisations, whose scales move to the
+epilogue. Integers are summed in int32, and float8 in float32.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Keep quantised weights as codes: their users dequantise them, where `prepare` would once.
+"""Keeps weights quantised in memory, by having their users dequantise them as they load.
 
 A matmul's right operand becomes the expression that `numerics/quantized_weights.py` describes,
 and so does a gather from a quantised table.
@@ -19,7 +19,7 @@ from planish.numerics.quantized_weights import Quantized
 from planish.rewrite.rewriter import Rewriter, replace_loads
 
 _FEWEST_SHARERS = 4
-"""A scale that serves fewer codes takes about as much room as they would as floats."""
+"""With a scale for fewer values than this, quantised weights are no smaller than floats."""
 
 
 def keep_weights_quantized(graph: Graph) -> Graph:
@@ -72,7 +72,7 @@ class _QuantizedWeightRewriter(Rewriter):
         return replace_loads(replace_loads(node, dequantized), unpacked)
 
     def _from_bytes(self, load: Load) -> Expr:
-        """A code takes a whole byte of a tensor, so read it from a copy in which it does not."""
+        """A 2-bit or 4-bit element takes a whole byte in the IR, so read it from a packed copy."""
         table, bits = load.value, load.value.dtype.bits
         per_byte = 8 // bits
         *row, byte = dims.axes((*table.shape[:-1], dims.ceildiv(table.shape[-1], per_byte)))

@@ -1,6 +1,6 @@
-"""Shorten the arithmetic between one integer product and the next, once it is fused.
+"""Simplifies the requantisation between one integer matmul and the next, once it is fused.
 
-It is done for every sum, and on its own would take longer than a product of little depth.
+It runs for every output element, and could otherwise take longer than a matmul of little depth.
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ def _with_folded_scale(x: Expr, node: Map, rewriter: Rewriter) -> Expr:
 
 
 def _without_relu(x: Expr) -> Expr:
-    """Clamping to codes that stand for nothing negative does a ReLU's work."""
+    """Drop a ReLU before a quantisation whose range has no negative values."""
     match ranges.unclamped(x):
         case steps, Const() as low, high if low.value >= 0:
             scale = _plain_scale(steps)
@@ -88,7 +88,7 @@ def _without_relu(x: Expr) -> Expr:
 
 
 def _without_narrowing(x: Expr) -> Expr:
-    """A code that is made and at once read stays an int32."""
+    """Keep a quantised value in int32 if it is dequantised in the same kernel."""
     match x:
         case Cast(operand=Cast(operand=Expr(dtype=DType.int32) as code, to=to)) if to.is_integer:
             return expr.cast(code, x.to) if ranges.fits(code, to) else x
@@ -96,7 +96,7 @@ def _without_narrowing(x: Expr) -> Expr:
 
 
 def _without_zero_point(x: Expr) -> Expr:
-    """Nor does it need its zero point added and taken away."""
+    """Drop a zero point that is added and then subtracted in the same kernel."""
     match _operands(x, Op.sub):
         case Cast(operand=Expr() as code, to=DType.float32), Const() as zero if (
             code.dtype.is_integer

@@ -1,4 +1,4 @@
-"""Group kernels into segments, each of which runs with no return to Python."""
+"""Groups kernels into segments, each of which runs with no return to Python."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Fold views and literals into their users, and merge nodes that compute the same thing."""
+"""Folds views and literals into their users, and eliminates common subexpressions."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def simplify(graph: Graph) -> Graph:
         if isinstance(node.body, Const):
             node = replace(node, body=expr.cast(node.body, output.dtype))
         if not _is_free(node):
-            if (first := first_of.setdefault(_meaning(node), output)) is output:
+            if (first := first_of.setdefault(_key_of(node), output)) is output:
                 return node
             node = replace(node, body=expr.load(first, node.axes))
         rewriter.inline(node)
@@ -37,8 +37,8 @@ def simplify(graph: Graph) -> Graph:
     return rewriter.replace_maps(simplified)
 
 
-def _meaning(node: Map) -> object:
-    """Plain reductions are equal even if their indices are not, as each layer's of one mask are."""
+def _key_of(node: Map) -> object:
+    """Return a key for equal maps. It ignores the names of a plain reduction's indices."""
     body = node.body
     if body.loops and anchor_of(body) is None:
         bound = [index for reduction in reductions_in(body) for index in reduction.over]

@@ -1,6 +1,6 @@
-"""Leave out the rows that nothing reads, as a classifier reads one token of the last layer.
+"""Skips the rows that nothing reads, such as all but one token in a classifier's last layer.
 
-Nodes are visited last to first, so what one no longer needs is left out of those before it.
+Nodes are visited last to first, so trimming one node lets its producers be trimmed too.
 """
 
 from __future__ import annotations

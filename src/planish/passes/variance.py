@@ -1,4 +1,4 @@
-"""Rewrite a variance that a model spells as E[x²] - E[x]², which cancels, as E[(x - E[x])²].
+"""Rewrites a variance written as E[x²] - E[x]², which loses precision, as E[(x - E[x])²].
 
 However it is scaled, such a difference is a·Σx² - (a/n)·(Σx)², which is a·Σ(x - Σx/n)².
 """
@@ -27,7 +27,7 @@ _ROUNDING_OF_RECIPROCALS = {DType.float32: 1e-6, DType.float64: 1e-15}
 
 
 @dataclass(frozen=True)
-class _Product:
+class _Monomial:
     """`scale * top / bottom`, times some sums."""
 
     scale: float = 1.0
@@ -35,12 +35,12 @@ class _Product:
     bottom: Dim = 1
     sums: tuple[Reduce, ...] = ()
 
-    def __mul__(self, other: _Product) -> _Product:
+    def __mul__(self, other: _Monomial) -> _Monomial:
         sizes = self.top * other.top, self.bottom * other.bottom
-        return _Product(self.scale * other.scale, *sizes, self.sums + other.sums)
+        return _Monomial(self.scale * other.scale, *sizes, self.sums + other.sums)
 
-    def inverse(self) -> _Product:
-        return _Product(1 / self.scale, self.bottom, self.top)
+    def inverse(self) -> _Monomial:
+        return _Monomial(1 / self.scale, self.bottom, self.top)
 
     def has_factor(self, wanted: float, dtype: DType) -> bool:
         ratio, rest = dims.divide(self.top * _lead(self.bottom), self.bottom)
@@ -76,19 +76,19 @@ class _VarianceRewriter(Rewriter):
         if node.body.loops or sum(load.value in self._totals for load in node.loads) < 2:
             return None
         addends = list(self._addends(node.body, 1, _MOST_NESTED_ADDITIONS))
-        products = [self._product(x, _MOST_STEPS) for _, x in addends]
+        monomials = [self._monomial(x, _MOST_STEPS) for _, x in addends]
         for i, j in permutations(range(len(addends)), 2):
-            first, second = products[i], products[j]
+            first, second = monomials[i], monomials[j]
             if first is None or second is None:
                 continue
-            first, second = first * _Product(addends[i][0]), second * _Product(addends[j][0])
+            first, second = first * _Monomial(addends[i][0]), second * _Monomial(addends[j][0])
             if self._cancel(first, second, node.body.dtype):
                 others = [x for k, x in enumerate(addends) if k not in (i, j)]
                 return self._centred(node, first, second.sums[0], others)
         return None
 
     def _centred(
-        self, node: Map, squares: _Product, values: Reduce, others: list[tuple[int, Expr]]
+        self, node: Map, squares: _Monomial, values: Reduce, others: list[tuple[int, Expr]]
     ) -> Map:
         dtype = max(squares.sums[0].dtype, values.dtype, key=lambda each: each.bits)
         x = expr.cast(values.body, dtype)
@@ -102,12 +102,12 @@ class _VarianceRewriter(Rewriter):
             body += expr.cast(addend, body.dtype) * sign
         return replace(node, body=body)
 
-    def _cancel(self, squares: _Product, squared: _Product, dtype: DType) -> bool:
+    def _cancel(self, squares: _Monomial, squared: _Monomial, dtype: DType) -> bool:
         """Tell whether these are a·Σx² and -(a/n)·(Σx)²."""
         if (len(squares.sums), len(squared.sums)) != (1, 2):
             return False
         [total] = squares.sums
-        if not (squared * squares.inverse() * _Product(top=total.extent)).has_factor(-1, dtype):
+        if not (squared * squares.inverse() * _Monomial(top=total.extent)).has_factor(-1, dtype):
             return False
         factors = self.operands(total.body, Op.mul)
         if factors is None:
@@ -139,33 +139,33 @@ class _VarianceRewriter(Rewriter):
     def _is_total(self, x: Expr) -> bool:
         return not isinstance(x, Load) or x.value in self._totals
 
-    def _product(self, x: Expr, steps: int) -> _Product | None:
+    def _monomial(self, x: Expr, steps: int) -> _Monomial | None:
         x = self.definition(x)
         if isinstance(x, Const):
-            return _Product(x.value) if x.value and math.isfinite(x.value) else None
+            return _Monomial(x.value) if x.value and math.isfinite(x.value) else None
         if isinstance(x, Cast):
             size = expr.as_dim(self.behind(x.operand))
-            return _Product(top=size) if size is not None and x.dtype.is_float else None
+            return _Monomial(top=size) if size is not None and x.dtype.is_float else None
         if isinstance(x, Reduce) and x.op is Op.add and steps:
             return self._sum(x, steps)
         if not isinstance(x, Apply) or x.op not in (Op.neg, Op.mul, Op.div) or not steps:
             return None
         is_square = x.op is Op.mul and x.operands[0] is x.operands[1]
         if is_square and (root := self.operands(x.operands[0], Op.sqrt)):
-            inner = self._product(root[0], steps - 1)
+            inner = self._monomial(root[0], steps - 1)
             return inner if inner and inner.scale > 0 and len(inner.sums) == 1 else None
-        a = self._product(x.operands[0], steps - 1)
+        a = self._monomial(x.operands[0], steps - 1)
         if a is None or x.op is Op.neg:
-            return a and a * _Product(-1)
-        b = self._product(x.operands[1], steps - 1)
+            return a and a * _Monomial(-1)
+        b = self._monomial(x.operands[1], steps - 1)
         if b is None or x.op is Op.mul:
             return b and a * b
         return None if b.sums else a * b.inverse()
 
-    def _sum(self, outer: Reduce, steps: int) -> _Product:
+    def _sum(self, outer: Reduce, steps: int) -> _Monomial:
         """A mean over several axes may be taken one at a time."""
-        inner = self._product(outer.body, steps - 1) if self._is_total(outer.body) else None
+        inner = self._monomial(outer.body, steps - 1) if self._is_total(outer.body) else None
         if inner is None or len(inner.sums) != 1:
-            return _Product(sums=(outer,))
+            return _Monomial(sums=(outer,))
         [each] = inner.sums
         return replace(inner, sums=(Reduce(Op.add, outer.over + each.over, each.body),))

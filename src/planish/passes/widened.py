@@ -1,7 +1,7 @@
-"""Give back its 16-bit operands to attention that a model widens, as PyTorch's own spelling does.
+"""Runs attention on 16-bit operands where the model casts them to float32 first, as PyTorch does.
 
-Their products are exact in float32, so the scores lose nothing. The weights are rounded only if the
-result is too.
+Their products are exact in float32, so the scores lose nothing. The softmax's weights are rounded
+to 16 bits only if the result is too.
 """
 
 from __future__ import annotations

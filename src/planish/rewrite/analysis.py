@@ -1,4 +1,4 @@
-"""Measures of an expression that passes and schedules share."""
+"""Estimates the cost of an expression, and tells whether it can fail."""
 
 from __future__ import annotations
 

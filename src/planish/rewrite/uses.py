@@ -1,4 +1,4 @@
-"""Which nodes use each value of a graph, and which values a pass must leave as they are."""
+"""Use analysis: which nodes read each value, and which values are weights or pinned."""
 
 from __future__ import annotations
 

@@ -9,15 +9,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from planish.backends.kernel import offset_of
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr
 from planish.ir.graph import Graph
 from planish.ir.reductions import Dot
-from planish.ir.terms import substitute, walk
+from planish.ir.terms import substitute
 from planish.numerics import narrow
 from planish.numerics.quantized_weights import Quantized, run_length
 from planish.rewrite.rewriter import Rewriter
@@ -26,6 +26,20 @@ _LEAST_RUN = 32
 _WORD = DType.uint32
 _FEWEST_SHARERS = 4
 """A scale for each shorter run of depth would take more memory than the weights."""
+
+
+class PackedDot(Dot):
+    """A `Dot` whose right operand is decoded from words that are laid out as `place_of` says."""
+
+    def __init__(
+        self, over: tuple[Index, ...], left: Expr, right: Expr, precision: DType, per_word: int
+    ) -> None:
+        super().__init__(over, left, right, precision)
+        self.fields_per_word = per_word
+
+    def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
+        left, right = children
+        return PackedDot(tuple(over), left, right, self.precision, self.fields_per_word)
 
 
 def pack_quantized_weights(graph: Graph) -> Graph:
@@ -45,11 +59,8 @@ def pack_quantized_weights(graph: Graph) -> Graph:
 
 
 def fields_in(dot: Dot) -> int:
-    """Return how many values each word of a kernel's right operand holds, or 1 if it has none."""
-    offsets = [offset_of(x) for x in expr.loads_in(dot.right) if x.value.dtype is _WORD]
-    found = (term for term in walk(*offsets) if isinstance(term, dims.FloorDiv))
-    spans = [dims.estimate(x.right) for x in found if dot.over == (x.left,) and x.right != 2]
-    return spans[0] // 4 if spans else 1
+    """Return how many values each word of the right operand holds, or 1 if it is not packed."""
+    return dot.fields_per_word if isinstance(dot, PackedDot) else 1
 
 
 def depth_multiple(fields: int) -> int:
@@ -72,7 +83,7 @@ class _Packer:
         self.width = bits if bits in (2, 4) else 8
         self.fields = _WORD.bits // self.width
         unit = depth_multiple(self.fields)
-        # With two units or more, an offset shows how long a span is.
+        # With one unit, the index of a span would be simplified away.
         padded = max(dims.estimate(dims.ceildiv(self.old.extent, unit)), 2) * unit
         [self.depth] = dims.indices_in(dims.fresh_indices([padded]))
 
@@ -93,8 +104,8 @@ class _Packer:
         steps = _steps(found, word, depth % span // 8 * 2 + depth % 2, self.width)
         left = self._at(self.dot.left, depth)
         if depth in found.scale.variables:
-            return Dot((depth,), left, steps * found.scale, self.dot.precision)
-        return Dot((depth,), left, steps, self.dot.precision) * found.scale
+            return PackedDot((depth,), left, steps * found.scale, self.dot.precision, self.fields)
+        return PackedDot((depth,), left, steps, self.dot.precision, self.fields) * found.scale
 
     def _at(self, x: Expr, depth: Dim) -> Expr:
         return expr.branch(expr.less(depth, self.old.extent), substitute(x, {self.old: depth}), 0)
