@@ -1,5 +1,5 @@
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 import pytest
@@ -41,6 +41,16 @@ def save(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def no_bfloat16_unit(monkeypatch):
+    """Have `precision=` narrow weights alone, whatever this processor can multiply."""
+    from planish.runtime.cpu import device
+
+    host = device.host_target()
+    plain = replace(host, units=tuple(unit for unit in host.units if unit.left.is_integer))
+    monkeypatch.setattr(device, "host_target", lambda: plain)
 
 
 @pytest.fixture

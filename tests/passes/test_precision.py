@@ -1,4 +1,4 @@
-"""`precision=` on the CPU, which narrows weights. The GPU has the tests of activations."""
+"""`precision=` on a CPU with no 16-bit unit, where it narrows weights alone."""
 
 import numpy as np
 import pytest
@@ -18,6 +18,7 @@ from planish.numerics.precision import Precision
 from planish.ops.core import elementwise, linear, reduction, spectral, views
 from planish.ops.quant import quantization
 
+pytestmark = pytest.mark.usefixtures("no_bfloat16_unit")
 each_precision = pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 X, W = noise(5, 32), noise(32, 32, seed=1)
 

@@ -80,6 +80,7 @@ class Emulator:
         head = [locate(plan.runner), locate(plan.worker), len(plan.steps), *tables]
         image.data[: 8 * _HEAD_WORDS] = np.int64([*head, tables[-1] + 8 * seat]).tobytes()
         cpu = "neoverse-n1" if plan.target.has("dotprod") else "cortex-a53"
+        cpu = "max" if plan.target.has("i8mm") else cpu
         after = self._emulate(image.data, numbers, cpu)
         if np.frombuffer(after, np.int64, 1, tables[1] - _ORIGIN + 8 * Base.fault):
             raise ExecutionError("a kernel reported a fault")

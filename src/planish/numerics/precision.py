@@ -24,6 +24,9 @@ class Precision:
     """The nodes and inputs whose values stay float32."""
     limit: float | None = None
     """The magnitude from which a value counts as an overflow, if less than the type's own."""
+    saturates: bool = False
+    """Whether a finite value past the largest is rounded down to it, so that nothing overflows.
+    That suits bfloat16, whose largest is within a rounding of float32's."""
 
     @staticmethod
     def named(name: object, activations: bool) -> Precision:

@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 
 from planish.errors import ExecutionError
@@ -198,6 +199,10 @@ class _Narrower(Rewriter):
         x = expr.load(value, axes)
         if value in self.weights:
             copy = self.store(axes, expr.cast(x, dtype), dtype)
+        elif self.precision.saturates:
+            largest = float(ml_dtypes.finfo(dtype.numpy).max)
+            clipped = expr.select(abs(x) < math.inf, expr.clip(x, -largest, largest), x)
+            copy = self._home_of(value).store(axes, clipped, dtype)
         else:
             limit = self.precision.limit or RANGES[dtype].overflow
             checked = expr.check(~((abs(x) >= limit) & (abs(x) < math.inf)), x, Fault.overflow)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from fuzz import graphs
 from support import integer_models, quantized_weights
-from support.aarch64 import EmulatedDevice, Emulator
 from support.built import Built
 from support.kernels import MODELS, dense
 
@@ -18,26 +17,14 @@ from planish.ops.core import elementwise, indexing, views
 from planish.runtime.cpu.device import CpuDevice
 
 LEVELS = ["x86-64", "sandybridge", "x86-64-v3", "x86-64-v4"]
-INTEGER_LEVELS = ["x86-64-v2", "alderlake", "cascadelake", "neoverse-n1"]
+INTEGER_LEVELS = ["x86-64-v2", "alderlake", "cascadelake", "sapphirerapids"]
+INTEGER_LEVELS += ["neoverse-n1", "neoverse-v1"]
 """These differ from the others only in their integer units."""
-
-
-@pytest.fixture(scope="session")
-def emulator(tmp_path_factory):
-    return Emulator(tmp_path_factory.mktemp("aarch64"))
-
-
-@pytest.fixture(params=[*LEVELS, "aarch64"])
-def device(request):
-    target = named_target(request.param)
-    if target.triple.startswith("aarch64"):
-        return EmulatedDevice(request.getfixturevalue("emulator"), target)
-    return CpuDevice(2, target if target.runs_here else target.on_host())
 
 
 @pytest.mark.parametrize("device", [*LEVELS, "aarch64", *INTEGER_LEVELS], indirect=True)
 @pytest.mark.parametrize("name", integer_models.MODELS)
-def test_integer_products_are_exact(device, name):
+def test_integer_matmuls_are_exact(device, name):
     source, calls = integer_models.MODELS[name]
     source.check(*calls, device=device, tolerance=0)
 

@@ -1,10 +1,10 @@
-"""The inner loops of products keep their sums in full-width registers."""
+"""The inner loops of matmuls keep their sums in full-width registers."""
 
 import re
 import subprocess
 
 import pytest
-from support import integer_models
+from support import bfloat16_models, integer_models
 from support.aarch64 import PREFIX, require
 from support.kernels import MODELS
 
@@ -18,14 +18,22 @@ SPELLINGS = {
     "x86-64-v4": ("x86_64-linux-gnu-objdump", r"vfmadd\d+ps.*%zmm", X86_STACK),
     "aarch64": (f"{PREFIX}objdump", r"fmla\s+v\d+\.4s", r"\s[qds]\d+,.*\[sp"),
 }
-BASE_LEVELS = {"alderlake": "x86-64-v3", "cascadelake": "x86-64-v4", "neoverse-n1": "aarch64"}
+BASE_LEVELS = {
+    "alderlake": "x86-64-v3",
+    **dict.fromkeys(["cascadelake", "znver4", "sapphirerapids"], "x86-64-v4"),
+    **dict.fromkeys(["neoverse-n1", "neoverse-v1"], "aarch64"),
+}
 JUMP = re.compile(r"(?:j\w+|b\.\w+|[ct]bn?z)\s.*?([0-9a-f]+) <")
 
 
-def innermost_loops(objdump, path):
+def disassembly(objdump, path):
     command = [objdump, "--disassemble", "--no-show-raw-insn", path]
     listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    lines = {int(at, 16): text for at, text in re.findall(r"^ *(\w+):\t(.*)", listing, re.M)}
+    return {int(at, 16): text for at, text in re.findall(r"^ *(\w+):\t(.*)", listing, re.M)}
+
+
+def innermost_loops(objdump, path):
+    lines = disassembly(objdump, path)
     for end, text in lines.items():
         if (jump := JUMP.match(text)) and (start := int(jump[1], 16)) < end:
             body = [line for at, line in lines.items() if start <= at < end]
@@ -37,15 +45,20 @@ def count(pattern, lines):
     return sum(bool(re.search(pattern, line)) for line in lines)
 
 
-def product_loops(level, source, folder, multiply_add=None, share=1 / 3):
-    """Return, for each loop that is mostly a product: multiply-adds, spills and length."""
+def routines_of(level, source):
+    """Return each launch's object code, and that of the routine it calls."""
+    [variant] = source.program(CpuDevice(1, named_target(level)))._variants
+    steps = [step for segment in variant.runners for step in variant.code[segment].steps]
+    return [{step.function, step.helper} - {None} for step in steps]
+
+
+def matmul_loops(level, source, folder, multiply_add=None, share=2 / 5):
+    """Return, for each loop that is mostly a matmul: multiply-adds, spills and length."""
     objdump, usual, spill = SPELLINGS[BASE_LEVELS.get(level, level)]
     multiply_add = multiply_add or usual
     require(objdump)
-    [variant] = source.program(CpuDevice(1, named_target(level)))._variants
-    steps = [step for segment in variant.runners for step in variant.code[segment].steps]
     loops = []
-    for code in {routine for step in steps for routine in (step.function, step.helper) if routine}:
+    for code in set().union(*routines_of(level, source)):
         (folder / "kernel.o").write_bytes(code)
         for body in innermost_loops(objdump, folder / "kernel.o"):
             loops.append((count(multiply_add, body), count(spill, body), len(body)))
@@ -54,8 +67,8 @@ def product_loops(level, source, folder, multiply_add=None, share=1 / 3):
 
 @pytest.mark.parametrize("model", ["matmul", "attention", "equal convolutions"])
 @pytest.mark.parametrize("level", SPELLINGS)
-def test_products_do_not_spill(level, model, tmp_path):
-    loops = product_loops(level, MODELS[model][0], tmp_path)
+def test_matmuls_do_not_spill(level, model, tmp_path):
+    loops = matmul_loops(level, MODELS[model][0], tmp_path)
     assert loops
     assert not [loop for loop in loops if loop[1]]
 
@@ -68,9 +81,49 @@ def test_products_do_not_spill(level, model, tmp_path):
         ("x86-64-v4", r"vpmaddwd.*%zmm"),
         ("cascadelake", r"vpdpbusd.*%zmm"),
         ("neoverse-n1", r"sdot\s+v\d+\.4s"),
+        ("neoverse-v1", r"smmla\s+v\d+\.4s"),
     ],
 )
-def test_integer_products_use_the_integer_units(level, instruction, tmp_path):
-    loops = product_loops(level, integer_models.MODELS["dynamic"][0], tmp_path, instruction, 1 / 4)
+def test_integer_matmuls_use_the_integer_units(level, instruction, tmp_path):
+    loops = matmul_loops(level, integer_models.MODELS["dynamic"][0], tmp_path, instruction, 1 / 4)
     assert loops
     assert not [loop for loop in loops if loop[1]]
+
+
+@pytest.mark.parametrize(
+    ("level", "model", "instruction"),
+    [
+        ("znver4", "matmul", r"vdpbf16ps.*%zmm"),
+        ("znver4", "attention", r"vdpbf16ps.*%zmm"),
+        ("neoverse-v1", "matmul", r"bfmmla\s+v\d+\.4s"),
+        ("neoverse-v1", "attention", r"bfdot\s+v\d+\.4s"),
+    ],
+)
+def test_bfloat16_uses_its_unit(level, model, instruction, tmp_path):
+    loops = matmul_loops(level, bfloat16_models.MODELS[model][0], tmp_path, instruction, 1 / 4)
+    assert loops
+    assert not [loop for loop in loops if loop[1]]
+
+
+@pytest.mark.parametrize(
+    ("source", "instruction"),
+    [
+        (bfloat16_models.MODELS["matmul"][0], "tdpbf16ps"),
+        (bfloat16_models.MODELS["attention"][0], "tdpbf16ps"),
+        (integer_models.MODELS["dynamic"][0], "tdpbusd"),
+    ],
+)
+def test_amx_is_configured_used_and_released(source, instruction, tmp_path):
+    objdump = SPELLINGS["x86-64-v4"][0]
+    require(objdump)
+    used = 0
+    for routines in routines_of("sapphirerapids", source):
+        lines = []
+        for code in routines:
+            (tmp_path / "kernel.o").write_bytes(code)
+            lines += disassembly(objdump, tmp_path / "kernel.o").values()
+        multiplies = count(instruction, lines)
+        assert multiplies % 4 == 0
+        assert count("ldtilecfg", lines) == bool(multiplies) == bool(count("tilerelease", lines))
+        used += multiplies
+    assert used

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from planish.backends.cpu.passes.appends import recognise_appends
@@ -10,6 +11,7 @@ from planish.backends.cpu.passes.vectors import precompute_indices, transpose_ga
 from planish.backends.cpu.passes.widening import widen_activations
 from planish.backends.integers import convert_quantized_activations
 from planish.backends.split_reductions import split_reductions
+from planish.executable.cpu.matmul_units import FMA
 from planish.executable.cpu.target import Target
 from planish.numerics.precision import Precision
 from planish.passes.attention import recognise_attention
@@ -31,6 +33,8 @@ from planish.rewrite.driver import Pipeline
 
 
 def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
+    if precision is not None and target.unit_for(precision.dtype) != FMA:
+        precision = replace(precision, activations=True, saturates=True)
     return [
         # Simplify, and recognise what has a kernel of its own.
         simplify,
@@ -50,7 +54,7 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         choose_layouts,
         isolate_updates,
         # Lay out their operands for the CPU's schedules.
-        widen_activations,
+        partial(widen_activations, target=target),
         partial(pack_operands, target=target),
         partial(split_reductions, enough_results=8),
         transpose_gathered_operands,

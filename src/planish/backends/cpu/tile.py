@@ -1,17 +1,19 @@
-"""The shape of a product's register tile, which passes pack for and schedules multiply by."""
+"""The register tile of a matmul: passes pack operands for it, and schedules multiply with it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from planish.executable.cpu.integer_units import IntegerUnits
+from planish.executable.cpu.matmul_units import FMA, MatmulUnit, Shape
 from planish.executable.cpu.target import Target
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 
 MOST_ROWS = 8
-"""Each row takes a general register for its pointer."""
+"""Of a tile in vector registers. Each row takes a general register for its pointer."""
+AMX_SIDE = 16
+"""The rows, columns and steps of one AMX instruction."""
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,12 @@ class Tile:
     lanes: int
     packed: DType
     """The type of the right operand in memory."""
-    units: IntegerUnits | None = None
-    """What multiplies, if the operands are codes."""
+    sums: DType
+    unit: MatmulUnit = FMA
 
     @property
     def group(self) -> int:
-        """How many elements of a row or a column make one step of depth."""
-        return 1 if self.units is None else self.units.group
+        return self.unit.group
 
     @property
     def width(self) -> int:
@@ -45,21 +46,31 @@ class Tile:
         return self.step * self.packed.itemsize
 
     @property
+    def table_stride(self) -> int:
+        """From one tap's row pointers to the next tap's. A store of several may overrun."""
+        return max(self.rows, MOST_ROWS) + MOST_ROWS
+
+    @property
     def widened(self) -> Tile:
         """The tile that reads a panel once it has been copied in the type that is multiplied."""
-        return replace(self, packed=DType.int16 if self.group == 2 else self.packed.compute)
+        if self.unit == FMA:
+            return replace(self, packed=self.packed.compute)
+        is_narrower = self.packed.itemsize < self.unit.left.itemsize
+        return replace(self, packed=self.unit.left) if is_narrower else self
 
     @staticmethod
-    def for_integers(target: Target, columns: Dim) -> Tile:
-        units = target.integers
-        tile = Tile.choose(target, columns, DType.float32)
-        return replace(tile, packed=units.right, units=units)
+    def for_unit(target: Target, columns: Dim, unit: MatmulUnit, sums: DType) -> Tile:
+        return replace(Tile.choose(target, columns, unit.right, unit), sums=sums)
 
     @staticmethod
-    def choose(target: Target, columns: Dim, packed: DType) -> Tile:
+    def choose(target: Target, columns: Dim, packed: DType, unit: MatmulUnit = FMA) -> Tile:
         """Take the widest tile that wastes few lanes on the last panel."""
-        lanes, count = target.lanes(packed.compute), dims.estimate(columns)
-        widest = target.registers // 8
+        sums = packed.compute if unit == FMA else DType.float32
+        lanes, count = target.lanes(sums), dims.estimate(columns)
+        if unit.shape is Shape.tile:
+            return Tile(2 * AMX_SIDE, 2, lanes, packed, sums, unit)
+        # A square's operands take twice the registers.
+        widest = 2 if unit.shape is Shape.square else target.registers // 8
 
         def cost(vectors: int) -> float:
             covered = -(-count // (vectors * lanes)) * vectors
@@ -67,4 +78,4 @@ class Tile:
 
         vectors = min(range(widest, 0, -1), key=cost)
         rows = (target.registers - 1 - vectors) // vectors
-        return Tile(min(rows, MOST_ROWS), vectors, lanes, packed)
+        return Tile(min(rows, MOST_ROWS), vectors, lanes, packed, sums, unit)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from planish.errors import InputError
-from planish.executable.cpu.integer_units import FLOATS, IntegerUnits, best_units
+from planish.executable.cpu.matmul_units import FMA, MatmulUnit, Shape, units_of
 from planish.ir.dtypes import DType
 from planish.system.forks import no_fork
+from planish.system.processor import arm_features, request_amx
 
 
 @dataclass(frozen=True)
@@ -22,25 +22,38 @@ class Target:
     vector_bytes: int
     registers: int
     converts_float16: bool
-    integers: IntegerUnits = FLOATS
+    units: tuple[MatmulUnit, ...] = ()
+    """What it multiplies with besides FMA, the fastest first."""
 
     @staticmethod
     def describe(triple: str, cpu: str, features: str) -> Target:
         """`features` is LLVM's list, such as "+avx2,+fma"."""
         has = _enabled(features)
         if not triple.startswith("x86_64"):
-            return Target(triple, cpu, features, 16, 32, True, best_units(has, 16))
+            return Target(triple, cpu, features, 16, 32, True, units_of(has, 16))
         vector_bytes, registers = (
             (64, 32) if "avx512vl" in has else (32 if "avx" in has else 16, 16)
         )
-        integers = best_units(has, vector_bytes)
-        return Target(triple, cpu, features, vector_bytes, registers, "f16c" in has, integers)
+        units = units_of(has, vector_bytes)
+        return Target(triple, cpu, features, vector_bytes, registers, "f16c" in has, units)
 
     def __str__(self) -> str:
         return f"{self.triple} ({self.cpu})"
 
     def lanes(self, dtype: DType = DType.float32) -> int:
         return self.vector_bytes // dtype.itemsize
+
+    @property
+    def integers(self) -> MatmulUnit:
+        """The fastest unit for 8-bit integers."""
+        return next((unit for unit in self.units if unit.left.is_integer), FMA)
+
+    def unit_for(self, precision: DType) -> MatmulUnit:
+        """Return the fastest unit for floats that may be rounded to `precision`."""
+        return next((unit for unit in self.units if unit.left is precision), FMA)
+
+    def without(self, shape: Shape) -> Target:
+        return replace(self, units=tuple(unit for unit in self.units if unit.shape is not shape))
 
     def has(self, feature: str) -> bool:
         return feature in _enabled(self.features)
@@ -56,7 +69,7 @@ class Target:
     def on_host(self) -> Target:
         """Return the same tiles and layouts, in the host's instructions."""
         host = host_target()
-        portable = replace(self, integers=self.integers._replace(intrinsic=""))
+        portable = replace(self, units=tuple(unit.modelled for unit in self.units))
         return replace(portable, triple=host.triple, cpu=host.cpu, features=host.features)
 
 
@@ -74,17 +87,11 @@ def host_target() -> Target:
     with no_fork:
         features = llvm.get_host_cpu_features().flatten()
         triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
-    if triple.startswith("aarch64") and _has_dot_product():
-        features += ",+dotprod"
+    if triple.startswith("aarch64"):
+        features = ",".join([features, *(f"+{name}" for name in arm_features())])
+    if "+amx-tile" in features and not request_amx():
+        features = features.replace("+amx-", "-amx-")
     return Target.describe(triple, cpu, features)
-
-
-def _has_dot_product() -> bool:
-    """LLVM may leave it out of an ARM host's features."""
-    try:
-        return "asimddp" in Path("/proc/cpuinfo").read_text().split()
-    except OSError:
-        return False
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -95,6 +102,7 @@ _V1 = "+sse,+sse2"
 _V2 = f"{_V1},+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt"
 _V3 = f"{_V2},+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe"
 _V4 = f"{_V3},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
+_BF16 = f"{_V4},+avx512vnni,+avx512bf16"
 _NAMED = {
     (_X86, "x86-64", _V1): "x86-64 x86_64",
     (_X86, "x86-64-v2", _V2): "x86-64-v2 nehalem westmere",
@@ -102,11 +110,13 @@ _NAMED = {
     (_X86, "x86-64-v3", _V3): "x86-64-v3 haswell broadwell skylake znver1 znver2 znver3",
     (_X86, "x86-64-v3", f"{_V3},+avxvnni"): "alderlake",
     (_X86, "x86-64-v4", _V4): "x86-64-v4 skylake-avx512",
-    (_X86, "x86-64-v4", f"{_V4},+avx512vnni"): "cascadelake icelake-server sapphirerapids "
-    "graniterapids znver4 znver5",
+    (_X86, "x86-64-v4", f"{_V4},+avx512vnni"): "cascadelake icelake-server",
+    (_X86, "x86-64-v4", _BF16): "cooperlake znver4 znver5",
+    (_X86, "x86-64-v4", f"{_BF16},+amx-tile,+amx-bf16,+amx-int8"): "sapphirerapids emeraldrapids "
+    "graniterapids",
     (_ARM, _PLAIN_ARM, _NEON): "aarch64 arm64 cortex-a53 cortex-a72",
-    (_ARM, _PLAIN_ARM, f"{_NEON},+dotprod"): "cortex-a55 cortex-a76 neoverse-n1 neoverse-n2 "
-    "neoverse-v1 neoverse-v2",
+    (_ARM, _PLAIN_ARM, f"{_NEON},+dotprod"): "cortex-a55 cortex-a76 neoverse-n1",
+    (_ARM, _PLAIN_ARM, f"{_NEON},+dotprod,+bf16,+i8mm"): "neoverse-n2 neoverse-v1 neoverse-v2",
 }
 """A processor stands for its level, so that the code runs on every other of that level."""
 

@@ -64,6 +64,7 @@ def kernel_frame(
         root = Scope(frame, b)
         words = (b.word(frame.entry, number) for number in range(Entry.arguments, 1 << 30))
         frame.zeros = b.word(frame.bases, Base.zeros, PTR)
+        frame.rounds_bfloat16 = target.has("avx512bf16")
         if target.has("avx") and not target.has("avx512vl"):
             frame.veil = b.compare("ne", b.word(frame.bases, Base.absolute), 0)
         for buffer in kernel.buffers:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-_FLOAT_NAMES = {"half": "f16", "float": "f32", "double": "f64"}
+_FLOAT_NAMES = {"half": "f16", "bfloat": "b16", "float": "f32", "double": "f64"}
 
 
 class Type(NamedTuple):
@@ -172,6 +172,11 @@ class Block:
         to = x.type.of(element)
         return x if to == x.type else self.emit(to, f"{opcode} {x} to {to}")
 
+    def reinterpret(self, x: Reg, element: str) -> Reg:
+        """Return the same bits, as however many of another element they make."""
+        to = Type(element, x.type.bits * x.type.lanes // Type(element).bits)
+        return x if to == x.type else self.emit(to, f"bitcast {x} to {to}")
+
     def shuffle(self, a: Reg, b: Reg, picks: Sequence[int]) -> Reg:
         result = Type(a.type.element, len(picks))
         return self.emit(result, f"shufflevector {a}, {b}, {sequence(picks, 'i32')}")
@@ -215,8 +220,7 @@ class Block:
 
     def count(self, mask: Reg) -> Reg:
         """Return how many lanes are on."""
-        bits = Type(f"i{mask.type.lanes}")
-        return self.intrinsic("ctpop", self.emit(bits, f"bitcast {mask} to {bits}"))
+        return self.intrinsic("ctpop", self.reinterpret(mask, f"i{mask.type.lanes}"))
 
     # Memory
 
@@ -257,6 +261,12 @@ class Block:
     def prefetch(self, pointer: Reg) -> None:
         read, into_l2, data = (constant(flag, I32) for flag in (0, 2, 1))
         self.call("llvm.prefetch.p0", VOID, pointer, read, into_l2, data)
+
+    def allocate(self, size: int) -> Reg:
+        """Return so many bytes of the stack."""
+        address = Reg(f"%{self.module.fresh()}", PTR)
+        self.variables.append(f"{address.name} = alloca [{size} x i8], align 64")
+        return address
 
     def variable(self, initial: Reg) -> Variable:
         address = Reg(f"%{self.module.fresh()}", PTR)
@@ -301,18 +311,19 @@ class Block:
         self.lines += [f"br {again}, label %{head}, label %{done}", f"{done}:"]
 
     @contextmanager
-    def either(self, condition: Reg) -> Iterator[tuple[Block, Block]]:
+    def either(self, condition: Reg, is_rare: bool = False) -> Iterator[tuple[Block, Block]]:
         sides = self._inner(), self._inner()
         yield sides
         then, otherwise, done = (self.module.fresh() for _ in range(3))
-        self.lines.append(f"br {condition}, label %{then}, label %{otherwise}")
+        odds = ', !prof !{!"branch_weights", i32 1, i32 1000}' * is_rare
+        self.lines.append(f"br {condition}, label %{then}, label %{otherwise}{odds}")
         for label, side in zip((then, otherwise), sides, strict=True):
             self.lines += [f"{label}:", *side.lines, f"br label %{done}"]
         self.lines.append(f"{done}:")
 
     @contextmanager
-    def when(self, condition: Reg) -> Iterator[Block]:
-        with self.either(condition) as (then, _):
+    def when(self, condition: Reg, is_rare: bool = False) -> Iterator[Block]:
+        with self.either(condition, is_rare) as (then, _):
             yield then
 
 

@@ -31,6 +31,6 @@ def _by_bytes(b: Block, table: list[Reg], codes: Reg) -> Reg:
     """NEON picks bytes, so each lane asks for the four of its float."""
     octets = Type("i8", 16)
     picks = b.add(b.mul(b.binary("and", codes, TABLE_SIZE - 1), 0x04040404), 0x03020100)
-    arguments = (b.emit(octets, f"bitcast {x} to {octets}") for x in (*table, picks))
+    arguments = (b.reinterpret(x, "i8") for x in (*table, picks))
     found = b.call("llvm.aarch64.neon.tbl4.v16i8", octets, *arguments)
-    return b.emit(table[0].type, f"bitcast {found} to {table[0].type}")
+    return b.reinterpret(found, "float")

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from planish.backends.cpu.codegen import arithmetic
+from planish.backends.cpu.codegen import arithmetic, bfloat16
 from planish.backends.cpu.codegen.llvm import I64, PTR, Block, Reg, Type, constant, sequence
 from planish.backends.cpu.codegen.shuffles import (
     WIDEST_STRIDE,
@@ -57,6 +57,8 @@ class Frame:
         self.zeros = Reg("null", PTR)
         self.veil: Reg | None = None
         """False, though LLVM cannot tell. Only some targets need it."""
+        self.rounds_bfloat16 = False
+        """Whether one instruction rounds a vector to bfloat16."""
 
     def reduce(self, scope: Scope, reduction: Reduction) -> Reg:
         raise NotImplementedError
@@ -238,6 +240,12 @@ class Scope:
                 return b.select(self[term.condition], *self._operands(term.children[1:]))
             case expr.Cast() if term.operand.dtype.is_float and _fits_int32(term):
                 return b.convert("fptosi", self[term.operand], "i32")
+            case expr.Cast() if (x := bfloat16.encoded_value(term)) is not None:
+                if (bits := bfloat16.decoded_bits(x)) is not None:
+                    return self[bits]
+                if self.frame.rounds_bfloat16 and self[x].type.lanes == 16:
+                    return bfloat16.rounded(b, self[x])
+                return b.convert("trunc", self[term.operand], "i16")
             case expr.Cast():
                 return arithmetic.cast(b, self[term.operand], term.operand.dtype, term.to)
             case expr.Bitcast():

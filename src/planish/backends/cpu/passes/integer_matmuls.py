@@ -11,14 +11,13 @@ from planish.backends.cpu.dots import PanelDot
 from planish.backends.cpu.passes.operands import Operands
 from planish.backends.cpu.tile import Tile
 from planish.backends.integers import excess
-from planish.executable.cpu.integer_units import LONGEST_FLOAT_SUM
+from planish.executable.cpu.matmul_units import LONGEST_FLOAT_SUM
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Load
 from planish.ir.reductions import Dot, Reduce
 from planish.ir.scalar import Op
-from planish.ir.terms import substitute
 from planish.numerics.integer_operands import NOTHING, Steps
 from planish.rewrite.rewriter import Rewriter
 
@@ -27,25 +26,17 @@ def packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     left, right = (Steps.of(side, dot.over) for side in dot.children)
     if left is None or right is None:
         return dot.spelled_out()
-    batch, rows, columns = dot.roles(axes)
-    tile = Tile.for_integers(operands.target, dims.extent_of(columns))
-    assert tile.units is not None
-    left, right = left.recoded(tile.units.left), right.recoded(tile.units.right)
-    if tile.units.right.is_float:  # A float can hold the value less its zero point.
-        right = Steps(right.as_type(tile.units.right))
+    roles, unit = dot.roles(axes), operands.unit_for(dot)
+    tile = Tile.for_unit(operands.target, dims.extent_of(roles.columns), unit, DType.int32)
+    left, right = left.recoded(unit.left), right.recoded(unit.right)
+    if unit.right.is_float:  # A float can hold the value less its zero point.
+        right = Steps(right.as_type(unit.right))
     codes, fill = _with_fill(left)
-    codes, over = operands.readable(codes, dot.over, [*batch, *rows], fill, tile.group)
-
-    [depth] = set(dot.over) - set(over) or over[-1:]
-    step, member = dims.fresh_indices([dims.floordiv(over[-1].extent, tile.group), tile.group])
-    at = step * tile.group + member
-    weight = substitute(right.filled, {depth: at})
-    weight = expr.branch(expr.less(at, depth.extent), weight, 0)
-    outer, inner = dims.indices_in([*over[:-1], step]), dims.indices_in([member])
-    panels = operands.panels(weight, tile, [batch, columns, outer, inner])
-    factor = expr.cast(substitute(codes, {over[-1]: at}), DType.int32)
+    bare = Dot(dot.over, codes, right.filled, dot.precision)
+    over, codes, panels = operands.in_groups(bare, roles, tile, fill)
+    factor = expr.cast(codes, DType.int32)
     factor = factor if fill is NOTHING else expr.select(codes.mask, factor, fill)
-    sums = PanelDot((*outer, *inner), factor, expr.cast(panels, DType.int32), dot.precision, tile)
+    sums = PanelDot(over, factor, expr.cast(panels, DType.int32), dot.precision, tile)
     return sums - excess(left, right, dot.over, axes, operands.rewriter)
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from planish.backends.cpu.dots import PanelDot
+from planish.backends.cpu.dots import PanelDot, WinogradDot
 from planish.backends.cpu.passes import integer_matmuls, quantized_matmuls, sliding, winograd
 from planish.backends.cpu.passes.operands import Operands, is_read_in_place
 from planish.backends.cpu.tile import Tile
 from planish.backends.kernel import by_falling_stride
+from planish.executable.cpu.matmul_units import FMA, MatmulUnit
 from planish.executable.cpu.target import Target
 from planish.ir import dims, row_major
 from planish.ir.dims import Index
@@ -33,7 +34,7 @@ def pack_operands(graph: Graph, target: Target) -> Graph:
 
 def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     rewriter, target = operands.rewriter, operands.target
-    batch, rows, columns = dot.roles(axes)
+    batch, rows, columns = roles = dot.roles(axes)
     is_narrow = dims.estimate(dims.extent_of(columns)) < _FEWEST_COLUMNS
     is_weight = rewriter.is_weight(dot.right)
     # With one row, packing on each call would cost more than the matmul.
@@ -49,7 +50,8 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
         return integer_matmuls.packed(dot, axes, operands)
     if is_weight and (unpacking := quantized_matmuls.packed(dot, axes, operands)) is not None:
         return unpacking
-    if not is_weight and _is_cheaper_transposed(dot, rows, columns):
+    unit = operands.unit_for(dot)
+    if not is_weight and _is_cheaper_transposed(dot, rows, columns, unit):
         turned = Dot(dot.over, dot.right, dot.left, dot.precision)
         order = [*batch, *columns, *rows]
         return rewriter.staged(order, _packed(turned, order, operands))
@@ -57,14 +59,18 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
         return dot.spelled_out()
     if is_weight and (shifted := _with_taps_as_columns(dot, axes, operands)) is not None:
         return shifted
-    left, over = operands.readable(dot.left, dot.over, [*batch, *rows])
+    left, over = operands.readable(dot.left, dot.over, [*batch, *rows], None, unit)
     stored = dot.right.value.dtype if isinstance(dot.right, Load) else dot.dtype
     stays_half = stored is DType.bfloat16 or (stored is DType.float16 and target.converts_float16)
-    dtype = stored if stays_half else dot.dtype
-    tile = Tile.choose(target, dims.extent_of(columns), dtype)
-    right = operands.panels(dot.right, tile, [batch, columns, over, ()])
-    packed = PanelDot(tuple(over), left, right, dot.precision, tile)
-    return winograd.where_it_pays(packed, axes, rewriter) if is_weight else packed
+    tile = Tile.choose(target, dims.extent_of(columns), stored if stays_half else dot.dtype)
+    if set(over) == set(dot.over):  # No index was lengthened to make whole groups.
+        right = operands.panels(dot.right, tile, [batch, columns, over, ()])
+        packed = PanelDot(tuple(over), left, right, dot.precision, tile)
+        packed = winograd.where_it_pays(packed, axes, rewriter, unit) if is_weight else packed
+        if unit == FMA or isinstance(packed, WinogradDot):
+            return packed
+    tile = Tile.for_unit(target, dims.extent_of(columns), unit, dot.dtype)
+    return PanelDot(*operands.in_groups(dot, roles, tile), dot.precision, tile)
 
 
 def _has_narrow_groups(dot: Dot, axes: Sequence[Index], target: Target) -> bool:
@@ -80,7 +86,7 @@ def _has_narrow_groups(dot: Dot, axes: Sequence[Index], target: Target) -> bool:
     is_dense = dims.stride_along(row_major.flatten(image.index, image.value.shape), *batch) == depth
     fills = dims.mod(target.lanes() // 2, filters) == 0 and dims.at_most(depth, filters)
     is_small = dims.at_most(dot.extent, _LONGEST_WINDOW)
-    return bool(taps) and is_dense and fills and is_small and image.value.dtype is DType.float32
+    return bool(taps) and is_dense and fills and is_small and image.dtype is DType.float32
 
 
 def _with_taps_as_columns(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr | None:
@@ -110,10 +116,13 @@ def _with_taps_as_columns(dot: Dot, axes: Sequence[Index], operands: Operands) -
     return Reduce(Op.add, tuple(taps), stored)
 
 
-def _is_cheaper_transposed(dot: Dot, rows: Sequence[Index], columns: Sequence[Index]) -> bool:
+def _is_cheaper_transposed(
+    dot: Dot, rows: Sequence[Index], columns: Sequence[Index], unit: MatmulUnit
+) -> bool:
     """A weight that may change between calls is packed on each, unless it is the left operand."""
     height, width, depth = dims.extent_of(rows), dims.extent_of(columns), dot.extent
     if not (isinstance(height, int) and isinstance(width, int) and isinstance(depth, int)):
         return False
     moved_instead = height * (depth + width)
-    return _LEAST_SAVING * moved_instead < depth * width and is_read_in_place(dot.right, dot.over)
+    in_place = is_read_in_place(dot.right, dot.over, dot.dtype if unit == FMA else unit.left)
+    return in_place and _LEAST_SAVING * moved_instead < depth * width

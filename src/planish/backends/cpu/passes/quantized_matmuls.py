@@ -73,7 +73,7 @@ class _Packer:
 
     def _strips(self, element: Expr, along: Sequence[Dim], dtype: DType) -> Expr:
         """Store an element for each column and each value of the indices `along`."""
-        strip = Tile(1, 1, self.operands.target.lanes(), dtype)
+        strip = Tile(1, 1, self.operands.target.lanes(), dtype, DType.float32)
         indices = [self.batch, self.columns, dims.indices_in(along), ()]
         return self.operands.panels(element, strip, indices)
 

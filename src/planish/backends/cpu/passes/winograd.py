@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from planish.backends.cpu.dots import PanelDot, WinogradDot
 from planish.backends.cpu.interpolation import OUTPUTS, Method
+from planish.executable.cpu.matmul_units import FMA, MatmulUnit, Shape
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
@@ -34,8 +35,10 @@ _LEAST_GAIN = 2.0**-64
 """Keeps subnormal numbers, which are slow, out of the screening of patches."""
 
 
-def where_it_pays(dot: PanelDot, axes: Sequence[Index], rewriter: Rewriter) -> PanelDot:
-    """Take a product with weights; return it as a `WinogradDot` if it suits."""
+def where_it_pays(
+    dot: PanelDot, axes: Sequence[Index], rewriter: Rewriter, rival: MatmulUnit
+) -> PanelDot:
+    """Return a matmul with weights as a `WinogradDot`, if that beats a direct sum on `rival`."""
     batch, rows, columns = dot.roles(axes)
     *window, channel = dot.over
     if batch or not 0 < len(window) <= len(rows) or dot.dtype is not DType.float32:
@@ -51,9 +54,11 @@ def where_it_pays(dot: PanelDot, axes: Sequence[Index], rewriter: Rewriter) -> P
         return dot
     taps = [dims.estimate(tap.extent) for tap in window]
     if len(window) == 1:
-        pays = _pays_for_line(places[0], taps[0], dilation, channels, filters)
+        pays = rival == FMA and _pays_for_line(places[0], taps[0], dilation, channels, filters)
     else:
-        pays = taps == [3, 3] and dilation == 1 and _pays_for_image(places, channels, filters)
+        pays = (
+            taps == [3, 3] and dilation == 1 and _pays_for_image(places, channels, filters, rival)
+        )
     if not pays:
         return dot
     right = dot.right
@@ -81,8 +86,13 @@ def _dilation(image: Expr, place: Index, tap: Index) -> int | None:
     return None
 
 
-def _pays_for_image(places: Sequence[Index], channels: int, filters: int) -> bool:
+def _pays_for_image(
+    places: Sequence[Index], channels: int, filters: int, rival: MatmulUnit
+) -> bool:
     patches = math.prod(-(-dims.estimate(i.extent, _TYPICAL_SIDE) // OUTPUTS) for i in places)
+    if rival != FMA:  # A 16-bit unit is twice as fast as FMA, and its weights an eighth the size.
+        is_wide = min(channels, filters) >= 2 * _FEWEST_CHANNELS
+        return rival.shape is Shape.vector and is_wide and 4 * patches >= filters
     is_small = Method.for_window(3).side ** 2 * channels * filters * 4 <= _MOST_WEIGHT_BYTES
     return patches >= (_FEWEST_PATCHES if is_small else filters)
 

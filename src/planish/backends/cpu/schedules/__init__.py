@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from planish.backends.cpu.codegen.frame import Generated
+from planish.backends.cpu.codegen.self_check import checked
 from planish.backends.cpu.dots import PanelDot, UnpackingDot, WinogradDot
 from planish.backends.cpu.passes.winograd import short_line
 from planish.backends.cpu.schedules import (
@@ -19,7 +20,9 @@ from planish.backends.cpu.schedules import (
     windows,
     winograd,
 )
+from planish.backends.cpu.schedules.amx_attention import AmxAttention
 from planish.backends.kernel import Kernel
+from planish.executable.cpu.matmul_units import FMA, Shape
 from planish.executable.cpu.target import Target
 from planish.executable.cpu.work import Alternative
 from planish.ir import dims
@@ -40,7 +43,7 @@ def alternatives(kernel: Kernel, target: Target) -> list[Generated]:
             short_line(dims.estimate(anchor.over[0].extent), anchor.dilation),
             counted[-1:],
         )
-        for_few = matmul.Product(kernel, anchor, target).generate
+        for_few = matmul.Matmul(kernel, anchor, target).generate
     else:
         return [generate(kernel, target)]
     count = dims.extent_of(counted)
@@ -55,14 +58,23 @@ def generate(kernel: Kernel, target: Target) -> Generated:
         return sequential.generate(kernel, target)
     anchor = anchor_of(kernel.body)
     if isinstance(anchor, Attend):
-        return attention.Attention(kernel, anchor, target).generate()
+        return _attention(kernel, anchor, target).generate()
     if isinstance(anchor, WinogradDot):
         return winograd.Winograd(kernel, anchor, target).generate()
     if isinstance(anchor, UnpackingDot):
         return unpacking.UnpackedPanels(kernel, anchor, target).generate()
     if isinstance(anchor, PanelDot):
-        return matmul.Product(kernel, anchor, target).generate()
+        return matmul.Matmul(kernel, anchor, target).generate()
     kernel = windows.with_groups_joined(kernel, target)
     if (window := windows.window_of(kernel, target)) is not None:
         return windows.generate(kernel, window, target)
     return rows.generate(kernel, target)
+
+
+def _attention(kernel: Kernel, attend: Attend, target: Target) -> attention.Attention:
+    is_alike = attend.product.precision is attend.precision
+    unit = target.without(Shape.square).unit_for(attend.precision) if is_alike else FMA
+    if unit.shape is Shape.tile:
+        unit = checked(target).unit_for(attend.precision)
+    schedule = AmxAttention if unit.shape is Shape.tile else attention.Attention
+    return schedule(kernel, attend, target, unit)

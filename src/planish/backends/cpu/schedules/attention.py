@@ -1,7 +1,8 @@
-"""Attention by blocks of keys, with a running maximum and sum: no matrix of scores exists.
+"""Flash attention: blocks of keys with an online softmax, so that no matrix of scores is stored.
 
 Queries lie along the lanes. So softmax needs nothing across lanes, a narrow head wastes none, and
-the weights of a block are already a packed operand for the product with the values.
+the weights of a block are already a packed operand for the matmul with the values. Scratch holds
+32-bit words: a float32, or for a 16-bit matmul unit two neighbours along the depth of a matmul.
 """
 
 from __future__ import annotations
@@ -10,13 +11,14 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from planish.backends.cpu.codegen import maths, tiles
+from planish.backends.cpu.codegen import amx, bfloat16, maths, tiles
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module, Reg, Type, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
 from planish.backends.cpu.schedules import softmax
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.abi import LINE_FLOATS
+from planish.executable.cpu.matmul_units import FMA, MatmulUnit
 from planish.executable.cpu.target import Target
 from planish.executable.cpu.work import MOST_QUERY_PANELS, AttentionWork
 from planish.ir import dims, expr, row_major
@@ -26,8 +28,9 @@ from planish.ir.expr import Expr, Load, Value
 from planish.ir.reductions import Attend, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import Term, Visit, rewrite, substitute, swapped
+from planish.numerics import narrow
 
-_BLOCK_KEYS = 64
+BLOCK_KEYS = 64
 _UNROLL = 4
 _LARGEST_SCALE = 1 << 16
 
@@ -35,8 +38,8 @@ _LARGEST_SCALE = 1 << 16
 class Attention:
     """A panel is the queries of one register tile; a unit is a few panels of one head."""
 
-    def __init__(self, kernel: Kernel, attend: Attend, target: Target) -> None:
-        self.kernel, self.attend, self.product = kernel, attend, attend.product
+    def __init__(self, kernel: Kernel, attend: Attend, target: Target, unit: MatmulUnit) -> None:
+        self.kernel, self.attend, self.product, self.unit = kernel, attend, attend.product, unit
         self.batch, self.rows, self.columns = attend.roles(kernel.indices)
         [self.key] = attend.over
         self.queries = dims.extent_of(self.rows)
@@ -46,17 +49,18 @@ class Attention:
         self.zero = constant(0, Type("float", self.lanes))
         self.tile_rows, self.vectors = (8, 2) if target.registers >= 32 else (4, 3)
         self.panel = self.vectors * self.lanes
+        self.steps, self.key_grain = -(-self.depth // unit.group), unit.group
         # Scratch rows are whole vectors and whole tiles.
         grain = max(self.lanes, self.tile_rows)
-        self.depth_room, self.width_room = (
-            -(-n // grain) * grain for n in (self.depth, self.width)
+        self.depth_stride, self.width_stride = (
+            -(-n // grain) * grain for n in (self.steps, self.width)
         )
         self.dot, self.result = Given("dot", DType.float32), Given("result", DType.float32)
         self.score = rewrite(attend.score, self._score_term)
         self.epilogue = swapped(kernel.body, attend, self.result)
 
     def _score_term(self, term: Term, visit: Visit) -> Expr | None:
-        """A division by the root of the head's size would cost as much as a narrow product."""
+        """Multiply by the scale: a division would cost as much as a narrow head's matmul."""
         match term:
             case expr.Apply(op=Op.div, operands=(score, expr.Const(value=size))):
                 if self.product in reductions_in(score) and 1 <= size <= _LARGEST_SCALE:
@@ -66,18 +70,19 @@ class Attention:
     def generate(self) -> Generated:
         module = Module()
         frames = kernel_frame(module, self.kernel, self.target, self.lanes, settings=1)
-        with frames as (frame, root):
+        with frames as (frame, root), amx.configured(root.block, self.unit):
 
             def scratch(count: int) -> Value:
                 return frame.scratch(root, count, DType.float32)
 
             most = MOST_QUERY_PANELS * self.panel
-            self.q, self.out = scratch(self.depth_room * most), scratch(self.width_room * most)
-            self.k = scratch(_BLOCK_KEYS * self.depth_room)
-            self.v = scratch(_BLOCK_KEYS * self.width_room)
-            self.weights = scratch(_BLOCK_KEYS * self.panel)
+            self.q, self.out = scratch(self.depth_stride * most), scratch(self.width_stride * most)
+            self.k = scratch(BLOCK_KEYS * self.depth_stride)
+            self.v = scratch(BLOCK_KEYS * self.width_stride)
+            self.weights = scratch(BLOCK_KEYS * self.panel)
             self.peaks, self.totals = scratch(most), scratch(most)
-            self.staged = scratch(self.lanes * max(self.depth_room, self.width_room))
+            self.staged = scratch(self.lanes * max(self.depth_stride, self.width_stride))
+            self._more_scratch(scratch)
             unit_queries = frame.settings[0] * self.panel
             blocks = root.named(root[dims.ceildiv(self.queries, unit_queries)])
             units = dims.extent_of(self.batch) * blocks
@@ -93,17 +98,22 @@ class Attention:
                     scope[dims.minimum(unit_queries, self.queries - self.first)]
                 )
                 self._unit(scope)
-        cycles = self.key.extent * (self.vectors * (self.depth + self.width + 16) // 2)
+        cycles = self.key.extent * (
+            self.vectors * ((self.depth + self.width) // self.unit.group + 16) // 2
+        )
         panels = dims.ceildiv(self.queries, self.panel)
         return Generated(str(module), AttentionWork(dims.extent_of(self.batch), panels, cycles))
+
+    def _more_scratch(self, scratch: Callable[[int], Value]) -> None:
+        """For a subclass."""
 
     def _unit(self, unit: Scope) -> None:
         panels = dims.ceildiv(self.count, self.panel)
         with unit.loop(panels * self.vectors) as (scope, group):
             self._start(scope, group)
-        with unit.loop(dims.ceildiv(self.key.extent, _BLOCK_KEYS)) as (block, number):
-            start = number * _BLOCK_KEYS
-            keys = block.named(block[dims.minimum(_BLOCK_KEYS, self.key.extent - start)])
+        with unit.loop(dims.ceildiv(self.key.extent, BLOCK_KEYS)) as (block, number):
+            start = number * BLOCK_KEYS
+            keys = block.named(block[dims.minimum(BLOCK_KEYS, self.key.extent - start)])
             self._stage_keys(block, start, keys)
             with block.loop(panels) as (scope, panel):
                 peaks = self._score(scope, panel, start, keys)
@@ -116,31 +126,67 @@ class Attention:
 
     # Moving data in and out of scratch
 
-    def _stage(self, scope: Scope, x: Expr, at: Places, along: Sequence[Index], to: Load) -> None:
-        """Copy one query, key or value into the row of scratch that starts at `to`."""
-        for inner, position, active in scope.vectors(dims.extent_of(along)):
-            row = inner.at(x, at | row_major.spread(position, along), active)
-            inner.store(element(to.value, to.index[0] + position), inner.vector(row))
+    def _stage(self, outer: Scope, x: Expr, at: Places, to: Value, start: Dim) -> None:
+        """Copy one query or key into a row of scratch."""
+        along = self.product.over
+        if self.unit != FMA:
+            halves = Value(DType.uint16, (0,))
+            outer.frame.pointers[halves] = outer.frame.pointers[to]
+            to, start = halves, 2 * start
+            if self.depth < 2 * self.depth_stride:
+                for place in range(
+                    self.depth - self.depth % self.lanes, 2 * self.depth_stride, self.lanes
+                ):
+                    outer.store(element(to, start + place + outer.lane), constant(0, Type("i16")))
+        for scope, position, active in outer.vectors(self.depth):
+            row = self._operand(scope, x, at | row_major.spread(position, along), active)
+            scope.store(element(to, start + position), scope.vector(row))
+
+    def _operand(self, scope: Scope, x: Expr, at: Places, active: Expr) -> Expr:
+        """Return a vector as the unit takes it. For a 16-bit unit it has zeros where not active."""
+        x = scope.at(x, at, active)
+        return x if self.unit == FMA else expr.select(active, narrow.encode(x, self.unit.left), 0)
 
     def _stage_keys(self, block: Scope, start: Dim, keys: Dim) -> None:
         """The last key is repeated to fill its tile, which leaves the maximum as it is."""
-        filled = dims.ceildiv(keys, self.tile_rows) * self.tile_rows
-        with block.loop(_BLOCK_KEYS, 0, filled) as (scope, j):
+
+        def key(scope: Scope, j: Dim) -> Places:
             place = scope.fixed(start + dims.minimum(j, keys - 1), self.key.extent)
-            at = self.at | {self.key: place}
-            key, value = element(self.k, j * self.depth_room), element(self.v, j * self.width_room)
-            self._stage(scope, self.product.right, at, self.product.over, key)
-            self._stage(scope, self.attend.value, at, self.columns, value)
+            return self.at | {self.key: place}
+
+        filled = dims.ceildiv(keys, self.tile_rows) * self.tile_rows
+        with block.loop(BLOCK_KEYS, 0, filled) as (scope, j):
+            self._stage(scope, self.product.right, key(scope, j), self.k, j * self.depth_stride)
+        with block.loop(BLOCK_KEYS, 0, self._key_steps(keys)) as (each, step):
+            members = [step * self.unit.group + n for n in range(self.unit.group)]
+            places = [key(each, j) for j in members]
+            for scope, column, active in each.vectors(self.width):
+                columns = row_major.spread(column, self.columns)
+                parts = [
+                    self._operand(scope, self.attend.value, at | columns, active) for at in places
+                ]
+                word = parts[0]
+                if self.unit != FMA:
+                    low, high = (
+                        expr.cast(expr.select(expr.less(j, keys), part, 0), DType.uint32)
+                        for j, part in zip(members, parts, strict=True)
+                    )
+                    word = expr.bitcast(low | high << 16, DType.float32)
+                scope.store(element(self.v, step * self.width_stride + column), scope.vector(word))
+
+    def _key_steps(self, keys: Dim) -> Dim:
+        """Return the depth of the matmul with the values. Past the last key, both sides are 0."""
+        return dims.ceildiv(keys, self.key_grain) * (self.key_grain // self.unit.group)
 
     def _prefetch_keys(self, scope: Scope, start: Dim, panel: Dim, top: Dim) -> None:
         """Each tile fetches its share of the next block of keys, or of the next unit's first."""
-        is_last = expr.at_most(self.key.extent, start + _BLOCK_KEYS)
+        is_last = expr.at_most(self.key.extent, start + BLOCK_KEYS)
 
         def following(here: Dim, there: Dim) -> Dim:
             return scope.named(scope[expr.select(is_last, there, here)])
 
         at = {index: following(self.at[index], self.next_at[index]) for index in self.batch}
-        first = following(start + _BLOCK_KEYS, 0) + top
+        first = following(start + BLOCK_KEYS, 0) + top
         share = dims.ceildiv(self.tile_rows, dims.ceildiv(self.count, self.panel))
         stop = dims.minimum((panel + 1) * share, self.tile_rows)
         with scope.loop(self.tile_rows, panel * share, stop) as (each, n):
@@ -159,22 +205,24 @@ class Attention:
                 row = first + panel * self.panel + n
                 _prefetch(each, x, at | row_major.spread(row, self.rows), along)
 
-    def _lanes_of(self, scope: Scope, buffer: Value, room: int, group: Dim, row: Dim) -> Load:
-        """Return one vector of queries in a buffer of panels with `room` rows each."""
+    def _lanes_of(self, scope: Scope, buffer: Value, stride: int, group: Dim, row: Dim) -> Load:
+        """Return one vector of queries in a buffer of panels with `stride` rows each."""
         panel, vector = group // self.vectors, group % self.vectors
-        return element(buffer, (panel * room + row) * self.panel + vector * self.lanes + scope.lane)
+        return element(
+            buffer, (panel * stride + row) * self.panel + vector * self.lanes + scope.lane
+        )
 
     def _panel_row(self, scope: Scope, buffer: Value, row: Dim) -> list[Load]:
         return [self._lanes_of(scope, buffer, 0, vector, row) for vector in range(self.vectors)]
 
     def _transpose(
-        self, outer: Scope, buffer: Value, room: int, group: Dim, *, inwards: bool
+        self, outer: Scope, buffer: Value, stride: int, group: Dim, *, inwards: bool
     ) -> None:
         """Move a vector's worth of queries between `staged`, a row each, and a buffer of panels."""
-        with outer.loop(room // self.lanes) as (scope, square):
+        with outer.loop(stride // self.lanes) as (scope, square):
             corner, count = square * self.lanes, range(self.lanes)
-            rows = [element(self.staged, n * room + corner + scope.lane) for n in count]
-            columns = [self._lanes_of(scope, buffer, room, group, corner + n) for n in count]
+            rows = [element(self.staged, n * stride + corner + scope.lane) for n in count]
+            columns = [self._lanes_of(scope, buffer, stride, group, corner + n) for n in count]
             sources, targets = (rows, columns) if inwards else (columns, rows)
             turned = tiles.transpose(scope.block, [scope.load(place) for place in sources])
             for place, vector in zip(targets, turned, strict=True):
@@ -185,30 +233,29 @@ class Attention:
         with scope.loop(self.lanes) as (inner, n):
             row = self.first + dims.minimum(group * self.lanes + n, self.count - 1)
             at = self.at | row_major.spread(inner.fixed(row, self.queries), self.rows)
-            to = element(self.staged, n * self.depth_room)
-            self._stage(inner, self.product.left, at, self.product.over, to)
-        self._transpose(scope, self.q, self.depth_room, group, inwards=True)
+            self._stage(inner, self.product.left, at, self.staged, n * self.depth_stride)
+        self._transpose(scope, self.q, self.depth_stride, group, inwards=True)
         lowest = constant(-math.inf, self.zero.type)
         scope.store(self._lanes_of(scope, self.peaks, 1, group, 0), lowest)
         scope.store(self._lanes_of(scope, self.totals, 1, group, 0), self.zero)
-        with scope.loop(self.width_room) as (inner, d):
-            inner.store(self._lanes_of(inner, self.out, self.width_room, group, d), self.zero)
+        with scope.loop(self.width_stride) as (inner, d):
+            inner.store(self._lanes_of(inner, self.out, self.width_stride, group, d), self.zero)
 
     def _finish(self, scope: Scope, group: Dim) -> None:
-        room = self.width_room
+        stride = self.width_stride
         total = scope.load(self._lanes_of(scope, self.totals, 1, group, 0))
         normalised = softmax.normaliser(scope, self.attend, total)
         with scope.loop(self.width) as (inner, d):
-            place = self._lanes_of(inner, self.out, room, group, d)
+            place = self._lanes_of(inner, self.out, stride, group, d)
             inner.store(place, normalised(inner.block, inner.load(place)))
-        self._transpose(scope, self.out, room, group, inwards=False)
+        self._transpose(scope, self.out, stride, group, inwards=False)
         rows = dims.minimum(self.lanes, self.count - group * self.lanes)
         with scope.loop(self.lanes, 0, rows) as (each, n):
             row = each.fixed(self.first + group * self.lanes + n, self.queries)
             parts = each.vectors(self.width) if self.columns else [(each, 0, expr.TRUE)]
             for vector, column, active in parts:
                 inner = vector.given(
-                    self.result, vector.load(element(self.staged, n * room + column))
+                    self.result, vector.load(element(self.staged, n * stride + column))
                 )
                 at = (
                     self.at
@@ -228,7 +275,7 @@ class Attention:
         scalar: Callable[[int, Dim], Load],
         vectors: Callable[[Dim], list[Load]],
     ) -> list[list[Reg]]:
-        tile, whole = tiles.Accumulators(scope.block, initial), depth // _UNROLL
+        tile, whole = tiles.Accumulators(scope.block, initial, self.unit), depth // _UNROLL
         for count, first, steps in ((whole, 0, _UNROLL), (depth % _UNROLL, whole * _UNROLL, 1)):
             if count == 0:
                 continue
@@ -237,7 +284,29 @@ class Attention:
                     k = first + number * steps + step
                     loaded = [inner.load(place) for place in vectors(k)]
                     tile.step(inner.block, lambda row: inner.load(scalar(row, k)), loaded)
-        return [[cell.get(scope.block) for cell in row] for row in tile.cells]
+        return tile.rows(scope.block)
+
+    def _dots(self, scope: Scope, panel: Dim, top: Dim) -> list[list[Reg]]:
+        """Return a tile of keys times a panel of queries."""
+        return self._accumulate(
+            scope,
+            [[self.zero] * self.vectors] * self.tile_rows,
+            self.steps,
+            lambda row, d: element(self.k, (top + row) * self.depth_stride + d),
+            lambda d: self._panel_row(scope, self.q, panel * self.depth_stride + d),
+        )
+
+    def _add_values(
+        self, scope: Scope, sums: list[list[Reg]], top: Dim, keys: Dim
+    ) -> list[list[Reg]]:
+        """Add a tile of the values' columns times the weights."""
+        return self._accumulate(
+            scope,
+            sums,
+            self._key_steps(keys),
+            lambda row, j: element(self.v, j * self.width_stride + top + row),
+            lambda j: self._panel_row(scope, self.weights, j),
+        )
 
     def _score(self, outer: Scope, panel: Dim, start: Dim, keys: Dim) -> list[Reg]:
         """Leave the block's scores in `weights`, and return their maxima."""
@@ -246,14 +315,7 @@ class Attention:
         with outer.loop(dims.ceildiv(keys, self.tile_rows)) as (scope, number):
             b, top = scope.block, number * self.tile_rows
             self._prefetch_keys(scope, start, panel, top)
-            dots = self._accumulate(
-                scope,
-                [[self.zero] * self.vectors] * self.tile_rows,
-                self.depth,
-                lambda row, d: element(self.k, (top + row) * self.depth_room + d),
-                lambda d: self._panel_row(scope, self.q, panel * self.depth_room + d),
-            )
-            for row, vectors in enumerate(dots):
+            for row, vectors in enumerate(self._dots(scope, panel, top)):
                 key = scope.fixed(start + dims.minimum(top + row, keys - 1), self.key.extent)
                 for v, (dot, peak) in enumerate(zip(vectors, peaks, strict=True)):
                     query = self.first + panel * self.panel + v * self.lanes + scope.lane
@@ -275,14 +337,18 @@ class Attention:
         poison = b.variable(self.zero)
         with (
             b.either(is_near) as (_, far),
-            scope.inside(far).loop(_BLOCK_KEYS, 0, keys) as (each, j),
+            scope.inside(far).loop(BLOCK_KEYS, 0, keys) as (each, j),
         ):
             # The larger of -1 and a masked score is finite, unless the score is NaN.
             seen = [
                 each.block.larger(-1, each.load(x)) for x in self._panel_row(each, self.weights, j)
             ]
             for column in range(0, self.width, self.lanes):
-                seen.append(each.load(element(self.v, j * self.width_room + column + each.lane)))
+                first = j // self.unit.group * self.width_stride + column
+                seen.append(each.load(element(self.v, first + each.lane)))
+                if self.unit != FMA:  # As a float, a word shows only its upper half.
+                    words = each.block.binary("shl", each.block.reinterpret(seen[-1], "i32"), 16)
+                    seen.append(each.block.reinterpret(words, "float"))
             total = reduce(each.block.add, seen)
             poison.set(each.block, each.block.add(each.block.mul(total, 0), poison.get(each.block)))
         return b.binary("or", is_near, b.any(b.compare("uno", poison.get(b), 0)))
@@ -298,13 +364,19 @@ class Attention:
             shifts.append(shift)
             scales.append(scale)
         sums = [b.variable(self.zero) for _ in shifts]
-        with scope.loop(_BLOCK_KEYS, 0, keys) as (each, j):
-            for v, place in enumerate(self._panel_row(each, self.weights, j)):
-                weight = maths.softmax_weight(
-                    each.block, each.block.sub(each.load(place), shifts[v])
-                )
-                each.store(place, weight)
-                sums[v].set(each.block, each.block.add(sums[v].get(each.block), weight))
+        steps, group = self._key_steps(keys), self.unit.group
+        if self.key_grain > 1:
+            with scope.loop(BLOCK_KEYS, keys, steps * group) as (each, j):
+                for place in self._panel_row(each, self.weights, j):
+                    each.store(place, constant(-math.inf, self.zero.type))
+        with scope.loop(BLOCK_KEYS, 0, steps) as (each, step):
+            rows = [self._panel_row(each, self.weights, step * group + n) for n in range(group)]
+            for v, place in enumerate(self._panel_row(each, self.weights, step)):
+                inner = each.block
+                gaps = (inner.sub(each.load(row[v]), shifts[v]) for row in rows)
+                weights = [maths.softmax_weight(inner, gap) for gap in gaps]
+                each.store(place, weights[0] if group == 1 else bfloat16.paired(inner, *weights))
+                sums[v].set(inner, inner.add(sums[v].get(inner), reduce(inner.add, weights)))
         for v, place in enumerate(self._panel_row(scope, self.totals, panel)):
             scope.store(place, b.fma(scope.load(place), scales[v], sums[v].get(b)))
         return scales
@@ -313,21 +385,16 @@ class Attention:
         self, outer: Scope, panel: Dim, block: Dim, keys: Dim, scales: Sequence[Reg]
     ) -> None:
         count = -(-self.width // self.tile_rows)
-        total = count * dims.ceildiv(self.key.extent, _BLOCK_KEYS)
+        total = count * dims.ceildiv(self.key.extent, BLOCK_KEYS)
         with outer.loop(count) as (scope, number):
             self._prefetch_queries(scope, panel, total - 1 - block * count - number, total)
             top = number * self.tile_rows
-            first = panel * self.width_room + top
+            first = panel * self.width_stride + top
             places = [
                 self._panel_row(scope, self.out, first + row) for row in range(self.tile_rows)
             ]
-            sums = self._accumulate(
-                scope,
-                [[*map(scope.block.mul, map(scope.load, row), scales)] for row in places],
-                keys,
-                lambda row, j: element(self.v, j * self.width_room + top + row),
-                lambda j: self._panel_row(scope, self.weights, j),
-            )
+            earlier = [[*map(scope.block.mul, map(scope.load, row), scales)] for row in places]
+            sums = self._add_values(scope, earlier, top, keys)
             for row, vectors in zip(places, sums, strict=True):
                 for place, vector in zip(row, vectors, strict=True):
                     scope.store(place, vector)

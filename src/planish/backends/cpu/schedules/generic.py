@@ -36,7 +36,7 @@ def generalised(kernel: Kernel, target: Target, *, runs_once: bool) -> Generalis
     if kernel.kind == "map" and kernel.indices:
         anchor = anchor_of(kernel.body)
         if type(anchor) is PanelDot:
-            return _product(kernel, anchor)
+            return _matmul(kernel, anchor)
         if anchor is None and (window := windows.window_of(kernel, target)) is not None:
             return _sliding(kernel, window, target)
         if runs_once and not kernel.body.loops and _is_plain(kernel):
@@ -54,8 +54,8 @@ def _copy(kernel: Kernel) -> Generalised:
     return sizes.applied(kernel, extents)
 
 
-def _product(kernel: Kernel, dot: PanelDot) -> Generalised:
-    """Only a plain matrix product in whole panels."""
+def _matmul(kernel: Kernel, dot: PanelDot) -> Generalised:
+    """Only a plain float32 matmul in whole panels."""
     batch, rows, columns = dot.roles(kernel.indices)
     right, depth = dot.right, dot.over[-1]
     if batch or len(columns) != 1 or len(dot.over) != 1 or not isinstance(right, Load):

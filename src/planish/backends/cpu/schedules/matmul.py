@@ -1,4 +1,4 @@
-"""Matrix products and direct convolutions, with their epilogues.
+"""Matmuls and direct convolutions, with their epilogues.
 
 A unit is one panel of the right operand times a block of rows. `pack_operands` has made sure that
 the left operand is contiguous along the last index summed; the other indices summed are taps.
@@ -13,9 +13,9 @@ from planish.backends.cpu.codegen.scope import Places, Scope, element
 from planish.backends.cpu.codegen.tiles import Copy
 from planish.backends.cpu.dots import PanelDot
 from planish.backends.cpu.schedules.panels import DEEPEST_BLOCK, PanelSchedule
-from planish.backends.cpu.tile import MOST_ROWS, Tile
+from planish.backends.cpu.tile import AMX_SIDE, MOST_ROWS, Tile
 from planish.backends.kernel import Kernel
-from planish.executable.cpu.integer_units import FLOATS, LONGEST_FLOAT_SUM
+from planish.executable.cpu.matmul_units import FMA, LONGEST_FLOAT_SUM, Shape
 from planish.executable.cpu.target import Target
 from planish.executable.cpu.work import MOST_BLOCK_ROWS, ProductWork
 from planish.ir import dims, expr, row_major
@@ -32,11 +32,11 @@ _MOST_UNROLLED_TAPS = 3
 
 
 def deepest_block(tile: Tile) -> int:
-    longest = LONGEST_FLOAT_SUM if tile.units == FLOATS else DEEPEST_BLOCK
+    longest = LONGEST_FLOAT_SUM if tile.unit == FMA and tile.sums.is_integer else DEEPEST_BLOCK
     return min(longest, _BLOCK_BYTES // tile.widened.step_bytes)
 
 
-class Product(PanelSchedule):
+class Matmul(PanelSchedule):
     settings = 3
 
     def __init__(self, kernel: Kernel, dot: PanelDot, target: Target) -> None:
@@ -45,7 +45,8 @@ class Product(PanelSchedule):
         self.block_depth = deepest = deepest_block(self.tile)
         self.depth_blocks = dims.ceildiv(self.depth, deepest)
         if isinstance(self.depth, int) and isinstance(self.depth_blocks, int):
-            self.block_depth = -(-self.depth // self.depth_blocks)
+            grain = AMX_SIDE if self.tile.unit.shape is Shape.tile else 1
+            self.block_depth = -(-self.depth // (self.depth_blocks * grain)) * grain
             if isinstance(self.taps, int):
                 most = max(1, min(_MOST_TAPS, deepest // self.depth))
                 self.most_taps = max(n for n in range(1, most + 1) if self.taps % n == 0)

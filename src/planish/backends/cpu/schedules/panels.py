@@ -1,16 +1,17 @@
-"""What the schedules that multiply by packed panels share."""
+"""The base of the matmul and Winograd schedules: row tables, the inner loop's call, epilogues."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
-from planish.backends.cpu.codegen import tiles
+from planish.backends.cpu.codegen import amx, tiles
 from planish.backends.cpu.codegen.frame import Generated, KernelFrame, kernel_frame
 from planish.backends.cpu.codegen.llvm import PTR, VOID, Module, Reg
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
 from planish.backends.cpu.dots import PanelDot
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.abi import CACHE_LINE, Entry
+from planish.executable.cpu.matmul_units import FMA
 from planish.executable.cpu.target import Target
 from planish.executable.cpu.work import Work
 from planish.ir import dims, expr, row_major
@@ -34,7 +35,7 @@ class PanelSchedule:
         self._epilogue = swapped(kernel.body, dot, self._sum)
         self.batch, self.rows, self.columns = dot.roles(kernel.indices)
         self.tile, self.width, self._fill = dot.tile, dims.extent_of(self.columns), NOTHING
-        if dot.dtype.is_integer:
+        if dot.dtype.is_integer or dot.tile.group > 1:
             dot, self._fill = _by_groups(dot)
             packed = dot.right
         self.kernel, self.dot, self.packed, self.target = kernel, dot, loads_in(packed)[0], target
@@ -50,9 +51,9 @@ class PanelSchedule:
     def generate(self) -> Generated:
         module = Module()
         frames = kernel_frame(module, self.kernel, self.target, self.tile.lanes, self.settings)
-        with frames as (frame, root):
+        with frames as (frame, root), amx.configured(root.block, self.tile.unit):
             self._multiplier = root.block.word(frame.entry, Entry.helper, PTR)
-            self._table = frame.scratch(root, self.most_taps * tiles.TABLE_STRIDE, DType.int64)
+            self._table = frame.scratch(root, self.most_taps * self.tile.table_stride, DType.int64)
             self._padding = self._filled_run(frame, root)
             self.emit(frame, root)
         return Generated(str(module), self.work(), tiles.multiplier(self.tile))
@@ -61,8 +62,7 @@ class PanelSchedule:
         """Return what the left operand's padding is read from: zeros, or a zero point."""
         if self._fill is NOTHING:
             return frame.zeros
-        assert self.tile.units is not None
-        dtype, count = self.tile.units.left, DEEPEST_BLOCK * self.tile.group
+        dtype, count = self.tile.unit.left, DEEPEST_BLOCK * self.tile.group
         run = frame.scratch(root, count, dtype)
         needed = dims.ceildiv(dims.minimum(count, self.depth * self.tile.group), root.lanes)
         for scope, at, _ in root.vectors(needed * root.lanes):
@@ -80,7 +80,7 @@ class PanelSchedule:
 
     def set_row(self, scope: Scope, tap: Dim, slot: Dim, pointer: Reg) -> None:
         """A vector of pointers sets as many rows."""
-        scope.block.store(pointer, scope.address(self._table, tap * tiles.TABLE_STRIDE + slot))
+        scope.block.store(pointer, scope.address(self._table, tap * self.tile.table_stride + slot))
 
     def multiply(
         self, scope: Scope, shape: tuple[Dim, Dim, Dim], right: Load, sums: Reg, resumes: Dim,
@@ -114,7 +114,7 @@ class PanelSchedule:
         return first, dims.minimum(first + self.tile.vectors, count)
 
     def prefetch_row(self, row: Scope, at: Places, panel: Dim) -> None:
-        """Fetch the lines that the epilogue will read and write, while the product runs."""
+        """Fetch the lines that the epilogue will read and write, while the matmul runs."""
         full = [x for x in loads_in(self._epilogue) if x.variables.issuperset(self.kernel.indices)]
         for place in (self.kernel.target, *full):
             if place.mask is TRUE and not loads_in(*place.children):
@@ -124,9 +124,11 @@ class PanelSchedule:
                     row.block.prefetch(row.block.offset(start, offset))
 
     def _vectors(self, row: Scope, panel: Dim) -> Iterable[tuple[Scope, Dim, Expr]]:
-        """The steps of a loop would show, if it is very short or follows an integer product."""
+        """Unroll where a loop's overhead would show: a narrow panel, or after a fast unit."""
         tile = self.tile
-        if (tile.units is None and tile.vectors > 2) or dims.mod(self.width, tile.width) != 0:
+        if (tile.unit == FMA and tile.sums.is_float and tile.vectors > 2) or dims.mod(
+            self.width, tile.width
+        ) != 0:
             return row.vectors(self.width, *self.vectors_of(panel))
         starts = range(0, tile.width, tile.lanes)
         return [(row, panel * tile.width + start + row.lane, TRUE) for start in starts]
@@ -144,12 +146,12 @@ class PanelSchedule:
 
 
 def _by_groups(dot: PanelDot) -> tuple[PanelDot, Expr]:
-    """Take a product of codes apart: into one of the loads at which each step's groups
-    start, and the code in the left operand's padding."""
+    """Return the matmul of the loads at which each step's groups start, and the value of the
+    left operand's padding."""
     left, right, over, group, fill = dot.left, dot.right, dot.over, dot.tile.group, NOTHING
     if isinstance(left, Select):
         _, left, fill = left.children
-    left, right = left.children[0], right.children[0]
+    left, right = loads_in(left)[0], loads_in(right)[0]
     if group > 1:
         left, right = (substitute(side, {over[-1]: 0}) for side in (left, right))
         over = over[:-1]

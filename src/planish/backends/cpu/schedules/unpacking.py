@@ -15,7 +15,7 @@ from planish.backends.cpu.codegen.frame import Generated, KernelFrame, kernel_fr
 from planish.backends.cpu.codegen.llvm import Module, Reg, Type, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
 from planish.backends.cpu.dots import PanelDot, UnpackingDot
-from planish.backends.cpu.schedules.matmul import Product
+from planish.backends.cpu.schedules.matmul import Matmul
 from planish.backends.cpu.tile import Tile
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.abi import CACHE_LINE
@@ -142,7 +142,7 @@ def _row_times_strip(outer: Scope, strips: _Strips, left: Expr, at: Places, stri
     return total.get(outer.block)
 
 
-class UnpackedPanels(Product):
+class UnpackedPanels(Matmul):
     """The product is told of panels that do not exist: each block is made just before its use."""
 
     def __init__(self, kernel: Kernel, dot: UnpackingDot, target: Target) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 
+from planish.backends.cpu.codegen import arithmetic
 from planish.backends.cpu.codegen.frame import KernelFrame
 from planish.backends.cpu.codegen.llvm import PTR, Block, Reg, Type, Variable, constant
 from planish.backends.cpu.codegen.scope import Places, Scope, element
@@ -55,7 +56,7 @@ class Winograd(PanelSchedule):
         self.groups, self.most_taps = -(-self.length // self.method.taps), self.length**rank
         counts = (dims.ceildiv(i.extent, OUTPUTS * self.dilation) for i in self.axes)
         self.grid = [Index(-2 - n, count + self.groups - 1) for n, count in enumerate(counts)]
-        [self.filters] = expr.loads_in(dot.right)
+        self.image, self.filters = (expr.loads_in(x)[0] for x in (dot.left, dot.right))
         self.gains, self.zero = dot.gains, constant(0, Type("float", self.tile.lanes))
         self.phase = Index(-1, self.dilation)
         self.patches = dims.extent_of([*self.images, self.phase, *self.grid])
@@ -84,6 +85,9 @@ class Winograd(PanelSchedule):
         )
         self.pixels = frame.scratch(root, self.points, DType.int64)
         self.energies = frame.scratch(root, self.most_patches + self.groups, DType.float32)
+        self.widened = frame.scratch(
+            root, self.tile.rows * self.most_taps * self.channels, DType.float32
+        )
         self.even = frame.scratch(root, self.most_patches, DType.int64)
         self.direct = frame.scratch(root, self.most_patches * OUTPUTS**2, DType.int64)
         blocks = root.named(root[dims.ceildiv(self.patches, block_patches)])
@@ -130,7 +134,7 @@ class Winograd(PanelSchedule):
         side, reach = self.method.side, (self.length - 1) * self.dilation
         with self._places(patch, corner, side, [side] * len(self.axes)) as (scope, at, number):
             needed = reduce(operator.and_, (expr.less(at[i], i.extent + reach) for i in self.axes))
-            pixel = substitute(self.dot.left, at | dict.fromkeys(self.dot.over, 0))
+            pixel = substitute(self.image, at | dict.fromkeys(self.dot.over, 0))
             pointer = self.pointer_to(scope, expr.only_if(needed, pixel))
             scope.block.store(pointer, scope.address(self.pixels, number))
         energy = patch.block.variable(self.zero)
@@ -153,7 +157,9 @@ class Winograd(PanelSchedule):
         patch.store(element(self.energies, slot), b.lane_of(b.across(b.add, energy.get(b)), 0))
 
     def _channels_at(self, scope: Scope, pixel: Reg, channel: Dim, active: Expr) -> Reg:
-        return scope.load_from(pixel, element(Value(DType.float32, (self.depth,)), channel, active))
+        stored = self.image.value.dtype
+        x = scope.load_from(pixel, element(Value(stored, (self.depth,)), channel, active))
+        return arithmetic.widen(scope.block, x, DType.bfloat16) if stored is DType.uint16 else x
 
     def _gains(self, scope: Scope, channel: Dim, active: Expr) -> Reg:
         return scope.vector(scope.at(self.gains, {self.dot.over[-1]: channel}, active))
@@ -203,7 +209,7 @@ class Winograd(PanelSchedule):
         for place in itertools.product(*inner):
             at = corner | dict(zip(self.axes, place, strict=True)) | middle | {self.dot.over[-1]: 0}
             probes.append(
-                (self.pointer_to(patch, substitute(self.dot.left, at)), b.variable(self.zero))
+                (self.pointer_to(patch, substitute(self.image, at)), b.variable(self.zero))
             )
         for scope, channel, active in patch.vectors(self.depth):
             gains, block = self._gains(scope, channel, active), scope.block
@@ -262,8 +268,20 @@ class Winograd(PanelSchedule):
             at |= {axis: scope.fixed(at[axis], axis.extent) for axis in self.axes}
             self.finish_row(scope, at, panel, self.outputs, number * width)
 
+    def _as_floats(self, outer: Scope, pixel: Reg, slot: Dim, tap: Dim) -> Reg:
+        """Return a pixel as the register tile reads it: a bfloat16 one is copied."""
+        if self.image.value.dtype is DType.float32:
+            return pixel
+        start = (slot * self.most_taps + tap) * self.channels
+        for scope, channel, active in outer.vectors(self.depth):
+            x = self._channels_at(scope, pixel, channel, active)
+            scope.store(element(self.widened, start + channel), x)
+        return outer.address(self.widened, start)
+
     def _convolve_directly(self, outer: Scope, panel: Dim, count: Dim) -> None:
         tile, (*taps, channel) = self.tile, self.dot.over
+
+        is_float32 = self.image.value.dtype is DType.float32
 
         def output(scope: Scope, number: Dim) -> Places:
             row = scope.fixed(_entry(scope, self.direct, number), dims.extent_of(self.rows))
@@ -274,9 +292,10 @@ class Winograd(PanelSchedule):
             rows = scope.named(scope[dims.minimum(tile.rows, count - top)])
             with scope.loop(tile.rows) as (row, slot):
                 at = output(row, top + dims.minimum(slot, rows - 1)) | {channel: 0}
-                for inner, tap in row.steps(self.most_taps, 9):
-                    left = substitute(self.dot.left, at | row_major.spread(tap, taps))
-                    self.set_row(inner, tap, slot, self.pointer_to(inner, left))
+                for inner, tap in row.steps(self.most_taps, 9 if is_float32 else 0):
+                    left = substitute(self.image, at | row_major.spread(tap, taps))
+                    pixel = self._as_floats(inner, self.pointer_to(inner, left), slot, tap)
+                    self.set_row(inner, tap, slot, pixel)
             right = element(self.filters.value, panel * self.dot.extent * tile.width)
             shape = rows, self.most_taps, self.depth
             self.multiply(scope, shape, right, scope.address(self.sums, 0), 0, 0, 0)
