@@ -18,6 +18,14 @@ Outputs = dict[str, Sequence[Tensor | None] | None]
 """Of each node so far; None for a node on a branch that is not taken."""
 
 
+class Variable(Tensor):
+    """The handle of a tensor that nodes replace, in the order in which they are built."""
+
+    def __init__(self, initial: Tensor) -> None:
+        super().__init__(initial.graph, initial.value)
+        self.current = initial
+
+
 @dataclass(frozen=True)
 class Scope:
     graph: Builder
@@ -68,6 +76,8 @@ class Scope:
         return results
 
     def _fork(self, function: Function, outputs: Outputs, x: Tensor) -> list[Tensor]:
+        if any(isinstance(each, Variable) for made in outputs.values() for each in made or ()):
+            raise ModelError("a variable cannot change beside a tensor whose rank varies")
         scope = replace(self, copies=copies_after(x, self.copies))
 
         def rest(ranked: Tensor) -> list[Tensor]:

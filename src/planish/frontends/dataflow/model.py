@@ -1,4 +1,4 @@
-"""A model as plain data: only the nodes that its outputs need, in an order that can run."""
+"""A model as plain data: the nodes that its outputs need or that have effects, in running order."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ class DataflowSource(FileSource):
     def __init__(
         self, model: Model, registry: Registry, files: Files, shapes: Mapping[str, Sequence[int]]
     ) -> None:
-        _check_support(model, registry)
+        check_support(model, registry)
         ports = pin_shapes([*model.inputs, *model.overridable], shapes)
         self.inputs, self.overridable = ports[: len(model.inputs)], ports[len(model.inputs) :]
         self._model = replace(model, inputs=self.inputs, overridable=self.overridable)
@@ -41,7 +41,7 @@ class DataflowSource(FileSource):
         return self._registry.framework, saved.store(self._model)
 
 
-def _check_support(model: Model, registry: Registry) -> None:
+def check_support(model: Model, registry: Registry) -> None:
     unsupported: dict[str, list[str]] = {}
     sizes: dict[str, int] = {}
 

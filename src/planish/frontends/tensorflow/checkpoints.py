@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
+import google_crc32c
+
 from planish.errors import ModelError
 from planish.frontends.dataflow.model import Use
 from planish.frontends.files import Files
@@ -19,6 +21,7 @@ from planish.ir.dtypes import Array
 
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER = 48
+_CHUNK = 1 << 18
 _TRAILER = struct.Struct("<BI")
 """After each block of the index: how it is compressed, and its checksum."""
 
@@ -48,7 +51,10 @@ class Checkpoint:
         shard = self._files.read(self._index.with_name(name), "variables file")
         start, size = entry.integer(4), entry.integer(5)
         dtype, shape = dtype_named(type_name(entry.integer(1))), read_full_shape(entry.message(2))
-        return from_bytes(shard[start : start + size], dtype, shape)
+        array = from_bytes(data := shard[start : start + size], dtype, shape)
+        if _masked_crc32c(data) != int.from_bytes(entry.packed(6), "little"):
+            raise DamagedError(f"{key!r} fails its checksum")
+        return array
 
     @cached_property
     def _entries(self) -> dict[str, memoryview]:
@@ -83,21 +89,11 @@ def _block(table: memoryview, handle: memoryview) -> Iterator[tuple[bytes, memor
         yield key, table[at - size : at]
 
 
-def _crc_of_byte(crc: int) -> int:
-    for _ in range(8):
-        crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-    return crc
-
-
-_CRC_TABLE = [*map(_crc_of_byte, range(256))]
-
-
 def _masked_crc32c(data: memoryview) -> int:
-    crc = ones = 0xFFFFFFFF
-    for byte in data:
-        crc = crc >> 8 ^ _CRC_TABLE[(crc ^ byte) & 0xFF]
-    crc ^= ones
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & ones
+    crc = 0
+    for start in range(0, len(data), _CHUNK):  # The library takes only bytes.
+        crc = google_crc32c.extend(crc, bytes(data[start : start + _CHUNK]))
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def restored_keys(graph: Body, restorer: str) -> dict[str, str]:
@@ -120,7 +116,7 @@ def _assignments(
     for node in nodes:
         targets = [variables.get(body.use(name).label, "") for name in node.inputs]
         if node.operator in ("Assign", "AssignVariableOp") and len(targets) == 2:
-            if key := _key(body, body.use(node.inputs[1])):
+            if key := _key(body, body.origin(node.inputs[1])):
                 yield targets[0], key
         elif node.operator in ("StatefulPartitionedCall", "PartitionedCall"):
             inner = body.library.body(str(node.attribute("f")))
@@ -130,11 +126,7 @@ def _assignments(
 
 def _key(body: Body, value: Use) -> str | None:
     """Return the key of the tensor that a value is, if it is a whole one."""
-    for _ in body.nodes:
-        node = body.nodes.get(value.label)
-        if node is None or node.operator != "Identity" or not node.inputs:
-            break
-        value = body.use(node.inputs[0])
+    node = body.nodes.get(value.label)
     if node is None or node.operator != "RestoreV2":
         return None
     lists = [body.find(body.use(name).label).attribute("value") for name in node.inputs[1:]]

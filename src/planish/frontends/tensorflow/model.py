@@ -11,24 +11,25 @@ from pathlib import Path
 
 from planish.errors import InputError, ModelError
 from planish.executable.signature import Port
-from planish.frontends.dataflow.model import Function, Model, Node, Use, needed_nodes
+from planish.frontends.dataflow.model import Function, Model, Node, Use
+from planish.frontends.dataflow.source import check_support
 from planish.frontends.files import Files
 from planish.frontends.formats import SAVED_MODEL, SAVED_MODEL_START, saved_model_in
 from planish.frontends.limits import check_part_count, check_size
 from planish.frontends.tensorflow.checkpoints import Checkpoint, restored_keys
+from planish.frontends.tensorflow.effects import VARIABLES, WRITES
 from planish.frontends.tensorflow.graphs import Body, NodeDef, reachable, read_graph
 from planish.frontends.tensorflow.messages import DamagedError, Message
 from planish.frontends.tensorflow.registry import REGISTRY
+from planish.frontends.tensorflow.state import with_temporaries
 from planish.frontends.tensorflow.tensors import dtype_named, read_shape, type_name
 from planish.ir.dtypes import Array
 
-_VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
-_EFFECTS = (
-    *("Save", "Restore", "MergeV2Checkpoints", "Assign", "Apply", "SparseApply"),
-    *("ResourceApply", "ResourceSparseApply", "ResourceScatter"),
-)
+_EFFECTS = ("Save", "Restore", "MergeV2Checkpoints", *WRITES)
 """How the names of operators that save, restore or train begin."""
 _NO_RESULTS = ("NoOp", "Assert", "PrintV2", "Placeholder", "Summary", "SummaryV2")
+_INIT_SIGNATURE = "__saved_model_init_op"
+_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 _FIRST_WITH_SCALAR_SHAPES = 22
 """In graphs of earlier versions, a placeholder's empty shape means that it may have any."""
 
@@ -75,13 +76,27 @@ def _saved_model(saved: Message, outputs: Sequence[str] | None, checkpoint: Chec
     graph, restorer = meta.message(2), meta.message(3).string(3)
     body = read_graph(graph)
     keys = cache(lambda: restored_keys(body, restorer) if restorer else {})
+    initialised = _set_on_loading(meta, body)
 
     def value(name: str) -> Array:
+        if name in initialised:
+            raise ModelError(f"the variable {name!r} is set by the init op, which is not supported")
         if name not in keys():
             raise ModelError(f"the variable {name!r} is not saved, or is saved in partitions")
         return checkpoint.read(keys()[name])
 
     return _Reader(graph, body, _signature(meta, outputs), value).model(outputs)
+
+
+def _set_on_loading(meta: Message, body: Body) -> set[str]:
+    """Return the variables that the init op may write, after they have been restored."""
+    signature = Message(meta.entries(5).get(_INIT_SIGNATURE, memoryview(b"")))
+    roots = [Message(info).string(1) for info in signature.entries(2).values()]
+    for key, collection in meta.entries(4).items():
+        roots += Message(collection).message(1).strings(1) if key in _INIT_COLLECTIONS else []
+    run = reachable([body.use(x).label for x in roots], lambda name: body.find(name).sources)
+    writers = filter(body.library.has_effect, map(body.find, run))
+    return {body.origin(name).label for node in writers for name in node.inputs}
 
 
 def _signature(meta: Message, outputs: Sequence[str] | None) -> _Signature:
@@ -113,7 +128,7 @@ class _Reader:
         results = [*map(self._output, names)]
         signed = {self._fed_node(key): key for key in self.signature.inputs}
         placeholders = self._named("Placeholder")
-        nodes = needed_nodes(results, {*signed, *placeholders}, self._node)
+        nodes = self.body.schedule(results, {*signed, *placeholders}, self._node)
         used = {use.label for uses in (results, *(node.uses for node in nodes)) for use in uses}
         inputs = {
             label: _port(key, type_name(info.integer(2)), read_shape(info.message(3)))
@@ -127,13 +142,19 @@ class _Reader:
         overridable = {name: self._placeholder(name) for name in optional if name in used}
         main = Function([*inputs, *overridable], nodes, results)
         functions = self.body.library.called_by(nodes)
-        return Model([*inputs.values()], [*overridable.values()], names, main, functions)
+        model = Model([*inputs.values()], [*overridable.values()], names, main, functions)
+        every_node = (node for each in (main, *functions.values()) for node in each.nodes)
+        if not any(node.operator.startswith(WRITES) for node in every_node):
+            return model
+        check_support(model, REGISTRY)  # It bounds the calls that the analysis follows.
+        variables = {x.label for x in nodes if self.body.nodes[x.label].operator in VARIABLES}
+        return with_temporaries(model, variables)
 
     def _named(self, operator: str) -> list[str]:
         return [name for name, node in self.body.nodes.items() if node.operator == operator]
 
     def _node(self, name: str) -> Node:
-        if self.body.find(name).operator in _VARIABLES:
+        if self.body.find(name).operator in VARIABLES:
             return Node(name, "Const", attributes={"value": self.variable(name)})
         return self.body.node(name)
 

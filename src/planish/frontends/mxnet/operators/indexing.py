@@ -24,7 +24,8 @@ def _positions(indices: Tensor, size: Dim, mode: str) -> Tensor:
 
 @operator("take")
 def take(x: Tensor, indices: Tensor, *, axis: int = 0, mode: str = "clip") -> Tensor:
-    return indexing.gather(x, _positions(indices, x.shape[axis_of(axis, x.rank)], mode), axis)
+    positions = _positions(indices, x.shape[axis_of(axis, x.rank)], mode)
+    return indexing.gather(x, positions, axis, from_end=mode != "raise")
 
 
 @operator("Embedding")

@@ -1,4 +1,4 @@
-"""Products, convolutions, pools and resizing."""
+"""Matmuls, convolutions, pools and resizing."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from planish.errors import ModelError
+from planish.frontends.dataflow.extremes import without_nan
 from planish.frontends.mxnet.registry import Ints, ints, never_scalar, operator
 from planish.ir import dims, expr
 from planish.ir.dims import Dim
@@ -50,8 +51,8 @@ def dot(
     """Sums over the last axis of `a` and the first of `b`, or if transposed over the other end."""
     one_of("forward_stype", forward_stype, None, "default")
     a, b = views.move_axis(a, 0 if transpose_a else -1, -1), views.move_axis(b, -transpose_b, 0)
-    product = linear.matmul(a, views.flatten(b, 1))
-    return never_scalar(views.reshape(product, a.shape[:-1] + b.shape[1:]))
+    result = linear.matmul(a, views.flatten(b, 1))
+    return never_scalar(views.reshape(result, a.shape[:-1] + b.shape[1:]))
 
 
 @operator("batch_dot")
@@ -79,8 +80,8 @@ def gemm2(
     axis: int = -2,
 ) -> Tensor:
     one_of("axis", axis, -2, a.rank - 2)
-    product = batch_dot(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
-    return product if alpha == 1 else elementwise.pointwise(lambda x: x * alpha, product)
+    result = batch_dot(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
+    return result if alpha == 1 else elementwise.pointwise(lambda x: x * alpha, result)
 
 
 def _windows(
@@ -167,8 +168,7 @@ def pool(
     one_of("pool_type", pool_type, "max", "avg", "sum", "lp")
     channels = choice("layout", layout, _CHANNEL_AXES)
     x, op = views.move_axis(x, channels, 1), Op.max if pool_type == "max" else Op.add
-    if pool_type == "lp" and p_value is None:
-        raise ModelError("an lp pool needs a p_value")
+    x = without_nan(op, x) if op is Op.max else x
     if global_pool and pool_type != "lp":
         axes = range(2, x.rank)
         y = reduction.mean(x, axes) if pool_type == "avg" else reduction.reduce(op, x, axes)
@@ -185,11 +185,27 @@ def pool(
         y = pooling.average_pool(x, windows, count_padding=counts_padding)
         empty = 0 if counts_padding else math.nan
     elif pool_type == "lp":
-        y = pooling.lp_pool(x, windows, p_value or 0)
+        y = _lp_pool(x, windows, p_value)
     else:
         y = pooling.pool(op, x, windows)
         empty = creation.finite_limits(x.dtype)[0] if op is Op.max else 0
     return views.move_axis(_with_last_window(y, x, windows, empty), 1, channels)
+
+
+def _lp_pool(x: Tensor, windows: Sequence[Window], p: int | None) -> Tensor:
+    """Unlike a norm, it keeps the signs of odd powers."""
+    one_of("p_value", p, 1, 2, 3)
+    if p == 2:
+        return pooling.lp_pool(x, windows, p)
+    if p == 1:
+        return pooling.pool(Op.add, x, windows)
+    total = pooling.pool(Op.add, x, windows, before=lambda a: a * a * a, dtype=x.dtype.compute)
+
+    def cube_root(a: expr.Expr) -> expr.Expr:
+        root = expr.apply(Op.pow, abs(a), 1 / 3)
+        return expr.select(a < 0, -root, root)
+
+    return elementwise.pointwise(cube_root, total, dtype=x.dtype)
 
 
 def _with_last_window(y: Tensor, x: Tensor, windows: Sequence[Window], empty: float) -> Tensor:
@@ -255,6 +271,8 @@ def bilinear_resize(
     align_corners: bool = True,
 ) -> Tensor:
     one_of("mode", mode, "size", "like")
+    if (scale_height is None) != (scale_width is None):
+        raise ModelError("scale_height and scale_width must be given together")
     given = zip(x.shape[2:], (height, width), (scale_height, scale_width), strict=True)
     sizes = [
         size

@@ -1,4 +1,4 @@
-"""Recurrent layers, the products of attention, and sequences of several lengths."""
+"""Recurrent layers, the matmuls of attention, and sequences of several lengths."""
 
 from __future__ import annotations
 

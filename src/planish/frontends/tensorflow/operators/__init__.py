@@ -2,6 +2,7 @@
 
 from planish.frontends.tensorflow.operators import (  # noqa: F401
     arithmetic,
+    checks,
     control,
     creation,
     images,
@@ -9,5 +10,6 @@ from planish.frontends.tensorflow.operators import (  # noqa: F401
     layers,
     lists,
     reduction,
+    variables,
     views,
 )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from planish.errors import ModelError
+from planish.frontends.tensorflow.operators.checks import require_all
 from planish.frontends.tensorflow.registry import family, operator
 from planish.frontends.tensorflow.tensors import dtype_named
 from planish.ir import expr
@@ -120,7 +121,12 @@ def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     return apply(Op.floor, divide(a, b)) if a.dtype.is_float else special.floor_divide(a, b)
 
 
-operator("Pow")(elementwise.power)
+@operator("Pow")
+def power(x: Tensor, exponent: Tensor) -> Tensor:
+    if exponent.dtype.is_integer:
+        is_allowed = pointwise(lambda n: n >= 0, exponent, dtype=DType.bool)
+        require_all(is_allowed, "an integer cannot be raised to a negative power")
+    return elementwise.power(x, exponent)
 
 
 @family({"FloorMod": True, "Mod": False, "TruncateMod": False})

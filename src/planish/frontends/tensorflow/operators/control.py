@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from planish.errors import ModelError
-from planish.frontends.dataflow.importer import Scope
+from planish.frontends.dataflow.importer import Scope, Variable
 from planish.frontends.dataflow.model import Function, Use
+from planish.frontends.tensorflow.effects import CHECKS, WRITES
 from planish.frontends.tensorflow.operators.lists import Unshaped
 from planish.frontends.tensorflow.registry import operator
 from planish.ir import expr
@@ -20,8 +21,7 @@ from planish.ops.core import control
 from planish.ops.core.elementwise import cast
 
 
-@operator("Identity", "StopGradient", "PreventGradient", "Snapshot", "CheckNumerics")
-@operator("ReadVariableOp")
+@operator("Identity", "StopGradient", "PreventGradient", "Snapshot")
 def identity(x: Tensor) -> Tensor:
     return x
 
@@ -53,15 +53,61 @@ def _truth(x: Tensor) -> Tensor:
     return x.graph.map((), DType.bool, lambda: expr.less(0, x.size))
 
 
+class _Effects:
+    """Carries what a branch or a loop does to variables as extra results, after its own.
+
+    If it may fail the run, one more result is read, so that the node is never pruned.
+    """
+
+    def __init__(self, scope: Scope, functions: Sequence[str], inputs: Sequence[Tensor]) -> None:
+        self._scope, self._inputs = scope, inputs
+        self._variables = list({x: None for x in inputs if isinstance(x, Variable)})
+        may_fail = any(_has_effects(name, scope) for name in functions)
+        self._tokens = [scope.graph.constant(0, DType.int64)] if may_fail else []
+        self.initial = self.current()
+
+    def current(self) -> list[Tensor]:
+        return [*(variable.current for variable in self._variables), *self._tokens]
+
+    def take(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Set the variables from the extra tensors, and return the others."""
+        own = len(tensors) - len(self.initial)
+        for variable, value in zip(self._variables, tensors[own:], strict=False):
+            variable.current = value
+        return list(tensors[:own])
+
+    def branch(self, name: str) -> list[Tensor]:
+        self.take(self.initial)
+        results = self._scope.call(name, self._inputs)
+        if any(isinstance(x, Variable) for x in results):
+            raise ModelError("a branch that returns a changing variable's handle is not supported")
+        return [*results, *self.current()]
+
+    def finish(self, results: Sequence[Tensor]) -> list[Tensor]:
+        if self._tokens:
+            self._scope.graph.sizes(results[-1])
+        return self.take(results)
+
+
+def _has_effects(function: str, scope: Scope) -> bool:
+    return any(
+        node.operator.startswith(CHECKS + WRITES)
+        or any(_has_effects(name, scope) for name in node.calls)
+        for node in scope.functions[function].nodes
+    )
+
+
 @operator("If", "StatelessIf")
 def if_(
     flag: Tensor, *inputs: Tensor, then_branch: str, else_branch: str, scope: Scope
 ) -> list[Tensor]:
-    then, otherwise = (partial(scope.call, name, inputs) for name in (then_branch, else_branch))
-    return control.choose(flag.graph, control.condition_of(_truth(flag)), then, otherwise)
+    effects = _Effects(scope, [then_branch, else_branch], inputs)
+    then, otherwise = (partial(effects.branch, name) for name in (then_branch, else_branch))
+    condition = control.condition_of(_truth(flag))
+    return effects.finish(control.choose(flag.graph, condition, then, otherwise))
 
 
-@operator("Switch", outputs=("output_false", "output_true"))
+@operator("Switch", "RefSwitch", outputs=("output_false", "output_true"))
 def switch(x: Tensor, flag: Tensor) -> list[Tensor | None]:
     """TensorFlow 1's branch. Each way that its condition goes gets a graph of its own."""
     condition = control.condition_of(flag)
@@ -82,23 +128,26 @@ def merge(x: Tensor, *others: Tensor) -> Tensor:
 @operator("Case", "StatelessCase")
 def case(number: Tensor, *inputs: Tensor, branches: Sequence[str], scope: Scope) -> list[Tensor]:
     """A number that is out of range takes the last branch."""
-    chosen = only_size(number)
+    chosen, effects = only_size(number), _Effects(scope, branches, inputs)
 
     def among(first: int, end: int) -> list[Tensor]:
         if first + 1 >= end:
-            return scope.call(branches[first], inputs)
+            return effects.branch(branches[first])
         middle = (first + end) // 2
         halves = partial(among, first, middle), partial(among, middle, end)
         return control.choose(number.graph, expr.in_range([chosen], [middle]), *halves)
 
-    return among(0, len(branches))
+    return effects.finish(among(0, len(branches)))
 
 
 @operator("While", "StatelessWhile")
 def while_(*inputs: Tensor, cond: str, body: str, scope: Scope) -> list[Tensor]:
     """What the body only hands on is not carried, so that weights stay weights."""
+    effects = _Effects(scope, [cond, body], inputs)
     initial = _with_shaped_lists(inputs, body, scope)
-    varying = _changed_by(scope.functions[body])
+    effects.take(effects.initial)
+    handles = [place for place, x in enumerate(inputs) if isinstance(x, Variable)]
+    varying = [place for place in _changed_by(scope.functions[body]) if place not in handles]
 
     def state(carried: Sequence[Tensor]) -> list[Tensor]:
         changed = dict(zip(varying, carried, strict=True))
@@ -109,13 +158,19 @@ def while_(*inputs: Tensor, cond: str, body: str, scope: Scope) -> list[Tensor]:
         return _truth(flag)
 
     def step(_: Dim, *carried: Tensor) -> control.Step:
-        results = scope.call(body, state(carried))
+        results = scope.call(body, state(effects.take(carried)))
         after = [results[place] for place in varying]
-        return control.Step(after, go_on=goes_on(after))
+        if any(isinstance(x, Variable) for x in after) or any(
+            results[place] is not inputs[place] for place in handles
+        ):
+            raise ModelError("a loop that swaps the handles of changing variables is not supported")
+        go_on = goes_on(after)
+        return control.Step([*after, *effects.current()], go_on=go_on)
 
     first = [initial[place] for place in varying]
     limit = control.ENDLESS * control.as_size(goes_on(first))
-    return state(control.loop(scope.graph, limit, first, step)[0])
+    results, _ = control.loop(scope.graph, limit, [*first, *effects.current()], step)
+    return state(effects.finish(results))
 
 
 def _changed_by(body: Function) -> list[int]:

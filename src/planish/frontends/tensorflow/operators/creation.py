@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 
 from planish.errors import ModelError
 from planish.frontends.dataflow.importer import Scope
+from planish.frontends.tensorflow.operators.checks import require_all
 from planish.frontends.tensorflow.registry import family, operator
 from planish.frontends.tensorflow.tensors import dtype_named
 from planish.ir import expr
 from planish.ir.dtypes import Array, DType
+from planish.ir.expr import Expr
 from planish.ops.builder import Tensor
 from planish.ops.checks import only_element, only_size, require_rank
 from planish.ops.core import creation, elementwise, padding, parts, randomness
@@ -22,7 +24,7 @@ def const(*, value: Array, scope: Scope) -> Tensor:
     return scope.graph.constant(value, name=scope.graph.origin)
 
 
-@operator("Shape", "VariableShape")
+@operator("Shape")
 def shape(x: Tensor, *, out_type: str = "int32") -> Tensor:
     return creation.vector(x.graph, x.shape, dtype_named(out_type))
 
@@ -69,6 +71,11 @@ def random(
 
 @operator("Range")
 def range_of(start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
+    def is_valid(first: Expr, end: Expr, by: Expr) -> Expr:
+        return ((by > 0) & (first <= end)) | ((by < 0) & (first >= end))
+
+    flag = elementwise.pointwise(is_valid, start, limit, step, dtype=DType.bool)
+    require_all(flag, "the step of a range must lead from its start to its limit")
     return creation.arange(start, limit, step, divide_wide=False)
 
 
@@ -83,7 +90,10 @@ def matrix_band_part(x: Tensor, below: Tensor, above: Tensor) -> Tensor:
     require_rank(x, 2)
     for count, upper in ((below, True), (above, False)):
         kept = expr.cast(only_element(count), DType.int64)
-        kept = expr.select(kept < 0, x.shape[-2 if upper else -1], kept)
+        size = x.shape[-2 if upper else -1]
+        fits = x.graph.map((), DType.bool, lambda: kept <= size)
+        require_all(fits, "the band has more diagonals than the matrix")
+        kept = expr.select(kept < 0, size, kept)
         x = padding.triangle(x, -kept if upper else kept, upper=upper)
     return x
 

@@ -147,7 +147,9 @@ def crop_and_resize(
             first, second = blend(*pixel, below), blend(*pixel, above)
             return first + (second - first) * (at - below)
 
-        return expr.branch(inside, blend(), extrapolation_value)
+        value = expr.branch(inside, blend(), extrapolation_value)
+        _, is_item = indexing.resolve([items[box]], x.shape[:1], from_end=False)
+        return expr.check(is_item, value, expr.Fault.index_out_of_range)
 
     return x.graph.map((items.size, height, width, x.shape[3]), x.dtype, element)
 

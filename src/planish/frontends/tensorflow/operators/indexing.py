@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from planish.frontends.tensorflow.operators.checks import require_all
 from planish.frontends.tensorflow.operators.views import only_int
 from planish.frontends.tensorflow.registry import family, operator
 from planish.frontends.tensorflow.tensors import dtype_named
+from planish.ir import expr
 from planish.ir.dims import Dim
+from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
@@ -21,7 +24,7 @@ def gather(x: Tensor, indices: Tensor, axis: Tensor, *, batch_dims: int = 0) -> 
     return indexing.gather_batched(x, indices, only_int(axis), batch_rank)
 
 
-@operator("Gather", "ResourceGather")
+@operator("Gather")
 def gather_rows(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     batch_rank = batch_dims + indices.rank * (batch_dims < 0)
     return indexing.gather_batched(x, indices, batch_rank, batch_rank)
@@ -31,7 +34,7 @@ def _check_policy(bad_indices_policy: str) -> None:
     one_of("bad_indices_policy", bad_indices_policy, "", "DEFAULT", "ERROR")
 
 
-@operator("GatherNd", "ResourceGatherNd")
+@operator("GatherNd")
 def gather_nd(x: Tensor, indices: Tensor, *, bad_indices_policy: str = "") -> Tensor:
     _check_policy(bad_indices_policy)
     shape, locate = indexing.by_tuples(x, indices)
@@ -40,7 +43,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, bad_indices_policy: str = "") -> Te
     )
 
 
-@family({"TensorScatterUpdate": None, "TensorScatterAdd": Op.add})
+@family({"TensorScatterUpdate": None, "TensorScatterAdd": Op.add, "TensorScatterSub": Op.sub})
 @family({"TensorScatterMax": Op.max, "TensorScatterMin": Op.min})
 def scatter_into(
     op: Op | None, x: Tensor, indices: Tensor, updates: Tensor, *, bad_indices_policy: str = ""
@@ -48,16 +51,9 @@ def scatter_into(
     _check_policy(bad_indices_policy)
     shape, locate = indexing.by_tuples(x, indices)
     same_shape(x.graph, updates.shape, shape, "the shapes of the updates and of their places")
+    if op is Op.sub:
+        op, updates = Op.add, apply(Op.neg, updates)
     return scatter(x, updates, locate, op, from_end=False)
-
-
-@operator("TensorScatterSub")
-def scatter_subtract(
-    x: Tensor, indices: Tensor, updates: Tensor, *, bad_indices_policy: str = ""
-) -> Tensor:
-    return scatter_into(
-        Op.add, x, indices, apply(Op.neg, updates), bad_indices_policy=bad_indices_policy
-    )
 
 
 @operator("ScatterNd")
@@ -88,6 +84,10 @@ def unsorted_segments(op: Op, x: Tensor, segments: Tensor, count: Tensor) -> Ten
 def segment_sum(x: Tensor, segments: Tensor) -> Tensor:
     """The segments are sorted, so the last tells how many there are."""
     require_rank(segments, 1, 1)
+    rising = x.graph.map(
+        segments.shape, DType.bool, lambda i: segments[i] >= segments.padded([i - 1])
+    )
+    require_all(rising, "the segments must be sorted, and not negative")
     count = creation.full(x.graph, (), segments.dtype, segments.padded([segments.size - 1], -1) + 1)
     return unsorted_segments(Op.add, x, segments, count)
 
@@ -96,7 +96,10 @@ def segment_sum(x: Tensor, segments: Tensor) -> Tensor:
 def invert_permutation(order: Tensor) -> Tensor:
     require_rank(order, 1, 1)
     places = order.graph.map(order.shape, order.dtype, lambda i: i)
-    return scatter(places, places, lambda i: [order[i]], from_end=False)
+    inverse = scatter(places, places, lambda i: [order[i]], from_end=False)
+    found = indexing.gather_batched(order, inverse, 0, 0)
+    require_all(apply(Op.eq, found, places), "the input is not a permutation")
+    return inverse
 
 
 @operator("Where")
@@ -107,7 +110,7 @@ def where(condition: Tensor) -> Tensor:
 @operator("Unique", outputs=("y", "idx"))
 def unique(x: Tensor, *, out_idx: str = "int32") -> tuple[Tensor, Tensor]:
     require_rank(x, 1, 1)
-    found = selection.unique(x, 0, ascending=False)
+    found = selection.unique(x, 0, ascending=False, same=expr.equal)
     return found.values, cast(found.inverse, dtype_named(out_idx))
 
 

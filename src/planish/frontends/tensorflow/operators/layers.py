@@ -1,4 +1,4 @@
-"""Products, convolutions, pools and normalisations. Builders want channels first."""
+"""Matmuls, convolutions, pools and normalisations. The builders take channels first."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from planish.errors import ModelError
+from planish.frontends.dataflow.extremes import without_nan
 from planish.frontends.tensorflow.registry import family, operator
 from planish.frontends.tensorflow.tensors import dtype_named
 from planish.ir import dims, expr
@@ -163,7 +164,11 @@ def transposed_conv(
     return layout.leave(conv_transpose(x, weight, windows, _groups(channels, weight)))
 
 
-@family(dict.fromkeys(["MaxPool", "MaxPool3D"], partial(pooling.pool, Op.max)))
+def _max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    return pooling.pool(Op.max, without_nan(Op.max, x), windows)
+
+
+@family({"MaxPool": _max_pool, "MaxPool3D": partial(pooling.pool, Op.max)})
 @family(dict.fromkeys(["AvgPool", "AvgPool3D"], partial(pooling.average_pool, count_padding=False)))
 def pool(
     build: Callable[[Tensor, Sequence[Window]], Tensor],
@@ -182,8 +187,8 @@ def pool(
 def max_pool_by_inputs(
     x: Tensor, ksize: Tensor, strides: Tensor, *, padding: str, data_format: str = "NHWC"
 ) -> Tensor:
-    taps, steps, largest = x.graph.ints(ksize), x.graph.ints(strides), partial(pooling.pool, Op.max)
-    return pool(largest, x, ksize=taps, strides=steps, padding=padding, data_format=data_format)
+    taps, steps = x.graph.ints(ksize), x.graph.ints(strides)
+    return pool(_max_pool, x, ksize=taps, strides=steps, padding=padding, data_format=data_format)
 
 
 @operator(

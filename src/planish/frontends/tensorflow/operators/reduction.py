@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from planish.frontends.dataflow.extremes import without_nan
 from planish.frontends.tensorflow.operators.views import only_int
 from planish.frontends.tensorflow.registry import family, operator
 from planish.frontends.tensorflow.tensors import dtype_named
@@ -50,7 +51,8 @@ def sparse_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 @family({"ArgMax": Op.max, "ArgMin": Op.min})
 def arg_extreme(op: Op, x: Tensor, axis: Tensor, *, output_type: str = "int64") -> Tensor:
-    return cast(ordering.arg_extreme(op, x, only_int(axis), keep=False), dtype_named(output_type))
+    found = ordering.arg_extreme(op, without_nan(op, x), only_int(axis), keep=False)
+    return cast(found, dtype_named(output_type))
 
 
 @family({"Cumsum": Op.add, "Cumprod": Op.mul})

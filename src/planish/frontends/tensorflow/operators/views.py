@@ -188,7 +188,11 @@ def pad(x: Tensor, paddings: Tensor, value: Tensor | None = None) -> Tensor:
 @operator("MirrorPad")
 def mirror_pad(x: Tensor, paddings: Tensor, *, mode: str) -> Tensor:
     border = choice("mode", mode, {"REFLECT": Border.reflect, "SYMMETRIC": Border.symmetric})
-    return padding.pad(x, dict(enumerate(_pairs(paddings, x.rank))), border)
+    pairs, spare = _pairs(paddings, x.rank), int(border is Border.reflect)
+    for pair, size in zip(pairs, x.shape, strict=True):
+        fits = expr.all_of([expr.at_most(count, size - spare) for count in pair])
+        x.graph.require(fits, "cannot mirror {} elements to pad by {}", size, pair)
+    return padding.pad(x, dict(enumerate(pairs)), border)
 
 
 @operator("SpaceToBatchND")
