@@ -1,5 +1,6 @@
 """Moves that spell what one pass looks for, which plain random moves seldom or never do."""
 
+import numpy as np
 from fuzz import moves
 from fuzz.growing import data, require
 from fuzz.moves import cast, floats, is_float, number, swapped
@@ -39,6 +40,14 @@ def _exact_dense(g, x):
 
 def quantised_layers(g, x):
     return _exact_dense(g, _exact_dense(g, x))
+
+
+def affine_weights(g, x):
+    require(x.rank > 1 and x.dtype == "float32" and x.shape[-1])
+    shape = [16, x.shape[-1]]
+    codes = g.add("BitwiseAnd", g.constant(data(g.rng, "uint8", shape)), g.constant(np.uint8(15)))
+    scaled = g.add("Mul", cast(g, codes, "float32"), g.weight("float32", 1, shape[1]))
+    return g.add("MatMul", x, swapped(g, g.add("Sub", scaled, g.weight("float32", 1, shape[1]))))
 
 
 def quantised_view(g, x):
@@ -99,6 +108,7 @@ PATTERNS = {
     "recognise_attention": moves.attend,
     "narrow_widened_attention": widened_attention,
     "recognise_quantized_matmuls": moves.integer_product,
+    "recognise_affine_weights": affine_weights,
     "keep_weights_quantized": moves.blocked_weights,
     "convert_quantized_activations": moves.integer_product,
     "recognise_appends": growing_cache,

@@ -64,3 +64,15 @@ class Function(torch.nn.Module):
 
     def forward(self, *x):
         return self.function(*x)
+
+
+class Holder(torch.nn.Module):
+    """Gives `function` its input, and then some weights."""
+
+    def __init__(self, function, *weights):
+        super().__init__()
+        self.function = function
+        self.weights = torch.nn.ParameterList(torch.nn.Parameter(x, False) for x in weights)
+
+    def forward(self, x):
+        return self.function(x, *self.weights)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.onnx_text import parse
 from support.pytorch import (
+    Holder,
     assert_same,
     compiled,
     counting_compiles,
@@ -192,3 +193,35 @@ def test_interpolate_by_a_scale_that_rounds_away(card, place, scale):
 
     x = torch.randn(1, 2, 8, 40, device=place)
     assert_same(compiled(function)(x), function(x), error=1e-3)
+
+
+def test_int4_weights_in_the_layout_of_tensor_cores(card, place):
+    codes = torch.randint(256, (64, 128), dtype=torch.uint8, device=place)
+    scales = torch.rand(8, 64, 2, device=place).bfloat16() / 16
+    x = torch.randn(3, 256, device=place).bfloat16()
+    for tiles in (2, 8):
+        packed = torch._convert_weight_to_int4pack(codes, tiles)
+        model = Holder(lambda x, w, s: torch._weight_int4pack_mm(x, w, 32, s), packed, scales)
+        assert_same(compiled(model, freeze=True)(x), model(x), error=0.05)
+
+
+@pytest.mark.parametrize("rows", [6, 40])
+def test_grouped_matmul(place, rows):
+    def function(x, weights):
+        ends = torch.arange(1, 4, device=x.device, dtype=torch.int32) ** 2 * rows // 9
+        return torch._grouped_mm(x, weights.mT, ends)
+
+    weights, x = torch.randn(3, 16, 32).bfloat16() / 4, torch.randn(rows, 32).bfloat16()
+    fast = compiled(Holder(function, weights).to(place), freeze=True)
+    assert_same(fast(x.to(place)).cpu(), function(x, weights), error=0.05)
+
+
+def test_scaled_matmul_and_triangular_solve(place):
+    def function(x, weight):
+        scale = torch.tensor(0.01, device=x.device)
+        a = torch._scaled_mm(x.to(weight.dtype), weight.t(), scale, scale + 1, out_dtype=x.dtype)
+        return torch.linalg.solve_triangular(a, x, upper=False, unitriangular=True)
+
+    weight, x = torch.randn(16, 32).to(torch.float8_e4m3fn), torch.randint(-4, 5, (16, 32)).float()
+    fast = compiled(Holder(function, weight).to(place), freeze=True)
+    assert_same(fast(x.to(place)).cpu(), function(x, weight), error=1e-2)

@@ -59,6 +59,24 @@ def test_adaptive_maximum_with_dynamic_sizes():
         assert_same(fast(x), F.adaptive_max_pool2d(x, (3, 2), True))
 
 
+@pytest.mark.parametrize("mode", ["constant", "reflect"])
+def test_padding_by_amounts_in_tensors(mode):
+    def function(x, left, right):
+        return F.pad(x, (left, right), mode) + 1
+
+    fast, x = compiled(function), torch.randn(2, 5)
+    for amounts in torch.tensor([[1, 2], [4, 0], [-1, 3]]):
+        assert_same(fast(x, *amounts), function(x, *amounts))
+
+
+def test_views_as_types_of_other_widths():
+    def function(x):
+        return (x + 1).view(torch.uint8) + 1, (x + 1).view(torch.int64) + 1
+
+    x = torch.randn(3, 4)
+    assert_same(compiled(function)(x), function(x), error=0)
+
+
 def test_attention():
     def function(query, key, mask):
         attend = F.scaled_dot_product_attention

@@ -14,6 +14,7 @@ from planish.backends.split_reductions import split_reductions
 from planish.executable.cpu.matmul_units import FMA
 from planish.executable.cpu.target import Target
 from planish.numerics.precision import Precision
+from planish.passes.affine_weights import recognise_affine_weights
 from planish.passes.attention import recognise_attention
 from planish.passes.fusion import fuse
 from planish.passes.in_place import isolate_updates, update_in_place
@@ -43,6 +44,7 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         recognise_attention,
         narrow_widened_attention,
         recognise_quantized_matmuls,
+        recognise_affine_weights,
         keep_weights_quantized,
         partial(convert_quantized_activations, dtype=target.integers.left),
         recognise_appends,

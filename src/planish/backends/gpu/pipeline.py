@@ -16,6 +16,7 @@ from planish.backends.integers import convert_quantized_activations
 from planish.backends.split_reductions import split_reductions
 from planish.ir.dtypes import DType
 from planish.numerics.precision import Precision
+from planish.passes.affine_weights import recognise_affine_weights
 from planish.passes.attention import recognise_attention
 from planish.passes.fusion import fuse
 from planish.passes.in_place import isolate_updates, update_in_place
@@ -43,6 +44,7 @@ def pipeline(precision: Precision | None = None) -> Pipeline:
         recognise_attention,
         narrow_widened_attention,
         recognise_quantized_matmuls,
+        recognise_affine_weights,
         keep_weights_quantized,
         merge_sibling_matmuls,
         quantize_before_views,

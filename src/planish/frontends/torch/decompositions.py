@@ -10,6 +10,7 @@ import torch
 from torch._decomp import get_decompositions
 
 from planish.frontends.torch import operators  # noqa: F401 - registers the decoders
+from planish.frontends.torch.packed_matmuls import packed_matmuls
 from planish.frontends.torch.registry import decoder_for
 
 _BEYOND_CORE = """
@@ -32,6 +33,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """Random operators stay whole, for their parts would draw other numbers."""
     table = dict(torch.export.default_decompositions().materialize())
     table |= get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_CORE.split()])
+    table |= packed_matmuls()
     return {
         target: spelling
         for target, spelling in table.items()

@@ -14,7 +14,6 @@ from torch.export.graph_signature import OutputKind
 from planish.errors import InputError, ModelError
 from planish.frontends.torch.corrections import corrected_decompositions
 from planish.frontends.torch.decompositions import decompositions
-from planish.frontends.torch.grouped_products import grouped_products
 from planish.frontends.torch.tensors import as_array, as_reals, declared_shape, declared_size
 from planish.ir.dtypes import Array
 
@@ -79,8 +78,7 @@ def _functional(program: Any) -> Any:
             " torch.export.export, or use torch.compile(module, backend='planish')"
         )
     try:
-        table = corrected_decompositions(decompositions() | grouped_products())
-        program = program.run_decompositions(table)
+        program = program.run_decompositions(corrected_decompositions(decompositions()))
     except Exception as error:
         raise ModelError(f"PyTorch cannot make the program functional: {error}") from error
     for spec in program.graph_signature.output_specs:
@@ -89,6 +87,9 @@ def _functional(program: Any) -> Any:
                 f"the model changes {spec.target!r} as it runs, but a program keeps no state:"
                 " export it in eval mode, or use torch.compile(module, backend='planish')"
             )
+    for node in program.graph.nodes:  # A saved program must load without transformers.
+        if str(node.target) == "transformers.grouped_mm_fallback.default":
+            node.target = torch.ops.aten._grouped_mm.default
     return program
 
 

@@ -13,11 +13,10 @@ from planish.errors import ModelError
 from planish.executable.guards import NeedsExampleError
 from planish.frontends.torch import operators  # noqa: F401 - registers the decoders
 from planish.frontends.torch.pairs import Pair
-from planish.frontends.torch.registry import Call, decoder_for
+from planish.frontends.torch.registry import Call, converted, decoder_for
 from planish.frontends.torch.tensors import check_tensor, declared_shape, dtype_of
 from planish.ops.builder import Builder, Tensor
 from planish.ops.core.creation import full
-from planish.ops.core.elementwise import cast
 from planish.ops.core.views import reshape
 
 
@@ -117,4 +116,4 @@ def _conformed_part(x: Tensor, traced: Any) -> Tensor:
     pairs = zip(x.shape, shape, strict=False)
     if x.rank != len(shape) or any(a != b for a, b in pairs if type(a) is type(b)):
         raise ModelError(f"planish makes a result of shape {list(x.shape)}, and PyTorch {shape}")
-    return cast(x, dtype_of(traced.dtype.to_real()))
+    return converted(x, dtype_of(traced.dtype.to_real()))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -16,7 +17,7 @@ from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Operand
 from planish.ops.builder import Builder, Tensor
 from planish.ops.core.creation import full
-from planish.ops.core.elementwise import cast
+from planish.ops.core.elementwise import cast, pointwise
 from planish.ops.core.views import reshape
 
 Argument: TypeAlias = "Tensor | Operand"
@@ -58,8 +59,22 @@ class Call:
 
     def tensor(self, x: Argument, dtype: DType) -> Tensor:
         if isinstance(x, Tensor):
-            return cast(x, dtype)
+            return converted(x, dtype)
         return full(self.graph, (), dtype, scalar(x, dtype))
+
+
+def converted(x: Tensor, dtype: DType) -> Tensor:
+    """Cast as PyTorch does."""
+    if dtype is DType.float8_e4m3fn and x.dtype is not dtype and (largest := _float8_saturation()):
+        x = pointwise(lambda a: expr.clip(a, -largest, largest), cast(x, DType.float32))
+    return cast(x, dtype)
+
+
+@cache
+def _float8_saturation() -> float | None:
+    """Return what an overflow of float8_e4m3fn gives, unless it is NaN, as in older releases."""
+    result = float(torch.tensor(math.inf, device="cpu").to(torch.float8_e4m3fn))
+    return None if math.isnan(result) else result
 
 
 def scalar(x: Operand, dtype: DType) -> Expr:

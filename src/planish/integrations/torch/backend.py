@@ -72,6 +72,8 @@ def _traced(graph: Any, example_inputs: Sequence[Any], options: Options) -> Call
         made.append(_Compiled(functional, options))
         return made[-1]
 
+    # Dynamo leaves tensors where a function takes sizes, and so their values are read.
+    TracingContext.get().fake_mode.allow_scalar_outputs = True
     wrapped: Callable[..., Any] = aot_autograd(
         fw_compiler=_refuse_training, inference_compiler=compiler, decompositions=decompositions()
     )(graph, example_inputs)
@@ -140,7 +142,7 @@ class _Compiled:
     def _unchanged_weights(self) -> list[int]:
         changes = [each.mutates_data or each.mutates_metadata for each in self._traced.input_info]
         if len(changes) != self._argument_count:  # Subclasses were taken apart.
-            return []
+            changes = [any(changes)] * self._argument_count
         return [place for place in self._traced.static_input_indices if not changes[place]]
 
     def _compile(self, arguments: Sequence[Any]) -> Callable[..., Any]:

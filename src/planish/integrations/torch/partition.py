@@ -28,7 +28,7 @@ def compile_parts(module: Any, weights: Mapping[int, Any], options: Options) -> 
     """Return the graph as a function. `weights` are some of its arguments, by their places."""
     arguments = module.graph.find_nodes(op="placeholder")
     held = {arguments[at]: x for at, x in weights.items() if _has_fixed_shape(arguments[at])}
-    cutter = _Cutter(held, options)
+    cutter = _Cutter(held | _literals(module), options)
     _hoist_host_work(module.graph)
     calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
     runs = [(device, list(nodes)) for device, nodes in groupby(calls, cutter.device_for)]
@@ -38,6 +38,14 @@ def compile_parts(module: Any, weights: Mapping[int, Any], options: Options) -> 
     cutter.report()
     run: Callable[..., Any] = _joined(module, parts).forward
     return run
+
+
+def _literals(module: Any) -> dict[Any, Any]:
+    """Return the tensors that the model makes with `torch.tensor`. They count as weights."""
+    copy = torch.ops.aten.lift_fresh_copy.default
+    nodes = module.graph.find_nodes(op="get_attr")
+    fresh = [node for node in nodes if all(user.target is copy for user in node.users)]
+    return {node: operator.attrgetter(node.target)(module) for node in fresh}
 
 
 def _hoist_host_work(graph: Any) -> None:

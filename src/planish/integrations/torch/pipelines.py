@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ Model = TypeVar("Model")
 
 _MOST_GRAPHS = 64
 """For each function. Past Dynamo's own limit of 8, a day's adapters and sizes would run eagerly."""
+_CAST_LAYERS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 
 def accelerate(model: Model, *, freeze: bool = False, fallback: bool = True) -> Model:
@@ -32,6 +34,7 @@ def accelerate(model: Model, *, freeze: bool = False, fallback: bool = True) -> 
     for module in modules:
         # Encoders of text and images are not diffusers' own, and run only once for each image.
         if module is model or any(kind.__name__ == "ModelMixin" for kind in type(module).__mro__):
+            _cast_in_the_graph(module)
             for called in _called_parts(module):
                 called.compile(backend=backend, options=options)
     return model
@@ -48,3 +51,21 @@ def _called_parts(module: Any) -> list[Any]:
         halves = [getattr(module, name, None) for name in ("encoder", "decoder")]
         return [half for half in halves if isinstance(half, torch.nn.Module)] or [module]
     return list(getattr(module, "nets", [module]))
+
+
+def _cast_in_the_graph(model: Any) -> None:
+    """Make diffusers' layerwise casting traceable, so that kernels get the float8 weights.
+
+    Its hooks convert each layer in place before and after every call, which Dynamo cannot trace.
+    """
+    for layer in model.modules():
+        hooks = getattr(getattr(layer, "_diffusers_hook", None), "hooks", {})
+        if type(layer) in _CAST_LAYERS and [*hooks] == ["layerwise_casting"]:
+            layer.forward = partial(_cast_forward, layer, hooks["layerwise_casting"].compute_dtype)
+
+
+def _cast_forward(layer: Any, dtype: Any, input: Any) -> Any:
+    apply = torch.nn.functional.linear if type(layer) is torch.nn.Linear else layer._conv_forward
+    return apply(
+        input, layer.weight.to(dtype), None if layer.bias is None else layer.bias.to(dtype)
+    )

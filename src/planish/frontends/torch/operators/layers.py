@@ -1,8 +1,7 @@
-"""Matrix products, normalisations and attention."""
+"""Normalisations and attention."""
 
 from __future__ import annotations
 
-import string
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,67 +11,10 @@ from planish.frontends.torch.registry import Call, reads
 from planish.frontends.torch.tensors import declared_shape
 from planish.ir import dims
 from planish.ir.dims import Dim
-from planish.ir.dtypes import DType
 from planish.ops.builder import Tensor
 from planish.ops.core import linear, reduction, views
 from planish.ops.core.creation import full
-from planish.ops.core.determinant import determinant
-from planish.ops.core.einsum import einsum
-from planish.ops.core.elementwise import cast
 from planish.ops.nn import attention, normalization
-
-
-@reads("mm.default", "bmm.default", "mv", "dot")
-def product(_: Call, a: Tensor, b: Tensor) -> Tensor:
-    return linear.matmul(a, b)
-
-
-@reads("_int_mm")
-def integer_product(_: Call, a: Tensor, b: Tensor) -> Tensor:
-    return linear.matmul(cast(a, DType.int32), cast(b, DType.int32))
-
-
-@reads("addmm.default", "baddbmm.default")
-def add_product(
-    _: Call, c: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
-) -> Tensor:
-    if not a.dtype.is_float:
-        alpha, beta = int(alpha), int(beta)
-    return linear.gemm(a, b, c, alpha, beta)
-
-
-@reads("addbmm.default")
-def add_products(
-    call: Call, c: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
-) -> Tensor:
-    rows = views.flatten(views.transpose(a, [1, 0, 2]), 1)
-    return add_product(call, c, rows, views.flatten(b, 2), beta, alpha)
-
-
-@reads("_trilinear")
-def trilinear(
-    _: Call,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    not_in_a: Sequence[int],
-    not_in_b: Sequence[int],
-    not_in_c: Sequence[int],
-    summed: Sequence[int],
-    _unrolled: int = 1,
-) -> Tensor:
-    """What `nn.Bilinear` calls."""
-    labels = string.ascii_letters[: a.rank + len(not_in_a)]
-    *operands, result = (
-        "".join(label for label in labels if label not in [labels[axis] for axis in absent])
-        for absent in (not_in_a, not_in_b, not_in_c, summed)
-    )
-    return einsum(f"{','.join(operands)}->{result}", [a, b, c])
-
-
-@reads("_linalg_det.default")
-def determinant_of(_: Call, x: Tensor) -> list[Tensor]:
-    return [determinant(x)]
 
 
 @reads("native_layer_norm")

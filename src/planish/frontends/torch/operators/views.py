@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 import torch
 
@@ -12,6 +13,7 @@ from planish.frontends.torch.registry import Call, reads, scalar, with_axis
 from planish.frontends.torch.tensors import is_dense, memory_order, traced_size
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim
+from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Operand
 from planish.ops.builder import Tensor
 from planish.ops.checks import as_shape, axis_of
@@ -29,7 +31,24 @@ def view(_: Call, x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 @reads("view.dtype")
 def view_as_type(call: Call, x: Tensor, _: object) -> Tensor:
-    return bitcast(x, call.dtype)
+    """Between types of different widths, the last axis changes its length. Low bytes come first."""
+    old, new = x.dtype.itemsize, call.dtype.itemsize
+    if old == new:
+        return bitcast(x, call.dtype)
+    words, unsigned = bitcast(x, DType[f"uint{8 * old}"]), DType[f"uint{8 * new}"]
+
+    def element(*index: Dim) -> Expr:
+        *row, at = index
+        if new < old:
+            word = words[*row, dims.floordiv(at, old // new)]
+            return expr.cast(word >> dims.mod(at, old // new) * 8 * new, unsigned)
+        pieces = (words[*row, at * (new // old) + k] for k in range(new // old))
+        return reduce(
+            operator.or_, (expr.cast(y, unsigned) << 8 * old * k for k, y in enumerate(pieces))
+        )
+
+    shape = (*x.shape[:-1], dims.floordiv(x.shape[-1] * old, new))
+    return bitcast(call.graph.map(shape, unsigned, element), call.dtype)
 
 
 @reads("permute")
