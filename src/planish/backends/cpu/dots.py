@@ -1,4 +1,4 @@
-"""The forms in which passes leave a product for its schedule. Each means what the `Dot` does."""
+"""Subclasses of `Dot` that tell a schedule how the operands were packed. They compute the same."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Winograd's method along one axis: four outputs of a few taps, from fewer multiplications.
+"""The points and coefficients of Winograd's transforms, for four outputs along one axis.
 
 Inputs and taps are taken for polynomials, evaluated at some points, multiplied there, and
 interpolated. These points keep the error near 1e-6 of a patch's largest sums, several times less

@@ -1,1 +1,1 @@
-"""What schedules write LLVM IR with, and the way from that to object code."""
+"""Generates LLVM IR for the schedules, and compiles it to object code."""

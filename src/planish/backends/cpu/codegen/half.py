@@ -1,4 +1,4 @@
-"""The conversions of float16 that LLVM calls on an x86 without F16C, for want of compiler-rt."""
+"""Software float16 conversions, which LLVM calls on an x86 without F16C."""
 
 CONVERSIONS = """
 define hidden float @__extendhfsf2(half %x) nounwind {

@@ -1,4 +1,4 @@
-"""Looking up each lane's float in a table of sixteen, which stays in registers."""
+"""Looks up floats in a table of sixteen that stays in registers, as NF4 needs."""
 
 from __future__ import annotations
 

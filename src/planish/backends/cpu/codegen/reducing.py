@@ -1,4 +1,4 @@
-"""Plain reductions inside a kernel: across lanes for one row, or in each lane for many."""
+"""Generates sums, maxima and other plain reductions, across the lanes or within each lane."""
 
 from __future__ import annotations
 

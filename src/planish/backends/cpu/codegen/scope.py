@@ -1,4 +1,4 @@
-"""The vocabulary that schedules are written in: loops, vector loops, expressions, scratch.
+"""The API that schedules are written in: loops, vector loops, expressions, loads and stores.
 
 A scope is a place in a kernel. Asked for a term, it computes it in the outermost scope that binds
 all its variables, and only once there; so hoisting and sharing need no LLVM pass. A term is a
@@ -383,7 +383,7 @@ def _fits_int32(x: expr.Cast) -> bool:
 
 
 def _scales_sums(x: Apply) -> bool:
-    """Scale and bias count as part of an integer product, so they may round once."""
+    """Scale and bias count as part of an integer matmul, so they may round once."""
     sums = x.operands[0]
     return x.dtype.is_float and isinstance(sums, expr.Cast) and isinstance(sums.operand, Given)
 

@@ -1,4 +1,4 @@
-"""Loads and stores of lanes that lie near each other. Shuffles are much quicker than a gather."""
+"""Strided and interleaved loads and stores, done with shuffles, which beat a gather."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def load_repeated(scope: Scope, place: Load, spots: Sequence[int]) -> Reg:
 
 
 def is_worth_picking(scope: Scope, place: Load) -> bool:
-    """A mask mostly makes the end of a row, whose code is repaid only if rows share the work."""
+    """A masked load is usually a row's tail, where picking pays only if rows share its set-up."""
     variables = variables_of(terms_in(place.index[0], scope.lane), place.mask)
     return place.mask is TRUE or scope.home(variables).block is not scope.block
 
@@ -98,16 +98,16 @@ def load_scattered(scope: Scope, place: Load) -> Reg:
     return result.get(scope.block)
 
 
-def store_woven(scope: Scope, place: Load, strands: Sequence[Reg]) -> None:
+def store_interleaved(scope: Scope, place: Load, strands: Sequence[Reg]) -> None:
     """Store up to four vectors interleaved. `place` is that of the first."""
     b, lanes, count = scope.block, scope.lanes, len(strands)
     parts = [arithmetic.narrow(b, x, place.value.dtype) for x in strands]
     parts += parts[-1:] * (WIDEST_STRIDE - count)
     pairs = [b.shuffle(parts[n], parts[n + 1], range(2 * lanes)) for n in (0, 2)]
     spots = [divmod(n, count) for n in range(count * lanes)]
-    woven = b.shuffle(pairs[0], pairs[1], [strand * lanes + lane for lane, strand in spots])
+    mixed = b.shuffle(pairs[0], pairs[1], [strand * lanes + lane for lane, strand in spots])
     mask = None
     if place.mask is not TRUE:
         active = scope.vector(place.mask)
         mask = b.shuffle(active, active, [lane for lane, _ in spots])
-    b.store(woven, scope.address(place.value, place.index[0] - count * scope.lane), mask)
+    b.store(mixed, scope.address(place.value, place.index[0] - count * scope.lane), mask)

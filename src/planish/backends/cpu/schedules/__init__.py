@@ -1,4 +1,4 @@
-"""Schedules: the loops of each kind of kernel."""
+"""Picks the schedule of each kernel: the code that writes its loops."""
 
 from __future__ import annotations
 

@@ -179,7 +179,7 @@ class Attention:
         return dims.ceildiv(keys, self.key_grain) * (self.key_grain // self.unit.group)
 
     def _prefetch_keys(self, scope: Scope, start: Dim, panel: Dim, top: Dim) -> None:
-        """Each tile fetches its share of the next block of keys, or of the next unit's first."""
+        """Each tile prefetches its share of the next block of keys, or of the next unit's first."""
         is_last = expr.at_most(self.key.extent, start + BLOCK_KEYS)
 
         def following(here: Dim, there: Dim) -> Dim:
@@ -327,7 +327,7 @@ class Attention:
         return [peak.get(outer.block) for peak in peaks]
 
     def _matters(self, scope: Scope, panel: Dim, keys: Dim, peaks: Sequence[Reg]) -> Reg:
-        """A masked block changes nothing if all its weights are 0 and none meets a NaN."""
+        """A masked block can be skipped if all weights are 0 and none meets a NaN."""
         b = scope.block
         pairs = zip(peaks, self._panel_row(scope, self.peaks, panel), strict=True)
         gaps = [

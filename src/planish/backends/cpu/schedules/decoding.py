@@ -1,4 +1,4 @@
-"""Attention for a few queries, as in decoding, which could not fill the lanes.
+"""Attention for up to four queries, as in decoding a token: too few to fill a vector.
 
 A unit is one query. Keys and values are read once, where they lie, with their elements along the
 lanes; scores and weights have keys along them.

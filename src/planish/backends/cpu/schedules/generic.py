@@ -1,4 +1,4 @@
-"""Kernels take sizes as arguments where that costs no speed, so that fewer are compiled.
+"""Turns a kernel's fixed sizes into arguments where that costs no speed, so fewer are compiled.
 
 A network packs weights of dozens of shapes, with two or three loop nests between them. Its
 pointwise and depthwise convolutions differ in little but their sizes, too.

@@ -1,4 +1,4 @@
-"""A table of the pixels under neighbouring windows: padding is tested once for all the channels.
+"""An indirection table for sliding windows, so that padding is tested once for all channels.
 
 An entry is an offset in the image. That of a pixel in the padding leads to the frame's zeros.
 """
@@ -21,7 +21,7 @@ from planish.ir.reductions import Reduce
 from planish.ir.terms import substitute, swapped
 
 MOST_CHANNELS = abi.ZERO_BYTES // 16
-"""For one filling of the table. So many of any type fit in the zeros, with room to spare."""
+"""How many channels one filling of the table serves. In any type, they fit in the frame's zeros."""
 _LONGEST_STEP = 32
 _ANYWHERE = 1 << 62
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module
 from planish.backends.cpu.codegen.scope import Scope, is_contiguous
-from planish.backends.cpu.codegen.shuffles import store_woven
+from planish.backends.cpu.codegen.shuffles import store_interleaved
 from planish.backends.kernel import Kernel
 from planish.backends.split_reductions import split_divided
 from planish.executable.cpu.target import Target
@@ -44,7 +44,7 @@ def generate(kernel: Kernel, target: Target) -> Generated:
     return Generated(str(module), PlainWork(nest.units, nest.steps * cycles_per_step))
 
 
-def _is_woven(kernel: Kernel, lanes: int) -> bool:
+def _is_interleaved(kernel: Kernel, lanes: int) -> bool:
     """Tell whether the last axis, such as an image's channels, is so short that vectors should
     run along the one before it, and be interleaved as they are stored."""
     if kernel.body.loops or len(kernel.indices) < 2:
@@ -62,10 +62,12 @@ class _Nest:
         self.kernel, self.lanes = kernel, lanes
         reductions = reductions_in(kernel.body)
         indices = kernel.indices or (Index(-1, 1),)
-        self.woven = indices[-1] if _is_woven(kernel, lanes) else None
-        indices = indices[:-1] if self.woven is not None else indices
+        self.interleaved = indices[-1] if _is_interleaved(kernel, lanes) else None
+        indices = indices[:-1] if self.interleaved is not None else indices
         loops = sorted(indices, key=lambda index: -sum(index in r.variables for r in reductions))
-        self.vector = indices[-1] if self.woven is not None else self._vector_index(reductions)
+        self.vector = (
+            indices[-1] if self.interleaved is not None else self._vector_index(reductions)
+        )
         work: Dim = 1
         for r in reductions:
             along_lanes = self.vector is None or self.vector not in r.variables
@@ -129,10 +131,10 @@ class _Nest:
         target: Load,
         body: Expr,
     ) -> None:
-        if not loops and self.woven is not None:
-            steps = range(dims.estimate(self.woven.extent))
-            strands = [scope.vector(substitute(body, {self.woven: step})) for step in steps]
-            store_woven(scope, substitute(target, {self.woven: 0}), strands)
+        if not loops and self.interleaved is not None:
+            steps = range(dims.estimate(self.interleaved.extent))
+            strands = [scope.vector(substitute(body, {self.interleaved: step})) for step in steps]
+            store_interleaved(scope, substitute(target, {self.interleaved: 0}), strands)
             return
         if not loops:
             scope.store(target, scope[body])

@@ -1,4 +1,4 @@
-"""The steps of a running softmax that both schedules of attention take."""
+"""The steps of the online softmax that both attention schedules share."""
 
 from __future__ import annotations
 

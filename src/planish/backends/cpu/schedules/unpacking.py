@@ -1,4 +1,4 @@
-"""Products with packed weights, which `passes/quantized_products.py` has laid out in strips.
+"""Matmuls with quantised weights, which `passes/quantized_matmuls.py` has packed in strips.
 
 A few rows multiply each weight as it is unpacked, and so wait for little but memory. More rows
 share a block that is unpacked once into scratch, and take the usual register tile.

@@ -1,4 +1,4 @@
-"""Depthwise convolutions, those of narrow groups, and pools, on channels-last data.
+"""Depthwise convolutions, convolutions with narrow groups, and pooling, on channels-last data.
 
 Several neighbouring outputs are computed at once, so each input vector is loaded once for all the
 windows that hold it, and their sums do not wait for each other.
@@ -25,7 +25,7 @@ from planish.ir.terms import substitute, swapped
 _MOST_TAPS_ACROSS = 32
 _MOST_TAPS = 256
 _MOST_TOGETHER = 8
-"""So many sums keep two units busy, and leave room in 16 registers for a row of weights."""
+"""Enough sums to keep two FMA ports busy. With a row of weights, they fit in 16 registers."""
 
 
 def window_of(kernel: Kernel, target: Target) -> Reduce | None:
