@@ -6,9 +6,11 @@ from functools import partial
 import numpy as np
 from support.built import beside_guard_pages
 
+from planish.backends.cpu.backend import CpuBackend
 from planish.ir.graph import Sort
 from planish.runtime.cpu.device import CpuDevice
-from planish.runtime.cpu.memory import Reserves
+from planish.runtime.cpu.memory import Allocator
+from planish.runtime.cpu.segment import SegmentRunner
 
 
 class GuardedDevice(CpuDevice):
@@ -16,19 +18,18 @@ class GuardedDevice(CpuDevice):
     the end of pages of its own. The three must agree to the bit."""
 
     def load(self, segment, code, weights):
-        return partial(self._run, segment, code, super().load(segment, code, weights), weights)
+        return partial(self._run, segment, super().load(segment, code, weights), weights)
 
-    def _run(self, segment, code, usual, weights, tensors, sizes):
+    def _run(self, segment, usual, weights, tensors, sizes):
         results = usual(tensors, sizes)
         tensors = {**weights, **tensors}
         every = tuple(node.output for node in segment.nodes)
         apart = replace(segment, results=every, prepares=False, offsets={}, arena_bytes=0)
         partly_written = {n.output for n in segment.nodes if isinstance(n, Sort) and n.needed}
+        [code] = CpuBackend(self.target).compile([apart])
         for at_end in (False, True):
             given = {v: beside_guard_pages(tensors[v], at_end) for v in segment.inputs}
-            device = CpuDevice(self.threads, self.target)
-            device._reserves = _Pages(at_end)
-            runner = device.load(apart, code, {})
+            runner = SegmentRunner(apart, code, {}, self.threads, _Pages(at_end))
             made = dict(zip(every, runner(given, sizes), strict=True))
             for value, result in zip(segment.results, results, strict=True):
                 is_same = value in partly_written or made[value].tobytes() == result.tobytes()
@@ -36,7 +37,7 @@ class GuardedDevice(CpuDevice):
         return results
 
 
-class _Pages(Reserves):
+class _Pages(Allocator):
     def __init__(self, at_end):
         super().__init__()
         self.at_end = at_end

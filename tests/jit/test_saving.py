@@ -8,6 +8,7 @@ from support.built import Built
 from support.onnx_text import parse
 
 import planish
+from planish.backends.backend import Backend
 from planish.errors import DeviceError, InputError, ModelError
 from planish.executable.cpu.target import Target, host_target
 from planish.executable.saved import objects
@@ -104,8 +105,8 @@ def test_keeps_shapes_and_outputs(layers, reloaded):
         loaded.run({"x": noise(6, 96)})
 
 
-def test_odd_weights_and_attributes(write_model, reloaded):
-    model = write_model(
+def test_odd_weights_and_attributes(save, reloaded):
+    model = save(
         """g (float[2] x, float[2] bias) => (y, z, e, t) {
             a = Cast <to = 1> (narrow)
             b = Cast <to = 1> (nibbles)
@@ -168,9 +169,9 @@ def test_loaded_program_can_be_saved_over_its_own_file(layers, path):
         assert_agree(each, program, {"x": noise(40, 96)})
 
 
-def test_weights_that_are_read_as_they_are_are_stored_once(write_model, path):
+def test_weights_that_are_read_as_they_are_are_stored_once(save, path):
     table = noise(4000, 64)
-    model = write_model("g (int64[n] ids) => (y) { y = Gather(table, ids) }", table=table)
+    model = save("g (int64[n] ids) => (y) { y = Gather(table, ids) }", table=table)
     planish.compile(model).save(path)
     assert path.stat().st_size < 1.1 * table.nbytes
     assert_same(planish.load(path).run({"ids": np.array([7, 3999])})["y"], table[[7, 3999]], 0)
@@ -239,6 +240,35 @@ def test_failed_save_leaves_the_old_file(layers, path, python):
     assert said.startswith("cannot write 'model.planish'")
     assert path.read_bytes() == before
     assert sorted(os.listdir(path.parent)) == ["model.onnx", "model.planish"]
+
+
+@pytest.mark.parametrize("length", [0, 100, None])
+def test_writing_into_a_loaded_file_changes_no_result(layers, path, length):
+    program = planish.compile(layers)
+    program.save(path)
+    loaded = planish.load(path)
+    path.write_bytes(bytes(path.stat().st_size if length is None else length))
+    assert_agree(loaded, program, {"x": noise(3, 96)})
+
+
+def test_weights_are_mapped_if_asked(layers, path):
+    planish.compile(layers).save(path)
+    [variant] = planish.load(path, mmap=True)._variants
+    assert not any(x.flags.writeable for x in variant.weights.values())
+
+
+def test_file_written_during_a_compile_is_an_error(path, monkeypatch):
+    planish.compile(parse(FED_AXES)).save(path)
+    loaded, build = planish.load(path), Backend.build
+
+    def interrupted(*arguments):
+        with path.open("ab") as file:
+            file.write(b"more")
+        return build(*arguments)
+
+    monkeypatch.setattr(Backend, "build", interrupted)
+    with pytest.raises(ModelError, match="has changed"):
+        loaded.run({"x": noise(2, 2), "axes": np.array([0])})
 
 
 def test_file_written_into_is_not_compiled_from(path):

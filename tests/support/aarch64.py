@@ -1,6 +1,5 @@
 """A device whose code is cross-compiled for AArch64, and run on two threads under qemu-user."""
 
-import hashlib
 import math
 import os
 import shutil
@@ -13,11 +12,11 @@ import pytest
 
 from planish.errors import ExecutionError
 from planish.executable.cpu import abi
-from planish.executable.cpu.abi import Base, Entry
+from planish.executable.cpu.abi import Base
 from planish.ir import dims
-from planish.runtime.cpu import kv_cache, threads
+from planish.runtime.cpu import kv_cache
 from planish.runtime.cpu.device import CpuDevice
-from planish.runtime.cpu.entries import Entries
+from planish.runtime.cpu.table import header, launch_table
 
 PREFIX = "aarch64-linux-gnu-"
 _ORIGIN = 0x20_0000_0000
@@ -39,66 +38,62 @@ class Emulator:
     def __init__(self, folder):
         require("qemu-aarch64", f"{PREFIX}gcc")
         self.folder, self.driver = folder, folder / "driver"
-        macros = {name.upper(): int(Entry[name]) for name in ("length", "function", "helper")}
-        macros |= {"ORIGIN": _ORIGIN, "SEMAPHORE": threads.SEMAPHORE}
+        macros = {"ORIGIN": _ORIGIN, "SEMAPHORE": abi.SEMAPHORE}
         defined = [f"-D{name}={value}" for name, value in macros.items()]
         source = Path(__file__).with_name("aarch64_driver.c")
         libraries = ["-pthread", "-Wl,--no-as-needed", "-lm"]
         _execute(f"{PREFIX}gcc", *defined, source, "-o", self.driver, *libraries)
 
-    def library(self, code):
-        path = self.folder / f"{hashlib.sha256(code).hexdigest()}.so"
-        if not path.exists():
-            path.with_suffix(".o").write_bytes(code)
-            _execute(f"{PREFIX}ld", "-shared", path.with_suffix(".o"), "-o", path)
-        return path
-
-    def run(self, segment, plan, tensors, sizes):
+    def run(self, segment, code, tensors, sizes):
         """Take the place of a segment's runner."""
-        image = _Image()
+        memory, sizes = _Memory(), kv_cache.when_copied(code.caches, sizes)
         size = partial(dims.evaluate, sizes=sizes)
+        image, worker = memory.load(code.image), memory.load(code.worker)
         shapes = {value: [*map(size, value.shape)] for value in segment.results}
-        addresses = {value: image.add(np.asarray(tensors[value])) for value in segment.inputs}
-        addresses |= {v: image.junk(math.prod(s) * v.dtype.itemsize) for v, s in shapes.items()}
-        places = {value: (Base.arena, offset) for value, offset in segment.offsets.items()}
-        places |= {value: (Base.absolute, address) for value, address in addresses.items()}
+        addresses = {value: memory.add(np.asarray(tensors[value])) for value in segment.inputs}
+        addresses |= {v: memory.junk(math.prod(s) * v.dtype.itemsize) for v, s in shapes.items()}
         bases = np.zeros(Base.tensors, np.int64)
-        bases[Base.scratch] = image.junk(abi.SCRATCH_BYTES)
-        bases[Base.zeros] = image.add(np.zeros(abi.ZERO_BYTES, np.uint8))
-        bases[Base.arena] = image.junk(size(segment.arena_bytes))
-        pool, seat = np.zeros(threads.POOL_BYTES // 8, np.int64), threads.SEATS + threads.LINE
-        pool[seat + threads.NUMBER] = 1
-        pool[seat + threads.SCRATCH] = image.junk(abi.SCRATCH_BYTES)
-        numbers = {}
-
-        def locate(routine):
-            return numbers.setdefault(routine, len(numbers) + 1)
-
-        sizes = kv_cache.when_copied(plan.caches, sizes)
-        entries = Entries(plan, 2, places, locate, sizes).for_sizes(sizes)
-        tables = [image.add(x) for x in (entries, bases, pool)]
-        head = [locate(plan.runner), locate(plan.worker), len(plan.steps), *tables]
-        image.data[: 8 * _HEAD_WORDS] = np.int64([*head, tables[-1] + 8 * seat]).tobytes()
-        cpu = "neoverse-n1" if plan.target.has("dotprod") else "cortex-a53"
-        cpu = "max" if plan.target.has("i8mm") else cpu
-        after = self._emulate(image.data, numbers, cpu)
-        if np.frombuffer(after, np.int64, 1, tables[1] - _ORIGIN + 8 * Base.fault):
+        bases[Base.scratch] = memory.junk(abi.SCRATCH_BYTES)
+        bases[Base.zeros] = memory.add(np.zeros(abi.ZERO_BYTES, np.uint8))
+        bases[Base.arena] = memory.junk(size(segment.arena_bytes))
+        frame = memory.add(np.int64([2, *map(size, code.symbols), *bases]))
+        pool, seat = np.zeros(abi.POOL_BYTES // 8, np.int64), abi.SEATS + abi.LINE
+        pool[seat + abi.NUMBER] = 1
+        pool[seat + abi.SCRATCH] = memory.junk(abi.SCRATCH_BYTES)
+        pool, table = memory.add(pool), launch_table(code, image, [], addresses)
+        words = table.shape[1]
+        head = memory.add(np.int64(header(code, image, pool, memory.add(table), words, 0)))
+        values = memory.junk(8 * (code.value_count + words))
+        imports = memory.add(np.int64([*memory.imports, 0]))
+        start = [image + code.run, worker, head, frame, values, pool + 8 * seat, imports]
+        memory.data[: 8 * _HEAD_WORDS] = np.int64(start).tobytes()
+        after = self._emulate(memory.data, code.image.target)
+        if np.frombuffer(after, np.int64, 1, frame - _ORIGIN + 8 * (1 + len(code.symbols))):
             raise ExecutionError("a kernel reported a fault")
         return [
             np.ndarray(shape, value.dtype.numpy, after, addresses[value] - _ORIGIN).copy()
             for value, shape in shapes.items()
         ]
 
-    def _emulate(self, memory, routines, cpu):
-        path = self.folder / "image"
+    def _emulate(self, memory, target):
+        path, cpu = self.folder / "image", "neoverse-n1" if target.has("dotprod") else "cortex-a53"
+        cpu = "max" if target.has("i8mm") else cpu
         path.write_bytes(memory)
-        _execute(*_QEMU, "-cpu", cpu, self.driver, path, *map(self.library, routines))
+        _execute(*_QEMU, "-cpu", cpu, self.driver, path)
         return path.read_bytes()
 
 
-class _Image:
+class _Memory:
     def __init__(self):
-        self.data = bytearray(8 * _HEAD_WORDS)
+        self.data, self.imports = bytearray(8 * _HEAD_WORDS), []
+
+    def load(self, image):
+        """Code gets pages of its own, or qemu would translate it again after every store."""
+        self.data += bytes(-len(self.data) % 4096)
+        address = self.add(np.frombuffer(image.content + bytes(4096), np.uint8))
+        for name, offset in image.imports:
+            self.imports += [self.add(np.frombuffer(f"{name}\0".encode(), "B")), address + offset]
+        return address
 
     def add(self, array):
         self.data += bytes(-len(self.data) % 256)

@@ -85,6 +85,14 @@ class Source(Protocol):
 
 
 @runtime_checkable
+class FileBacked(Protocol):
+    """A source whose weights may be views of its files."""
+
+    def check_unchanged(self) -> None:
+        """Raise ModelError if anything has written into them since they were opened."""
+
+
+@runtime_checkable
 class Describable(Protocol):
     """A source that can go into a saved file."""
 

@@ -34,6 +34,9 @@ class SavedSource:
         source: Source = reader.restore(model)
         return source
 
+    def check_unchanged(self) -> None:
+        self._file.check_unchanged()
+
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
         self._file.check_unchanged()
         return self.original.build(example)

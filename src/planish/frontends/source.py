@@ -29,6 +29,9 @@ class FileSource(ABC):
         """The model's own file, and those of its weights."""
         return self._files.paths
 
+    def check_unchanged(self) -> None:
+        self._files.check_unchanged()
+
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
         self._files.check_unchanged()
         builder = Builder(example)

@@ -11,8 +11,7 @@ from planish.executable.guards import Guards, NeedsExampleError
 from planish.executable.signature import Port
 from planish.ir.graph import Graph
 from planish.jit.program import Program
-from planish.runtime.device import Sizes
-from planish.runtime.variant import Variant
+from planish.runtime.variant import Binding, Variant
 
 
 class BorrowingProgram(Program):
@@ -45,10 +44,10 @@ class _Bound(Variant):
         self._borrowed = borrowed
         self._on_borrowed = Guards(fed={k: x for k, x in fed.items() if k in borrowed})
 
-    def sizes_for(self, tensors: Mapping[str, Any]) -> Sizes | None:
+    def bind(self, tensors: Mapping[str, Any]) -> Binding | None:
         if self._on_borrowed.fed and not self._on_borrowed.hold_for_values(self._borrowed):
             return None
-        return super().sizes_for(tensors)
+        return super().bind(tensors)
 
 
 @dataclass(frozen=True)

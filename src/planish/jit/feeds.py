@@ -14,6 +14,7 @@ from planish.executable.signature import Port, Source, fits, listed_names, own_n
 from planish.ir.dtypes import Array, Container
 from planish.runtime.device import Device
 
+_STRINGS = np.dtype(object)
 _ARRAYS = (np.ndarray, np.generic)
 
 
@@ -25,6 +26,15 @@ def accept(
     Those that are `donated` keep their strides.
     """
     ports = source.inputs
+    if type(feeds) is dict and len(feeds) == len(ports):
+        ready = {}
+        for port in ports:
+            x = ready[port.name] = feeds.get(port.name)
+            is_array = type(x) is np.ndarray and x.dtype is port.dtype and x.flags.c_contiguous
+            if not is_array or port.containers or port.dtype is _STRINGS:
+                break
+        else:  # The usual call, which has nothing to convert.
+            return ready
     if not isinstance(feeds, Mapping):
         raise InputError(f"inputs must be a dict from name to array, not {type(feeds).__name__}")
     if len(feeds) != len(ports) or not all(port.name in feeds for port in ports):

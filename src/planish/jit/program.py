@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from planish import progress
 from planish.errors import ExecutionError, ModelError
 from planish.executable.guards import Guards, NeedsExampleError
-from planish.executable.signature import Port, Source
+from planish.executable.signature import FileBacked, Port, Source
 from planish.ir.dtypes import Array, DType
 from planish.ir.forms import is_on_host
 from planish.ir.graph import Graph
@@ -27,8 +27,9 @@ from planish.jit.feeds import accept, check_shapes, donated_names, overlapping
 from planish.jit.overflow import for_survey, survey
 from planish.jit.variants import Variants
 from planish.numerics.precision import NarrowingOverflowError, Precision
-from planish.runtime.device import Device, Sizes
-from planish.runtime.variant import Variant
+from planish.runtime.cpu.loader import ForeignCodeError
+from planish.runtime.device import Device
+from planish.runtime.variant import Binding, Variant
 from planish.runtime.weights import prepare
 from planish.system.floating_point import default_floating_point
 
@@ -82,10 +83,14 @@ class Program:
         try:
             tensors = accept(feeds, source, device, donated)
             while True:
-                variant, sizes = self._variants.find(tensors) or self._specialise(tensors)
-                in_place = self._donate(donated, variant, feeds, tensors) if donated else set()
+                variant, (sizes, direct) = self._variants.find(tensors) or self._specialise(tensors)
+                in_place = donated and self._donate(donated, variant, feeds, tensors)
+                inputs = [*tensors.values()]
                 try:
-                    results = variant.run([*tensors.values()], sizes, in_place)
+                    if direct and not in_place:
+                        results = direct(inputs)
+                    else:
+                        results = variant.run(inputs, sizes, set(in_place))
                     break
                 except NarrowingOverflowError as overflow:
                     overflowed = overflow.names
@@ -94,7 +99,7 @@ class Program:
             raise ExecutionError(f"out of memory: {error}") from None
         if device.name != "cpu" and all(map(is_on_host, tensors.values())):
             results = [x if is_on_host(x) else device.download(x) for x in results]
-        return {port.name: x for port, x in zip(source.outputs, results, strict=True)}
+        return {port.name: results[place] for place, port in enumerate(source.outputs)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write, atomically, one file for `planish.load`: the model and the code made so far."""
@@ -106,7 +111,8 @@ class Program:
 
     def _compile_for(self, feeds: Mapping[str, Any]) -> None:
         """Compile what a run on these inputs would, without running."""
-        self._specialise(accept(feeds, self._source, self._device))
+        with suppress(ForeignCodeError):  # A variant suits them, and is for another processor.
+            self._specialise(accept(feeds, self._source, self._device))
 
     def _without_weights(self, names: Set[str]) -> Callable[[Source, Mapping[str, Array]], Program]:
         """Return what makes a program of a source that differs only in the values of these.
@@ -144,7 +150,7 @@ class Program:
                 tensors[name] = np.asarray(tensors[name], order="C")
         return in_place
 
-    def _specialise(self, tensors: Mapping[str, Any]) -> tuple[Variant, Sizes]:
+    def _specialise(self, tensors: Mapping[str, Any]) -> tuple[Variant, Binding]:
         """Compile a variant for these inputs, unless another thread has come first."""
         check_shapes(tensors, self.inputs + self._source.overridable)
         with self._compiler_lock(), _compiling():
@@ -152,7 +158,7 @@ class Program:
                 return found
             variant = self._variant_for(tensors)
             self._variants = self._variants.adding(variant)
-        return variant, sizes_of(variant.graph.inputs, [*tensors.values()])
+        return variant, Binding(sizes_of(variant.graph.inputs, [*tensors.values()]), None)
 
     def _variant_for(self, tensors: Mapping[str, Any]) -> Variant:
         graph, guards = self._source.build(tensors)
@@ -181,6 +187,8 @@ class Program:
         executable = backend_for(self._device).build(graph, guards, precision)
         progress.report("preparing weights")
         weights = prepare(executable, self._device, self._variants.weights())
+        if isinstance(self._source, FileBacked):
+            self._source.check_unchanged()
         return Variant(executable, self._device, weights)
 
     def _compiler_lock(self) -> threading.Lock:

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from planish.executable.guards import values_key
-from planish.runtime.device import Sizes
-from planish.runtime.variant import Variant
+from planish.runtime.variant import Binding, Variant
 
 _MOST = 1024
 _FEWEST_EVICTED = 8
@@ -25,11 +24,11 @@ class Variants(tuple[Variant, ...]):
             fed = variant.guards.fed
             self._by_values[(*fed,)].setdefault(values_key(fed, fed), []).append(variant)
 
-    def find(self, tensors: Mapping[str, Any]) -> tuple[Variant, Sizes] | None:
+    def find(self, tensors: Mapping[str, Any]) -> tuple[Variant, Binding] | None:
         for names, groups in self._by_values.items():
             for variant in groups.get(names and values_key(names, tensors), ()):
-                if (sizes := variant.sizes_for(tensors)) is not None:
-                    return variant, sizes
+                if binding := variant.bind(tensors):
+                    return variant, binding
         return None
 
     def adding(self, new: Variant) -> Variants:

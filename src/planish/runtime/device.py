@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -28,6 +28,14 @@ class Runner(Protocol):
 
     def time_nodes(self, tensors: Tensors, sizes: Sizes, /) -> Sequence[float]:
         """Return the seconds that each of the segment's nodes takes in such a call."""
+
+
+@runtime_checkable
+class DirectRunner(Protocol):
+    """A runner that can settle beforehand all that sizes decide."""
+
+    def for_sizes(self, sizes: Sizes) -> Callable[[Sequence[Any]], list[Any]]:
+        """Return a function from the segment's inputs, less its weights, to its results."""
 
 
 @runtime_checkable

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
-from functools import cached_property, lru_cache
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence, Set
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,12 +19,21 @@ from planish.ir.forms import Boxed
 from planish.ir.graph import Compute, Node, Segment
 from planish.ir.interpreter import Interpreter
 from planish.ir.terms import variables_of
+from planish.runtime.binding import Shapes
 from planish.runtime.cancellation import check_cancelled
-from planish.runtime.device import Device, InPlaceRunner, LoopingRunner, Runner, Sizes
+from planish.runtime.device import Device, DirectRunner, InPlaceRunner, LoopingRunner, Runner, Sizes
 
 _FEWEST_NATIVE_TRIPS = 4
 """Fewer are quicker to step through than to lay out."""
 _REMEMBERED_SHAPES = 256
+
+
+class Binding(NamedTuple):
+    """A variant's symbols, bound to the shapes of a call."""
+
+    sizes: Sizes
+    direct: Callable[[Sequence[Any]], list[Any]] | None
+    """From the inputs to the outputs, if the host has no step to take between them."""
 
 
 class Variant:
@@ -37,7 +46,8 @@ class Variant:
             for segment, code in self.code.items()
             if not segment.prepares
         }
-        self._bind = lru_cache(_REMEMBERED_SHAPES)(device.binder(executable))
+        self._bind = device.binder(executable)
+        self._bindings: dict[Shapes, Binding] = {}
         self._names = [value.name for value in graph.inputs]
         self._boxes = [value for value in graph.inputs if isinstance(value, Boxed)]
         self._plain = [value.name for value in graph.inputs if not isinstance(value, Boxed)]
@@ -52,20 +62,46 @@ class Variant:
         ]
         """The outputs that may be an input, a weight or another output, and so are copied."""
 
-    def sizes_for(self, tensors: Mapping[str, Any]) -> Sizes | None:
-        """Return the sizes that these inputs bind, or None if they need another variant."""
+    def bind(self, tensors: Mapping[str, Any]) -> Binding | None:
+        """Return None if these inputs need another variant."""
         if self._names != [*tensors]:
             return None
         if self._boxes and not all(box.form.admits(tensors[box.name]) for box in self._boxes):
             return None
         if self.guards.fed and not self.guards.hold_for_values(tensors):
             return None
-        return self._bind(tuple([tensors[name].shape for name in self._plain]))
+        shapes = tuple([tensors[name].shape for name in self._plain])
+        binding = self._bindings.get(shapes)
+        if binding is None and (sizes := self._bind(shapes)) is not None:
+            if len(self._bindings) >= _REMEMBERED_SHAPES:
+                self._bindings = {}
+            binding = self._bindings[shapes] = Binding(sizes, self._direct(sizes))
+        return binding
+
+    def _direct(self, sizes: Sizes) -> Callable[[Sequence[Any]], list[Any]] | None:
+        if self._only_segment is None:
+            return None
+        runner, inputs, outputs = self._only_segment
+        run = runner.for_sizes(sizes)
+        if inputs is None and outputs is None:
+            return run
+        return lambda given: _picked(run(_picked(given, inputs)), outputs)
+
+    @cached_property
+    def _only_segment(self) -> tuple[DirectRunner, list[int] | None, list[int] | None] | None:
+        """Most graphs are one segment. Return it, and the order of its inputs and results."""
+        graph = self.graph
+        segment = graph.nodes[0] if len(graph.nodes) == 1 and not self._aliased else None
+        runner = self.runners.get(segment) if segment else None
+        if segment is None or not isinstance(runner, DirectRunner) or self._undecided:
+            return None
+        fed = [value for value in segment.inputs if value not in self.weights]
+        return runner, _order(graph.inputs, fed), _order(segment.outputs, graph.outputs)
 
     def run(
         self, inputs: Sequence[Any], sizes: Sizes, donated: Set[str] = frozenset()
     ) -> list[Any]:
-        """`sizes` are from `sizes_for`, and `donated` names inputs that are `donatable`."""
+        """Step through the graph. `donated` names inputs that are `donatable`."""
         tensors = _Tensors(zip(self.graph.inputs, inputs, strict=True))
         tensors.weights = self.weights
         given_up = {self.donatable[name] for name in donated} if donated else frozenset()
@@ -94,6 +130,15 @@ class Variant:
         if isinstance(content, np.ndarray | dict):
             return content.copy()
         return None if content is None else self.device.copy(content)
+
+
+def _order(given: Sequence[Value], wanted: Sequence[Value]) -> list[int] | None:
+    """Return where each wanted value is, or None if they are as given."""
+    return None if [*given] == [*wanted] else [*map(given.index, wanted)]
+
+
+def _picked(items: Any, order: list[int] | None) -> Any:
+    return items if order is None else [items[place] for place in order]
 
 
 class _Tensors(dict[Value, Any]):

@@ -1,15 +1,13 @@
 """Every normalisation, in every layout, copes with a mean that dwarfs the spread."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 from support.built import Built, weight
 
-from planish.ir import dims
 from planish.ir.scalar import Op
 from planish.ops.core import linear, reduction, views
 from planish.ops.nn import normalization
+from planish.runtime.cpu.loader import load
 
 
 def large_mean(*shape):
@@ -99,5 +97,7 @@ def test_one_long_sound_is_shared_among_threads(norm, stride):
 
     variant = Built(layer, x=["b", "n", 256]).check({"b": 2, "n": 1700})._variants[0]
     [segment] = variant.graph.nodes
-    size = partial(dims.evaluate, sizes=dict(zip(segment.symbols, [1, 1 << 22], strict=True)))
-    assert variant.code[segment].steps[-1].work.partition(size, 8).tasks >= 8
+    code, frame = variant.code[segment], np.int64([8, 1, 1 << 22])
+    values = np.zeros(code.value_count, np.int64)
+    load(code.image).function(code.entry, 2)(frame.ctypes.data, values.ctypes.data)
+    assert values[code.launches[-1].tasks.number] >= 8

@@ -93,8 +93,8 @@ def test_layers_that_differ_only_in_size_share_code():
 
     program = Built(between_layers(network), x=["b", 6, 13, 24]).check({"b": 2}, {"b": 0})
     [code] = (x for segment, x in program._variants[0].code.items() if not segment.prepares)
-    assert len(code.steps) == 10
-    assert len({step.function for step in code.steps}) <= 3
+    assert len(code.launches) == 10
+    assert len({launch.kernel for launch in code.launches}) <= 3
 
 
 def test_convolutions_of_one_shape_keep_their_own_weights():

@@ -2,12 +2,14 @@
 
 import re
 import subprocess
+from unittest import mock
 
 import pytest
 from support import bfloat16_models, integer_models
 from support.aarch64 import PREFIX, require
 from support.kernels import MODELS
 
+from planish.backends.cpu import lowering
 from planish.executable.cpu.target import named_target
 from planish.runtime.cpu.device import CpuDevice
 
@@ -47,9 +49,12 @@ def count(pattern, lines):
 
 def routines_of(level, source):
     """Return each launch's object code, and that of the routine it calls."""
-    [variant] = source.program(CpuDevice(1, named_target(level)))._variants
-    steps = [step for segment in variant.runners for step in variant.code[segment].steps]
-    return [{step.function, step.helper} - {None} for step in steps]
+    with mock.patch.object(lowering, "link", wraps=lowering.link) as link:
+        [variant] = source.program(CpuDevice(1, target := named_target(level)))._variants
+    objects = next(call.args[0] for call in link.call_args_list[::-1] if call.args[1] == target)
+    code_at = {offset: code for code, offset in lowering.link(objects, target)[1].items()}
+    launches = [launch for segment in variant.runners for launch in variant.code[segment].launches]
+    return [{code_at[at] for at in (x.kernel, x.helper) if at is not None} for x in launches]
 
 
 def matmul_loops(level, source, folder, multiply_add=None, share=2 / 5):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from planish.backends.backend import Backend
 from planish.backends.cpu import lowering
@@ -11,7 +11,9 @@ from planish.backends.cpu.codegen import objects
 from planish.backends.cpu.pipeline import pipeline
 from planish.executable.cpu.code import CpuCode
 from planish.executable.cpu.target import Target
-from planish.ir.graph import Segment
+from planish.executable.executable import Executable
+from planish.executable.guards import Guards
+from planish.ir.graph import Graph, Segment
 from planish.numerics.precision import Precision
 from planish.rewrite.driver import Pipeline
 
@@ -35,3 +37,7 @@ class CpuBackend(Backend):
         for target, group in groups.items():
             code.update(zip(group, lowering.lower(group, target), strict=True))
         return [code[segment] for segment in segments]
+
+    def lower(self, graph: Graph, guards: Guards) -> Executable:
+        executable = super().lower(graph, guards)
+        return replace(executable, guard_code=lowering.lower_guards(executable, self.target))

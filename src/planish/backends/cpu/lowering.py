@@ -1,73 +1,136 @@
-"""The way from segments to plans: kernels, their schedules, and object code."""
+"""Lowers segments to machine code: schedules each kernel, adds the entry functions, and links."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from planish.backends import kernel as kernels
 from planish.backends.cpu import kv_cache, schedules
 from planish.backends.cpu.codegen import objects, pool
+from planish.backends.cpu.codegen.entry import entry_function, guard_source
 from planish.backends.cpu.codegen.frame import Generated
+from planish.backends.cpu.codegen.linker import link
+from planish.backends.cpu.codegen.llvm import Module
 from planish.backends.cpu.schedules import generic
-from planish.backends.kernel import Kernel, Launch
-from planish.executable.cpu.code import CpuCode, Step
+from planish.executable.cpu.code import CpuCode, GuardCode, Image, Launch
 from planish.executable.cpu.target import Target
-from planish.ir.dims import Dim, Symbol
+from planish.executable.executable import Executable
+from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Segment
-from planish.ir.terms import substitute
+from planish.ir.terms import substitute, variables_of
 
 
 @cache
 def _pool_sources(target: Target) -> tuple[str, str]:
-    return pool.runner_source(target), pool.worker_source(target)
+    return pool.run_source(target), pool.worker_source(target)
 
 
-class _Planned(NamedTuple):
+class _Scheduled(NamedTuple):
     place: int
-    launch: Launch
+    launch: kernels.Launch
     constants: Mapping[Symbol, Dim]
-    made: Generated
+    """The fixed sizes that a generic kernel takes as arguments."""
+    generated: Generated
 
 
 def lower(segments: Sequence[Segment], target: Target) -> list[CpuCode]:
-    """Return each segment's plan, and the source of each of its steps."""
-    runner, worker = _pool_sources(target)
-    generated: dict[Kernel, list[Generated]] = {}
-    planned: list[list[_Planned]] = [[] for _ in segments]
-    cached = [kv_cache.caches_of(segment) for segment in segments]
+    """Return each segment's code. They share one image."""
+    run, worker = _pool_sources(target)
+    generated: dict[kernels.Kernel, list[Generated]] = {}
     generalised = cache(partial(generic.generalised, target=target))
+    lowered = [*map(_Lowering, segments)]
 
     def sources() -> Iterator[str]:
-        yield from (runner, worker)
-        for segment, groups, found in zip(segments, cached, planned, strict=True):
-            for place, launch in kv_cache.launches_of(segment, groups):
-                kernel, constants = generalised(launch.kernel, runs_once=segment.prepares)
+        """LLVM compiles each while the next is written."""
+        yield from (run, worker)
+        for each in lowered:
+            for place, launch in kv_cache.launches_of(each.segment, each.caches):
+                kernel, constants = generalised(launch.kernel, runs_once=each.segment.prepares)
                 if kernel not in generated:
                     generated[kernel] = schedules.alternatives(kernel, target)
                     for new in generated[kernel]:
                         yield from filter(None, (new.helper, new.source))
                 launch = replace(launch, kernel=kernel)
-                found += (_Planned(place, launch, constants, x) for x in generated[kernel])
+                each.scheduled += (
+                    _Scheduled(place, launch, constants, x) for x in generated[kernel]
+                )
+            yield each.write_entry()
 
-    code = objects.compile_all(sources(), target)
+    compiled = objects.compile_all(sources(), target)
+    worker_image, starts = link([compiled.pop(worker)], target)
+    assert [*starts.values()] == [0]
+    image, offsets = link(compiled.values(), target)
+    places = {source: offsets[code] for source, code in compiled.items()}
+    return [each.code(image, places, run, worker_image) for each in lowered]
 
-    def step(place: int, launch: Launch, constants: Mapping[Symbol, Dim], made: Generated) -> Step:
-        routines, work = (code[made.source], code.get(made.helper or "")), made.work
-        if constants:
-            work = replace(work, **{k: substitute(x, constants) for k, x in vars(work).items()})  # type: ignore[type-var]
-        sizes = tuple(constants.get(symbol, symbol) for symbol in launch.kernel.symbols)
-        return Step(*routines, work, launch.values, sizes, place, launch.node.origins)
 
-    return [
-        CpuCode(
-            target,
-            [step(*each) for each in found],
-            code[runner],
-            code[worker],
-            groups,
-            ["".join(x.made.source for x in found if x.place == n) for n in range(len(s.nodes))],
+class _Lowering:
+    """One segment on its way to being a `CpuCode`."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.segment, self.caches = segment, kv_cache.caches_of(segment)
+        self.symbols = (*segment.symbols, *(s for group in self.caches for s in group.symbols))
+        self.scheduled: list[_Scheduled] = []
+
+    def write_entry(self) -> str:
+        segment, module = self.segment, Module()
+        with entry_function(module, self.symbols) as entry:
+            entry.append(entry.limited(entry.size(segment.arena_bytes)))
+            self._shapes: dict[Shape, tuple[int, int]] = {}
+            for shape in dict.fromkeys(value.shape for value in segment.results):
+                self._shapes[shape] = entry.value_count, entry.value_count + len(shape)
+                for dim in shape:
+                    entry.append(entry.size(dim))
+            self._offsets = {value: entry.word(at) for value, at in segment.offsets.items()}
+            self._launches = []
+            for place, launch, constants, generated in self.scheduled:
+                work = _with_constants(generated.work, constants)
+                units, tasks, *settings = entry.partition(work)
+                sizes = [entry.word(constants.get(x, x)) for x in launch.kernel.symbols]
+                words = units, tasks, launch.values, (*sizes, *settings)
+                self._launches.append(Launch(0, None, *words, place, launch.node.origins))
+        self._entry, self._value_count = str(module), entry.value_count
+        return self._entry
+
+    def code(self, image: Image, places: Mapping[str, int], run: str, worker: Image) -> CpuCode:
+        """`places` says where each source's function is in the image."""
+        launches, sources = [], [""] * len(self.segment.nodes)
+        for launch, (place, _, _, made) in zip(self._launches, self.scheduled, strict=True):
+            helper = places[made.helper] if made.helper else None
+            launches.append(launch._replace(kernel=places[made.source], helper=helper))
+            sources[place] += made.source
+        return CpuCode(
+            image=image,
+            entry=places[self._entry],
+            run=places[run],
+            worker=worker,
+            symbols=self.symbols,
+            value_count=self._value_count,
+            shapes=tuple(self._shapes[value.shape] for value in self.segment.results),
+            offsets=self._offsets,
+            launches=launches,
+            caches=self.caches,
+            sources=sources,
         )
-        for s, groups, found in zip(segments, cached, planned, strict=True)
-    ]
+
+
+def _with_constants(work: Any, constants: Mapping[Symbol, Dim]) -> Any:
+    if not constants:
+        return work
+    return replace(work, **{name: substitute(x, constants) for name, x in vars(work).items()})
+
+
+def lower_guards(executable: Executable, target: Target) -> GuardCode | None:
+    """Return None if every shape is fixed, for then there is only one way to pass."""
+    declared = [dim for shape in executable.input_shapes for dim in shape]
+    known = variables_of(*declared)
+    guards = [x if way else ~x for x, way in executable.guards.conditions.items()]
+    conditions = (requirement.condition for requirement in executable.graph.requirements)
+    requirements = [x for x in conditions if x.variables <= known]
+    if not known or any(x.reads_memory for x in (*guards, *requirements)):
+        return None
+    source, symbols = guard_source(declared, guards, requirements)
+    return GuardCode(*objects.compile_function(source, target), symbols)

@@ -1,21 +1,60 @@
-"""How the runtime, the thread pool and generated kernels talk. Every word is 8 bytes.
+"""How the runtime, the thread pool and generated code talk. Every word is 8 bytes.
 
-A kernel is `void kernel(entry, bases, first_unit, end_unit, scratch)`. Its `entry` is the same for
-every call of one shape; `bases` holds what differs from call to call.
+A segment's entry function, `void entry(frame, values)`, works out all that depends on sizes.
+`void run(header, frames, trips, values)` calls it, fills in the table of launches, and runs them.
+A kernel is `void kernel(launch, bases, first_unit, end_unit, scratch)`.
+
+A frame holds what differs from call to call: the count of threads, the segment's sizes, and then
+the `Base` words.
 """
 
 import enum
 
 KERNEL_NAME = "kernel"
+"""The one function that each object exports."""
 CACHE_LINE = 64
 LINE_FLOATS = CACHE_LINE // 4
 SCRATCH_BYTES = 4 << 20
 """For each thread."""
 ZERO_BYTES = 16 << 10
+FAULT_TAG_STEP = 16
 
 
-class Entry(enum.IntEnum):
-    """The words of a launch's entry."""
+class Status(enum.IntEnum):
+    """The first of the values that an entry or a guard function writes."""
+
+    ok = 0
+    too_large = 1
+    guard_failed = 2
+    requirement_failed = 3
+
+
+class Header(enum.IntEnum):
+    """The words that describe a loaded segment to `run`.
+
+    Word `n` of the table of launches is `constants[n] + values[picks[n]]`. It follows the values.
+    """
+
+    pool = 0
+    entry = 1
+    constants = 2
+    picks = 3
+    table_words = 4
+    value_words = 5
+    frame_words = 6
+    first_base = 7
+    """Where a frame's `Base` words start."""
+    launches = 8
+    clock = 9
+    """Null, or a timespec for the start and one for the end of each launch."""
+    handles = 10
+    """How many `Base` words, from the arena's on, are handles that `run` turns into addresses."""
+    data_field = 11
+    """The offset of the address within a handle, such as a NumPy array or a DLTensor."""
+
+
+class LaunchWord(enum.IntEnum):
+    """The words of one launch in the table."""
 
     length = 0
     function = 1
@@ -41,3 +80,13 @@ class Base(enum.IntEnum):
     arena = 4
     tensors = 5
     """From here: the segment's inputs, then its results."""
+
+
+# The thread pool's shared state, in words. Different threads write to different cache lines.
+MOST_THREADS = 256
+LINE = 16
+BUSY, DONE, SEATS = 0, LINE, 3 * LINE
+THREADS, LAUNCH, BASES = range(2 * LINE, 2 * LINE + 3)
+TICKET, ASLEEP, NUMBER, SCRATCH, SEMAPHORE = range(5)
+"""Within a thread's seat. A ticket is its next task plus its end shifted left by 32."""
+POOL_BYTES = (SEATS + MOST_THREADS * LINE) * 8

@@ -1,53 +1,89 @@
-"""A compiled segment as plain data, which a saved file can hold. Routines are object code."""
+"""A segment compiled for the CPU, as plain data: machine code and a list of launches."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from planish.executable.cpu.target import Target
-from planish.executable.cpu.work import Work
-from planish.ir.dims import Dim, Symbol
+from planish.ir.dims import Symbol
 from planish.ir.expr import Value
 
 
-class Step(NamedTuple):
-    """One launch of a kernel."""
+class Image(NamedTuple):
+    """Linked machine code, which runs from the start of any page."""
 
-    function: bytes
-    helper: bytes | None
-    work: Work
-    values: tuple[Value, ...]
-    sizes: tuple[Dim, ...]
+    target: Target
+    content: bytes
+    imports: tuple[tuple[str, int], ...]
+    """The C library's functions that it calls, and the offset at which each address belongs."""
+
+
+class Computed(NamedTuple):
+    """One of the values that the entry function writes."""
+
+    number: int
+
+
+Word = int | Computed
+
+
+class Launch(NamedTuple):
+    kernel: int
+    helper: int | None
+    """Offsets in the image."""
+    units: Word
+    tasks: Word
+    buffers: tuple[Value, ...]
+    arguments: tuple[Word, ...]
     node: int
     """Its node's place in the segment."""
     origins: tuple[str, ...]
 
 
-class Caches(NamedTuple):
-    """Inputs of one form, each with the result that repeats it but for some rows along `axis`."""
+class CacheGroup(NamedTuple):
+    """KV caches of one shape: inputs, each with a result that differs only along `axis`."""
 
     pairs: tuple[tuple[Value, Value], ...]
     axis: int
-    past_room: Symbol
-    present_room: Symbol
-    """How many rows there is room for, which decides the strides."""
+    old_capacity: Symbol
+    new_capacity: Symbol
+    """How many rows each has memory for, which decides the strides."""
     filled: Symbol
     """How many of the last rows are copied or cleared before the update."""
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:
-        return self.past_room, self.present_room, self.filled
+        return self.old_capacity, self.new_capacity, self.filled
 
 
 class CpuCode(NamedTuple):
-    target: Target
-    steps: Sequence[Step]
-    runner: bytes
-    worker: bytes
-    caches: Sequence[Caches]
+    image: Image
+    entry: int
+    run: int
+    """Offsets in the image."""
+    worker: Image
+    """What the pool's threads run, from its start. They outlive the program."""
+    symbols: tuple[Symbol, ...]
+    """The sizes that the entry function takes."""
+    value_count: int
+    """How many values it writes: a status, the arena's bytes, the results' shapes, and the rest."""
+    shapes: tuple[tuple[int, int], ...]
+    """For each result, where its shape starts and stops among the values."""
+    offsets: Mapping[Value, Word]
+    """In the arena."""
+    launches: Sequence[Launch]
+    caches: Sequence[CacheGroup]
     sources: Sequence[str]
     """The LLVM IR of each node. A saved file has none."""
 
     def listing(self) -> Sequence[str]:
         return self.sources
+
+
+class GuardCode(NamedTuple):
+    """`void guard(dimensions, values)` takes every input's shape; it writes a status and sizes."""
+
+    image: Image
+    entry: int
+    symbols: tuple[Symbol, ...]

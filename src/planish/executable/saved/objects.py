@@ -23,7 +23,7 @@ from planish.ir.terms import Term
 
 _PACKAGE = "planish."
 _MODULES = {
-    *(f"executable.cpu.{name}" for name in ("code", "matmul_units", "target", "work")),
+    *(f"executable.cpu.{name}" for name in ("code", "matmul_units", "target")),
     *("executable.executable", "executable.guards"),
     *(f"ir.{name}" for name in ("control", "dims", "dtypes", "expr")),
     *(f"ir.{name}" for name in ("forms", "graph", "reductions", "scalar")),

@@ -15,7 +15,8 @@ from planish.ir.dtypes import Array
 from planish.ir.graph import Segment
 from planish.runtime.binding import Binder, bind
 from planish.runtime.cpu import memory
-from planish.runtime.cpu.segment import Loaded, _BoundSegment
+from planish.runtime.cpu.guards import NativeBinder
+from planish.runtime.cpu.segment import SegmentRunner
 from planish.runtime.device import Runner, Tensors
 from planish.system.cores import usable_cores
 
@@ -27,19 +28,21 @@ class CpuDevice:
     def __init__(self, threads: int | None = None, target: Target | None = None) -> None:
         self.threads = threads or usable_cores()
         self.target = target or host_target()
-        self._reserves = memory.Reserves()
+        self._allocator = memory.Allocator()
 
     def load(self, segment: Segment, code: CpuCode, weights: Tensors) -> Runner:
-        return _BoundSegment(Loaded(segment, code, self.threads, self._reserves), weights)
+        return SegmentRunner(segment, code, weights, self.threads, self._allocator)
 
     def binder(self, executable: Executable) -> Binder:
-        return partial(bind, executable)
+        code = executable.guard_code
+        is_native = code is not None and code.image.target.runs_here
+        return NativeBinder(executable, code) if is_native else partial(bind, executable)
 
     def export(self, code: CpuCode) -> CpuCode:
         return code._replace(sources=())
 
     def restore(self, segment: Segment, code: CpuCode) -> CpuCode | None:
-        return code if code.target.runs_here else None
+        return code if code.image.target.runs_here else None
 
     def restore_weight(self, array: Array) -> Array:
         return array

@@ -1,11 +1,14 @@
-"""Aligned host memory."""
+"""Allocates aligned host memory, and keeps it from call to call for a while."""
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import ctypes
 import math
 import mmap
+import os
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,20 +18,33 @@ from typing import Any
 import numpy as np
 
 from planish.executable.cpu import abi
-from planish.executable.cpu.abi import CACHE_LINE, Base
+from planish.executable.cpu.abi import CACHE_LINE
 from planish.ir.dtypes import Array
 
 _HUGE_PAGE = 2 << 20
 _LEAST_ALIGNED = 1 << 14
 _MOST_SPARES = 8
+_LARGEST_KEPT_ARENA = 16 << 20
+_SPARE_SECONDS = 3
+"""A spare block that no call has wanted for so long goes back to the system."""
 
+_BYTE = np.dtype(np.uint8)
 _word_at = ctypes.c_int64.from_address
-_DATA_FIELD = object.__basicsize__
+DATA_FIELD = object.__basicsize__
 
 
 def address_of(array: Array) -> int:
-    """Read the field that NumPy's C interface does: `array.ctypes` costs more than a tiny run."""
-    return _word_at(id(array) + _DATA_FIELD).value
+    """Read the field that NumPy's C interface does, which is much quicker than `array.ctypes`."""
+    return address_of_handle(id(array))
+
+
+def address_of_handle(handle: int) -> int:
+    return _word_at(int(handle) + DATA_FIELD).value
+
+
+def words_at(address: int, count: int) -> Array:
+    """Return a copy."""
+    return np.frombuffer(ctypes.string_at(address, 8 * int(count)), np.int64).copy()
 
 
 def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
@@ -65,61 +81,99 @@ def end_to_end(forms: Sequence[tuple[Sequence[int], np.dtype[Any]]]) -> list[Arr
 
 
 _ZEROS = pages(abi.ZERO_BYTES)
+ZEROS = address_of(_ZEROS)
 
 
 class Workspace:
-    """The memory of one call at a time."""
+    """The small, lasting memory of one call at a time."""
 
     def __init__(self) -> None:
-        self._scratch = empty([abi.SCRATCH_BYTES], np.dtype(np.uint8))
-        self._arena = self._scratch[:0]
-        self.arena_bytes = self.tensors = -1
-        self.reserve(0, 0)
+        self._scratch = empty([abi.SCRATCH_BYTES], _BYTE)
+        self.scratch = address_of(self._scratch)
+        self.arena, self.arena_bytes = _ZEROS[:0], 0
+        self.resize(0)
 
-    def reserve(self, arena_bytes: int, tensors: int) -> None:
-        if arena_bytes > len(self._arena):
-            self._arena = pages(arena_bytes)
-        self.arena_bytes, self.tensors = len(self._arena), max(tensors, self.tensors)
-        self.bases = (ctypes.c_int64 * (Base.tensors + self.tensors))()
-        self.address = ctypes.addressof(self.bases)
-        self.bases[Base.scratch] = address_of(self._scratch)
-        self.bases[Base.zeros] = address_of(_ZEROS)
-        self.bases[Base.arena] = address_of(self._arena)
+    def resize(self, size: int) -> None:
+        """Make space for a frame, the entry function's values and the table of launches."""
+        self.words = (ctypes.c_int64 * (1 << (size // 8).bit_length()))()
+        self.address, self.size = ctypes.addressof(self.words), ctypes.sizeof(self.words)
 
 
-class Reserves:
-    """The memory that a program keeps from call to call, for all its segments and variants."""
+class Allocator:
+    """The memory of one program, for all its segments and variants."""
 
     def __init__(self) -> None:
         self.workspaces: list[Workspace] = []
-        self._spares: deque[Array] = deque(maxlen=_MOST_SPARES)
+        self._results, self._arenas = _Spares(most_waste=2), _Spares(most_waste=4)
+
+    def arena(self, workspace: Workspace, size: int) -> Array:
+        """Return one that is larger than the workspace's own."""
+        if size > _LARGEST_KEPT_ARENA:
+            return self._arenas.lend(size)
+        workspace.arena_bytes = max(size, min(2 * workspace.arena_bytes, _LARGEST_KEPT_ARENA))
+        workspace.arena = pages(workspace.arena_bytes)
+        return workspace.arena
 
     def maker(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Callable[[], Array]:
-        """Return the quickest way to make results of this form."""
+        """Return the quickest way to make results of this shape and type."""
         size = math.prod(shape) * dtype.itemsize
         if _HUGE_PAGE <= size < 1 << 62:
-            return partial(self._lend, size, shape, dtype)
-        return partial(np.empty if 0 <= size < _LEAST_ALIGNED else empty, shape, dtype)
+            return lambda: self._results.lend(size).view(dtype).reshape(shape)
+        return partial(np.empty if 0 <= size < _LEAST_ALIGNED else empty, tuple(shape), dtype)
 
-    def _lend(self, size: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-        """Fresh pages must be faulted in and cleared, so use those of a result that has died."""
-        block = self._spare(size)
+
+class _Spares:
+    """Large blocks that are out of use. Fresh pages would have to be faulted in and cleared."""
+
+    def __init__(self, most_waste: int) -> None:
+        self._most_waste = most_waste
+        self._blocks: deque[tuple[float, Array]] = deque(maxlen=_MOST_SPARES)
+        """Each with the time at which it came back."""
+        self._swept_by: int | None = None
+        """The process whose thread is expiring them."""
+
+    def lend(self, size: int) -> Array:
+        """Return bytes, whose block comes back once they and all their views have gone."""
+        block = self._take(size)
         # An array made from a memoryview is the base of all its views, so it dies last.
         loan = np.frombuffer(block.data, np.uint8, size)
-        weakref.finalize(loan, _give_back, weakref.ref(self._spares), block)
-        return loan.view(dtype).reshape(shape)
+        weakref.finalize(loan, _give_back, weakref.ref(self), block).atexit = False
+        return loan
 
-    def _spare(self, size: int) -> Array:
+    def _take(self, size: int) -> Array:
         with contextlib.suppress(IndexError):
-            for _ in range(len(self._spares)):
-                block = self._spares.pop()
-                if size <= len(block) <= 2 * size:
-                    return block
-                self._spares.appendleft(block)
-        self._spares.clear()
+            for _ in range(len(self._blocks)):
+                spare = self._blocks.pop()
+                if size <= len(spare[1]) <= self._most_waste * size:
+                    return spare[1]
+                self._blocks.appendleft(spare)
+        self._blocks.clear()
         return pages(size + -size % _HUGE_PAGE)
 
+    def expire(self) -> bool:
+        """Drop the old blocks, and tell whether to look again later."""
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self._blocks)):
+                spare = self._blocks.popleft()
+                if time.monotonic() - spare[0] < _SPARE_SECONDS:
+                    self._blocks.append(spare)
+        self._swept_by = None
+        if self._blocks:
+            self._swept_by = os.getpid()
+        return self._swept_by is not None
 
-def _give_back(home: weakref.ref[deque[Array]], block: Array) -> None:
+
+def _give_back(home: weakref.ref[_Spares], block: Array) -> None:
     if (spares := home()) is not None:
-        spares.append(block)
+        spares._blocks.append((time.monotonic(), block))
+        if spares._swept_by != os.getpid():
+            spares._swept_by = os.getpid()
+            # This may run inside the collector, where the locks of `threading` are not safe.
+            with contextlib.suppress(RuntimeError):
+                _thread.start_new_thread(_sweep, (home,))
+
+
+def _sweep(home: weakref.ref[_Spares]) -> None:
+    while (spares := home()) is not None and spares.expire():
+        del spares
+        time.sleep(_SPARE_SECONDS / 4)

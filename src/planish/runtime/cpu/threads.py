@@ -7,17 +7,18 @@ import mmap
 import os
 
 from planish.executable.cpu import abi
+from planish.executable.cpu.abi import (
+    LINE,
+    MOST_THREADS,
+    NUMBER,
+    POOL_BYTES,
+    SCRATCH,
+    SEATS,
+    SEMAPHORE,
+)
+from planish.executable.cpu.code import Image
+from planish.runtime.cpu.loader import LoadedImage
 from planish.system.forks import no_fork
-
-MOST_THREADS = 256
-
-# The shared state, in words. What different threads write lies on different cache lines.
-LINE = 16
-BUSY, DONE, SEATS = 0, LINE, 3 * LINE
-THREADS, ENTRY, BASES = range(2 * LINE, 2 * LINE + 3)
-TICKET, ASLEEP, NUMBER, SCRATCH, SEMAPHORE = range(5)
-"""Within a thread's seat. A ticket is its next task plus its end shifted left by 32."""
-POOL_BYTES = (SEATS + MOST_THREADS * LINE) * 8
 
 
 class _Pool:
@@ -25,6 +26,7 @@ class _Pool:
         self._libc = ctypes.CDLL(None)
         self._libc.aligned_alloc.restype = ctypes.c_void_p
         self.address = self._allocate(POOL_BYTES)
+        self._worker: LoadedImage | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -38,10 +40,11 @@ class _Pool:
             raise MemoryError(f"no room for {size} bytes")
         return int(address)
 
-    def grow(self, threads: int, worker: int) -> int:
+    def grow(self, threads: int, worker: Image) -> int:
         """Start threads that run `worker`; return how many a call can have, with its own."""
         with no_fork:
-            while self.threads < min(threads, MOST_THREADS) and self._start(worker):
+            self._worker = self._worker or LoadedImage(worker)
+            while self.threads < min(threads, MOST_THREADS) and self._start(self._worker.address):
                 self.threads += 1
         return min(threads, self.threads)
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
-from planish.backends.cpu.codegen import objects
 from planish.backends.cpu.codegen.llvm import I64, PTR, Module, Type, constant
+from planish.backends.cpu.codegen.objects import compile_function
 from planish.data.feeds.graphs import all_nodes
 from planish.executable.cpu import abi
 from planish.executable.cpu.target import Target
@@ -27,7 +26,7 @@ from planish.ops.core.reduction import reduce
 from planish.ops.core.views import transpose
 from planish.ops.quant.integer_matmul import Codes
 from planish.runtime.cpu.device import CpuDevice
-from planish.runtime.cpu.linker import link
+from planish.runtime.cpu.loader import load
 from planish.runtime.device import Device
 from planish.runtime.variant import Variant
 from planish.runtime.weights import prepare
@@ -86,8 +85,8 @@ def _fma_peak(device: CpuDevice) -> float:
     """All threads run at once, in bursts so short that other work on the machine spoils few."""
     target = device.target
     source, operations_per_step = _fma_loop(target)
-    address = link(objects.compile_all([source], target)[source])
-    loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
+    image, offset = compile_function(source, target)
+    loop = load(image).function(offset, 2, releases_gil=True)
 
     def rate(_: int) -> float:
         numbers = np.ones(target.registers * target.lanes(), np.float32)

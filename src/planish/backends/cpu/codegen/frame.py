@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from planish.backends.cpu.codegen.llvm import I64, PTR, Module, Reg
 from planish.backends.cpu.codegen.reducing import reduce
 from planish.backends.cpu.codegen.scope import Frame, Scope
+from planish.backends.cpu.codegen.work import Work
 from planish.backends.kernel import Kernel
 from planish.executable.cpu import abi
-from planish.executable.cpu.abi import CACHE_LINE, Base, Entry
+from planish.executable.cpu.abi import CACHE_LINE, Base, LaunchWord
 from planish.executable.cpu.target import Target
-from planish.executable.cpu.work import Work
 from planish.ir.dims import Dim, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import Value
@@ -32,8 +32,8 @@ class Generated:
 
 class KernelFrame(Frame):
     def __init__(self, arguments: Sequence[Reg], lanes: int) -> None:
-        entry, bases, self._first, self._end, self._scratch = arguments
-        super().__init__(entry, bases, lanes)
+        launch, bases, self._first, self._end, self._scratch = arguments
+        super().__init__(launch, bases, lanes)
         self.settings: list[Symbol] = []
         self._scratch_used = 0
 
@@ -62,7 +62,7 @@ def kernel_frame(
     with module.function(abi.KERNEL_NAME, PTR, PTR, I64, I64, PTR) as (b, arguments):
         frame = KernelFrame(arguments, lanes)
         root = Scope(frame, b)
-        words = (b.word(frame.entry, number) for number in range(Entry.arguments, 1 << 30))
+        words = (b.word(frame.launch, number) for number in range(LaunchWord.arguments, 1 << 30))
         frame.zeros = b.word(frame.bases, Base.zeros, PTR)
         frame.rounds_bfloat16 = target.has("avx512bf16")
         if target.has("avx") and not target.has("avx512vl"):

@@ -20,22 +20,26 @@ from planish.backends.cpu.codegen.llvm import (
     constant,
 )
 from planish.executable.cpu import abi
-from planish.executable.cpu.abi import Base, Entry
-from planish.executable.cpu.target import Target
-from planish.runtime.cpu.threads import (
+from planish.executable.cpu.abi import (
     ASLEEP,
     BASES,
     BUSY,
     DONE,
-    ENTRY,
+    LAUNCH,
     LINE,
     NUMBER,
     SCRATCH,
     SEATS,
     SEMAPHORE,
     THREADS,
+    Base,
+    Header,
+    LaunchWord,
 )
+from planish.executable.cpu.target import Target
 
+_DEFAULT_MXCSR = 0x1F80
+_CLOCK_MONOTONIC = 1
 _SPINS = 20_000
 """A few hundred microseconds: longer than the gap between calls in a loop."""
 
@@ -97,16 +101,17 @@ def _drain(outer: Block, pool: Reg, own: Reg, scratch: Reg) -> None:
 
 
 def _run_task(b: Block, pool: Reg, task: Reg, scratch: Reg) -> None:
-    entry, bases = b.word(pool, ENTRY, PTR), b.word(pool, BASES, PTR)
-    units, tasks = b.word(entry, Entry.units), b.word(entry, Entry.tasks)
+    launch, bases = b.word(pool, LAUNCH, PTR), b.word(pool, BASES, PTR)
+    units, tasks = b.word(launch, LaunchWord.units), b.word(launch, LaunchWord.tasks)
     first, end = (_share(b, units, part, tasks) for part in (task, b.add(task, 1)))
-    b.call(b.word(entry, Entry.function, PTR), VOID, entry, bases, first, end, scratch)
+    b.call(b.word(launch, LaunchWord.function, PTR), VOID, launch, bases, first, end, scratch)
     b.emit(I64, f"atomicrmw add {_at(b, pool, DONE)}, i64 1 release")
 
 
 def worker_source(target: Target) -> str:
     module = Module()
     with module.function(abi.KERNEL_NAME, PTR) as (top, (seat,)):
+        _set_float_mode(top, target, None)  # A thread inherits its creator's.
         own, scratch = top.word(seat, NUMBER), top.word(seat, SCRATCH, PTR)
         pool = _at(top, seat, top.sub(-SEATS, top.mul(own, LINE)))
         idle = top.variable(constant(0, I64))
@@ -122,37 +127,89 @@ def worker_source(target: Target) -> str:
     return str(module)
 
 
-def runner_source(target: Target) -> str:
-    """`void run(pool, entries, count, bases, threads)`"""
+def run_source(target: Target) -> str:
+    """`void run(header, frames, trips, values)`"""
     module = Module()
-    with module.function(abi.KERNEL_NAME, PTR, PTR, I64, PTR, I64) as (top, arguments):
-        pool, entries, count, bases, threads = arguments
-        scratch, cursor = top.word(bases, Base.scratch, PTR), top.variable(entries)
-        zero, one = constant(0, I64), constant(1, I64)
+    with module.function(abi.KERNEL_NAME, PTR, PTR, I64, PTR) as (top, arguments):
+        header, frames, trips, values = arguments
+        pool, threads = top.word(header, Header.pool, PTR), top.word(frames, 0)
+        table = _at(top, values, top.word(header, Header.value_words))
+        callers_mode = _float_mode(top, target)
+        _set_float_mode(top, target, None)
         owns = top.variable(constant(0, Type("i1")))
         with top.when(top.compare("sgt", threads, 1)) as b:
-            owns.set(b, _swap(b, _at(b, pool, BUSY), zero, one))
-        with top.loop(0, count) as (b, _):
-            entry = cursor.get(b)
-            cursor.set(b, _at(b, entry, b.word(entry, Entry.length)))
-            is_shared = b.compare("sgt", b.word(entry, Entry.tasks), 1)
-            with b.either(b.binary("and", owns.get(b), is_shared)) as (together, alone):
-                _publish(together, pool, entry, bases, threads)
-                _drain(together, pool, zero, scratch)
-                _join(together, pool, entry, target)
-                units = alone.word(entry, Entry.units)
-                with alone.when(alone.compare("sgt", units, 0)) as some:
-                    function = some.word(entry, Entry.function, PTR)
-                    some.call(function, VOID, entry, bases, zero, units, scratch)
+            owns.set(b, _swap(b, _at(b, pool, BUSY), constant(0, I64), constant(1, I64)))
+        with top.loop(0, trips) as (b, trip):
+            frame = _at(b, frames, b.mul(trip, b.word(header, Header.frame_words)))
+            b.call(b.word(header, Header.entry, PTR), VOID, frame, values)
+            b.store(constant(0, I64), values)  # Where the status was, for constants to pick.
+            _fill_table(b, header, values, table)
+            bases = _at(b, frame, b.word(header, Header.first_base))
+            _resolve_handles(b, header, bases)
+            cursor = b.variable(table)
+            _read_clock(b, header, constant(0, I64))
+            with b.loop(0, b.word(header, Header.launches)) as (each, number):
+                launch = cursor.get(each)
+                cursor.set(each, _at(each, launch, each.word(launch, LaunchWord.length)))
+                _launch(each, pool, launch, bases, each.select(owns.get(each), threads, 1), target)
+                _read_clock(each, header, each.add(number, 1))
         with top.when(owns.get(top)) as b:
             _write(b, _at(b, pool, BUSY), 0)
+        _set_float_mode(top, target, callers_mode)
     return str(module)
 
 
-def _publish(outer: Block, pool: Reg, entry: Reg, bases: Reg, threads: Reg) -> None:
-    tasks = outer.word(entry, Entry.tasks)
-    threads = outer.intrinsic("smin", threads, tasks)
-    outer.store(entry, _at(outer, pool, ENTRY))
+def _float_mode(b: Block, target: Target) -> Reg:
+    if not target.triple.startswith("x86_64"):
+        return b.call("llvm.aarch64.get.fpcr", I64)
+    mode = b.variable(constant(0, I32))
+    b.call("llvm.x86.sse.stmxcsr", VOID, mode.address)
+    return mode.get(b)
+
+
+def _set_float_mode(b: Block, target: Target, mode: Reg | None) -> None:
+    """None is IEEE 754's default: results must not depend on a library that flushes subnormals."""
+    if target.triple.startswith("x86_64"):
+        word = b.variable(mode or constant(_DEFAULT_MXCSR, I32))
+        b.call("llvm.x86.sse.ldmxcsr", VOID, word.address)
+    else:
+        b.call("llvm.aarch64.set.fpcr", VOID, mode or constant(0, I64))
+
+
+def _fill_table(outer: Block, header: Reg, values: Reg, table: Reg) -> None:
+    constants, picks = (outer.word(header, x, PTR) for x in (Header.constants, Header.picks))
+    with outer.loop(0, outer.word(header, Header.table_words)) as (b, n):
+        b.store(b.add(b.word(constants, n), b.word(values, b.word(picks, n))), _at(b, table, n))
+
+
+def _resolve_handles(outer: Block, header: Reg, bases: Reg) -> None:
+    with outer.loop(0, outer.word(header, Header.handles)) as (b, number):
+        word = _at(b, bases, b.add(number, Base.arena))
+        b.store(b.load(PTR, b.offset(b.load(PTR, word), b.word(header, Header.data_field))), word)
+
+
+def _read_clock(outer: Block, header: Reg, number: Reg) -> None:
+    with outer.when(outer.compare("ne", outer.word(header, Header.clock), 0)) as b:
+        timespec = _at(b, b.word(header, Header.clock, PTR), b.mul(number, 2))
+        b.call("clock_gettime", I32, constant(_CLOCK_MONOTONIC, I32), timespec)
+
+
+def _launch(b: Block, pool: Reg, launch: Reg, bases: Reg, threads: Reg, target: Target) -> None:
+    scratch, zero = b.word(bases, Base.scratch, PTR), constant(0, I64)
+    takers = b.intrinsic("smin", threads, b.word(launch, LaunchWord.tasks))
+    with b.either(b.compare("sgt", takers, 1)) as (together, alone):
+        _publish(together, pool, launch, bases, takers)
+        _drain(together, pool, zero, scratch)
+        _join(together, pool, launch, target)
+        units = alone.word(launch, LaunchWord.units)
+        with alone.when(alone.compare("sgt", units, 0)) as some:
+            function = some.word(launch, LaunchWord.function, PTR)
+            some.call(function, VOID, launch, bases, zero, units, scratch)
+
+
+def _publish(outer: Block, pool: Reg, launch: Reg, bases: Reg, threads: Reg) -> None:
+    tasks = outer.word(launch, LaunchWord.tasks)
+    outer.store(launch, _at(outer, pool, LAUNCH))
     outer.store(bases, _at(outer, pool, BASES))
     _write(outer, _at(outer, pool, THREADS), threads)
     _write(outer, _at(outer, pool, DONE), 0)
@@ -166,10 +223,12 @@ def _publish(outer: Block, pool: Reg, entry: Reg, bases: Reg, threads: Reg) -> N
             wake.call("sem_post", I32, _at(wake, seat, SEMAPHORE))
 
 
-def _join(outer: Block, pool: Reg, entry: Reg, target: Target) -> None:
+def _join(outer: Block, pool: Reg, launch: Reg, target: Target) -> None:
     spins = outer.variable(constant(0, I64))
     with outer.repeat() as (b, again):
-        again.set(b, b.compare("slt", _read(b, _at(b, pool, DONE)), b.word(entry, Entry.tasks)))
+        again.set(
+            b, b.compare("slt", _read(b, _at(b, pool, DONE)), b.word(launch, LaunchWord.tasks))
+        )
         spins.set(b, b.add(spins.get(b), 1))
         is_overdue = b.compare("sgt", spins.get(b), _SPINS)
         with b.when(again.get(b)) as wait, wait.either(is_overdue) as (long, short):

@@ -22,7 +22,7 @@ from planish.backends.cpu.codegen.shuffles import (
     load_scattered,
     load_strided,
 )
-from planish.executable.cpu.abi import Base, Entry
+from planish.executable.cpu.abi import Base, LaunchWord
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
@@ -49,8 +49,8 @@ class Given(Expr):
 class Frame:
     """What all the scopes of one kernel share."""
 
-    def __init__(self, entry: Reg, bases: Reg, lanes: int) -> None:
-        self.entry, self.bases, self.lanes = entry, bases, lanes
+    def __init__(self, launch: Reg, bases: Reg, lanes: int) -> None:
+        self.launch, self.bases, self.lanes = launch, bases, lanes
         self.numbers = itertools.count(_FIRST_LOOP_NUMBER)
         self.lane = Index(next(self.numbers), lanes)
         self.pointers: dict[Value, Reg] = {}
@@ -252,7 +252,7 @@ class Scope:
                 return b.convert("bitcast", self[term.operand], arithmetic.element_of(term.dtype))
             case Check():
                 with b.when(b.any(self[~term.ok])) as failed:
-                    tag = failed.word(self.frame.entry, Entry.fault_tag)
+                    tag = failed.word(self.frame.launch, LaunchWord.fault_tag)
                     fault = failed.offset(self.frame.bases, Base.fault, "i64")
                     failed.store(failed.add(tag, term.fault), fault)
                 return self[term.result]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 from functools import cache
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from planish.backends.cpu.codegen import amx, objects
@@ -14,7 +12,7 @@ from planish.backends.cpu.tile import AMX_SIDE
 from planish.executable.cpu.abi import KERNEL_NAME
 from planish.executable.cpu.matmul_units import MatmulUnit, Shape
 from planish.executable.cpu.target import Target
-from planish.system.forks import no_fork
+from planish.runtime.cpu.loader import load
 
 _SIDE = 2 * AMX_SIDE
 
@@ -35,16 +33,8 @@ def _is_exact(unit: MatmulUnit, target: Target) -> bool:
     right = rng.integers(-100, 100, (AMX_SIDE, _SIDE, unit.group))
     sums = np.zeros((_SIDE, _SIDE), np.float32 if unit.left.is_float else np.int32)
     arrays = left.astype(unit.left.numpy), right.astype(unit.right.numpy), sums
-    [code] = objects.compile_all([_source(unit)], target).values()
-    with no_fork:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_default_triple().create_target_machine()
-        with llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine) as engine:
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)
-            function(engine.get_function_address(KERNEL_NAME))(*(x.ctypes.data for x in arrays))
+    image, offset = objects.compile_function(_source(unit), target)
+    load(image).function(offset, 3)(*(x.ctypes.data for x in arrays))
     return np.array_equal(sums, np.einsum("rsg,scg->rc", left, right))
 
 

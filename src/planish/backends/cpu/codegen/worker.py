@@ -1,7 +1,7 @@
 """A process that turns LLVM IR into object code.
 
 An LLVM error aborts its process, and llvmlite compiles one module at a time, so this is not done
-in the caller's. Messages are prefixed with their length; an empty answer follows an error.
+in the caller's if it can be helped. Messages are prefixed with their length.
 """
 
 import os
@@ -9,7 +9,10 @@ import select
 import sys
 import threading
 import time
-from typing import IO
+from functools import cache
+from typing import IO, Any
+
+import llvmlite.binding as llvm
 
 _IDLE_SECONDS = 10
 _NICENESS = 3
@@ -35,34 +38,38 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
+@cache
+def _machine(triple: str, cpu: str, features: str) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+
+
+def object_code(request: bytes) -> bytes:
+    """A request is a triple, a processor and its features, each on a line, and then the source."""
+    triple, cpu, features, source = request.decode().split("\n", 3)
+    machine = _machine(triple, cpu, features)
+    if __name__ == "__main__":  # An option holds for the whole process, where Numba may be too.
+        # Strength reduction takes a third of the time, and x86's addresses do not need it.
+        llvm.set_option("planish", f"-disable-lsr={int(triple.startswith('x86_64'))}")
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return bytes(machine.emit_object(module))
+
+
 def _serve() -> None:
     # Workers wait for the caller's sources, so it should not have to share its core with them.
     os.nice(_NICENESS)
-    import llvmlite.binding as llvm
-
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machines = {}
     while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]:
-        request = receive(sys.stdin.buffer)
-        if not request:
+        if not (request := receive(sys.stdin.buffer)):
             return
-        triple, cpu, features, source = request.decode().split("\n", 3)
-        if (triple, cpu, features) not in machines:
-            machines[triple, cpu, features] = llvm.Target.from_triple(triple).create_target_machine(
-                cpu, features, opt=2, reloc="pic", codemodel="small"
-            )
-        machine = machines[triple, cpu, features]
-        # Strength reduction takes a third of the time, and x86's addresses do not need it.
-        llvm.set_option("planish", f"-disable-lsr={int(triple.startswith('x86_64'))}")
-        module = llvm.parse_assembly(source)
-        module.triple, module.data_layout = triple, str(machine.target_data)
-        module.verify()
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        send(sys.stdout.buffer, machine.emit_object(module))
+        send(sys.stdout.buffer, object_code(request))
 
 
 if __name__ == "__main__":

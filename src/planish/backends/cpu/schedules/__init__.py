@@ -8,6 +8,7 @@ from functools import partial
 
 from planish.backends.cpu.codegen.frame import Generated
 from planish.backends.cpu.codegen.self_check import checked
+from planish.backends.cpu.codegen.work import Alternative
 from planish.backends.cpu.dots import PanelDot, UnpackingDot, WinogradDot
 from planish.backends.cpu.passes.winograd import short_line
 from planish.backends.cpu.schedules import (
@@ -24,7 +25,6 @@ from planish.backends.cpu.schedules.amx_attention import AmxAttention
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.matmul_units import FMA, Shape
 from planish.executable.cpu.target import Target
-from planish.executable.cpu.work import Alternative
 from planish.ir import dims
 from planish.ir.reductions import Attend, anchor_of
 

@@ -15,12 +15,12 @@ from planish.backends.cpu.codegen import amx, bfloat16, maths, tiles
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module, Reg, Type, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
+from planish.backends.cpu.codegen.work import MOST_QUERY_PANELS, AttentionWork
 from planish.backends.cpu.schedules import softmax
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.abi import LINE_FLOATS
 from planish.executable.cpu.matmul_units import FMA, MatmulUnit
 from planish.executable.cpu.target import Target
-from planish.executable.cpu.work import MOST_QUERY_PANELS, AttentionWork
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType

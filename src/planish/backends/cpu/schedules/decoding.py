@@ -13,10 +13,10 @@ from planish.backends.cpu.codegen import maths
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Block, Module, Reg, Type, Variable, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
+from planish.backends.cpu.codegen.work import PlainWork
 from planish.backends.cpu.schedules import softmax
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.target import Target
-from planish.executable.cpu.work import PlainWork
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType

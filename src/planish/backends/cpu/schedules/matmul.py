@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from planish.backends.cpu.codegen.frame import KernelFrame
 from planish.backends.cpu.codegen.scope import Places, Scope, element
 from planish.backends.cpu.codegen.tiles import Copy
+from planish.backends.cpu.codegen.work import MOST_BLOCK_ROWS, MatmulWork
 from planish.backends.cpu.dots import PanelDot
 from planish.backends.cpu.schedules.panels import DEEPEST_BLOCK, PanelSchedule
 from planish.backends.cpu.tile import AMX_SIDE, MOST_ROWS, Tile
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.matmul_units import FMA, LONGEST_FLOAT_SUM, Shape
 from planish.executable.cpu.target import Target
-from planish.executable.cpu.work import MOST_BLOCK_ROWS, ProductWork
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
@@ -51,9 +51,9 @@ class Matmul(PanelSchedule):
                 most = max(1, min(_MOST_TAPS, deepest // self.depth))
                 self.most_taps = max(n for n in range(1, most + 1) if self.taps % n == 0)
 
-    def work(self) -> ProductWork:
+    def work(self) -> MatmulWork:
         sizes = (dims.extent_of(self.batch), self.height, self.panels, self.taps, self.depth)
-        return ProductWork(*sizes, self.tile.rows, self.tile.vectors, self.tile.step_bytes)
+        return MatmulWork(*sizes, self.tile.rows, self.tile.vectors, self.tile.step_bytes)
 
     def emit(self, frame: KernelFrame, root: Scope) -> None:
         block_rows, by_rows, self.prefetch_step = frame.settings

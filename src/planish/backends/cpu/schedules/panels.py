@@ -8,12 +8,12 @@ from planish.backends.cpu.codegen import amx, tiles
 from planish.backends.cpu.codegen.frame import Generated, KernelFrame, kernel_frame
 from planish.backends.cpu.codegen.llvm import PTR, VOID, Module, Reg
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
+from planish.backends.cpu.codegen.work import Work
 from planish.backends.cpu.dots import PanelDot
 from planish.backends.kernel import Kernel
-from planish.executable.cpu.abi import CACHE_LINE, Entry
+from planish.executable.cpu.abi import CACHE_LINE, LaunchWord
 from planish.executable.cpu.matmul_units import FMA
 from planish.executable.cpu.target import Target
-from planish.executable.cpu.work import Work
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
@@ -52,7 +52,7 @@ class PanelSchedule:
         module = Module()
         frames = kernel_frame(module, self.kernel, self.target, self.tile.lanes, self.settings)
         with frames as (frame, root), amx.configured(root.block, self.tile.unit):
-            self._multiplier = root.block.word(frame.entry, Entry.helper, PTR)
+            self._multiplier = root.block.word(frame.launch, LaunchWord.helper, PTR)
             self._table = frame.scratch(root, self.most_taps * self.tile.table_stride, DType.int64)
             self._padding = self._filled_run(frame, root)
             self.emit(frame, root)

@@ -12,10 +12,10 @@ from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module
 from planish.backends.cpu.codegen.scope import Scope, is_contiguous
 from planish.backends.cpu.codegen.shuffles import store_interleaved
+from planish.backends.cpu.codegen.work import PlainWork
 from planish.backends.kernel import Kernel
 from planish.backends.split_reductions import split_divided
 from planish.executable.cpu.target import Target
-from planish.executable.cpu.work import PlainWork
 from planish.ir import dims
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import Expr, Load, loads_in

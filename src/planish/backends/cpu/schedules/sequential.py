@@ -6,9 +6,9 @@ from planish.backends.cpu.codegen import arithmetic
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module, Type, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope
+from planish.backends.cpu.codegen.work import PlainWork
 from planish.backends.kernel import Kernel, combined, encoded
 from planish.executable.cpu.target import Target
-from planish.executable.cpu.work import PlainWork
 from planish.ir import dims, expr, scalar
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import TRUE, Expr, Load

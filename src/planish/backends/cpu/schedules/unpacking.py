@@ -14,13 +14,13 @@ from planish.backends.cpu.codegen import permutes
 from planish.backends.cpu.codegen.frame import Generated, KernelFrame, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module, Reg, Type, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
+from planish.backends.cpu.codegen.work import PlainWork
 from planish.backends.cpu.dots import PanelDot, UnpackingDot
 from planish.backends.cpu.schedules.matmul import Matmul
 from planish.backends.cpu.tile import Tile
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.abi import CACHE_LINE
 from planish.executable.cpu.target import Target
-from planish.executable.cpu.work import PlainWork
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType

@@ -12,10 +12,10 @@ from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module
 from planish.backends.cpu.codegen.reducing import reduce_together
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, is_contiguous
+from planish.backends.cpu.codegen.work import PlainWork
 from planish.backends.cpu.schedules.pixels import MOST_CHANNELS, PixelTable, slides_in
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.target import Target
-from planish.executable.cpu.work import PlainWork
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType

@@ -17,13 +17,13 @@ from planish.backends.cpu.codegen import arithmetic
 from planish.backends.cpu.codegen.frame import KernelFrame
 from planish.backends.cpu.codegen.llvm import PTR, Block, Reg, Type, Variable, constant
 from planish.backends.cpu.codegen.scope import Places, Scope, element
+from planish.backends.cpu.codegen.work import WinogradWork
 from planish.backends.cpu.dots import WinogradDot
 from planish.backends.cpu.interpolation import OUTPUTS, Method, vanishing_at
 from planish.backends.cpu.schedules.panels import PanelSchedule
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.abi import LINE_FLOATS
 from planish.executable.cpu.target import Target
-from planish.executable.cpu.work import WinogradWork
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType

@@ -17,11 +17,11 @@ STATUS = """
 
 
 @pytest.fixture
-def heavy(write_model):
+def heavy(save):
     """Twelve layers with 192 MiB of weights."""
     steps = " ".join(f"x{n + 1} = MatMul(x{n}, w{n})" for n in range(12))
     matrices = {f"w{n}": np.full((2048, 2048), n, np.float32) for n in range(12)}
-    return write_model(f"g (float[n, 2048] x0) => (x12) {{ {steps} }}", **matrices)
+    return save(f"g (float[n, 2048] x0) => (x12) {{ {steps} }}", **matrices)
 
 
 def test_weights_are_resident_once_and_go_with_their_program(heavy, python):
@@ -61,10 +61,28 @@ def test_changing_shapes_do_not_grow_the_process(layers, python):
     assert late - early < 4
 
 
-def test_pieces_keep_what_they_share(write_model, monkeypatch):
+def test_memory_of_one_large_call_is_given_back(save, python):
+    text = "g (float[n, 8] x) => (y, b) { a = MatMul(x, u) b = MatMul(a, v) y = MatMul(b, w) }"
+    save(text, u=noise(8, 512), v=noise(512, 512), w=noise(512, 8))
+    script = """
+        from planish.runtime.cpu import memory
+        memory._SPARE_SECONDS = 0.2
+        program = planish.compile("model.onnx")
+        program.run({"x": np.ones((4, 8), np.float32)})
+        before, deadline = mebibytes("VmRSS"), time.monotonic() + 30
+        program.run({"x": np.ones((30_000, 8), np.float32)})
+        while mebibytes("VmRSS") - before > 20 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        print(mebibytes("VmHWM") - before, mebibytes("VmRSS") - before)
+    """
+    peak, kept = map(float, python(STATUS + script).split())
+    assert peak > 100 and kept <= 20
+
+
+def test_pieces_keep_what_they_share(save, monkeypatch):
     monkeypatch.setattr(backend, "_PIECE_BYTES", 1)
     x, w = noise(5, 40), noise(40, 40) / 8
-    model = write_model(
+    model = save(
         """g (float[n, 40] x) => (y, square) {
             square = MatMul(w, w)
             soft = Softmax(square)
@@ -81,10 +99,10 @@ def test_pieces_keep_what_they_share(write_model, monkeypatch):
     assert_same([*program.run({"x": x}).values()], [x @ soft @ w @ soft @ w, w @ w])
 
 
-def test_variants_share_equal_weights(write_model):
+def test_variants_share_equal_weights(save):
     text = "g (float[n, 64] x, int64[1] axes) => (y) { a = MatMul(x, w) y = ReduceMax(a, axes) }"
     x, w = noise(3, 64), noise(64, 64)
-    program = planish.compile(write_model(text, w=w))
+    program = planish.compile(save(text, w=w))
     for axis in (0, 1):
         got = program.run({"x": x, "axes": np.array([axis])})["y"]
         assert_same(got, (x @ w).max(axis, keepdims=True), 1e-4)
