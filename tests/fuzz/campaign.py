@@ -2,6 +2,7 @@
 
     PYTHONPATH=tests python -m fuzz.campaign graphs 0 20000 --jobs 2
     PYTHONPATH=tests python -m fuzz.campaign graphs 0 20000 --jobs 16 --device cuda --seconds 300
+    PLANISH_VERIFY=1 PYTHONPATH=tests python -m fuzz.campaign passes 0 5000 --jobs 2
     PYTHONPATH=tests python -m fuzz.campaign gpu_kernels 0 500 --jobs 2
     PYTHONPATH=tests python -m fuzz.campaign files 0 100000 --jobs 2
 
