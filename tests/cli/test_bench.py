@@ -67,7 +67,7 @@ def test_the_verdict_is_markdown_and_the_exit_status(
     random = np.random.default_rng(2)
     Report("a machine", [recorded(random, 10, 0.01)]).save(tmp_path / "old.json")
     new = replace(recorded(random, ms, 0.01), accuracy=accuracy)
-    monkeypatch.setattr(bench, "race", lambda *_: [new])
+    monkeypatch.setattr(bench, "measure", lambda *_: [new])
     outcome = cli("bench", save(RELU, "bert|base.onnx"), "--baseline", "old.json")
     heading, _, row, *_ = outcome.out.splitlines()
     assert heading == "| model | batch | new | old | change | accuracy | verdict |"
@@ -111,7 +111,7 @@ def test_a_peer_that_crashes_costs_only_its_row(cli, save, break_onnxruntime):
         (lambda text: text.replace("[1, 4]", "[2, 4]"), "nothing can be compared"),
     ],
 )
-def test_a_useless_baseline_is_refused_before_the_race(cli, save, tmp_path, change, message):
+def test_a_useless_baseline_is_refused_before_any_timing(cli, save, tmp_path, change, message):
     path = tmp_path / "old.json"
     Report("", [recorded(np.random.default_rng(0), 1, 0)]).save(path)
     path.write_text(change(path.read_text()))

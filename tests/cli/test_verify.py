@@ -145,6 +145,21 @@ def test_bad_inputs_are_not_blamed_on_the_reference(cli, save):
     assert cli("verify", model, "--inputs", "i.npy").status == 2
 
 
+def test_a_model_that_refuses_made_up_inputs_says_which_to_give(cli, save):
+    model = save("""g (float[n, 40] x, int64[1] code) => (y) <int64[1] zero = {0}> {
+        odd = Mul(code, zero)  y = Div(code, odd)
+    }""")
+    for command in ("run", "verify"):
+        outcome = cli(command, model)
+        assert outcome.status == 2
+        assert "--inputs" in outcome.err and "'code'" in outcome.err and "'x'" not in outcome.err
+
+
+def test_a_mismatch_of_random_numbers_is_explained(cli, save):
+    outcome = cli("verify", save("g (float[9] x) => (float[9] y) { y = RandomNormalLike(x) }"))
+    assert outcome.status == 1 and "draws random numbers" in outcome.out
+
+
 def test_a_reproducer_overwrites_nothing(cli, save):
     assert cli("verify", save(RELU), "--repro", ".").status == 2
 

@@ -6,20 +6,21 @@ import argparse
 import contextlib
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from planish.data.feeds.files import files_meant_by, read_inputs
-from planish.data.feeds.generation import make_inputs
+from planish.data.feeds.generation import advice, make_inputs
 from planish.data.overwriting import files_of_model, refuse_overwriting
-from planish.data.values import describe_all
-from planish.errors import InputError
+from planish.data.values import describe_all, tensors_in
+from planish.errors import ExecutionError, InputError
 from planish.executable.signature import Source
 from planish.frontends.formats import framework_of
 from planish.numerics.precision import PRECISIONS
 from planish.system.versions import version_of
+from planish.tools.engines.job import EngineError, Job
 
 
 class Version(argparse.Action):
@@ -130,6 +131,22 @@ def inputs_from(arguments: argparse.Namespace, source: Source, batch: int = 1) -
     return read_inputs(arguments.inputs, source.inputs, source.overridable)
 
 
+@contextlib.contextmanager
+def blaming_made_up(arguments: argparse.Namespace, feeds: Mapping[str, Any]) -> Iterator[None]:
+    """If a run on made-up inputs fails, say which of them to give."""
+    try:
+        yield
+    except (InputError, ExecutionError, EngineError) as error:
+        if arguments.inputs or not feeds:
+            raise
+        shapes = {name: x.shape for name, x in tensors_in(feeds)}
+        raise type(error)(f"{error}\n{advice(shapes)}") from None
+
+
+def job_from(arguments: argparse.Namespace, model: str) -> Job:
+    return Job(model, None, arguments.device, arguments.threads, precision=arguments.precision)
+
+
 def describe_inputs(arguments: argparse.Namespace, feeds: Mapping[str, Any]) -> str:
     made_up = f" (made up, seed {arguments.seed})" * (not arguments.inputs)
     return f"inputs{made_up}: {describe_all(feeds) or 'none'}"
@@ -139,7 +156,7 @@ def add_precision(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision",
         choices=list(PRECISIONS),
-        help="narrow the operands of float32 products (default: as the model says)",
+        help="narrow the operands of float32 matmuls (default: as the model says)",
     )
 
 

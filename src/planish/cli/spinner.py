@@ -1,4 +1,4 @@
-"""Shows on a terminal that something long is going on. A pipe gets nothing."""
+"""Shows a progress line on a terminal, and prints around it. A pipe gets no progress line."""
 
 from __future__ import annotations
 
@@ -15,6 +15,21 @@ from planish.text import printable
 
 _SECONDS_PER_FRAME = 0.1
 _ERASE_LINE = "\r\x1b[K"
+
+
+def note(text: str) -> None:
+    """Print to standard error, in place of any progress line."""
+    print(_ERASE_LINE * sys.stderr.isatty() + printable(f"planish: {text}"), file=sys.stderr)
+
+
+def print_lines(task: str, lines: Iterator[str]) -> None:
+    """Print lines as they come, with a progress line while each is awaited."""
+    while True:
+        with busy(task):
+            line = next(lines, None)
+        if line is None:
+            return
+        print(printable(line), flush=True)
 
 
 @contextlib.contextmanager

@@ -111,3 +111,32 @@ def test_logarithms_and_divisions_get_what_they_can_take():
         j = Div(i, i)
     }"""
     assert made(text)["x"].min() > 0
+
+
+def test_lengths_measure_their_data_and_rates_and_factors_are_usual():
+    feeds = made("""g (float[b, 80, t] mel, int64[b] mel_lengths, int64 sr, float[1] speed) => (y) {
+        y = Div(mel, speed)
+    }""")
+    assert feeds["mel_lengths"][0] == feeds["mel"].shape[2] > feeds["mel_lengths"][1] > 0
+    assert (feeds["sr"], feeds["speed"]) == (16_000, 1)
+
+
+def test_what_scales_noise_is_zero_so_that_engines_can_agree():
+    feeds = made("""g (float[n] x, float[2] scales) => (y) <int64 first = {0}, int64 last = {1}> {
+        noise = RandomNormalLike(x)
+        level = Gather(scales, first)  gain = Gather(scales, last)
+        scaled = Mul(noise, level)  sum = Add(x, scaled)  y = Mul(sum, gain)
+    }""")
+    assert feeds["scales"].tolist() == [0, 1]
+
+
+def test_sizes_suit_the_branch_that_is_taken():
+    text = """g (float[b, n] audio, int64 sr) => (y) <int64 wide = {16000}, int64[1] one = {1}> {
+        is_wide = Equal(sr, wide)
+        frames = Unsqueeze(audio, one)
+        y = If(is_wide) <
+            then_branch = a () => (p) { p = Conv(frames, w) },
+            else_branch = b () => (q) { q = Neg(frames) }
+        >
+    }"""
+    assert made(text, w=(1, 1, 256))["audio"].shape == (2, 512)

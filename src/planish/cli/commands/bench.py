@@ -9,24 +9,21 @@ Exits with 1 on a regression, and with 3 if another engine could not run.
 from __future__ import annotations
 
 import argparse
-import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from planish.cli import options
 from planish.cli.spinner import busy
 from planish.cli.status import Status
-from planish.data.values import describe_all, tensors_in
 from planish.errors import InputError
 from planish.frontends import read
 from planish.system.cores import usable_cores
 from planish.system.machine import processor
 from planish.tools.accuracy.trial import Question
-from planish.tools.engines.job import Job
 from planish.tools.speed import tables
-from planish.tools.speed.race import race
+from planish.tools.speed.cases import blank_record, model_names, paired
+from planish.tools.speed.measurement import measure
 from planish.tools.speed.records import Record, Report
 from planish.tools.speed.regression import changes
 
@@ -92,19 +89,13 @@ def main(arguments: argparse.Namespace) -> Status:
     baseline = arguments.baseline and Report.load(arguments.baseline)
     with busy("reading"):
         cases = {blank.case: (question, blank) for question, blank in _cases(arguments)}
-    if baseline:
-        baseline = _renamed(baseline, {blank.model for _, blank in cases.values()})
-    if baseline and not any(record.case in cases for record in baseline.records):
-        raise InputError(
-            f"nothing can be compared: the baseline has {_listed(baseline.records)}, "
-            f"and this run has {_listed([blank for _, blank in cases.values()])}"
-        )
+    baseline = baseline and paired(baseline, [blank for _, blank in cases.values()])
     engines = list(dict.fromkeys(["planish", *arguments.against]))
     report = Report(processor(), [])
     for question, blank in cases.values():
-        with busy(blank.model):
+        with busy(blank.model), options.blaming_made_up(arguments, question.feeds):
             report.records.extend(
-                race(question, blank, engines, arguments.rounds, arguments.seconds)
+                measure(question, blank, engines, arguments.rounds, arguments.seconds)
             )
     if arguments.json:
         report.save(arguments.json)
@@ -119,34 +110,9 @@ def main(arguments: argparse.Namespace) -> Status:
 
 
 def _cases(arguments: argparse.Namespace) -> Iterator[tuple[Question, Record]]:
-    threads = arguments.threads or usable_cores()
-    paths = list(dict.fromkeys(arguments.models))
-    for path, name in zip(paths, _names(paths), strict=True):
-        job = Job(path, device=arguments.device, threads=threads, precision=arguments.precision)
-        source = read(path, None, None)
-        for asked in arguments.batch or [1]:
-            feeds = options.inputs_from(arguments, source, asked)
-            batch = next((len(x) for _, x in tensors_in(feeds) if x.ndim > 1), 1)
-            blank = Record(name, batch, describe_all(feeds), "", "", job.device, threads)
-            yield Question.of(job, feeds), blank
-
-
-def _names(paths: Sequence[str]) -> list[str]:
-    """A model is named after its file, or a model.onnx after its folder, or else by its path."""
-    files = [Path(os.path.abspath(path)) for path in paths]
-    names = [file.parent.name if file.stem == "model" else file.stem for file in files]
-    alike = Counter(names)
-    return [name if alike[name] == 1 else path for name, path in zip(names, paths, strict=True)]
-
-
-def _renamed(baseline: Report, names: set[str]) -> Report:
-    """If each run is of one model, those two are compared whatever their files are called."""
-    if len(names) > 1 or len({record.model for record in baseline.records}) > 1:
-        return baseline
-    [name] = names
-    return replace(baseline, records=[replace(each, model=name) for each in baseline.records])
-
-
-def _listed(records: Sequence[Record]) -> str:
-    cases = {f"{r.model!r} on {r.device} ({r.inputs})": None for r in records}
-    return "; ".join(cases) or "nothing"
+    for path, name in model_names(arguments.models).items():
+        job, source = options.job_from(arguments, path), read(path, None, None)
+        job = replace(job, threads=job.threads or usable_cores())
+        for batch in arguments.batch or [1]:
+            question = Question.of(job, options.inputs_from(arguments, source, batch))
+            yield question, blank_record(name, question)

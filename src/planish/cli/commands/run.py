@@ -8,26 +8,21 @@ The same command resumes a job that was interrupted.
 from __future__ import annotations
 
 import argparse
-import contextlib
-import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from planish.cli import options
-from planish.cli.spinner import busy
+from planish.cli.spinner import busy, note
 from planish.cli.status import Status
-from planish.data.datasets.dataset import is_dataset, open_dataset
-from planish.data.datasets.job import Workers, run_job
-from planish.data.datasets.journal import Journal
+from planish.data.datasets.dataset import is_dataset
 from planish.data.values import describe, save_npz, tensors_in, widened
 from planish.errors import InputError
-from planish.extras import needing
 from planish.frontends import read
 from planish.ir.dtypes import Array
-from planish.text import counted, printable, table
+from planish.text import printable, table
+from planish.tools.datasets import run_dataset
 from planish.tools.programs import open_program
 
 EXAMPLES = """\
@@ -83,29 +78,10 @@ def _inputs_of_one_call(arguments: argparse.Namespace) -> dict[str, Any] | None:
 def _run_dataset(arguments: argparse.Namespace) -> None:
     if not arguments.inputs or not arguments.output or arguments.shape:
         raise InputError("a dataset needs --inputs and a folder for --output, and takes no --shape")
-    settings = {flag: vars(arguments)[flag] for flag in ("precision", "batch_size", "device")}
-    with busy("reading"):
-        journal = Journal(folder := Path(arguments.output), arguments.model, settings)
-    if on_ray := arguments.ray is not None:
-        with needing("ray", "--ray"):
-            from planish.data.datasets import ray
-    with busy("compiling"):
-        # The machine that sends the work need have no GPU.
-        device = "cpu" if on_ray else arguments.device
-        program = open_program(arguments.model, device, arguments.threads, arguments.precision)
-    dataset = open_dataset(arguments.inputs, program, arguments.batch_size, folder)
-    for path in dataset.skipped:
-        print(f"planish: skipping {str(path)!r}, which is no part of the dataset", file=sys.stderr)
-    with contextlib.ExitStack() as stack:
-        workers: Workers = partial(map, lambda part: part.run(program))
-        if on_ray:
-            with busy("connecting"):
-                cluster = ray.cluster(arguments.ray, program, arguments.device, arguments.threads)
-                workers = stack.enter_context(cluster)
-        with busy("running"):
-            kept = run_job(dataset, workers, journal)
-    resumed = f", {kept} of them from the interrupted run" * bool(kept)
-    print(printable(f"{folder}: {dataset.size} in {counted(len(dataset.files), 'file')}{resumed}"))
+    job, folder = options.job_from(arguments, arguments.model), Path(arguments.output)
+    with busy("running"):
+        done = run_dataset(job, arguments.inputs, folder, arguments.batch_size, arguments.ray, note)
+    print(printable(f"{folder}: {done}"))
 
 
 def _run_once(arguments: argparse.Namespace, feeds: dict[str, Any]) -> None:
@@ -119,14 +95,15 @@ def _run_once(arguments: argparse.Namespace, feeds: dict[str, Any]) -> None:
         program = open_program(
             arguments.model, arguments.device, arguments.threads, arguments.precision
         )
-        results = program.run(feeds)
+        with options.blaming_made_up(arguments, feeds):
+            results = program.run(feeds)
     if output:
         save_npz(output, results)
-    rows = [(name, describe(x.dtype, x.shape), _glimpse(x)) for name, x in tensors_in(results)]
+    rows = [(name, describe(x.dtype, x.shape), _preview(x)) for name, x in tensors_in(results)]
     print(table(rows, "<<<"))
 
 
-def _glimpse(array: Array) -> str:
+def _preview(array: Array) -> str:
     array = widened(array)
     shown = [
         f"{x:.6g}" if isinstance(x, float) else repr(x) for x in array.flat[:_MOST_SHOWN].tolist()

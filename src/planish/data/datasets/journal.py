@@ -45,7 +45,7 @@ class Journal:
                 entries += [entry] if isinstance(entry := json.loads(line), dict) else []
         job, *files = entries or [{}]
         for key in (key for key, value in self._job.items() if job.get(key, ...) != value):
-            raise self._in_use(f"an unfinished job's results, with another {key.replace('_', ' ')}")
+            raise self._in_use(f"an unfinished job's results, with another {key}")
         return {Path(entry.get("results", "")): entry.get("input", "") for entry in files}
 
     def _in_use(self, held: str) -> InputError:

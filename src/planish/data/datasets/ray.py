@@ -1,4 +1,4 @@
-"""Runs pieces of work on a Ray cluster, which need share no disk with this process."""
+"""Runs the parts of a dataset on a Ray cluster, which need not share this machine's disk."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import itertools
 import logging
 import os
 import socket
-import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -30,7 +29,9 @@ _CONNECT_SECONDS = 20
 
 
 @contextlib.contextmanager
-def cluster(address: str, program: Program, device: str, threads: int | None) -> Iterator[_Workers]:
+def cluster(
+    address: str, program: Program, device: str, threads: int | None, note: Callable[[str], None]
+) -> Iterator[_Workers]:
     """With no address, join the cluster that Ray finds, or else start one on this machine.
 
     Each worker gets `threads` cores, and a GPU if the device is one.
@@ -41,11 +42,11 @@ def cluster(address: str, program: Program, device: str, threads: int | None) ->
     try:
         if not (has_joined := _join(address or os.environ.get("RAY_ADDRESS"))):
             _start()
-        if not _room_for(needs):
+        if not _capacity(needs):
             wanted = " and ".join(f"{count} {kind}" for kind, count in needs.items())
             if not has_joined:
                 raise DeviceError(f"a worker needs {wanted}, which this machine does not have")
-            print(f"planish: waiting for the cluster to get a node with {wanted}", file=sys.stderr)
+            note(f"waiting for the cluster to get a node with {wanted}")
         yield _Workers(program, device, needs)
     finally:
         ray.shutdown()
@@ -95,14 +96,14 @@ class _Workers:
         pending: deque[Any] = deque()
         for done in itertools.count():
             if done % _PARTS_PER_COUNT == 0:
-                most = max(_room_for(self._needs), 1) * _PARTS_PER_WORKER
+                most = max(_capacity(self._needs), 1) * _PARTS_PER_WORKER
             pending.extend(itertools.islice(tasks, max(most - len(pending), 0)))
             if not pending:
                 return
             yield _result(pending.popleft())
 
 
-def _room_for(needs: Mapping[str, int]) -> int:
+def _capacity(needs: Mapping[str, int]) -> int:
     """Return how many workers the nodes can hold now."""
     nodes = (node["Resources"] for node in ray.nodes() if node["Alive"])
     return sum(min(int(has.get(kind, 0)) // n for kind, n in needs.items()) for has in nodes)

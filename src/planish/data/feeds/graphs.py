@@ -1,10 +1,11 @@
-"""What tools ask of a graph: the nodes nested in it, and its share of a call's inputs."""
+"""Walks a graph's nested nodes, and binds a call's inputs to the graph's."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from planish.ir.control import HostCall
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Node, Segment
 from planish.ir.interpreter import sizes_of
@@ -18,6 +19,11 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
         if isinstance(node, Segment):
             yield from node.nodes
         yield node
+
+
+def is_random(node: Node) -> bool:
+    """Whether it is where unseeded random numbers come from."""
+    return isinstance(node, HostCall) and node.function == "fresh_key"
 
 
 def inputs_for(graph: Graph, feeds: Mapping[str, Any]) -> list[Any]:

@@ -26,7 +26,7 @@ def parse(data: bytes) -> Any:
     except json.JSONDecodeError as error:
         if not error.doc.strip():
             raise ValueError("it is empty") from None
-        if not error.doc.lstrip().startswith(("[", "{")):
+        if not re.search(r"(?m)^\s*[\[{]", error.doc):
             raise ValueError(
                 "it is not .npz, .npy or JSON, and CSV and other tables of text are not read; "
                 "save it with numpy.save, or as Parquet for `planish run`"

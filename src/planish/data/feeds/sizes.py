@@ -27,8 +27,15 @@ class _Scale(NamedTuple):
     """Of a picture."""
 
 
-_SCALES = [_Scale(128, 224), _Scale(16, 64), _Scale(4, 32), _Scale(16000, 512), _Scale(1, 1)]
-"""The usual first; then for short position tables, for raw audio, and for single steps."""
+_SCALES = [
+    _Scale(128, 224),
+    _Scale(16, 64),
+    _Scale(4, 32),
+    _Scale(512, 256),
+    _Scale(16000, 512),
+    _Scale(1, 1),
+]
+"""The usual first; then for short position tables, frames or seconds of audio, and one step."""
 _MOST_ELEMENTS = 1 << 24
 _LARGEST_SOUGHT = 1024
 
@@ -98,7 +105,7 @@ def _usual(
     alike = [shape for shape in asked.values() if len(shape) == len(keys) > 1]
     if alike and not name:
         return alike[0][axis]
-    if "batch" in name:
+    if "batch" in name or (not name and re.fullmatch(r"(.*_)?(state|hidden|[hc]0?)", port.name)):
         return batch
     if re.search("seq|len|time|token|frame|sample", name):
         return scale.length

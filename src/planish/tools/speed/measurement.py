@@ -27,7 +27,7 @@ class _Runner:
     rounds: list[list[float]] = field(default_factory=list)
 
 
-def race(
+def measure(
     question: Question, blank: Record, engines: Sequence[str], rounds: int, seconds: float
 ) -> list[Record]:
     """Return `blank` filled in for each engine. Each is timed for about `seconds` in all."""
