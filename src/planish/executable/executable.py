@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
 from planish.executable.guards import Guards
 from planish.ir.dims import Shape
+from planish.ir.dtypes import Array
 from planish.ir.expr import Value
 from planish.ir.forms import Boxed
 from planish.ir.graph import Graph, Sealed, Segment
@@ -43,13 +44,26 @@ class Executable:
         used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
         return used.difference(graph.inputs, graph.producers)
 
-    def sealed(self) -> Executable:
-        """Return only what a call needs once the weights are prepared."""
-        shells: dict[Any, Sealed] = {each: Sealed.of(each) for each in segments_of(self.graph)}
+    def without_weights(self, names: Set[str]) -> Executable:
+        """Leave out the values of these constants, for `with_weights` to fill in."""
+        constants: dict[Value, Any] = {
+            value: None if value.name in names else x for value, x in self.graph.constants.items()
+        }
+        return replace(self, graph=replace(self.graph, constants=constants))
+
+    def with_weights(self, arrays: Mapping[str, Array]) -> Executable:
+        pairs: Iterable[tuple[Value, Any]] = self.graph.constants.items()
+        constants = {value: arrays[value.name] if x is None else x for value, x in pairs}
+        return replace(self, graph=replace(self.graph, constants=constants))
+
+    def sealed(self, *, prepared: bool) -> Executable:
+        """Drop the segments' nodes and, if the weights are `prepared`, all that makes them."""
+        kept = [segment for segment in self.code if not (prepared and segment.prepares)]
+        shells: dict[Any, Sealed] = {segment: Sealed.of(segment) for segment in kept}
 
         def seal(graph: Graph) -> Graph:
             nodes = tuple(shells.get(node) or node.with_graphs(seal) for node in graph.nodes)
-            return replace(graph, nodes=nodes, constants={})
+            return replace(graph, nodes=nodes, constants={} if prepared else {**graph.constants})
 
         code: dict[Segment, Code] = {shell: self.code[each] for each, shell in shells.items()}
         return replace(self, graph=seal(self.graph), code=code)

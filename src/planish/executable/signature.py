@@ -11,7 +11,7 @@ import numpy as np
 
 from planish.errors import InputError
 from planish.executable.guards import Guards
-from planish.ir.dtypes import Container
+from planish.ir.dtypes import Array, Container
 from planish.ir.graph import Graph
 
 Feeds = Mapping[str, Any]
@@ -90,6 +90,18 @@ class FileBacked(Protocol):
 
     def check_unchanged(self) -> None:
         """Raise ModelError if anything has written into them since they were opened."""
+
+
+@runtime_checkable
+class Cacheable(Protocol):
+    """A source whose Executable a later process may take from the cache."""
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        """By the names that its graph gives them."""
+
+    def cache_key(self) -> str | None:
+        """Return a digest of all that decides its graph, but for the values of `weights`."""
 
 
 @runtime_checkable

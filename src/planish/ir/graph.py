@@ -238,7 +238,12 @@ class Sealed(Segment):
     def of(segment: Segment) -> Sealed:
         arena = segment.offsets, segment.arena_bytes
         return Sealed(
-            (), segment.results, False, *arena, inputs=segment.inputs, symbols=segment.symbols
+            (),
+            segment.results,
+            segment.prepares,
+            *arena,
+            inputs=segment.inputs,
+            symbols=segment.symbols,
         )
 
 

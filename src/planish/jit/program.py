@@ -6,13 +6,13 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from planish import progress
 from planish.errors import ExecutionError, ModelError
+from planish.executable.executable import Executable
 from planish.executable.guards import Guards, NeedsExampleError
 from planish.executable.signature import FileBacked, Port, Source
 from planish.ir.dtypes import Array, DType
@@ -20,7 +20,7 @@ from planish.ir.forms import is_on_host
 from planish.ir.graph import Graph
 from planish.ir.interpreter import sizes_of
 from planish.ir.requirements import check_requirements
-from planish.jit import pickling, saving
+from planish.jit import cache, pickling, saving
 from planish.jit.collector import collector_paused
 from planish.jit.devices import backend_for
 from planish.jit.feeds import accept, check_shapes, donated_names, overlapping
@@ -56,7 +56,7 @@ class Program:
         if not self._variants:
             try:
                 with _compiling():
-                    self._variants = Variants([self._compile(*source.build(None), precision)])
+                    self._variants = Variants([self._first_variant()])
             except NeedsExampleError:
                 pass
             except MemoryError as error:
@@ -121,18 +121,11 @@ class Program:
         """
         device, precision = self._device, self._precision
 
-        def with_constants(executable: Any, change: Callable[[str, Any], Any]) -> Any:
-            constants = {v: change(v.name, x) for v, x in executable.graph.constants.items()}
-            return replace(executable, graph=replace(executable.graph, constants=constants))
-
-        bare = [
-            with_constants(each.executable, lambda name, x: None if name in names else x)
-            for each in self._variants
-            if each.guards.weights.isdisjoint(names)
-        ]
+        lasting = [each for each in self._variants if each.guards.weights.isdisjoint(names)]
+        bare = [each.executable.without_weights(names) for each in lasting]
 
         def fill(source: Source, arrays: Mapping[str, Array]) -> Program:
-            filled = [with_constants(e, lambda n, x: arrays[n] if x is None else x) for e in bare]
+            filled = [each.with_weights(arrays) for each in bare]
             variants = [Variant(each, device, prepare(each, device)) for each in filled]
             return Program(source, device, variants, precision)
 
@@ -183,8 +176,21 @@ class Program:
             self._variants = Variants([self._compile(graph, guards, precision)])
             self._precision = precision
 
+    def _first_variant(self) -> Variant:
+        source: Any = self._source
+        device, precision = self._device, self._precision
+        # With a precision, the weights' values decide which of them are narrowed.
+        key = None if precision else cache.key_for(source, device)
+        if not key or not (executable := cache.load(key, source.weights, device)):
+            executable = backend_for(device).build(*self._source.build(None), precision)
+            if key:
+                cache.store(key, executable, source.weights, device)
+        return self._load(executable)
+
     def _compile(self, graph: Graph, guards: Guards, precision: Precision | None) -> Variant:
-        executable = backend_for(self._device).build(graph, guards, precision)
+        return self._load(backend_for(self._device).build(graph, guards, precision))
+
+    def _load(self, executable: Executable) -> Variant:
         progress.report("preparing weights")
         weights = prepare(executable, self._device, self._variants.weights())
         if isinstance(self._source, FileBacked):

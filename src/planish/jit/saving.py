@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from planish.errors import DeviceError, InputError
+from planish.executable.executable import Executable
 from planish.executable.saved import archive, objects
 from planish.executable.saved.schema import store_ports, store_precision
 from planish.executable.signature import Describable, Source
@@ -49,7 +50,7 @@ def save(
     }
     sections: dict[str, Any] = {"program": head}
     if variants:
-        sections[_native_section(device)] = objects.store([*map(_exported, variants)])
+        sections[_native_section(device)] = objects.store([*map(_parts, variants)])
     archive.write(path, sections | {"model": model})
 
 
@@ -84,11 +85,10 @@ def _restore_variants(file: archive.Archive, device: Device, *, mmap: bool) -> l
             release_pages(array)
         return tensors[key]
 
-    for executable, weights in objects.restore(file[_native_section(device)]):
-        code = {segment: device.restore(segment, x) for segment, x in executable.code.items()}
-        if all(each is not None for each in code.values()):
+    for stored, weights in objects.restore(file[_native_section(device)]):
+        if executable := restored(stored, device):
             weights = {value: on_device(array) for value, array in weights.items()}
-            variants.append(Variant(replace(executable, code=code), device, weights))
+            variants.append(Variant(executable, device, weights))
     file.check_unchanged()
     return variants
 
@@ -101,7 +101,17 @@ def _native_section(device: Device) -> str:
     return f"native {_kind(device)} {objects.fingerprint()}"
 
 
-def _exported(variant: Variant) -> tuple[Any, ...]:
-    sealed, device = variant.executable.sealed(), variant.device
-    code = {segment: device.export(each) for segment, each in sealed.code.items()}
-    return replace(sealed, code=code), {v: device.download(x) for v, x in variant.weights.items()}
+def _parts(variant: Variant) -> tuple[Any, ...]:
+    device = variant.device
+    weights = {value: device.download(x) for value, x in variant.weights.items()}
+    return exported(variant.executable.sealed(prepared=True), device), weights
+
+
+def exported(executable: Executable, device: Device) -> Executable:
+    return replace(executable, code={k: device.export(x) for k, x in executable.code.items()})
+
+
+def restored(executable: Executable, device: Device) -> Executable | None:
+    """Return None if its code cannot run here."""
+    code = {segment: device.restore(segment, x) for segment, x in executable.code.items()}
+    return None if any(x is None for x in code.values()) else replace(executable, code=code)

@@ -58,6 +58,8 @@ class InPlaceRunner(Protocol):
 
 class Device(Protocol):
     name: str
+    target: Any
+    """What code must be made for to run on it."""
     multiplies_narrow: bool
     """Whether 16-bit activations make a matmul faster. If so, its runners report overflows."""
 

@@ -37,4 +37,8 @@ def prepare(executable: Executable, device: Device, others: Iterable[Any] = ()) 
 
 
 def _identity(array: Array) -> object:
-    return array.dtype, array.shape, xxhash.xxh3_128_digest(array.reshape(-1).view(np.uint8).data)
+    return array.dtype, array.shape, digest_of(array)
+
+
+def digest_of(array: Array) -> bytes:
+    return xxhash.xxh3_128_digest(array.reshape(-1).view(np.uint8).data)

@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
@@ -15,7 +16,7 @@ from planish.system.disk import replacing
 
 _MOST_BYTES = 512 << 20
 """For each folder."""
-_FOLDERS = ("cpu", "gpu", "triton")
+_FOLDERS = ("cpu", "executables", "gpu", "triton")
 _ENTRY = re.compile(r"[0-9a-f]{40}|\.[0-9a-f]+\.partial|[A-Z2-7]{52}")
 """Ours, one whose writer was killed, or a folder of Triton's. Nothing else is ever deleted."""
 _DIGEST_BYTES = 32
@@ -51,14 +52,26 @@ class Cache:
         return blob if digest == _digest(key, blob) else None
 
     def put(self, key: str, blob: bytes) -> None:
+        with (
+            contextlib.suppress(OSError),
+            self.writing(key) as path,
+            replacing(path, durable=False) as file,
+        ):
+            file.write(_digest(key, blob) + blob)
+
+    def path_of(self, key: str) -> Path:
+        return self._folder / key
+
+    @contextlib.contextmanager
+    def writing(self, key: str) -> Iterator[Path]:
+        """Yield where an entry goes, for a caller that checksums it and writes it atomically."""
         with contextlib.suppress(OSError):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with replacing(self._folder / key, durable=False) as file:
-                file.write(_digest(key, blob) + blob)
-            # Keys are uniform, so one write in 256 pays for a look at the whole cache.
-            if key.startswith("00"):
-                for name in _FOLDERS:
-                    _trim(self._folder.with_name(name))
+        yield self.path_of(key)
+        # Keys are uniform, so one write in 256 pays for a look at the whole cache.
+        if key.startswith("00"):
+            for name in _FOLDERS:
+                _trim(self._folder.with_name(name))
 
 
 def _trim(folder: Path) -> None:
@@ -70,10 +83,10 @@ def _trim(folder: Path) -> None:
                 parts = [each.stat() for each in (path, *path.glob("*"))]
                 size = sum(max(part.st_size, part.st_blocks * 512) for part in parts)
                 entries.append((parts[0].st_mtime, size, path))
-    room = _MOST_BYTES
+    budget = _MOST_BYTES
     for _, size, path in sorted(entries, reverse=True):
-        room -= size
-        if room < 0:
+        budget -= size
+        if budget < 0:
             with contextlib.suppress(OSError):
                 (shutil.rmtree if path.is_dir() else os.unlink)(path)
 
