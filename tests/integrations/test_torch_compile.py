@@ -21,7 +21,7 @@ from torch.nn import functional as F
 import planish
 from planish.backends.cpu.backend import CpuBackend
 from planish.frontends.torch.tensors import as_array, as_tensor
-from planish.integrations.torch import backend
+from planish.integrations.torch import backend, sharing
 from planish.integrations.torch.samples import Samples
 
 
@@ -363,3 +363,12 @@ def test_modules_of_one_kind_keep_their_own_weights(freeze, monkeypatch):
     with counting_compiles(monkeypatch) as compiles:
         check(network(), x, freeze=freeze)
     assert not compiles
+
+
+def test_graphs_of_one_model_share_their_frozen_weights(monkeypatch):
+    made, pooled = [], sharing.pooled
+    monkeypatch.setattr(sharing, "pooled", lambda x: made.append(pooled(x)) or made[-1])
+    model = nn.Sequential(nn.Embedding(9, 64), nn.Linear(64, 96))
+    for count in (1, 5):
+        check(model, torch.arange(count), freeze=True, dynamic=False)
+    assert len(made) == 2 * len({*map(id, made)}) > 0

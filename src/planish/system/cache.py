@@ -16,7 +16,7 @@ from planish.system.disk import replacing
 
 _MOST_BYTES = 512 << 20
 """For each folder."""
-_FOLDERS = ("cpu", "executables", "gpu", "triton")
+_FOLDERS = ("cpu", "executables", "gpu", "torch", "triton")
 _ENTRY = re.compile(r"[0-9a-f]{40}|\.[0-9a-f]+\.partial|[A-Z2-7]{52}")
 """Ours, one whose writer was killed, or a folder of Triton's. Nothing else is ever deleted."""
 _DIGEST_BYTES = 32

@@ -56,13 +56,7 @@ def store(model: Exported) -> Document:
             if node.name in given
         ],
         "nodes": [
-            {
-                "name": node.name,
-                "operator": _FUNCTION_NAMES.get(node.target) or str(node.target),
-                "arguments": schema.store_attribute(node.args, _store_special),
-                "keywords": schema.store_attributes(node.kwargs, _store_special),
-                "result": _store_result(node.meta.get("val")),
-            }
+            store_call(node) | {"result": _store_result(node.meta.get("val"))}
             for node in model.calls
         ],
         "weights": [*model.weights.items()],
@@ -74,7 +68,6 @@ def store(model: Exported) -> Document:
 
 def restore(model: Document) -> Exported:
     graph, nodes = torch.fx.Graph(), dict[str, Any]()
-    special = {"node": nodes.__getitem__, **_SPECIAL}
 
     def add(name: str, node: Any, result: Any) -> None:
         node.name, node.meta["val"] = name, _restore_result(result)  # FX would rename "input".
@@ -83,11 +76,7 @@ def restore(model: Document) -> Exported:
     for name, result in model["parameters"]:
         add(name, graph.placeholder(name), result)
     for node in model["nodes"]:
-        name = node["operator"]
-        target = FUNCTIONS.get(name) or _named(torch.ops, name)
-        arguments = schema.restore_attribute(node["arguments"], special)
-        keywords = schema.restore_attributes(node["keywords"], special)
-        add(node["name"], graph.call_function(target, tuple(arguments), keywords), node["result"])
+        add(node["name"], restore_call(graph, node, nodes), node["result"])
     graph.output([nodes[name] for _, name in model["outputs"]])
     return Exported(
         graph=graph,
@@ -96,6 +85,30 @@ def restore(model: Document) -> Exported:
         outputs=dict(model["outputs"]),
         ranges=dict(model["ranges"]),
     )
+
+
+def store_call(node: Any) -> Document:
+    return {
+        "name": node.name,
+        "operator": _FUNCTION_NAMES.get(node.target) or str(node.target),
+        "arguments": store_arguments(node.args),
+        "keywords": schema.store_attributes(node.kwargs, _store_special),
+    }
+
+
+def restore_call(graph: Any, call: Document, nodes: Mapping[str, Any]) -> Any:
+    """Add a node to a graph. `nodes` has the earlier ones, by their names."""
+    target = FUNCTIONS.get(call["operator"]) or _named(torch.ops, call["operator"])
+    keywords = {name: restore_arguments(value, nodes) for name, value in call["keywords"]}
+    return graph.call_function(target, tuple(restore_arguments(call["arguments"], nodes)), keywords)
+
+
+def store_arguments(arguments: Any) -> Any:
+    return schema.store_attribute(arguments, _store_special)
+
+
+def restore_arguments(stored: Any, nodes: Mapping[str, Any]) -> Any:
+    return schema.restore_attribute(stored, {"node": nodes.__getitem__, **_SPECIAL})
 
 
 def _store_result(traced: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from planish.errors import PlanishError
 from planish.frontends.torch.region import TensorInput
-from planish.integrations.torch.lending import lent
+from planish.integrations.torch.sharing import lent
 from planish.integrations.torch.stamps import addresses_of, layout_check
 from planish.jit.borrowing import BorrowingProgram
 from planish.jit.program import Program

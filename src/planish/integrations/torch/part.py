@@ -14,10 +14,10 @@ from planish.errors import ExecutionError, InputError
 from planish.frontends.torch.region import RegionSource, TensorInput, input_for
 from planish.frontends.torch.tensors import as_array
 from planish.integrations.torch.frozen import Frozen
-from planish.integrations.torch.lending import LendingDevice, lent
 from planish.integrations.torch.live import Live
 from planish.integrations.torch.options import Options, describe
 from planish.integrations.torch.results import restorer
+from planish.integrations.torch.sharing import SharingDevice, lent
 from planish.jit.compiler import compile_source
 from planish.jit.devices import open_device
 from planish.runtime.device import Device
@@ -57,8 +57,8 @@ class Part:
         self, weights: Sequence[Any], target: Device, place: Any
     ) -> Callable[[Sequence[Any], dict[str, Any]], Mapping[str, Any]]:
         if weights and self._options.freeze:
-            lender = LendingDevice(target)
-            return Frozen(weights, partial(self._frozen_source, lender, place), lender).run
+            device = SharingDevice(target)
+            return Frozen(weights, partial(self._frozen_source, device, place), device).run
         program = compile_source(RegionSource(self.nodes, self.reads, self.results, {}), target)
         if weights:
             held = [*self._held.values()]
@@ -66,15 +66,14 @@ class Part:
         return lambda _, feeds: program.run(feeds)
 
     def _frozen_source(
-        self, lender: LendingDevice, place: Any, weights: Sequence[Any]
+        self, device: SharingDevice, place: Any, weights: Sequence[Any]
     ) -> RegionSource:
         arrays = {}
         for each, weight in zip(self._held.values(), weights, strict=True):
             if not each.admits(weight):
                 raise InputError("a weight has changed its shape or type since it was traced")
-            array = arrays[each.port.name] = as_array(each.feed(weight))
-            if self._stays_on_device:
-                lender.note(array, lent(each, weight, place))
+            original = lent(each, weight, place) if self._stays_on_device else None
+            arrays[each.port.name] = device.host_copy(each.feed(weight), original)
         return RegionSource(self.nodes, self.reads, self.results, arrays)
 
     def as_function(self) -> Callable[..., Sequence[Any]]:

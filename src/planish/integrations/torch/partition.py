@@ -20,6 +20,7 @@ from planish.integrations.torch.options import Options, describe
 from planish.integrations.torch.part import Part
 
 _ON_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter", "empty_strided")
+_ON_INPUTS = ("copy_", "set_", "resize_storage_bytes_")
 _MOST_HOISTED = 1 << 16
 """In elements. Weights that are kept off the GPU must not all come at once."""
 
@@ -89,10 +90,13 @@ def _is_free(node: Any) -> bool:
 
 
 def _is_pytorchs_job(node: Any) -> bool:
-    """These are no failure: they use PyTorch's generator, its storages, or two devices."""
+    """These are no failure: they use PyTorch's generator, its storages, or two devices.
+
+    A functional graph changes its inputs only at its end, and mostly with `copy_`.
+    """
     name = getattr(node.target, "__name__", "").partition(".")[0]
     is_transfer = name in ("_to_copy", "copy") and _crosses_devices(node)
-    return is_transfer or name in _ON_STORAGE or draws_random_numbers(node.target)
+    return is_transfer or name in _ON_STORAGE + _ON_INPUTS or draws_random_numbers(node.target)
 
 
 def _crosses_devices(node: Any) -> bool:
