@@ -10,6 +10,7 @@ from planish import PlanishError
 from planish.backends.cpu.pipeline import pipeline as cpu_pipeline
 from planish.backends.gpu.pipeline import pipeline as gpu_pipeline
 from planish.executable.cpu.target import named_target
+from planish.executable.gpu.target import H100
 from planish.frontends import read
 from planish.ir.dtypes import DType
 from planish.ir.printer import format_graph
@@ -21,12 +22,13 @@ TARGETS = ["x86-64-v3", "cascadelake", "x86-64", "neoverse-n1"]
 
 
 def pipelines(seed):
-    """The seed picks the CPU, and whether matmuls are narrowed."""
+    """The seed picks the CPU, and the precision of matmuls."""
     on_cpu, on_gpu = (
         Precision(DType.float16, activations) if seed % 2 else None for activations in (False, True)
     )
+    on_gpu = Precision.named("tf32", activations=True) if seed % 4 == 2 else on_gpu
     target = named_target(TARGETS[seed // 4 % len(TARGETS)])
-    return {"cpu": cpu_pipeline(target, on_cpu), "gpu": gpu_pipeline(on_gpu)}
+    return {"cpu": cpu_pipeline(target, on_cpu), "gpu": gpu_pipeline(H100, on_gpu)}
 
 
 def check(seed, pattern=None):

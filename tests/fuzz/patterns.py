@@ -1,7 +1,10 @@
 """Moves that spell what one pass looks for, which plain random moves seldom or never do."""
 
+import math
+from unittest import mock
+
 import numpy as np
-from fuzz import moves
+from fuzz import growing, moves
 from fuzz.growing import data, require
 from fuzz.moves import cast, floats, is_float, number, swapped
 
@@ -102,7 +105,38 @@ def scatters(g, x):
     return x
 
 
+def masked_attention(g, x):
+    query, key, value = (g.input("float32", [20, 4]) for _ in range(3))
+    scores = g.add("MatMul", query, swapped(g, key), exact=True)
+    keys = g.add("Range", 0, 20, 1)
+    last = g.add("Add", g.add("Unsqueeze", keys, [1]), g.rng.randrange(3))
+    with mock.patch.object(growing, "LARGEST_FLOAT", math.inf):
+        scores = g.add("Where", g.add("LessOrEqual", keys, last), scores, -1e30, exact=True)
+    return g.add("MatMul", g.add("Softmax", g.with_error(scores, -scores.error)), value)
+
+
+def grouped_convolution(g, x):
+    image = g.input("float32", [1, 8, 5, g.rng.choice([4, 7])])
+    y = g.add("Conv", image, g.weight("float32", 8, 2, 3, 3), group=4)
+    return moves.convolve(g, g.add("Relu", y))
+
+
+def joined_activation(g, x):
+    require(x.rank and is_float(x))
+    return g.add("Concat", g.add("Tanh", x), x, axis=-1)
+
+
+def residual_and_norm(g, x):
+    total = g.add("Add", *(g.input("float32", [3, 16]) for _ in range(2)))
+    return [total, g.add("LayerNormalization", total, g.weight("float32", 16))]
+
+
 PATTERNS = {
+    "derive_key_ranges": masked_attention,
+    "fuse_reshaped_epilogues": grouped_convolution,
+    "inline_into_only_user": joined_activation,
+    "fuse_residual_norms": residual_and_norm,
+    "allow_tf32": moves.dense,
     "stabilise_variance": variance_by_moments,
     "trim_unread": last_row,
     "recognise_attention": moves.attend,
@@ -124,7 +158,7 @@ PATTERNS = {
     "quantize_before_views": quantised_view,
     "remove_zero_points": moves.integer_product,
     "pack_quantized_weights": moves.blocked_weights,
-    "transpose_keys": moves.attend,
+    "transpose_keys": masked_attention,
     "fuse_gates": moves.gate,
     "fuse_mean_and_variance": long_group_norm,
     "fuse_narrow_copies": shared_operand,

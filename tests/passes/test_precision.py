@@ -214,5 +214,5 @@ def test_a_saved_program_keeps_its_precision(precision, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["fp16", "float32", 16, ["float16"], ""])
 def test_an_unknown_precision_is_refused(precision):
-    with pytest.raises(planish.PlanishError, match="'float16' or 'bfloat16'"):
+    with pytest.raises(planish.PlanishError, match="'float16', 'bfloat16' or 'tf32'"):
         planish.compile(dense(W), precision=precision)

@@ -25,7 +25,7 @@ from planish.ir.expr import (
 )
 from planish.ir.forms import Boxed
 from planish.ir.graph import Compute, Graph, Map, Node, Segment
-from planish.ir.reductions import Attend, Dot, Reduce, Reduction
+from planish.ir.reductions import Attend, Dot, Reduce, Reduction, Tf32Dot
 from planish.ir.scalar import Op
 from planish.ir.terms import walk
 
@@ -158,6 +158,7 @@ class _Printer:
             case Reduce():
                 return f"reduce_{term.op}({arguments} for {self.loop(term.over)})"
             case Dot() | Attend():
-                name = "dot" if isinstance(term, Dot) else "attend"
-                return f"{name}({arguments} for {self.loop(term.over)})"
+                name = {Attend: "attend", Tf32Dot: "dot_tf32"}.get(type(term), "dot")
+                bounds = " from {} until {}".format(*parts[2:]) if parts[2:] else ""
+                return f"{name}({parts[0]}, {parts[1]} for {self.loop(term.over)}{bounds})"
         return str(term)

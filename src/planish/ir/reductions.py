@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from planish.ir import dims, scalar
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import Expr, Load, apply, const, equal, is_nan, select
+from planish.ir.expr import Expr, Load, apply, const, equal, is_nan, position, select
 from planish.ir.scalar import Op
-from planish.ir.terms import substitute, walk
+from planish.ir.terms import substitute, variables_of, walk
 
 _WIDEST_HEAD = 512
 
@@ -90,6 +90,10 @@ class Dot(Reduction):
         return Reduce(Op.add, self.over, self.left * self.right)
 
 
+class Tf32Dot(Dot):
+    """A `Dot` whose float32 operands the user lets a back end round to TF32."""
+
+
 class Zeroed(enum.Enum):
     """Which of a softmax's weights count as zero, where they would be NaN."""
 
@@ -103,17 +107,34 @@ class Attend(Reduction):
     """The sum of `softmax(score) * value` over one index, that of the keys.
 
     `score` holds exactly one `Dot`, of query and key; the rest of it is scale, mask and bias.
+
+    `bounds`, if given, are the query's first key and the one after its last: two int64s from 0 to
+    the count of keys. Other keys have a score of -inf, and a back end need not read them.
     """
 
     def __init__(
-        self, over: tuple[Index, ...], score: Expr, value: Expr, precision: DType, zeroed: Zeroed
+        self,
+        over: tuple[Index, ...],
+        score: Expr,
+        value: Expr,
+        precision: DType,
+        zeroed: Zeroed,
+        *bounds: Expr,
     ) -> None:
-        self.score, self.value = score, value
+        self.score, self.value, self.bounds = score, value, bounds
         self.precision, self.zeroed = precision, zeroed
-        self._bind(over, score, value)
+        self._bind(over, score, value, *bounds)
 
     def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
-        return Attend(tuple(over), children[0], children[1], self.precision, self.zeroed)
+        score, value, *bounds = children
+        return Attend(tuple(over), score, value, self.precision, self.zeroed, *bounds)
+
+    def within(self, first: Expr, stop: Expr, score: Expr) -> Attend:
+        return Attend(self.over, score, self.value, self.precision, self.zeroed, first, stop)
+
+    def is_causal(self, query: Dim) -> bool:
+        """Tell whether the query at this position sees the keys from the first to its own."""
+        return self.bounds == (position(0), position(dims.minimum(query, self.extent - 1) + 1))
 
     @property
     def product(self) -> Dot:
@@ -126,7 +147,7 @@ class Attend(Reduction):
         An index that only the values depend on, but that does not fit a head, counts as batch.
         """
         keyed = self.product.right.variables | self.value.variables
-        batch, rows, columns = Roles.of(indices, self.score.variables, keyed)
+        batch, rows, columns = Roles.of(indices, variables_of(self.score, *self.bounds), keyed)
         cut = next(n for n in range(len(columns) + 1) if fits_a_head(columns[n:]))
         return Roles(batch + columns[:cut], rows, columns[cut:])
 
@@ -134,11 +155,14 @@ class Attend(Reduction):
         [key] = self.over
 
         def score(at: Dim) -> Expr:
-            return substitute(self.score, {key: at})
+            x = substitute(self.score, {key: at})
+            if not self.bounds:
+                return x
+            return select((self.bounds[0] <= at) & (self.bounds[1] > at), x, -math.inf)
 
         peak = reduce(Op.max, [key.extent], score)
         total = reduce(Op.add, [key.extent], lambda at: apply(Op.exp, score(at) - peak))
-        weight = apply(Op.exp, self.score - peak) / total
+        weight = apply(Op.exp, score(key) - peak) / total
         if self.zeroed is Zeroed.every_nan:
             weight = select(is_nan(weight), 0, weight)
         elif self.zeroed is Zeroed.blind:

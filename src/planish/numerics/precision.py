@@ -12,7 +12,8 @@ from planish.ir.dtypes import DType
 NARROWING = "narrowing of "
 """Before a node's name, it makes the origin of the map that narrows that node's result."""
 
-PRECISIONS = {"float16": DType.float16, "bfloat16": DType.bfloat16}
+PRECISIONS = {"float16": DType.float16, "bfloat16": DType.bfloat16, "tf32": DType.float32}
+"""The type in which each stores a matmul's operands."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,17 @@ class Precision:
     @staticmethod
     def named(name: object, activations: bool) -> Precision:
         if not isinstance(name, str) or name not in PRECISIONS:
-            raise InputError(f"precision must be None, 'float16' or 'bfloat16', not {name!r}")
+            listed = "None, 'float16', 'bfloat16' or 'tf32'"
+            raise InputError(f"precision must be {listed}, not {name!r}")
         return Precision(PRECISIONS[name], activations)
+
+    @property
+    def name(self) -> str:
+        return next(name for name, dtype in PRECISIONS.items() if dtype is self.dtype)
+
+    @property
+    def is_tf32(self) -> bool:
+        return self.dtype is DType.float32
 
     def keeping_wide(self, names: Iterable[str]) -> Precision:
         return replace(self, wide=self.wide.union(names))

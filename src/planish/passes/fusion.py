@@ -277,7 +277,7 @@ class _Fuser(Uses):
         for reduction in reductions:
             needs = frozenset(dims.indices_in(reduction.variables))
             if isinstance(reduction, Attend):
-                places = [_Place.reduced, _Place.staged]
+                places = [_Place.reduced, _Place.staged] + [_Place.reduced] * len(reduction.bounds)
             elif isinstance(reduction, Dot):
                 places = [_Place.multiplied if place is _Place.top else _Place.staged] * 2
             else:

@@ -40,7 +40,9 @@ _LEAST_PEAK = 2.0**-100
 
 @whole_program
 def narrow_matmuls(graph: Graph, precision: Precision | None) -> Graph:
-    return graph if precision is None else _Narrower(graph, precision, None).run()
+    if precision is None or precision.is_tf32:
+        return graph
+    return _Narrower(graph, precision, None).run()
 
 
 class _Narrower(Rewriter):

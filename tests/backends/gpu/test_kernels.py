@@ -18,6 +18,7 @@ from planish.ir.reductions import Zeroed
 from planish.ir.scalar import Op
 from planish.ops.core import elementwise, linear, reduction, scans, scatter, views
 from planish.ops.nn import activations
+from planish.ops.nn.attention import rotate
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 BITWISE = [Op.and_, Op.or_, Op.xor, Op.shl, Op.shr]
@@ -145,6 +146,47 @@ def test_depthwise_convolutions(check_every_candidate, monkeypatch, dtype, shape
     assert check_every_candidate(source, {"n": 3}, tolerance=TOLERANCES[dtype]) == plans
 
 
+@pytest.mark.parametrize(
+    ("dtype", "groups", "size", "stride"),
+    [("float16", 16, 4, 1), ("bfloat16", 6, 8, 2), ("float32", 4, 3, 1), ("float32", 8, 8, 1)],
+)
+def test_grouped_convolutions_keep_their_groups_apart(gpu, dtype, groups, size, stride):
+    channels, windows = groups * size, [linear.Window(3, stride, before=1, after=1)] * 2
+
+    def block(x):
+        filters = weight(x, channels, size, 3, 3)
+        y = linear.conv(views.transpose(x, [0, 3, 1, 2]), filters, windows, groups)
+        return reduction.reduce(Op.add, activations.activate(activations.gelu, y), [2])
+
+    source = Built(block, x=(dtype, [2, 5, 9, channels]))
+    feeds = source.feeds()
+    feeds["x"][0, 2, 2, 1], feeds["x"][1, 0, 6, -1] = np.nan, np.inf
+    source.check({}, feeds, device=gpu, tolerance=TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_residual_and_its_norm_are_one_kernel(gpu, dtype):
+    def block(x, y, gate):
+        total = elementwise.pointwise(lambda a, b, g: a + g * b, x, y, gate)
+        normal = elementwise.cast(reduction.standardize(total, [1], 1e-5), x.dtype)
+        return total, elementwise.pointwise(lambda a, g: a * (1 + g), normal, gate)
+
+    source = Built(block, x=(dtype, ["n", 96]), y=(dtype, ["n", 96]), gate=(dtype, [96]))
+    program = source.check({"n": 37}, device=gpu, tolerance=TOLERANCES[dtype])
+    assert len([*filter(None, listing(program))]) == 1
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_qk_norm_and_its_rotation_are_one_kernel(gpu, interleaved):
+    def block(x, cos, sin):
+        normal = elementwise.cast(reduction.standardize(x, [3], 1e-5), x.dtype)
+        return rotate(normal, cos, sin, interleaved=interleaved)
+
+    table = ("bfloat16", [1, 9, 32])
+    source = Built(block, x=("bfloat16", [1, 3, 9, 64]), cos=table, sin=table)
+    assert len(listing(source.check(device=gpu, tolerance=TOLERANCES["bfloat16"]))) == 1
+
+
 @pytest.mark.parametrize(("taps", "side", "kernels"), [(3, 8, 3), (1, 8, 2), (3, 4, 2)])
 def test_fed_filters_are_packed_if_many_rows_would_gather_them(gpu, taps, side, kernels):
     def two_layers(x, filters):
@@ -231,9 +273,9 @@ def test_attention_with_wide_heads(check_every_candidate, head, width, plans):
 
 @pytest.mark.parametrize(("dtype", "kernels"), [("float16", 1), ("float32", 2)])
 def test_float32_keys_are_transposed_first(gpu, dtype, kernels):
-    shapes = {"q": [2, 40, 80], "k": [2, "k", 80], "v": [2, "k", 80], "bias": [40, "k"]}
+    shapes = {"q": [2, 40, 48], "k": [2, 45, 48], "v": [2, 45, 48], "bias": [40, 45]}
     source = Built(attention, **{name: (dtype, shape) for name, shape in shapes.items()})
-    program = source.check({"k": 45}, device=gpu, tolerance=4 * TOLERANCES[dtype])
+    program = source.check(device=gpu, tolerance=4 * TOLERANCES[dtype])
     assert len(listing(program)) == kernels
 
 

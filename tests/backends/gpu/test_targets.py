@@ -7,7 +7,7 @@ import pytest
 import support.attention
 from fuzz import gpu_kernels
 from support.built import Built, weight
-from support.gpus import L4, MI300
+from support.gpus import L4, MI300, T4
 
 from planish.backends.gpu import build
 from planish.backends.gpu.job import Job
@@ -34,7 +34,7 @@ def assembly(function, target, dtype="float32", shape=("n", 512)):
             for routine in plan.routines:
                 kernel = build.compiled(routine.source, target)
                 assert kernel.metadata.shared <= target.shared_bytes
-                texts.append(kernel.asm["ptx" if target is H100 else "amdgcn"])
+                texts.append(kernel.asm["amdgcn" if target is MI300 else "ptx"])
     return "\n".join(texts)
 
 
@@ -64,12 +64,12 @@ def test_matmuls_use_matrix_instructions(target, function, dtype, shape):
     assert MATRIX_INSTRUCTIONS[target] in assembly(function, target, dtype, shape)
 
 
-@on_each_target
+@pytest.mark.parametrize("target", [L4, MI300], ids=["sm_89", "gfx942"])
 def test_float32_attention_uses_no_tf32(target):
     assert not re.search("tf32|xf32", assembly(attention, target, shape=["n", 128]))
 
 
-@pytest.mark.parametrize("target", [L4, MI300], ids=["sm_89", "gfx942"])
+@pytest.mark.parametrize("target", [T4, L4, MI300], ids=["sm_75", "sm_89", "gfx942"])
 @pytest.mark.parametrize("head", [256, 512])
 def test_wide_heads_fit_in_little_shared_memory(target, head):
     inputs = dict.fromkeys("qkv", ("float16", [1, 512, 2, head]))
@@ -124,8 +124,8 @@ def test_descriptors_that_ptxas_miscompiles_are_noticed():
     assert not build.misleads_ptxas(wide + narrow.format(55))
 
 
-def test_float32_is_not_tf32():
-    text = assembly(dense, H100)
+def test_float32_uses_fmas_where_tf32_is_slow():
+    text = assembly(dense, L4)
     assert "fma.rn.f32" in text
     assert not re.search(r"tf32|mma\.", text)
 

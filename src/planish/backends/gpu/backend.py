@@ -39,7 +39,7 @@ class GpuBackend(Backend):
         self.target = target
 
     def pipeline(self, precision: Precision | None = None) -> Pipeline:
-        return pipeline(precision)
+        return pipeline(self.target, precision)
 
     def compile(self, segments: Sequence[Segment]) -> Sequence[GpuCode]:
         scheduled = cache(self._scheduled)

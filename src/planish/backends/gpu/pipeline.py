@@ -5,21 +5,27 @@ from __future__ import annotations
 from functools import partial
 
 from planish.backends.gpu.passes.copies import fuse_narrow_copies, quantize_before_views
+from planish.backends.gpu.passes.epilogues import fuse_reshaped_epilogues
 from planish.backends.gpu.passes.gates import fuse_gates
+from planish.backends.gpu.passes.inlining import inline_into_only_user
 from planish.backends.gpu.passes.keys import transpose_keys
 from planish.backends.gpu.passes.moments import fuse_mean_and_variance
 from planish.backends.gpu.passes.packing import pack_weights
+from planish.backends.gpu.passes.residuals import fuse_residual_norms
 from planish.backends.gpu.passes.siblings import merge_sibling_matmuls
+from planish.backends.gpu.passes.tf32 import allow_tf32
 from planish.backends.gpu.passes.words import pack_quantized_weights
 from planish.backends.gpu.passes.zero_points import remove_zero_points
 from planish.backends.integers import convert_quantized_activations
 from planish.backends.split_reductions import split_reductions
+from planish.executable.gpu.target import Target
 from planish.ir.dtypes import DType
 from planish.numerics.precision import Precision
 from planish.passes.affine_weights import recognise_affine_weights
 from planish.passes.attention import recognise_attention
 from planish.passes.fusion import fuse
 from planish.passes.in_place import isolate_updates, update_in_place
+from planish.passes.key_ranges import derive_key_ranges
 from planish.passes.layout import choose_layouts
 from planish.passes.memory import plan_memory
 from planish.passes.precision import narrow_matmuls
@@ -35,7 +41,7 @@ from planish.passes.widened import narrow_widened_attention
 from planish.rewrite.driver import Pipeline
 
 
-def pipeline(precision: Precision | None = None) -> Pipeline:
+def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
     return [
         # Simplify, and recognise what has a kernel of its own.
         simplify,
@@ -51,19 +57,24 @@ def pipeline(precision: Precision | None = None) -> Pipeline:
         partial(convert_quantized_activations, dtype=DType.int8),
         round_tested_values,
         partial(narrow_matmuls, precision=precision),
+        derive_key_ranges,
         # Form kernels.
         fuse,
         shorten_requantization,
+        fuse_reshaped_epilogues,
         choose_layouts,
         isolate_updates,
         # Lay out their operands for the GPU's schedules, and save launches.
         remove_zero_points,
         pack_quantized_weights,
-        pack_weights,
-        transpose_keys,
+        partial(allow_tf32, precision=precision),
+        partial(pack_weights, target=target),
+        partial(transpose_keys, target=target),
         fuse_gates,
         partial(split_reductions, enough_results=64),
         fuse_mean_and_variance,
+        inline_into_only_user,
+        fuse_residual_norms,
         fuse_narrow_copies,
         # Decide when each kernel runs, and where its result is stored.
         hoist_weights,

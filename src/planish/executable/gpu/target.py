@@ -36,6 +36,20 @@ class Target:
         return (DType.float8_e4m3fn, DType.float8_e5m2) if has_them else ()
 
     @property
+    def has_tensor_cores(self) -> bool:
+        """Whether Triton uses its matrix instructions, which it does not before sm_80."""
+        return self.backend != "cuda" or int(self.arch) >= 80
+
+    @property
+    def has_tf32(self) -> bool:
+        return self.backend == "cuda" and int(self.arch) >= 80
+
+    @property
+    def has_fast_tf32(self) -> bool:
+        """Whether three TF32 matmuls beat one of FMAs. On GeForce and its kin they do not."""
+        return self.backend == "cuda" and self.arch in (80, 90, 100, 103)
+
+    @property
     def copies_in_bulk(self) -> bool:
         """Whether an engine (TMA) can fetch a whole tile of a matrix."""
         return self.overlaps_launches

@@ -79,7 +79,7 @@ def restore_ports(ports: Sequence[Document]) -> tuple[Port, ...]:
 def store_precision(precision: Precision | None) -> Document | None:
     if precision is None:
         return None
-    return {"dtype": precision.dtype.numpy_name, "wide": sorted(precision.wide)}
+    return {"dtype": precision.name, "wide": sorted(precision.wide)}
 
 
 def restore_precision(stored: Document | None, activations: bool) -> Precision | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from planish.executable.signature import Feeds, Source
 from planish.frontends import read
+from planish.ir.dtypes import DType
 from planish.ir.graph import Graph
 from planish.jit.compiler import precision_for
 from planish.tools.accuracy.comparison import Comparison, compare, mismatched
@@ -37,6 +38,8 @@ class Question:
         names = [port.name for port in self.source.outputs]
         precision = precision_for(self.source, self.job.precision, activations=True)
         narrow = None if precision is None else precision.dtype
+        if precision is not None and precision.is_tf32:
+            narrow = DType.float16  # It has as many digits.
         each = tolerances_for(self.graph, asked, narrow, inner=self.job.outputs is not None)
         return dict(zip(names, each, strict=True))
 

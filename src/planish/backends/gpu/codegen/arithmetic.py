@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import math
 
-from planish.backends.gpu.codegen.conversions import FLOAT8_NAMES, before_quantizing
+from planish.backends.gpu.codegen.conversions import (
+    FLOAT8_NAMES,
+    before_quantizing,
+    without_bfloat16,
+)
 from planish.backends.gpu.terms import Kept
 from planish.backends.kernel import Kernel
 from planish.ir.dtypes import DType
@@ -157,15 +161,14 @@ def _scalar(value: float, dtype: DType) -> str:
 
 
 def hides_last_bits(kernel: Kernel) -> bool:
-    """Tell whether a kernel is inexact anyway, and rounds what it makes to float16 or to codes."""
-    stored, anchor = kernel.target.value.dtype, anchor_of(kernel.body)
-    is_half = stored is DType.float16
-    result = (
-        kernel.body if is_half else before_quantizing(kernel.body) if stored.bits == 8 else None
-    )
+    """Tell whether a kernel is inexact anyway, and rounds its result to 16 or 8 bits."""
+    stored, body = kernel.target.value.dtype, kernel.body
+    body = without_bfloat16(body) if stored.bits == 16 else body
+    is_half, anchor = stored.bits == 16 and body.dtype.is_float, anchor_of(body)
+    result = body if is_half else before_quantizing(body) if stored.bits == 8 else None
     operands = anchor.children if isinstance(anchor, Dot) else ()  # They are decoded exactly.
     terms = list(walk(result, enter=lambda term: term not in operands))
-    if any(isinstance(x, Kept) and x.target.value.dtype is not DType.float16 for x in terms):
+    if any(isinstance(x, Kept) and x.target.value.dtype.bits != 16 for x in terms):
         return False
     return any(_is_inexact(x, is_half) for x in terms) and not any(map(_jumps, terms))
 

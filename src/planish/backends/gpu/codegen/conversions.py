@@ -1,4 +1,4 @@
-"""Fast paths for conversions to and from 8-bit quantised values.
+"""Fast paths for conversions to bfloat16, and to and from 8-bit quantised values.
 
 The results are those of the portable expressions that they replace.
 """
@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from planish.backends.gpu.terms import Argument, is_moderate, is_small
 from planish.ir.dtypes import FLOAT8, DType
-from planish.ir.expr import Apply, Bitcast, Cast, Const, Expr
+from planish.ir.expr import Apply, Bitcast, Cast, Const, Expr, cast
 from planish.ir.scalar import Op
-from planish.ir.terms import Term, walk
+from planish.ir.terms import Term, Visit, rewrite, walk
 from planish.numerics import narrow, ranges
 
 if TYPE_CHECKING:
@@ -44,6 +44,8 @@ def fast_path(emitter: Emitter, x: Expr) -> Tile | None:
                 return let(text, emitter.of(bits), FLOAT8_NAMES[dtype])
     if (bits := _encoded_again(x)) is not None:
         return emitter.of(bits)
+    if target.has_tensor_cores and not target.interpreted and (y := _as_bfloat16(x)) is not None:
+        return let("{}.to(tl.bfloat16).to(tl.uint16, bitcast=True)", emitter.of(y))
     if (parts := _rounded_to_integer(x)) is not None:
         clamped = _with_quotient(emitter, parts[0]).of(ranges.clamped(*parts))
         # A sum of this size has no bits for a fraction, and has a whole number in its lowest.
@@ -53,6 +55,27 @@ def fast_path(emitter: Emitter, x: Expr) -> Tile | None:
             text = "{}.to(tl.float8{}).to(tl.uint8, bitcast=True)"
             return let(text, _with_quotient(emitter, count).of(count), FLOAT8_NAMES[dtype])
     return None
+
+
+def _as_bfloat16(x: Term) -> Expr | None:
+    """If `x` is the bits of a bfloat16, return the float32 that was rounded to it."""
+    if isinstance(x, Cast) and x.to is DType.uint16:
+        return _operand(x, narrow.to_bits, DType.bfloat16)
+    return None
+
+
+def without_bfloat16(x: Expr) -> Expr:
+    """Leave out the arithmetic on bits that converts bfloat16. The result is only for analysis."""
+
+    def rule(term: Term, visit: Visit) -> Any:
+        if (value := _as_bfloat16(term)) is not None:
+            return visit(value)
+        bits = (
+            _operand(term, narrow.from_bits, DType.bfloat16) if isinstance(term, Bitcast) else None
+        )
+        return None if bits is None else cast(visit(bits), DType.float32)
+
+    return rewrite(x, rule)
 
 
 def before_quantizing(x: Expr) -> Expr | None:
@@ -139,7 +162,9 @@ def _operand(x: Expr, conversion: _Conversion, dtype: DType) -> Expr | None:
 @cache
 def _path(conversion: _Conversion, dtype: DType) -> tuple[Expr, list[int]]:
     """Return an operand of a conversion, and which children lead down to it."""
-    blank = Argument(0, DType.float32 if conversion is narrow.to_bits else DType.uint8, False)
+    blank = Argument(
+        0, DType.float32 if conversion is narrow.to_bits else narrow.storage(dtype), False
+    )
     term: Term = conversion(blank, dtype)
     path = []
     while term is not blank:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any
 
-from planish.backends.gpu.codegen import arithmetic, conversions
+from planish.backends.gpu.codegen import arithmetic, conversions, float32
 from planish.backends.gpu.codegen.arithmetic import type_name
 from planish.backends.gpu.codegen.writer import (
     Block,
@@ -68,6 +68,7 @@ class Emitter:
     tiles: Mapping[Term, Tile] = field(default_factory=dict)
     """The indices, and any other term that the schedule has computed."""
     masks: Mapping[Term, Tile] = field(default_factory=dict)
+    method: float32.Method = float32.Method.fma
 
     # Binding indices
 
@@ -311,10 +312,10 @@ class Emitter:
     # Matmuls
 
     def factor_type(self, precision: DType) -> DType:
-        if precision is not DType.bfloat16:
-            return precision
+        target = self.writer.job.target
         # Triton's interpreter multiplies the bits of a bfloat16.
-        return DType.float32 if self.writer.job.target.interpreted else DType.bfloat16
+        is_native = target.has_tensor_cores and not target.interpreted
+        return DType.float32 if precision is DType.bfloat16 and not is_native else precision
 
     def factor(self, x: Expr, precision: DType, row: Index, column: Index, depth: Index) -> Tile:
         """Return an operand of a matmul, with zeros in the lanes past the end of `depth`.
@@ -333,13 +334,28 @@ class Emitter:
     def multiply(
         self, left: Tile, right: Tile, total: Tile | None, precision: DType = DType.float32
     ) -> Tile:
-        option = 'input_precision="ieee"'
+        let, shape = self.writer.let, (left.shape[0], right.shape[1])
+        if left.shape[1] == 1:
+            return let(
+                "tl.fma({}, {}, {})",
+                *(self.writer.broadcast(x, shape) for x in (left, right)),
+                total,
+            )
+        if right.shape[1] == 1:
+            sums = self.across(Op.add, let("{} * {}", left, self.writer.transposed(right)))
+            return sums if total is None else let("{} + {}", total, sums)
+        if self.method is float32.Method.compensated:
+            return float32.compensated(self.writer, left, right, total)
+        option = f'input_precision="{"tf32" if self.method is float32.Method.tf32 else "ieee"}"'
+        if precision.is_integer and not self.writer.job.target.has_tensor_cores:
+            # A step's sums are far below 2^24, so float32 holds them exactly.
+            left, right = (let("{}.to(tl.float32)", x) for x in (left, right))
+            return let("{} + {}.to(tl.int32)", total, self.multiply(left, right, None))
         if precision.is_integer:
             option = "out_dtype=tl.int32"
         elif precision.bits == 8:
             option = f"max_num_imprecise_acc={min(left.shape[1], _LONGEST_FLOAT8_SUM)}"
-        shape = left.shape[0], right.shape[1]
-        return self.writer.let("tl.dot({}, {}, {}, {})", left, right, total, option, shape=shape)
+        return let("tl.dot({}, {}, {}, {})", left, right, total, option, shape=shape)
 
     # Plain reductions
 

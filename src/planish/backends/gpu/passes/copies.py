@@ -15,7 +15,7 @@ from planish.backends.kernel import Launch, encoded, launches
 from planish.ir import expr
 from planish.ir.expr import TRUE, Expr, Load, Value
 from planish.ir.graph import Compute, Graph, Map, Node
-from planish.ir.reductions import Reduction, anchor_of
+from planish.ir.reductions import Reduction, anchor_of, reductions_in
 from planish.ir.terms import swapped, walk
 from planish.rewrite.rewriter import Rewriter
 from planish.rewrite.uses import Uses
@@ -77,8 +77,8 @@ def fuse_narrow_copies(graph: Graph) -> Graph:
 
 
 def paired_launches(nodes: Sequence[Compute]) -> Iterator[Launch]:
-    """Yield the launches of these nodes. A value and its narrow copy share one."""
-    sources = {second: first for first, second in pairwise(nodes) if _is_copy(second, first)}
+    """Yield the launches of these nodes. A value shares one with its narrow copy or its norm."""
+    sources = {second: first for first, second in pairwise(nodes) if _computes_again(second, first)}
     sources = {copy: source for copy, source in sources.items() if source not in sources}
     covered = set(sources.values())
     for node in nodes:
@@ -96,9 +96,13 @@ def _is_narrower(copy: Compute, source: Compute) -> bool:
     return a.shape == b.shape and b.dtype.is_float and 8 <= a.dtype.bits < b.dtype.bits
 
 
-def _is_copy(node: Compute, source: Compute) -> bool:
-    if not (isinstance(node, Map) and isinstance(source, Map) and _is_narrower(node, source)):
+def _computes_again(node: Compute, source: Compute) -> bool:
+    if not (isinstance(node, Map) and isinstance(source, Map)):
         return False
-    x = source.body
+    x, reductions = source.body, reductions_in(node.body)
+    is_norm = bool(reductions) and anchor_of(node.body) is None and x not in walk(*reductions)
+    is_norm &= not x.loops and node.output.shape == source.output.shape
+    if not (is_norm or _is_narrower(node, source)):
+        return False
     on_top = walk(node.body, enter=lambda t: t is x or not isinstance(t, Reduction | Load))
     return x.reads_memory and x in on_top and source.output not in node.inputs

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from planish.backends.gpu.codegen.float32 import uses_fmas
 from planish.backends.kernel import by_falling_stride, stride_in
+from planish.executable.gpu.target import Target
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Index
 from planish.ir.expr import Expr, Load
@@ -15,7 +17,7 @@ from planish.rewrite.rewriter import Rewriter
 _FEWEST_ROWS = 32
 
 
-def pack_weights(graph: Graph) -> Graph:
+def pack_weights(graph: Graph, target: Target) -> Graph:
     """Depth takes the other operand's order. Tensor cores read along it, plain FMAs across it."""
     rewriter = Rewriter(graph)
 
@@ -27,7 +29,7 @@ def pack_weights(graph: Graph) -> Graph:
         if not (rewriter.is_weight(load) or _pays_on_each_call(dot, roles)):
             return None
         depth = by_falling_stride(dot.over, dot.left)
-        is_across = rows and dot.precision.bits > 16
+        is_across = rows and uses_fmas(dot, target)
         kept = [*batch, *depth, *columns] if is_across else [*batch, *columns, *depth]
         order = [index for index in kept if index in load.variables]
         size = dims.extent_of(order)

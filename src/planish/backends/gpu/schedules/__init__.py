@@ -7,6 +7,7 @@ from planish.backends.gpu.schedules import (
     attention,
     depthwise,
     gemv,
+    grouped,
     matmul,
     rows,
     scan,
@@ -27,7 +28,7 @@ def candidates_for(job: Job) -> list[Candidate]:
         case "scatter", _:
             return [scatter.candidate(job)]
         case _, Dot() as anchor if matmul.suits(job.kernel, anchor):
-            gemm = matmul.Matmul(job, anchor)
+            gemm = grouped.merged_groups(job, anchor) or matmul.Matmul(job, anchor)
             gemvs = gemv.candidates(gemm) if gemm.fields > 1 else []
             return gemvs + (matmul.candidates(gemm) if gemm.row.extent != 1 else [])
         case _, Dot() as anchor:

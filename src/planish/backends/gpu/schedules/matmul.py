@@ -11,9 +11,17 @@ import itertools
 from dataclasses import replace
 from functools import cache, cached_property
 
+from planish.backends.gpu.codegen import float32
 from planish.backends.gpu.codegen.arithmetic import type_name
 from planish.backends.gpu.codegen.emitter import Emitter, bare_load, flattened
-from planish.backends.gpu.codegen.writer import Tile, Writer, in_memory, power_of_two, powers_in
+from planish.backends.gpu.codegen.writer import (
+    Block,
+    Tile,
+    Writer,
+    in_memory,
+    power_of_two,
+    powers_in,
+)
 from planish.backends.gpu.job import Job
 from planish.backends.gpu.passes.words import fields_in
 from planish.backends.gpu.schedules.tilings import Problem, Tiling, cost, options
@@ -99,6 +107,7 @@ class Matmul:
             has_matrices=any(self.matrices),
             sums=len(self.dots),
             fields=self.fields,
+            method=float32.method_for(anchor, job.target),
         )
 
     def _as_matrix(self, x: Expr, side: Index) -> Matrix | None:
@@ -174,27 +183,31 @@ class Matmul:
 
         sides = (self.column, self.row) if self.problem.is_swapped else (self.row, self.column)
         shapes = [tuple(map(piece.count, sides)) for piece in pieces]
-        totals = [[writer.filled(block, s, 0, self.sum_type) for _ in self.dots] for s in shapes]
-        with writer.loop(block, first, last) as step:
-            # Loads that come together share one barrier.
-            lefts = [
-                self._operand(band, tiling, self.left, self.row, top, step)
-                for band, top in zip(bands, tops, strict=True)
-            ]
-            rights = [
-                self._operand(piece, tiling, factor, self.column, edge, step)
-                for piece, edge in zip(grid[0], edges, strict=True)
-                for factor in self.rights
-            ]
-            terms = zip(itertools.product(lefts, rights), itertools.chain(*totals), strict=True)
-            # The widest goes last, so that it runs while the next loads are issued.
-            for (left, right), total in reversed([*terms]):
-                if self.problem.is_swapped:
-                    left, right = writer.transposed(right), writer.transposed(left)
-                added = emitter.multiply(left, right, total.inside(step.block), self.precision)
-                step.block.do("{} = {}", total, added)
-        corners = itertools.product(tops, edges)
-        for piece, corner, sums in zip(pieces, corners, totals, strict=True):
+
+        def summed(method: float32.Method, outer: Block) -> list[Tile]:
+            steps, span = tiling, (first, last)
+            if outer is not block:  # The fallback takes a term at a time, which keeps it short.
+                steps, end = replace(tiling, depth=1, tma=False), emitter.dim(self.depth.extent)
+                begin = writer.let("{} * {}", first, tiling.depth)
+                span = begin, writer.let("tl.minimum({} * {}, {})", last, tiling.depth, end)
+            totals = [writer.filled(outer, s, 0, self.sum_type) for s in shapes for _ in self.dots]
+            with writer.loop(outer, *span) as step:
+                # Loads that come together share one barrier.
+                lefts = [
+                    self._operand(band, steps, self.left, self.row, top, step)
+                    for band, top in zip(bands, tops, strict=True)
+                ]
+                rights = [
+                    self._operand(piece, steps, factor, self.column, edge, step)
+                    for piece, edge in zip(grid[0], edges, strict=True)
+                    for factor in self.rights
+                ]
+                self._accumulate(replace(emitter, method=method), lefts, rights, totals, step.block)
+            return totals
+
+        totals = iter(float32.with_fallback(writer, block, self.problem.method, summed))
+        for piece, corner in zip(pieces, itertools.product(tops, edges), strict=True):
+            sums = [next(totals) for _ in self.dots]
             sums = [*map(writer.transposed, sums)] if self.problem.is_swapped else sums
             if is_split:
                 piece.write(
@@ -202,6 +215,22 @@ class Matmul:
                 )
             else:
                 self._store(piece, tiling, corner, sums)
+
+    def _accumulate(
+        self,
+        emitter: Emitter,
+        lefts: list[Tile],
+        rights: list[Tile],
+        totals: list[Tile],
+        loop: Block,
+    ) -> None:
+        terms = zip(itertools.product(lefts, rights), totals, strict=True)
+        # The widest goes last, so that it runs while the next loads are issued.
+        for (left, right), total in reversed([*terms]):
+            if self.problem.is_swapped:
+                left, right = emitter.writer.transposed(right), emitter.writer.transposed(left)
+            added = emitter.multiply(left, right, total.inside(loop), self.precision)
+            loop.do("{} = {}", total, added)
 
     def _store(
         self, emitter: Emitter, tiling: Tiling, corner: tuple[Tile, Tile], sums: list[Tile]
@@ -234,7 +263,7 @@ class Matmul:
             return block if is_left else writer.transposed(block)
         # With depth as a step and a lane, the divisions that find a tap are done on scalars.
         number, lane = Index(-2, self.problem.counts(tiling)[2]), Index(-3, tiling.depth)
-        if self.fields > 1 and not is_left:
+        if self.fields > 1 and not is_left and tiling.depth > 1:
             words = Words(self.depth, side, self.fields, self.precision)
             return words.decoded(emitter.given(number, step), x, number, tiling.depth)
         at = number * tiling.depth + lane

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from planish.backends.gpu.codegen.float32 import Method
 from planish.backends.gpu.codegen.writer import power_of_two, powers_in
 from planish.executable.gpu.target import Target
 from planish.ir import dims
@@ -41,6 +42,7 @@ class Problem:
     """How many matmuls share the left operand. Each gets its part of a tile's width."""
     fields: int
     """How many of the right operand's elements share a word, if they are packed codes."""
+    method: Method
 
     @property
     def is_swapped(self) -> bool:
@@ -97,6 +99,14 @@ _SINGLE = (
     Tiling(128, 128, 16, warps=8, stages=3),
     Tiling(128, 64, 16, warps=4, stages=3),
 )
+_TF32 = (
+    Tiling(64, 32, 32, warps=4, stages=4),
+    Tiling(64, 64, 32, warps=4, stages=3),
+    Tiling(128, 128, 32, warps=8, stages=3),
+    Tiling(128, 64, 32, warps=4, stages=3),
+    Tiling(128, 64, 32, warps=8, stages=3),
+    Tiling(128, 96, 32, warps=8, stages=3),
+)
 _FOR_ANY_SIZE = 3
 """The first few tilings are all that a matmul of unknown sizes gets."""
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -109,8 +119,10 @@ _WORTH_TUNING = 1 << 22
 def options(problem: Problem) -> list[tuple[Tiling, int]]:
     """Return the tilings that are worth compiling, each with its likely numbers of splits."""
     work = problem.outputs * problem.depth
-    kinds = {1: _BYTE, 2: _HALF if problem.fields == 1 else _PACKED, 4: _SINGLE}
-    listed = kinds[problem.itemsize][: None if isinstance(work, int) else _FOR_ANY_SIZE]
+    single = _SINGLE if problem.method is Method.fma else _TF32
+    kinds = {1: _BYTE, 2: _HALF if problem.fields == 1 else _PACKED, 4: single}
+    kind = kinds[problem.itemsize] if problem.target.has_tensor_cores else _SINGLE
+    listed = kind[: None if isinstance(work, int) else _FOR_ANY_SIZE]
     every = [
         (tiling, splits)
         for tiling in dict.fromkeys(_fitted(problem, tiling) for tiling in listed)
@@ -177,7 +189,9 @@ def cost(problem: Problem, tiling: Tiling, splits: int) -> Dim:
     """
     rounds = dims.ceildiv(problem.tiles(tiling) * splits, problem.target.processors)
     height, width = tiling.height, tiling.width * problem.sums
-    multiplying = height * width / {1: 10000, 2: 6000, 4: 150}[problem.itemsize]
+    single = {Method.fma: 150, Method.compensated: 350, Method.tf32: 2000}[problem.method]
+    rate = {1: 10000, 2: 6000, 4: single}[problem.itemsize]
+    multiplying = height * width / (rate if problem.target.has_tensor_cores else single)
     loading = _bytes_of_step(problem, height, width) / 85
     rereading = (len(powers_in(tiling.width)) * problem.sums - 1) * height / 140
     decoding = width / 30 if problem.fields > 1 else 0
