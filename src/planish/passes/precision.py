@@ -33,6 +33,8 @@ from planish.rewrite.rewriter import Rewriter
 from planish.rewrite.uses import Uses
 from planish.system.disk import release_pages
 
+_FEWEST_ROWS_FOR_COPY = 64
+"""On a CPU, fewer do not repay narrowing a weight that is fed anew on each call."""
 _RAISED_PEAK = 2.0**14
 _LEAST_PEAK = 2.0**-100
 """Keeps the unit of a column of zeros a normal float32."""
@@ -85,6 +87,10 @@ class _Narrower(Rewriter):
             is_narrow = self._fit(left) is Fit.good
             return Dot(dot.over, self._narrowed(left), right, dtype) if is_narrow else dot
         if not (columns and isinstance(right, Load)) or self._is_integral(left):
+            return dot
+        is_fed = right.value in self.graph.inputs
+        is_tall = dims.at_most(_FEWEST_ROWS_FOR_COPY, dims.extent_of(rows))
+        if self.precision.saturates and is_fed and not is_tall:
             return dot
         if not (self.precision.activations and rows):
             # The arithmetic is float32 either way, so all there is to gain is reading less.

@@ -47,6 +47,21 @@ class WinogradDot(PanelDot):
         return WinogradDot(tuple(over), left, right, transformed, gains, self.tile, self.dilation)
 
 
+class FedDot(Dot):
+    """Its right operand is one load, and is not packed. It runs along the depth or the columns."""
+
+    def __init__(
+        self, over: tuple[Index, ...], left: Expr, right: Expr, precision: DType, tile: Tile,
+        is_along_depth: bool,
+    ) -> None:  # fmt: skip
+        super().__init__(over, left, right, precision)
+        self.tile, self.is_along_depth = tile, is_along_depth
+
+    def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
+        left, right = children
+        return FedDot(tuple(over), left, right, self.precision, self.tile, self.is_along_depth)
+
+
 class Packing(NamedTuple):
     run: int
     """The depth is whole runs of so many steps, and a run is whole words."""

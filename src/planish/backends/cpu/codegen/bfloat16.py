@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from planish.backends.cpu.codegen.llvm import I32, Block, Reg, constant
 from planish.ir.dtypes import DType
-from planish.ir.expr import Apply, Bitcast, Cast, Expr, Select
+from planish.ir.expr import Apply, Bitcast, Cast, Expr, Select, bitcast, cast
 from planish.numerics import narrow
 
 _SUBNORMAL = 0x20
@@ -27,6 +27,11 @@ def decoded_bits(x: Expr) -> Expr | None:
             if bits.dtype is DType.uint16 and narrow.decode(bits, DType.bfloat16) is x:
                 return bits
     return None
+
+
+def word_of(low: Expr, high: Expr) -> Expr:
+    """Put the bits of two numbers in one word, which passes for a float32."""
+    return bitcast(cast(low, DType.uint32) | cast(high, DType.uint32) << 16, DType.float32)
 
 
 def rounded(b: Block, x: Reg) -> Reg:

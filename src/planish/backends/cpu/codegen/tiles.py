@@ -1,4 +1,4 @@
-"""The inner loop of every matmul, on a tile of sums in registers, and a vector transposition."""
+"""The inner loop of every matmul, on a tile of sums in registers, and shuffles of such tiles."""
 
 from __future__ import annotations
 
@@ -62,15 +62,42 @@ class Accumulators:
 
 
 def transpose(b: Block, vectors: Sequence[Reg]) -> list[Reg]:
-    """Transpose as many vectors as each has lanes, by perfect shuffles."""
-    rows, count = list(vectors), len(vectors)
-    half = count // 2
-    zips = [
-        [lane // 2 + start + count * (lane % 2) for lane in range(count)] for start in (0, half)
-    ]
-    for _ in range(count.bit_length() - 1):
-        rows = [b.shuffle(rows[i], rows[i + half], picks) for i in range(half) for picks in zips]
-    return rows
+    """Transpose as many vectors as each has lanes, with shuffles that are one instruction each.
+
+    First each 4x4 block is transposed within its 128 bits, and then the blocks change places.
+    """
+    count = len(vectors)
+    starts = range(0, count, 4)
+
+    def mixed(x: Reg, y: Reg, picks: Sequence[int]) -> Reg:
+        return b.shuffle(
+            x, y, [at + pick % 4 + pick // 4 * count for at in starts for pick in picks]
+        )
+
+    blocks = []
+    for w, x, y, z in (vectors[at : at + 4] for at in starts):
+        halves = [(mixed(w, x, zip_), mixed(y, z, zip_)) for zip_ in ([0, 4, 1, 5], [2, 6, 3, 7])]
+        blocks.append(
+            [mixed(*half, picks) for half in halves for picks in ([0, 1, 4, 5], [2, 3, 6, 7])]
+        )
+    unzips = [[at + n for at in range(first, 2 * count, 8) for n in range(4)] for first in (0, 4)]
+    for _ in range(len(blocks).bit_length() - 1):
+        pairs = [*zip(blocks[::2], blocks[1::2], strict=True)]
+        blocks = [
+            [b.shuffle(x, y, picks) for x, y in zip(*pair, strict=True)]
+            for picks in unzips
+            for pair in pairs
+        ]
+    return [row for block in blocks for row in block]
+
+
+def sum_of_each(b: Block, vectors: list[Reg]) -> Reg:
+    """Of as many vectors as each has lanes, return one that holds their sums."""
+    evens, odds = (range(first, 2 * len(vectors), 2) for first in (0, 1))
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [b.add(b.shuffle(x, y, evens), b.shuffle(x, y, odds)) for x, y in pairs]
+    return vectors[0]
 
 
 @cache

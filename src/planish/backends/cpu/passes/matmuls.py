@@ -4,25 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from planish.backends.cpu.dots import PanelDot, WinogradDot
+from planish.backends.cpu.dots import FedDot, PanelDot, WinogradDot
 from planish.backends.cpu.passes import integer_matmuls, quantized_matmuls, sliding, winograd
 from planish.backends.cpu.passes.operands import Operands, is_read_in_place
 from planish.backends.cpu.tile import Tile
 from planish.backends.kernel import by_falling_stride
-from planish.executable.cpu.matmul_units import FMA, MatmulUnit
+from planish.executable.cpu.matmul_units import FMA, MatmulUnit, Shape
 from planish.executable.cpu.target import Target
 from planish.ir import dims, row_major
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import Expr, Load
+from planish.ir.expr import TRUE, Expr, Load
 from planish.ir.graph import Graph
-from planish.ir.reductions import Dot, Reduce
+from planish.ir.reductions import Dot, Reduce, Roles
 from planish.ir.scalar import Op
+from planish.ir.terms import substitute
 from planish.rewrite.rewriter import Rewriter
 
 _FEWEST_COLUMNS = 2
 _LEAST_SAVING = 2
 _LONGEST_WINDOW = 256
+_LEAST_FED_SIDE, _LEAST_FED_SIZE = 32, 1 << 14
+_MOST_FED_ROWS = 1024
+"""More rows make several blocks, each of which would pack the right operand again."""
+_ROWS_BEST_TRANSPOSED = range(16, 65)
+"""With narrow vectors, transposing so many rows is quicker than transposing blocks of weights."""
 _COST_OF_GATHERING = 3
 """One element of a partial sum, in multiply-adds of whole vectors."""
 
@@ -37,6 +43,8 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     batch, rows, columns = roles = dot.roles(axes)
     is_narrow = dims.estimate(dims.extent_of(columns)) < _FEWEST_COLUMNS
     is_weight = rewriter.is_weight(dot.right)
+    if not is_weight and (fed := _with_fed_weights(dot, roles, operands)) is not None:
+        return fed
     # With one row, packing on each call would cost more than the matmul.
     if is_narrow or not (rows or is_weight):
         if dot.dtype.is_integer:
@@ -71,6 +79,41 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
             return packed
     tile = Tile.for_unit(target, dims.extent_of(columns), unit, dot.dtype)
     return PanelDot(*operands.in_groups(dot, roles, tile), dot.precision, tile)
+
+
+def _with_fed_weights(dot: Dot, roles: Roles, operands: Operands) -> FedDot | None:
+    """Leave a large right operand where it lies, if it is not a weight and outweighs the left."""
+    (batch, rows, columns), right, target = roles, dot.right, operands.target
+    if dot.dtype is not DType.float32 or len(dot.over) != 1 or not isinstance(right, Load):
+        return None
+    [depth], width, height = dot.over, dims.extent_of(columns), dims.extent_of(rows)
+    if not (isinstance(depth.extent, int) and isinstance(width, int) and right.mask is TRUE):
+        return None
+    is_large = (
+        min(depth.extent, width) >= _LEAST_FED_SIDE and depth.extent * width >= _LEAST_FED_SIZE
+    )
+    if not is_large or (isinstance(height, int) and height > _MOST_FED_ROWS):
+        return None
+    offset = row_major.flatten(right.index, right.value.shape)
+    is_along_depth = dims.stride_along(offset, depth) == 1
+    if is_along_depth and target.lanes() < 16 and height in _ROWS_BEST_TRANSPOSED:
+        return None
+    [column] = dims.fresh_indices([width])
+    by_column = dims.recombine(substitute(offset, row_major.spread(column, columns)))
+    if not is_along_depth and (
+        not isinstance(column, Index) or dims.stride_along(by_column, column) != 1
+    ):
+        return None
+    unit = operands.unit_for(dot)
+    if unit.shape is Shape.square:
+        unit = target.without(Shape.square).unit_for(dot.precision)
+    if right.value.dtype is not unit.right or depth.extent % unit.group:
+        unit = FMA
+    left, over = operands.readable(dot.left, dot.over, [*batch, *rows], None, unit)
+    if left.mask is not TRUE:
+        return None
+    tile = Tile.for_unit(target, width, unit, dot.dtype)
+    return FedDot(tuple(over), left, right, dot.precision, tile, is_along_depth)
 
 
 def _has_narrow_groups(dot: Dot, axes: Sequence[Index], target: Target) -> bool:

@@ -9,11 +9,12 @@ from functools import partial
 from planish.backends.cpu.codegen.frame import Generated
 from planish.backends.cpu.codegen.self_check import checked
 from planish.backends.cpu.codegen.work import Alternative
-from planish.backends.cpu.dots import PanelDot, UnpackingDot, WinogradDot
+from planish.backends.cpu.dots import FedDot, PanelDot, UnpackingDot, WinogradDot
 from planish.backends.cpu.passes.winograd import short_line
 from planish.backends.cpu.schedules import (
     attention,
     decoding,
+    fed_weights,
     matmul,
     rows,
     sequential,
@@ -38,6 +39,9 @@ def alternatives(kernel: Kernel, target: Target) -> list[Generated]:
         few, for_few = decoding.MOST_QUERIES, decoding.FewQueries(kernel, anchor, target).generate
     elif isinstance(anchor, UnpackingDot):
         few, for_few = unpacking.MOST_DIRECT_ROWS, partial(unpacking.direct, kernel, anchor, target)
+    elif isinstance(anchor, FedDot):
+        few = fed_weights.MOST_DIRECT_ROWS
+        for_few = partial(fed_weights.for_few_rows, kernel, anchor, target)
     elif isinstance(anchor, WinogradDot) and len(anchor.over) == 2:
         few, counted = (
             short_line(dims.estimate(anchor.over[0].extent), anchor.dilation),
@@ -63,6 +67,8 @@ def generate(kernel: Kernel, target: Target) -> Generated:
         return winograd.Winograd(kernel, anchor, target).generate()
     if isinstance(anchor, UnpackingDot):
         return unpacking.UnpackedPanels(kernel, anchor, target).generate()
+    if isinstance(anchor, FedDot):
+        return fed_weights.FedPanels(kernel, anchor, target).generate()
     if isinstance(anchor, PanelDot):
         return matmul.Matmul(kernel, anchor, target).generate()
     kernel = windows.with_groups_joined(kernel, target)

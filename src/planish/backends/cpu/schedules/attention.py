@@ -167,11 +167,10 @@ class Attention:
                 ]
                 word = parts[0]
                 if self.unit != FMA:
-                    low, high = (
-                        expr.cast(expr.select(expr.less(j, keys), part, 0), DType.uint32)
-                        for j, part in zip(members, parts, strict=True)
+                    pairs = zip(members, parts, strict=True)
+                    word = bfloat16.word_of(
+                        *(expr.select(expr.less(j, keys), x, 0) for j, x in pairs)
                     )
-                    word = expr.bitcast(low | high << 16, DType.float32)
                 scope.store(element(self.v, step * self.width_stride + column), scope.vector(word))
 
     def _key_steps(self, keys: Dim) -> Dim:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from planish.backends.cpu.codegen import maths
+from planish.backends.cpu.codegen import maths, tiles
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
-from planish.backends.cpu.codegen.llvm import Block, Module, Reg, Type, Variable, constant
+from planish.backends.cpu.codegen.llvm import Module, Reg, Type, Variable, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
 from planish.backends.cpu.codegen.work import PlainWork
 from planish.backends.cpu.schedules import softmax
@@ -93,7 +93,7 @@ class FewQueries:
                     part = scope.block.fma(factor, piece, part)
                 scope.store(_vector(scope, self.parts, slot * self.lanes), part)
             b, rows = group.block, range(0, self.lanes**2, self.lanes)
-            dots = _sum_of_each(b, [group.load(_vector(group, self.parts, at)) for at in rows])
+            dots = tiles.sum_of_each(b, [group.load(_vector(group, self.parts, at)) for at in rows])
             scope, active = group.given(self.dot, dots), expr.less(first + group.lane, keys)
             score = scope.at(self.score, self.at | {self.key: start + first + scope.lane}, active)
             scores = scope.vector(expr.select(active, score, -math.inf))
@@ -144,12 +144,3 @@ class FewQueries:
 
 def _vector(scope: Scope, buffer: Value, start: Dim) -> Load:
     return element(buffer, start + scope.lane)
-
-
-def _sum_of_each(b: Block, vectors: list[Reg]) -> Reg:
-    """Of as many vectors as each has lanes, return one that holds their sums."""
-    evens, odds = (range(first, 2 * len(vectors), 2) for first in (0, 1))
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [b.add(b.shuffle(x, y, evens), b.shuffle(x, y, odds)) for x, y in pairs]
-    return vectors[0]

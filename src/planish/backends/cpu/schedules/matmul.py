@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from planish.backends.cpu.codegen.frame import KernelFrame
-from planish.backends.cpu.codegen.scope import Places, Scope, element
+from planish.backends.cpu.codegen.llvm import Reg
+from planish.backends.cpu.codegen.scope import Places, Scope
 from planish.backends.cpu.codegen.tiles import Copy
 from planish.backends.cpu.codegen.work import MOST_BLOCK_ROWS, MatmulWork
 from planish.backends.cpu.dots import PanelDot
@@ -74,17 +75,12 @@ class Matmul(PanelSchedule):
     def _unit(self, unit: Scope, at: Places, panel: Dim, first: Dim, count: Dim) -> None:
         tile, taps = self.tile, self.most_taps
         steps = self.taps // taps * self.depth_blocks
-        corner = row_major.spread(panel * tile.width, self.columns) | dict.fromkeys(
-            self.dot.over, 0
-        )
-        panel_start = substitute(self.packed.index[0], at | corner)
         # With no depth at all, one step still clears the sums and runs the epilogue.
         with unit.loop(dims.maximum(steps, 1)) as (block, step):
             tap = dims.floordiv(step, self.depth_blocks) * taps
             start = dims.mod(step, self.depth_blocks) * self.block_depth
             depth = dims.minimum(self.block_depth, self.depth - start) * dims.minimum(self.taps, 1)
-            offset = panel_start + (tap * self.depth + start) * tile.step
-            right = element(self.packed.value, offset)
+            right = self.block_of(block, at, panel, tap * self.depth + start, taps * depth)
             with block.loop(dims.ceildiv(count, tile.rows)) as (scope, turn):
                 top = scope.fixed(first + turn * tile.rows, self.height)
                 rows = scope.named(scope[dims.minimum(tile.rows, count - turn * tile.rows)])
@@ -101,6 +97,14 @@ class Matmul(PanelSchedule):
                 with scope.when(is_last) as last, last.loop(tile.rows, 0, rows) as (row, slot):
                     place = row_major.spread(row.fixed(top + slot, self.height), self.rows)
                     self.finish_row(row, at | place, panel, self.sums, sums + slot * tile.width)
+
+    def block_of(
+        self, scope: Scope, at: Places, panel: Dim, start: Dim, steps: Dim
+    ) -> tuple[Reg, Reg]:
+        """Return where these steps of a panel start, and what to prefetch meanwhile."""
+        first = row_major.spread(panel * self.tile.width, self.columns)
+        offset = substitute(self.packed.index[0], at | first | dict.fromkeys(self.dot.over, 0))
+        return self.block_at(scope, self.packed.value, offset + start * self.tile.step, steps)
 
     def _use_of_copy(self, rows: Dim, turn: Dim) -> Expr | int:
         if self.tile.widened == self.tile:

@@ -82,24 +82,26 @@ class PanelSchedule:
         """A vector of pointers sets as many rows."""
         scope.block.store(pointer, scope.address(self._table, tap * self.tile.table_stride + slot))
 
+    def block_at(self, scope: Scope, packed: Value, offset: Dim, steps: Dim) -> tuple[Reg, Reg]:
+        """Return where a block of a panel starts, and where the next one does."""
+        return scope.address(packed, offset), scope.address(packed, offset + steps * self.tile.step)
+
     def multiply(
-        self, scope: Scope, shape: tuple[Dim, Dim, Dim], right: Load, sums: Reg, resumes: Dim,
-        turn: Dim, prefetch_step: Dim, copy: Reg | None = None, use: Expr | int = 0,
+        self, scope: Scope, shape: tuple[Dim, Dim, Dim], block: tuple[Reg, Reg], sums: Reg,
+        resumes: Dim, turn: Dim, prefetch_step: Dim, copy: Reg | None = None, use: Expr | int = 0,
     ) -> None:  # fmt: skip
         """Multiply the table's (rows, taps, depth) by a block of a panel.
 
         Meanwhile prefetch this tile's share of the block that follows: it is tile number `turn`.
         `use` is a `tiles.Copy`, which says what to do with `copy`.
         """
-        _, taps, depth = shape
-        [weights] = right.index
-        following = scope.address(right.value, weights + taps * depth * self.tile.step)
+        (_, taps, depth), (right, following) = shape, block
         scope.block.call(
             self._multiplier,
             VOID,
             scope.address(self._table, 0),
             *(scope[size] for size in shape),
-            scope.address(right.value, weights),
+            right,
             sums,
             scope[resumes],
             scope.block.offset(following, scope[turn * taps * depth * prefetch_step]),

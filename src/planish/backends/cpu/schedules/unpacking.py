@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import reduce
-from typing import Any
 
 from planish.backends.cpu.codegen import permutes
 from planish.backends.cpu.codegen.frame import Generated, KernelFrame, kernel_frame
@@ -24,7 +23,7 @@ from planish.executable.cpu.target import Target
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
-from planish.ir.expr import TRUE, Computed, Expr, Load, Value, loads_in
+from planish.ir.expr import TRUE, Computed, Expr, Load, loads_in
 from planish.ir.terms import Term, Visit, rewrite, substitute, swapped
 
 MOST_DIRECT_ROWS = 3
@@ -143,46 +142,33 @@ def _row_times_strip(outer: Scope, strips: _Strips, left: Expr, at: Places, stri
 
 
 class UnpackedPanels(Matmul):
-    """The product is told of panels that do not exist: each block is made just before its use."""
+    """Unpacks each block of a panel just before its use."""
 
     def __init__(self, kernel: Kernel, dot: UnpackingDot, target: Target) -> None:
         self._strips = strips = _Strips(kernel, dot, target)
         tile = Tile.choose(target, strips.width, dot.dtype)
-        width = tile.width
-        column = row_major.flatten(strips.columns, [index.extent for index in strips.columns])
-        item = row_major.flatten(strips.batch, [index.extent for index in strips.batch])
-        panel = item * dims.ceildiv(strips.width, width) + column // width
-        offset = (panel * dot.extent + strips.depth) * width + column % width
-        panels = element(Value(dot.dtype, (0,)), offset)
-        plain = PanelDot(dot.over, dot.left, panels, dot.precision, tile)
-        body = swapped(kernel.body, dot, plain)
-        super().__init__(replace(kernel, body=body), plain, target)
+        plain = PanelDot(dot.over, dot.left, dot.right, dot.precision, tile)
+        super().__init__(replace(kernel, body=swapped(kernel.body, dot, plain)), plain, target)
         self.block_depth = max(_SHALLOWEST_BLOCK, _BLOCK_BYTES // self.tile.step_bytes)
         self.block_depth -= self.block_depth % dot.packing.run
         self.depth_blocks = dims.ceildiv(self.depth, self.block_depth)
 
     def emit(self, frame: KernelFrame, root: Scope) -> None:
-        block = frame.scratch(root, self.block_depth * self.tile.width, DType.float32)
-        frame.pointers[self.packed.value] = frame.pointers[block]
+        self._block = frame.scratch(root, self.block_depth * self.tile.width, DType.float32)
         super().emit(frame, root)
 
-    def multiply(
-        self, scope: Scope, shape: tuple[Dim, Dim, Dim], right: Load, sums: Reg, resumes: Dim,
-        turn: Dim, prefetch_step: Dim, *rest: Any,
-    ) -> None:  # fmt: skip
-        with scope.when(expr.equal(turn, 0)) as first:
-            self._unpack(first, first.named(first[right.index[0] // self.tile.width]), shape[2])
-        super().multiply(scope, shape, element(right.value, 0), sums, resumes, turn, 0, *rest)
+    def block_of(
+        self, scope: Scope, at: Places, panel: Dim, start: Dim, steps: Dim
+    ) -> tuple[Reg, Reg]:
+        self._unpack(scope.inside(scope.block, sealed=True), at, panel, start, steps)
+        return scope.address(self._block, 0), scope.address(self._block, 0)
 
-    def _unpack(self, block: Scope, start: Dim, depth: Dim) -> None:
-        """`start` counts the steps of depth in all the panels before this block."""
+    def _unpack(self, block: Scope, at: Places, panel: Dim, start: Dim, depth: Dim) -> None:
         strips, length = self._strips, self._strips.packing.run
-        at = block.spread(start // self.depth // self.panels, self.batch)
-        panel = start // self.depth % self.panels
         with block.loop(self.tile.vectors) as (outer, vector):
             last = dims.minimum(panel * self.tile.vectors + vector, strips.count - 1)
             weights, scale = factors = strips.factors(outer, at, outer.fixed(last, strips.count))
-            first = outer.named(outer[start % self.depth // length])
+            first = outer.named(outer[start // length])
             with outer.loop(strips.runs, 0, depth // length) as (scope, number):
                 run = scope.fixed(first + number, strips.runs)
                 strips.prefetch(scope, factors, run)
@@ -191,4 +177,4 @@ class UnpackedPanels(Matmul):
                     weight = strips.vector(scope, weights, run, step)
                     place = (number * length + step) * self.tile.width + vector * scope.lanes
                     scaled = weight if factor is None else scope.block.mul(weight, factor)
-                    scope.store(element(self.packed.value, place + scope.lane), scaled)
+                    scope.store(element(self._block, place + scope.lane), scaled)

@@ -250,7 +250,8 @@ class Winograd(PanelSchedule):
                     self.set_row(scope, group, row, scope.address(self.inputs, offset))
             weights = (panel * self.points + point) * self.groups * self.depth * tile.width
             sums = scope.address(self.sums, point * self.sum_stride + top * tile.width)
-            shape, right = (rows, self.groups, self.depth), element(self.packed.value, weights)
+            shape = rows, self.groups, self.depth
+            right = self.block_at(scope, self.packed.value, weights, self.groups * self.depth)
             self.multiply(scope, shape, right, sums, 0, turn, self.prefetch_step)
 
     def _finish_patch(self, patch: Scope, corner: Places, slot: Dim, panel: Dim) -> None:
@@ -296,7 +297,9 @@ class Winograd(PanelSchedule):
                     left = substitute(self.image, at | row_major.spread(tap, taps))
                     pixel = self._as_floats(inner, self.pointer_to(inner, left), slot, tap)
                     self.set_row(inner, tap, slot, pixel)
-            right = element(self.filters.value, panel * self.dot.extent * tile.width)
+            right = self.block_at(
+                scope, self.filters.value, panel * self.dot.extent * tile.width, 0
+            )
             shape = rows, self.most_taps, self.depth
             self.multiply(scope, shape, right, scope.address(self.sums, 0), 0, 0, 0)
             with scope.loop(tile.rows, 0, rows) as (row, slot):

@@ -1,4 +1,4 @@
-"""Products with quantised weights. test_targets.py has some on other instruction sets."""
+"""Matmuls with quantised weights. test_targets.py has some on other instruction sets."""
 
 import ml_dtypes
 import numpy as np
