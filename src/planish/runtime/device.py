@@ -39,6 +39,14 @@ class DirectRunner(Protocol):
 
 
 @runtime_checkable
+class AutotunedRunner(Protocol):
+    """A runner that has several ways to run a kernel."""
+
+    def choices(self, sizes: Sizes, /) -> Sequence[str]:
+        """Name the way in which each node ran in the last call, which had these sizes."""
+
+
+@runtime_checkable
 class LoopingRunner(Protocol):
     """A runner that can go through a loop whose whole body is its segment."""
 

@@ -11,6 +11,7 @@ import triton
 from planish.backends.backend import Backend
 from planish.backends.gpu import build
 from planish.backends.gpu.job import Job
+from planish.backends.gpu.libraries import library_candidates
 from planish.backends.gpu.lowering import lowered
 from planish.backends.gpu.offsets import narrow_guards
 from planish.backends.gpu.pipeline import pipeline
@@ -62,7 +63,7 @@ class GpuBackend(Backend):
     def _scheduled(self, kernel: Kernel, length: Dim) -> GpuKernel:
         candidates = self._candidates(kernel, narrow_guards(kernel, length))
         return GpuKernel(
-            key_of(*(repr((x.routines, x.splits)) for x in candidates)),
+            key_of(*(repr((x.routines, x.splits, x.calls)) for x in candidates)),
             tuple(candidates),
             kernel.symbols,
             tuple(index.extent for index in kernel.indices),
@@ -75,11 +76,12 @@ class GpuBackend(Backend):
         """Where the sizes decide whether offsets fit 32 bits, one candidate has 64-bit ones."""
         narrow, wide = (Job(kernel, self.target, is_wide) for is_wide in (False, True))
         if not guards:
-            return _placed(narrow, candidates_for(narrow))
+            return [*_placed(narrow, candidates_for(narrow)), *library_candidates(narrow)]
         if any(isinstance(guard, int) for guard in guards):
-            return candidates_for(wide)
+            return [*candidates_for(wide), *library_candidates(wide)]
         large = min(candidates_for(wide), key=lambda x: dims.estimate(x.cost, _LARGE_SIZE))
-        guarded = [replace(x, guards=(*x.guards, *guards)) for x in candidates_for(narrow)]
+        narrowed = *candidates_for(narrow), *library_candidates(narrow)
+        guarded = [replace(x, guards=(*x.guards, *guards)) for x in narrowed]
         return [*guarded, replace(large, cost=_LAST_RESORT)]
 
     def _images(self, sources: Iterable[Source]) -> dict[Source, bytes]:

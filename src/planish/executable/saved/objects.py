@@ -27,7 +27,7 @@ _MODULES = {
     *("executable.executable", "executable.guards"),
     *(f"ir.{name}" for name in ("control", "dims", "dtypes", "expr")),
     *(f"ir.{name}" for name in ("forms", "graph", "reductions", "scalar")),
-    *(f"executable.gpu.{name}" for name in ("candidates", "code", "target")),
+    *(f"executable.gpu.{name}" for name in ("candidates", "code", "libraries", "target")),
 }
 """Reading makes objects of no other classes than theirs."""
 

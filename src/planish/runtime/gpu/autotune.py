@@ -1,12 +1,13 @@
 """Picks a candidate for each kernel, and readies it for launching at known sizes.
 
 Where sizes are fixed, the candidates are timed once and the winner is cached. Where they are not,
-the cost estimates choose, so that a new size costs neither a compile nor autotuning.
+the cost estimates choose among the Triton candidates. Only a kernel that is large enough to have a
+library's candidate too is then timed, once for each power of two of its sizes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,10 +16,12 @@ from planish.executable.gpu.candidates import AHEAD, SPLITS, Candidate, Matrix, 
 from planish.executable.gpu.code import GpuCode, GpuKernel
 from planish.ir import dims
 from planish.runtime.device import Sizes
-from planish.runtime.gpu.hardware import Hardware, Launcher, Work
+from planish.runtime.gpu.hardware import Hardware, Launcher, Step, Work
 from planish.system.cache import Cache, key_of
 
 _TIE_SECONDS = 1.5e-7
+_LIBRARY_SECONDS = 1e-6
+"""A library's kernel prefetches no weights for the next, a loss that no trial shows."""
 _LONG_SECONDS = 2e-4
 """Beside this, the gap between two replays of a CUDA graph does not matter."""
 
@@ -27,14 +30,17 @@ _LONG_SECONDS = 2e-4
 class Choice:
     """A candidate whose sizes are known, and whose modules are loaded."""
 
-    name: str = ""
-    steps: tuple[Callable[[list[Any]], None], ...] = ()
+    candidate: Candidate | None = None
+    """None for a kernel that has no elements."""
+    steps: tuple[Step, ...] = ()
     scratch_bytes: int = 0
 
-    def launch(self, tensors: list[Any]) -> None:
-        """Take the kernel's buffers, and then `scratch`, `ahead` and `fault`."""
+    def launch(self, tensors: Sequence[Any]) -> Any:
+        """Take the kernel's buffers, and then `scratch`, `ahead` and `fault`. Return the output."""
+        current = [*tensors]
         for step in self.steps:
-            step(tensors)
+            step(current)
+        return current[0]
 
 
 Trial = Callable[[Choice], Work]
@@ -54,36 +60,57 @@ class Autotuner:
         if min(map(value, kernel.extents), default=1) <= 0:
             return Choice()
         allowed = [x for x in kernel.candidates if all(value(guard) >= 0 for guard in x.guards)]
+        ours = [x for x in allowed if not x.calls]
         if kernel.symbols or self._code.target.interpreted:
-            allowed = [min(allowed, key=lambda candidate: value(candidate.cost))]
+            ours = [min(ours, key=lambda candidate: value(candidate.cost))]
+        allowed = [*ours, *(x for x in allowed if x.calls)]
         winner = allowed[0] if len(allowed) == 1 else self._winner(kernel, allowed, sizes, trial)
-        return self._readied(winner, sizes, self._launchers)
+        choice = self._usable(winner, sizes, trial, self._launchers)
+        return choice or self._readied(ours[0], sizes, self._launchers)
 
     def _winner(
         self, kernel: GpuKernel, allowed: Sequence[Candidate], sizes: Sizes, trial: Trial
     ) -> Candidate:
-        key, winners = key_of(self._hardware.model, kernel.key), self._code.winners
+        scales = [sizes[symbol].bit_length() for symbol in kernel.symbols]
+        places = [*map(kernel.candidates.index, allowed)]
+        key = key_of(self._hardware.model, kernel.key, str(scales), str(places))
+        winners = self._code.winners
         if key not in winners and (cached := self._cache.get(key)) is not None:
             winners[key] = int(cached)
         if key not in winners:
             loaded: dict[Routine, Launcher] = {}
-            trials = [trial(self._readied(x, sizes, loaded)) for x in allowed]
-            winner = allowed[self._fastest(trials)]
+            choices = (self._usable(candidate, sizes, trial, loaded) for candidate in allowed)
+            winner = self._fastest({x.candidate: trial(x) for x in choices if x and x.candidate})
             self._launchers |= {x: loaded[x] for x in winner.routines if x in loaded}
             winners[key] = kernel.candidates.index(winner)
             self._cache.put(key, str(winners[key]).encode())
         return kernel.candidates[winners[key]]
 
-    def _fastest(self, trials: Sequence[Work]) -> int:
+    def _fastest(self, trials: Mapping[Candidate, Work]) -> Candidate:
         """A trial finds its weights in the L2 cache, as a model does not. The first wins a tie."""
-        repeats = 1 if self._hardware.seconds(trials[0], 1) > _LONG_SECONDS else 8
-        times = [self._hardware.seconds(work, repeats) for work in trials]
-        return next(n for n, time in enumerate(times) if time <= min(times) + _TIE_SECONDS)
+        works = [*trials.values()]
+        repeats = 1 if self._hardware.seconds(works[:1], 1)[0] > _LONG_SECONDS else 8
+        measured = zip(trials, self._hardware.seconds(works, repeats), strict=True)
+        times = {x: time + _LIBRARY_SECONDS * bool(x.calls) for x, time in measured}
+        return next(x for x, time in times.items() if time <= min(times.values()) + _TIE_SECONDS)
+
+    def _usable(
+        self, candidate: Candidate, sizes: Sizes, trial: Trial, loaded: dict[Routine, Launcher]
+    ) -> Choice | None:
+        """Only a call shows whether a library refuses. It plans then, as it cannot in a capture."""
+        if not candidate.calls:
+            return self._readied(candidate, sizes, loaded)
+        try:
+            trial(choice := self._readied(candidate, sizes, loaded))()
+        except RuntimeError:
+            return None
+        return choice
 
     def _readied(
         self, candidate: Candidate, sizes: Sizes, loaded: dict[Routine, Launcher]
     ) -> Choice:
-        known, steps = {**sizes, SPLITS: candidate.splits}, []
+        known = {**sizes, SPLITS: candidate.splits}
+        steps = [self._hardware.library_step(call.at(sizes)) for call in candidate.calls]
         value = partial(dims.evaluate, sizes=known)
         for routine in candidate.routines:
             if programs := value(routine.programs):
@@ -92,12 +119,12 @@ class Autotuner:
                     loaded[routine] = self._hardware.load(routine, image)
                 matrices = [replace(x, rows=value(x.rows)) for x in routine.matrices]
                 arguments: list[int | Matrix] = [*map(value, routine.sizes), *matrices]
-                steps.append(partial(_launch, loaded[routine], programs, arguments))
+                steps.append(partial(_launch, loaded[routine], programs, arguments, candidate))
             known[AHEAD] = 0
-        return Choice(candidate.name, tuple(steps), value(candidate.scratch_bytes))
+        return Choice(candidate, tuple(steps), value(candidate.scratch_bytes))
 
 
 def _launch(
-    launcher: Launcher, programs: int, arguments: Sequence[int | Matrix], tensors: list[Any]
+    launcher: Launcher, programs: int, arguments: Any, candidate: Candidate, tensors: list[Any]
 ) -> None:
-    launcher(programs, tensors, arguments)
+    launcher(programs, [*tensors[:-2], *tensors[-3:]] if candidate.calls else tensors, arguments)

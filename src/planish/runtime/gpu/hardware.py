@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import triton
 
 from planish.executable.gpu.candidates import Matrix, Routine, Source
+from planish.executable.gpu.libraries import Attention, Convolution, LibraryCall, Matmul
 from planish.executable.gpu.target import H100, Target
-from planish.runtime.gpu import modules
+from planish.runtime.gpu import cublas, cudnn, modules
+from planish.system.timing import seconds_of
 
 Launcher = Callable[[int, Sequence[Any], Sequence[int | Matrix]], None]
 """Launches so many programs, with these tensors, sizes and matrices, on the current stream."""
-Work = Callable[[], object]
+Step = Callable[[list[Any]], None]
+"""A launch that takes a kernel's tensors. It may put a new one in the place of its output."""
+Work = Callable[[], Any]
 
 _capturing = threading.Lock()
 
@@ -44,11 +47,15 @@ class Hardware:
         """Return a quick way to launch the same kernels again, on the same addresses."""
         return work
 
-    def seconds(self, work: Work, repeats: int = 8) -> float:
-        """Return how long some launches take, which may be made many times."""
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
+    def library_step(self, call: LibraryCall) -> Step:
+        """It, or the step, raises RuntimeError if the library cannot make the call."""
+        from planish.runtime.gpu.interpreter import imitate
+
+        return partial(imitate, call)
+
+    def seconds(self, works: Sequence[Work], repeats: int = 8) -> list[float]:
+        """Return how long each takes. It may be done many times."""
+        return [*map(seconds_of, works)]
 
     def words_on_host(self, count: int) -> Any:
         """Return zeros that kernels can write, and that the host can read once they are done."""
@@ -108,31 +115,48 @@ class Card(Hardware):
         return module
 
     def capture(self, work: Work) -> Work:
-        graph = torch.cuda.CUDAGraph()
-        with _capturing, torch.cuda.stream(self._capture_stream):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                work()
-            finally:
-                graph.capture_end()
-        replay: Work = graph.replay
+        replay: Work = self._graph([work], None).replay
         return replay
 
-    def seconds(self, work: Work, repeats: int = 8) -> float:
-        """The least of several tries, which leaves out the GPU's other users."""
+    def _graph(self, works: Sequence[Work], pool: Any) -> Any:
+        graph = torch.cuda.CUDAGraph()
+        with _capturing, torch.cuda.stream(self._capture_stream):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                for work in works:
+                    work()
+            finally:
+                graph.capture_end()
+        return graph
 
-        def repeated() -> None:
-            for _ in range(repeats):
-                work()
+    def library_step(self, call: LibraryCall) -> Step:
+        if isinstance(call, Matmul):
+            return cublas.MatmulStep(call, self.place)
+        if isinstance(call, Convolution):
+            return partial(cudnn.convolve, call)
+        assert isinstance(call, Attention)
+        return partial(cudnn.attend, call)
 
-        replay = self.capture(repeated)
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
-        for mark in marks:
-            replay()
-            mark.record(torch.cuda.current_stream(self.place))
+    def seconds(self, works: Sequence[Work], repeats: int = 8) -> list[float]:
+        """Each time is the least of several, which leaves out the GPU's other users.
+
+        The works take turns, for a GPU under load slows its clock as it goes.
+        """
+        reserved, graphs = torch.cuda.memory_reserved(self.place), list[Any]()
+        for work in works:
+            graphs.append(self._graph([work] * repeats, graphs[0].pool() if graphs else None))
+        stream = torch.cuda.current_stream(self.place)
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(4 * len(graphs))]
+        for number, mark in enumerate(marks):
+            graphs[number % len(graphs)].replay()
+            mark.record(stream)
         marks[-1].synchronize()
-        milliseconds: float = min(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
-        return milliseconds / 1000 / repeats
+        times = [*map(torch.cuda.Event.elapsed_time, marks, marks[1:])][len(graphs) - 1 :]
+        graphs.clear()
+        if torch.cuda.memory_reserved(self.place) > reserved:
+            with _capturing:
+                torch.cuda.empty_cache()  # What libraries took during the captures.
+        return [min(times[n :: len(works)]) / 1000 / repeats for n in range(len(works))]
 
     def words_on_host(self, count: int) -> Any:
         return torch.zeros(count, dtype=torch.int32, device="cpu", pin_memory=True)

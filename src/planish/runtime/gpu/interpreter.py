@@ -1,6 +1,7 @@
 """Kernels in Triton's interpreter, on CPU tensors, for testing where there is no GPU.
 
-The interpreter has no libdevice, and reduces one element at a time, so both get stand-ins.
+The interpreter has no libdevice, and reduces one element at a time, so both get stand-ins. So do
+cuBLASLt and cuDNN.
 """
 
 from __future__ import annotations
@@ -17,10 +18,11 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
 from planish.executable.gpu.candidates import Source
+from planish.executable.gpu.libraries import Attention, Convolution, LibraryCall, Matmul, View
 from planish.ir import scalar
 from planish.ir.dtypes import Array
 from planish.ir.scalar import Op
-from planish.runtime.gpu.tensors import TORCH_TYPES
+from planish.runtime.gpu.tensors import TORCH_TYPES, deliver, viewed
 
 _one_at_a_time = threading.Lock()
 
@@ -72,3 +74,29 @@ class Interpreted:
         ]
         with _one_at_a_time, np.errstate(all="ignore"):
             self._function[(programs,)](*pointers, *sizes)
+
+
+def imitate(call: LibraryCall, tensors: list[Any]) -> None:
+    x = {k: viewed(v, tensors).float() for k, v in vars(call).items() if isinstance(v, View)}
+    functions = torch.nn.functional
+    match call:
+        case Matmul():
+            y = x["left"] @ x["right"] * call.scale + x.get("bias", 0) + x.get("addend", 0)
+            y = functions.gelu(y, approximate="tanh") if call.gelu else y
+        case Convolution():
+            window = call.strides, call.padding, call.dilations, call.groups
+            y = getattr(functions, f"conv{len(call.strides)}d")(
+                x["image"], x["filters"], None, *window
+            )
+        case Attention():
+            y = functions.scaled_dot_product_attention(
+                x["query"],
+                x["key"],
+                x["value"],
+                None,
+                0,
+                call.causal,
+                scale=call.scale,
+                enable_gqa=True,
+            )
+    deliver(torch.empty_like(viewed(call.out, tensors)).copy_(y), call.out, tensors)

@@ -58,6 +58,8 @@ class _Shape:
     addresses: list[int | None] = field(default_factory=list)
     """Where each input has always been. A graph reads it there; one that has moved is copied."""
     captured: _Captured | None = None
+    thread: int = field(default_factory=threading.get_ident)
+    """The one that first ran it. PyTorch keeps cuDNN's plans for each thread."""
 
 
 class GpuRunner:
@@ -71,6 +73,12 @@ class GpuRunner:
         self.shapes: OrderedDict[tuple[int, ...], _Shape] = OrderedDict()
         self.arena, self.small_calls = tensors.empty(DType.uint8, [0], place), 0
         self.ahead = self._weights_ahead()
+        last_use = {value: n for n, launch in enumerate(code.launches) for value in launch.values}
+        self.dying = [
+            {value for value in launch.values if last_use[value] == n}.difference(segment.results)
+            for n, launch in enumerate(code.launches)
+        ]
+        """What each launch is the last to need."""
         failing = (n for n, launch in enumerate(code.launches, 1) if launch.kernel.can_fail)
         self.fallible = len(code.launches) if segment.prepares else max(failing, default=0)
         """A call waits for this many launches, to hear of faults. The rest run on after it."""
@@ -116,9 +124,10 @@ class GpuRunner:
     def time_nodes(self, given: Tensors, sizes: Sizes) -> list[float]:
         seconds: dict[int, float] = {}
 
-        def timed(launch: GpuLaunch, work: Work) -> None:
-            work()
-            seconds[launch.node] = seconds.get(launch.node, 0) + self.hardware.seconds(work)
+        def timed(launch: GpuLaunch, work: Work) -> Any:
+            output = work()
+            seconds[launch.node] = seconds.get(launch.node, 0) + self.hardware.seconds([work])[0]
+            return output
 
         with self.lock, tensors.reporting_memory():
             self.timeline.follow(self._memory())
@@ -129,6 +138,13 @@ class GpuRunner:
             count = node + 1 - len(result)
             result += [time / count] * count
         return result
+
+    def choices(self, sizes: Sizes) -> list[str]:
+        names = [""] * (self.code.launches[-1].node + 1)
+        shape = self.shapes[tuple(sizes[symbol] for symbol in self.segment.symbols)]
+        for launch, choice in zip(self.code.launches, shape.choices, strict=True):
+            names[launch.node] = choice.candidate.name if choice.candidate else ""
+        return names
 
     def _memory(self) -> Iterator[Any]:
         yield from (self.arena, *self.weights.values())
@@ -154,12 +170,10 @@ class GpuRunner:
         choices: list[Choice],
         inputs: Sequence[Any],
         sizes: Sizes,
-        run: Callable[[GpuLaunch, Work], object] = lambda _, work: work(),
+        run: Callable[[GpuLaunch, Work], Any] = lambda _, work: work(),
     ) -> list[Any]:
         """Each tensor lives only while it is needed. Fills `choices` if it is empty."""
         live = self.weights | dict(zip(self.fed, inputs, strict=True))
-        last_use = {value: x for x in self.code.launches for value in x.values}
-        results = set(self.segment.results)
         latest: deque[Work] = deque(maxlen=0 if self.segment.prepares else _LAUNCHES_BEFORE_TRIAL)
         for number, launch in enumerate(self.code.launches):
             for value in launch.values:
@@ -174,19 +188,20 @@ class GpuRunner:
                 trial = partial(_after, tuple(latest), bound)
                 known = {**sizes, **own, **launch.arguments}
                 choices.append(self.autotuner.choose(launch.kernel, known, trial))
-            run(launch, work := bound(choices[number]))
+            live[launch.values[0]] = run(launch, work := bound(choices[number]))
             if launch.kernel.is_repeatable:
                 latest.append(work)
             if number + 1 == self.fallible:
                 self.checkpoint.mark()
-            for value in launch.values:
-                if last_use[value] is launch and value not in results:
-                    del live[value]
+            for value in self.dying[number]:
+                del live[value]
         return [live[value] for value in self.segment.results]
 
     def _bound(self, number: int, live: Mapping[Value, Any], scratch: Any, choice: Choice) -> Work:
-        if scratch is None:
-            scratch = tensors.empty(DType.uint8, [choice.scratch_bytes], self.place)
+        count = choice.scratch_bytes
+        scratch = (
+            tensors.empty(DType.uint8, [count], self.place) if scratch is None else scratch[:count]
+        )
         launch = self.code.launches[number]
         pairs = zip(launch.values, launch.starts, strict=True)
         buffers = [live[v].view(-1)[start:] if start else live[v] for v, start in pairs]
@@ -200,6 +215,9 @@ class GpuRunner:
             pairs = zip(addresses, shape.addresses, strict=True)
             shape.addresses, shape.captured = [a if a == b else None for a, b in pairs], None
         if (captured := shape.captured) is None:
+            has_calls = any(x.candidate and x.candidate.calls for x in shape.choices)
+            if has_calls and shape.thread != threading.get_ident():
+                self._step_through(shape.choices, inputs, sizes)
             with torch.inference_mode(False):  # Or a later call, outside it, could not write.
                 captured = shape.captured = self._capture(shape, inputs, sizes)
         for slot, tensor in captured.copied.items():
@@ -219,22 +237,28 @@ class GpuRunner:
         needed = end + _padded(max(choice.scratch_bytes for choice in shape.choices))
         if needed > len(self.arena):
             self._replace_arena(needed)
-        live = self.weights | dict(zip(self.fed, inputs, strict=True))
+        planned = self.weights | dict(zip(self.fed, inputs, strict=True))
         for value, offset in offsets.items():
-            live[value] = tensors.carve(self.arena, offset, value.dtype, _shape(value, sizes))
-        launches = [self._bound(n, live, self.arena[end:], x) for n, x in enumerate(shape.choices)]
+            planned[value] = tensors.carve(self.arena, offset, value.dtype, _shape(value, sizes))
+        live, scratch, results = dict(planned), self.arena[end:], list[Any]()
 
-        def graph_of(part: slice) -> list[Work]:
-            is_empty = not any(x.steps for x in shape.choices[part])  # PyTorch would warn.
-            return [] if is_empty else [self.hardware.capture(partial(_in_turn, launches[part]))]
+        def launch(numbers: range) -> None:
+            """An output that a library allocates is in the graph's own memory while it lives."""
+            for n in numbers:
+                output = self.code.launches[n].values[0]
+                live[output] = self._bound(n, live, scratch, shape.choices[n])()
+                live.update({value: planned[value] for value in self.dying[n]})
+            results[:] = [live[value] for value in self.segment.results]
 
-        head = [*graph_of(slice(self.fallible)), self.checkpoint.mark] if self.fallible else []
-        return _Captured(
-            head + graph_of(slice(self.fallible, None)),
-            {slot: live[self.fed[slot]] for slot in copied},
-            [live[value] for value in self.segment.results],
-            needed,
-        )
+        def graph_of(numbers: range) -> list[Work]:
+            if any(shape.choices[n].steps for n in numbers):  # PyTorch warns of an empty graph.
+                return [self.hardware.capture(partial(launch, numbers))]
+            launch(numbers)
+            return []
+
+        head = [*graph_of(range(self.fallible)), self.checkpoint.mark] if self.fallible else []
+        steps = head + graph_of(range(self.fallible, len(shape.choices)))
+        return _Captured(steps, {slot: planned[self.fed[slot]] for slot in copied}, results, needed)
 
     def _shrink(self, needed: int) -> None:
         is_small = self.arena.numel() > max(4 * needed, SMALL_ARENA)

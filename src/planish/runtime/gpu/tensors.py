@@ -69,3 +69,27 @@ def on_host(tensor: Any, dtype: DType) -> Array:
         return np.empty(tuple(tensor.shape), dtype.numpy)
     raw: Array = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).cpu().numpy()
     return raw.view(dtype.numpy).reshape(tuple(tensor.shape))
+
+
+def viewed(view: Any, buffers: Sequence[Any]) -> Any:
+    """Return a `View` of known sizes as a tensor. Axes of one element count as outermost."""
+    whole = buffers[view.slot].view(-1).view(TORCH_TYPES[view.dtype])
+    axes = [*zip(view.shape, view.strides, strict=True)]
+    reach = max(size * stride for size, stride in axes)
+    strides = [stride if size > 1 else reach for size, stride in axes]
+    return whole.as_strided(view.shape, strides, whole.storage_offset() + view.start)
+
+
+def has_strides(tensor: Any, strides: Sequence[int]) -> bool:
+    axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    return all(a == b for size, a, b in axes if size > 1)
+
+
+def deliver(result: Any, view: Any, buffers: list[Any]) -> None:
+    """Put a tensor that a library has allocated in the place of its buffer, or else copy it."""
+    buffer = buffers[view.slot]
+    if has_strides(result, view.strides) and result.nbytes == buffer.nbytes:
+        flat = result.as_strided([result.numel()], [1])
+        buffers[view.slot] = flat.view(buffer.dtype).view(buffer.shape)
+    else:
+        viewed(view, buffers).copy_(result)

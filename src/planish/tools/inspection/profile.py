@@ -13,7 +13,7 @@ from planish.ir.expr import Value
 from planish.ir.forms import is_on_host
 from planish.ir.graph import Compute, Node, Segment
 from planish.ir.requirements import check_requirements
-from planish.runtime.device import Runner
+from planish.runtime.device import AutotunedRunner, Runner
 from planish.runtime.variant import Variant
 from planish.system.timing import rounds_for, seconds_of
 from planish.tools.inspection.work import operations, traffic
@@ -31,6 +31,8 @@ class Span:
     node: Compute
     sizes: Mapping[Symbol, int]
     seconds: float
+    choice: str = ""
+    """The candidate that ran it, on a device that has several."""
 
 
 @dataclass
@@ -108,8 +110,12 @@ class _Watched:
     def __call__(self, tensors: Mapping[Value, Any], sizes: Mapping[Symbol, int]) -> Sequence[Any]:
         results = self.runner(tensors, sizes)
         known = dict(sizes)
-        times = zip(self.segment.nodes, self.time_nodes(tensors, sizes), strict=True)
-        self.spans.extend(Span(node, known, seconds) for node, seconds in times)
+        nodes, runner = self.segment.nodes, self.runner
+        choices = (
+            runner.choices(sizes) if isinstance(runner, AutotunedRunner) else [""] * len(nodes)
+        )
+        rows = zip(nodes, self.time_nodes(tensors, sizes), choices, strict=True)
+        self.spans.extend(Span(node, known, seconds, choice) for node, seconds, choice in rows)
         return results
 
     def time_nodes(

@@ -156,7 +156,9 @@ def _merged(siblings: Sequence[_Linear], rewriter: Rewriter) -> list[Map]:
     result = expr.cast(expr.load(matmul, axes), total.dtype.compute)
     if scales := [sibling.scale for sibling in siblings if sibling.scale is not None]:
         result *= joined(scales, result.dtype)
-    bodies[total] = result + joined([sibling.bias for sibling in siblings], result.dtype)
+    if any(sibling.bias is not expr.const(-0.0, result.dtype) for sibling in siblings):
+        result += joined([sibling.bias for sibling in siblings], result.dtype)
+    bodies[total] = result
     for sibling, start in zip(siblings, starts, strict=True):
         *row, column = sibling.nodes[-1].axes
         output = sibling.nodes[-1].output
