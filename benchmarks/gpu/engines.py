@@ -1,6 +1,5 @@
 """The ways to run a model. Each has a process of its own, and so its own caches and peak memory."""
 
-import copy
 import gc
 import itertools
 import os
@@ -29,8 +28,11 @@ class Case:
 
         name, sizes, dtype = self.name.split(":")[:3]
         torch.manual_seed(0)
+        # The bfloat16 models are the large ones, for which float32 would take too much memory.
+        torch.set_default_dtype(torch.bfloat16 if dtype == "bfloat16" else torch.float32)
         with torch.device("cuda"):
             model = MODELS[name](*map(int, sizes.split("x")))
+        torch.set_default_dtype(torch.float32)
         model.module.to(getattr(torch, dtype))
         model.inputs = converted(model.inputs, getattr(torch, dtype))
         return model
@@ -43,8 +45,8 @@ def _eager(case):
     """Also leaves what the others need: the inputs, the float32 result and the work to be done."""
     model = case.model()
     model.module.requires_grad_(False)
-    exact = copy.deepcopy(model.module).float()
-    want = exact(*converted(model.inputs, torch.float32).values())
+    want = model.module.float()(*converted(model.inputs, torch.float32).values())
+    model.module.to(getattr(torch, case.name.split(":")[2]))
     torch.save(want.cpu(), case.folder / "exact.pt")
     torch.save(model.inputs, case.folder / "inputs.pt")
     torch.save(model.work(), case.folder / "work.pt")
@@ -147,6 +149,8 @@ class Engine:
         self.results = [self.function(*self.input_sets[0]).cpu()]
         seconds = time.perf_counter() - start - self.waited
         self.results += [self.function(*inputs).cpu() for inputs in self.input_sets * 2]
+        gc.collect()
+        torch.cuda.empty_cache()
         return round(seconds, 1)
 
     def _tune_alone(self, name):
@@ -164,10 +168,10 @@ class Engine:
             measure = partial(alone, benchmarker.benchmark_gpu)
             benchmarker.benchmark_gpu = partial(_with_host_ahead, measure)
         else:
-            from planish.backends.gpu.backend import Choices
+            from planish.runtime.gpu.autotune import Autotuner
 
-            race = Choices._race
-            Choices._race = lambda *arguments: alone(race, *arguments)
+            fastest = Autotuner._fastest
+            Autotuner._fastest = lambda *arguments: alone(fastest, *arguments)
 
     @torch.no_grad()
     def write_onnx(self, case):
@@ -187,12 +191,27 @@ class Engine:
         return times
 
     def figures(self, case):
-        want = torch.load(case.folder / "exact.pt")
-        worst = torch.stack([error(got, want) for got in self.results]).max()
-        return {"error": float(worst), "peak_mib": torch.cuda.max_memory_allocated() >> 20}
+        peak, want = torch.cuda.max_memory_allocated(), torch.load(case.folder / "exact.pt").cuda()
+        worst = torch.stack([error(got.cuda(), want) for got in self.results]).max()
+        return {"error": float(worst), "peak_mib": peak >> 20}
+
+    @torch.no_grad()
+    def profile(self):
+        """Return the name and the microseconds of each of one call's kernels, in order."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+            self.function(*self.input_sets[0])
+            torch.cuda.synchronize()
+        kernels = [x for x in trace.events() if x.device_type is torch.autograd.DeviceType.CUDA]
+        rows, end = [], 0
+        for kernel in sorted(
+            kernels, key=lambda x: x.time_range.end
+        ):  # Some start early, and wait.
+            start, end = max(kernel.time_range.start, end), kernel.time_range.end
+            rows.append((kernel.name[:120], round(end - start, 1)))
+        return rows
 
     def limits(self):
-        """Return what PyTorch reaches in a large float16 product and in a large copy."""
+        """Return what PyTorch reaches in a large float16 matmul and in a large copy."""
         from triton.testing import do_bench
 
         x = torch.randn(8192, 8192, dtype=torch.float16, device="cuda")

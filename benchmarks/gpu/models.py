@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+import diffusers
 import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
@@ -17,6 +18,15 @@ class Positional(torch.nn.Module):
 
     def forward(self, *values):
         return self.model(**dict(zip(self.names, values, strict=True)))[self.output]
+
+
+class Decoding(torch.nn.Module):
+    def __init__(self, autoencoder):
+        super().__init__()
+        self.decoder = torch.nn.Sequential(autoencoder.post_quant_conv, autoencoder.decoder)
+
+    def forward(self, latents):
+        return {"sample": self.decoder(latents)}
 
 
 class WithAddedConditions(torch.nn.Module):
@@ -39,7 +49,7 @@ class Model:
     """Which of PyTorch's two ONNX exporters to use."""
 
     def work(self):
-        """Return the operations of the products, and the bytes that a call must move."""
+        """Return the operations of the matmuls, and the bytes that a call must move."""
         with FlopCounterMode(display=False) as counter:
             result = self.module(*self.inputs.values())
         dense = [each for each in self.module.modules() if not isinstance(each, torch.nn.Embedding)]
@@ -48,7 +58,7 @@ class Model:
         return {"operations": counter.get_total_flops(), "bytes": moved}
 
 
-def _model(module, inputs, output, dynamo):
+def _model(module, inputs, output, dynamo=True):
     """Biases and scales start as zeros and ones, which an exporter would drop or merge."""
     for parameter in module.parameters():
         if parameter.ndim == 1:
@@ -57,29 +67,55 @@ def _model(module, inputs, output, dynamo):
 
 
 def _tokens(batch, length):
-    """Every other row is padded."""
+    """Every other row is padded, so a single row gets no mask."""
     mask = torch.ones(batch, length, dtype=torch.int64)
     mask[1::2, length * 3 // 4 :] = 0
-    return {"input_ids": torch.randint(1000, 28000, (batch, length)), "attention_mask": mask}
+    ids = {"input_ids": torch.randint(1000, 28000, (batch, length))}
+    return ids | {"attention_mask": mask} if batch > 1 else ids
 
 
-def _bert(batch, length=128, *, width, layers, heads):
-    config = transformers.BertConfig(
-        hidden_size=width,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        intermediate_size=4 * width,
-    )
+def _attention(is_masked=False):
+    """Traced, transformers adds a mask that hides nothing, but that PyTorch's fused kernels refuse.
+
+    That would slow Inductor. Attention by a name of its own gets no mask.
+    """
+    transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
+    return {"attn_implementation": "sdpa" if is_masked else "unmasked"}
+
+
+def _transformer(width, layers, heads, inner=None):
+    return {
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "intermediate_size": inner or 4 * width,
+    }
+
+
+def _bert(batch, length=128, **sizes):
+    config = transformers.BertConfig(**_transformer(**sizes), **_attention(batch > 1))
     module = transformers.BertModel(config, add_pooling_layer=False)
-    return _model(module, _tokens(batch, length), "last_hidden_state", dynamo=True)
+    return _model(module, _tokens(batch, length), "last_hidden_state")
 
 
 def _distilgpt2(batch, length=128):
-    module = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, use_cache=False))
-    return _model(module, _tokens(batch, length), "logits", dynamo=True)
+    config = transformers.GPT2Config(n_layer=6, use_cache=False, **_attention(batch > 1))
+    return _model(transformers.GPT2LMHeadModel(config), _tokens(batch, length), "logits")
 
 
-def _classifier(module, batch, dynamo):
+def _llama(batch, length, *, shared_heads, **sizes):
+    options = {"num_key_value_heads": shared_heads, "use_cache": False, **_attention(batch > 1)}
+    module = transformers.LlamaModel(transformers.LlamaConfig(**_transformer(**sizes), **options))
+    return _model(module, _tokens(batch, length), "last_hidden_state")
+
+
+def _mistral(batch, length):
+    sizes = _transformer(width=2048, layers=4, heads=16, inner=7168)
+    config = transformers.MistralConfig(**sizes, sliding_window=1024, use_cache=False)
+    return _model(transformers.MistralModel(config), _tokens(batch, length), "last_hidden_state")
+
+
+def _classifier(module, batch, dynamo=True):
     """Batch norms get statistics that keep activations near unit scale."""
     module.eval()
     for norm in module.modules():
@@ -97,31 +133,92 @@ def _resnet50(batch):
     return _classifier(transformers.ResNetForImageClassification(config), batch, dynamo=False)
 
 
-def _mobilenet_v2(batch):
-    config = transformers.MobileNetV2Config(num_labels=1000)
-    return _classifier(transformers.MobileNetV2ForImageClassification(config), batch, dynamo=True)
+def _resnext50(batch):
+    """ResNet-50 with blocks twice as wide inside, and 32 groups in their 3x3 convolutions."""
+    module = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    for stage in module.resnet.encoder.stages:
+        for block in stage.layers:
+            for part, (a, b, groups) in zip(
+                block.layer, [(1, 2, 1), (2, 2, 32), (2, 1, 1)], strict=True
+            ):
+                old = part.convolution
+                widths = old.in_channels * a, old.out_channels * b
+                window = old.kernel_size, old.stride, old.padding
+                part.convolution = torch.nn.Conv2d(*widths, *window, groups=groups, bias=False)
+                part.normalization = torch.nn.BatchNorm2d(widths[1])
+    return _classifier(module, batch)
+
+
+def _vision(name, batch, **options):
+    config = getattr(transformers, f"{name}Config")(num_labels=1000, **options)
+    return _classifier(getattr(transformers, f"{name}ForImageClassification")(config), batch)
 
 
 def _vit_base(batch):
-    """Traced, transformers adds a mask that hides nothing, but that PyTorch's fused kernels refuse.
-
-    That would slow Inductor. Attention by a name of its own gets no mask.
-    """
-    transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
-    config = transformers.ViTConfig(num_labels=1000, attn_implementation="unmasked")
-    return _classifier(transformers.ViTForImageClassification(config), batch, dynamo=True)
+    return _vision("ViT", batch, **_attention())
 
 
 def _whisper_tiny_encoder(batch):
     module = transformers.WhisperModel(transformers.WhisperConfig()).get_encoder()
-    inputs = {"input_features": torch.randn(batch, 80, 3000)}
-    return _model(module, inputs, "last_hidden_state", dynamo=True)
+    return _model(module, {"input_features": torch.randn(batch, 80, 3000)}, "last_hidden_state")
+
+
+def _wav2vec2(batch):
+    """Ten seconds of sound."""
+    module = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(layerdrop=0, **_attention()))
+    return _model(module, {"input_values": torch.randn(batch, 160000)}, "last_hidden_state")
+
+
+def _flux(side, double=4, single=8):
+    module = diffusers.FluxTransformer2DModel(num_layers=double, num_single_layers=single)
+    places = torch.cartesian_prod(*map(torch.arange, (1, side // 16, side // 16)))
+    inputs = {
+        "hidden_states": torch.randn(1, len(places), 64),
+        "encoder_hidden_states": torch.randn(1, 512, 4096),
+        "pooled_projections": torch.randn(1, 768),
+        "timestep": torch.full([1], 0.5),
+        "img_ids": places.float(),
+        "txt_ids": torch.zeros(512, 3),
+    }
+    return _model(module, inputs, "sample")
+
+
+def _sd3(side, layers=6):
+    sizes = {"num_attention_heads": 24, "caption_projection_dim": 1536}
+    inputs = {
+        "hidden_states": torch.randn(2, 16, side // 8, side // 8),
+        "encoder_hidden_states": torch.randn(2, 333, 4096),
+        "pooled_projections": torch.randn(2, 2048),
+        "timestep": torch.full([2], 500.0),
+    }
+    return _model(diffusers.SD3Transformer2DModel(num_layers=layers, **sizes), inputs, "sample")
+
+
+def _wan(frames, layers=4):
+    """The width of Wan 2.1's 1.3B model, at 480x832."""
+    module = diffusers.WanTransformer3DModel(
+        num_attention_heads=12, ffn_dim=8960, num_layers=layers
+    )
+    inputs = {
+        "hidden_states": torch.randn(1, 16, frames // 4 + 1, 60, 104),
+        "timestep": torch.full([1], 500.0),
+        "encoder_hidden_states": torch.randn(1, 512, 4096),
+    }
+    return _model(module, inputs, "sample")
+
+
+def _vae_decoder(side):
+    module = diffusers.AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 4,
+        up_block_types=["UpDecoderBlock2D"] * 4,
+        block_out_channels=(128, 256, 512, 512),
+        layers_per_block=2,
+    )
+    return _model(Decoding(module), {"latents": torch.randn(1, 4, side // 8, side // 8)}, "sample")
 
 
 def _unet(batch, *, channels, dynamo):
-    from diffusers import UNet2DConditionModel
-
-    module = UNet2DConditionModel(
+    module = diffusers.UNet2DConditionModel(
         sample_size=64, block_out_channels=channels, cross_attention_dim=768, attention_head_dim=8
     )
     inputs = {
@@ -133,9 +230,7 @@ def _unet(batch, *, channels, dynamo):
 
 
 def _unet_sdxl(batch):
-    from diffusers import UNet2DConditionModel
-
-    module = UNet2DConditionModel(
+    module = diffusers.UNet2DConditionModel(
         sample_size=128,
         block_out_channels=(320, 640, 1280),
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
@@ -164,7 +259,22 @@ MODELS = {
     "bert-large": partial(_bert, width=1024, layers=24, heads=16),
     "distilgpt2": _distilgpt2,
     "resnet50": _resnet50,
-    "mobilenet-v2": _mobilenet_v2,
+    "llama-1b": partial(_llama, width=2048, layers=8, heads=32, inner=8192, shared_heads=8),
+    "llama-300m": partial(_llama, width=1024, layers=24, heads=16, inner=2816, shared_heads=16),
+    "mistral": _mistral,
+    "resnext50": _resnext50,
+    "mobilenet-v2": partial(_vision, "MobileNetV2"),
+    "efficientnet-b0": partial(
+        _vision, "EfficientNet", width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280
+    ),
+    "regnet-y": partial(_vision, "RegNet"),
+    "convnext-t": partial(_vision, "ConvNext", layer_scale_init_value=0.1),
+    "swin-t": partial(_vision, "Swin"),
+    "wav2vec2": _wav2vec2,
+    "flux": _flux,
+    "sd3": _sd3,
+    "wan": _wan,
+    "vae-decoder": _vae_decoder,
     "vit-base": _vit_base,
     "whisper-tiny-encoder": _whisper_tiny_encoder,
     "unet-small": partial(_unet, channels=(64, 128, 256, 256), dynamo=False),

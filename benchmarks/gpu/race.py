@@ -1,9 +1,9 @@
 """Check and time planish on a GPU, beside PyTorch.
 
-    python benchmarks/gpu/race.py [SUITE | CASE ...] [--jobs N] [--json FILE]
+    python benchmarks/gpu/race.py [SUITE | CASE ...] [--jobs N] [--json FILE] [--profile]
 
 A case is MODEL:SIZES:DTYPE, such as bert-base:1x128:float16, and has fixed shapes unless :dynamic
-follows. It runs in eager PyTorch and in planish, or in the engines named after it, as in
+follows. It runs in eager PyTorch and in planish from ONNX, or in the engines named after it, as in
 resnet50:1:float16=planish,max-autotune. docs/performance.md gives the method.
 Exits with 1 if an engine fails or a result of planish's is wrong.
 """
@@ -33,7 +33,15 @@ RACE = ["unet-sd15:2", "bert-large:1x384", "resnet50:32", "resnet50:1", "vit-bas
 RACE += ["bert-base:32x128", "bert-base:1x128", "distilgpt2:1x128"]
 RACERS = ",".join([*PEERS, "planish,planish-warm,planish-saved,planish-export"])
 BACKEND = ["resnet50:32", "resnet50:1", "vit-base:8", "bert-base:32x128", "bert-base:1x128"]
+COMPILED = ["unet-sd15:2", "swin-t:8", "llama-300m:4x200", "vae-decoder:1024", "resnext50:16"]
+COMPILED = [f"{case}:float16" for case in (*COMPILED, "convnext-t:4", *RACE[1:])]
+COMPILED += ["flux:1024:bfloat16", "llama-1b:1x4096:bfloat16", "bert-base:32x128:float32"]
+UNSEEN = ["sd3:1024:bfloat16", "wan:17:bfloat16", "mistral:1x4096:bfloat16", "wav2vec2:4:float16"]
+UNSEEN += ["efficientnet-b0:32:float16", "regnet-y:16:float16"]
+"""Nothing is tuned on these, so that they show what a model of one's own may expect."""
 SUITES = {
+    "compile": [f"{case}=planish-torch-frozen,reduce-overhead" for case in COMPILED],
+    "unseen": [f"{case}=planish-torch-frozen,reduce-overhead" for case in UNSEEN],
     "zoo": [f"{name}:1:{dtype}:dynamic" for name in ZOO for dtype in ("float32", "float16")],
     "race": [f"{case}:float16={RACERS}" for case in RACE],
     "backend": [f"{case}:float16=planish,planish-torch,planish-torch-frozen" for case in BACKEND],
@@ -41,6 +49,7 @@ SUITES = {
 }
 RESTARTS = ("planish-warm", "planish-saved")
 """They start from what `planish` left, and end after their first results."""
+_IMPORTED_ONCE = ["torch._dynamo", "transformers.modeling_utils", "diffusers.models.transformers"]
 FLOAT32_TOLERANCE = 1e-4
 
 
@@ -64,7 +73,7 @@ class Process:
     """An `Engine` in another process."""
 
     def __init__(self):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=[theirs])
         self._process.start()
@@ -99,6 +108,7 @@ class Heat:
         self.kept, self.deadline = kept, deadline
         self.figures = {engine: {} for engine in ENGINES if engine in {"eager", *engines}}
         self.processes = {}
+        self.untimed = {*RESTARTS} | (set() if engines & {"eager", "planish"} else {"eager"})
 
     def chains(self):
         """Return lists of engines. Those of one list must start in order."""
@@ -128,7 +138,7 @@ class Heat:
         process = Process()
         seconds = process.call(Engine.start, name, case, cache, deadline=deadline)
         self.figures[name]["first_result_s" if is_cold else "first_result_kept_s"] = seconds
-        if name in RESTARTS:
+        if name in self.untimed:
             self.figures[name] |= process.call(Engine.figures, case)
             process.close()
         else:
@@ -139,7 +149,7 @@ class Heat:
             raise FailedError(f"it needs {name}")
         return self.processes[name]
 
-    def run(self):
+    def run(self, profiles):
         """The engines take turns, while nothing else runs."""
         times = {name: [] for name in self.processes}
         for turn in range(TURNS):
@@ -149,9 +159,13 @@ class Heat:
                     if turn == TURNS - 1:
                         self.figures[name] |= process.call(Engine.figures, self.case)
                         self.figures[name]["ms"] = round(statistics.median(times[name]) * 1000, 4)
+                        if profiles:
+                            self.figures[name]["kernels_us"] = process.call(Engine.profile)
                 except FailedError as failure:
                     self.figures[name]["failure"] = str(failure)
                     del self.processes[name]
+        for process in self.processes.values():
+            process.close()
 
     def result(self, limits):
         """An engine that failed makes the case not right, but costs only the figures it is in."""
@@ -165,7 +179,7 @@ class Heat:
         peers = [figures[name].get("ms") for name in PEERS if name in figures]
         if ms and peers and all(peers):
             result["speed_up"] = round(min(peers) / ms, 3)
-        if ms and "ms" in figures["eager"] and self.case.name.split(":")[2] != "float32":
+        if ms and "error" in figures["eager"] and self.case.name.split(":")[2] != "float32":
             work = torch.load(self.case.folder / "work.pt")
             floors = {kind: count / limits[f"{kind}_per_ms"] for kind, count in work.items()}
             bound = max(floors, key=floors.get)
@@ -183,7 +197,7 @@ def engines_by_case(names):
     return cases
 
 
-def race(heats, jobs):
+def race(heats, jobs, profiles):
     """Yield the limits of the GPU, and then each case's result."""
     meter = Process()
     try:
@@ -193,7 +207,7 @@ def race(heats, jobs):
             future.result()
         yield (limits := meter.call(Engine.limits))
         for heat in heats:
-            heat.run()
+            heat.run(profiles)
             yield heat.result(limits)
     finally:
         for process in (meter, *(p for heat in heats for p in heat.processes.values())):
@@ -202,26 +216,33 @@ def race(heats, jobs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", default=["race"])
-    parser.add_argument("--jobs", type=int, default=1, help="engines that compile at once")
+    parser.add_argument("cases", nargs="*", default=["compile"])
+    parser.add_argument(
+        "--jobs", type=int, default=os.cpu_count(), help="engines that compile at once"
+    )
     parser.add_argument("--json", type=Path, default=Path("gpu.json"))
     parser.add_argument("--keep", type=Path, help="a folder for max-autotune's tuning to last in")
     parser.add_argument("--patience", type=float, help="seconds after which compiles are given up")
+    parser.add_argument("--profile", action="store_true", help="put each kernel's time in the JSON")
     arguments = parser.parse_args()
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or those imports would start CUDA.
+    multiprocessing.set_forkserver_preload(_IMPORTED_ONCE)
     deadline = arguments.patience and time.monotonic() + arguments.patience
     with tempfile.TemporaryDirectory() as folder:
         heats = [
             Heat(name, engines, Path(folder), arguments.keep, deadline)
             for name, engines in engines_by_case(arguments.cases).items()
         ]
-        outcomes, results = race(heats, arguments.jobs), []
+        outcomes, results = race(heats, arguments.jobs, arguments.profile), []
         report = next(outcomes) | {name: version(name) for name in ("torch", "triton")}
         for result in outcomes:
             results.append(result)
             arguments.json.write_text(json.dumps(report | {"results": results}, indent=1))
             times = (f"{name} {x['ms']}" for name, x in result["engines"].items() if "ms" in x)
             verdict = "ok" if result["right"] else "FAILED"
-            print(result["case"], *times, verdict, sep=" | ", flush=True)
+            print(
+                result["case"], *times, result.get("speed_up", "-"), verdict, sep=" | ", flush=True
+            )
     if speed_ups := [result["speed_up"] for result in results if "speed_up" in result]:
         mean = statistics.geometric_mean(speed_ups)
         print(f"speed-up in {len(speed_ups)} cases: mean {mean:.2f}, lowest {min(speed_ups):.2f}")
