@@ -42,14 +42,13 @@ class Case:
 
 
 def _eager(case):
-    """Also leaves what the others need: the inputs, the float32 result and the work to be done."""
+    """Also leaves what the others need: the inputs, and the float32 result."""
     model = case.model()
     model.module.requires_grad_(False)
     want = model.module.float()(*converted(model.inputs, torch.float32).values())
     model.module.to(getattr(torch, case.name.split(":")[2]))
     torch.save(want.cpu(), case.folder / "exact.pt")
     torch.save(model.inputs, case.folder / "inputs.pt")
-    torch.save(model.work(), case.folder / "work.pt")
     return model.inputs, lambda: model.module
 
 
@@ -177,7 +176,9 @@ class Engine:
     def write_onnx(self, case):
         from models import export
 
-        export(case.model(), case.folder / "model.onnx", dynamic=case.name.endswith(":dynamic"))
+        model = case.model()
+        torch.save(model.work(), case.folder / "work.pt")
+        export(model, case.folder / "model.onnx", dynamic=case.name.endswith(":dynamic"))
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -201,7 +202,7 @@ class Engine:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
             self.function(*self.input_sets[0])
             torch.cuda.synchronize()
-        kernels = [x for x in trace.events() if x.device_type is torch.autograd.DeviceType.CUDA]
+        kernels = [x for x in trace.events() if x.device_type == torch.autograd.DeviceType.CUDA]
         rows, end = [], 0
         for kernel in sorted(
             kernels, key=lambda x: x.time_range.end

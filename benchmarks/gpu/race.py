@@ -179,7 +179,7 @@ class Heat:
         peers = [figures[name].get("ms") for name in PEERS if name in figures]
         if ms and peers and all(peers):
             result["speed_up"] = round(min(peers) / ms, 3)
-        if ms and "error" in figures["eager"] and self.case.name.split(":")[2] != "float32":
+        if ms and "planish" in figures and self.case.name.split(":")[2] != "float32":
             work = torch.load(self.case.folder / "work.pt")
             floors = {kind: count / limits[f"{kind}_per_ms"] for kind, count in work.items()}
             bound = max(floors, key=floors.get)

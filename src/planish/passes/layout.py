@@ -70,7 +70,9 @@ def _order(node: Map, wanted: list[int], uses: Uses) -> list[int]:
         grouped = uses.is_weight(anchor.right)
         last = [index.number for index in (roles.batch if grouped else ()) + roles.columns]
     elif isinstance(anchor, Attend) and roles is not None:
-        last = wanted + [index.number for index in roles.columns]
+        # Heads that were split from a projection are merged again, so the query's order suits.
+        queries = [_order_in(load, node) for load in expr.loads_in(anchor.product.left)]
+        last = (wanted or next(iter(queries), [])) + [index.number for index in roles.columns]
     else:
         last = wanted or _order_of_input(node, uses.weights)
     ranks = {axis: rank for rank, axis in enumerate(last)}
@@ -90,12 +92,14 @@ def _order_of_input(node: Map, weights: set[Value]) -> list[int]:
         is_whole = variables_of(*x.index).issuperset(axes)  # Or only its mask has every axis.
         return x.value not in weights, dims.estimate(x.value.size), is_whole
 
-    load = max(full, key=importance)
+    return _order_in(max(full, key=importance), node)
 
+
+def _order_in(load: Load, node: Map) -> list[int]:
     def place(axis: Index) -> int:
         return max((n for n, i in enumerate(load.index) if axis in variables_of(i)), default=-1)
 
-    return [axis.number for axis in sorted(axes, key=place)]
+    return [axis.number for axis in sorted(dims.indices_in(node.axes), key=place)]
 
 
 def _permuted(node: Map, order: list[int]) -> Map:

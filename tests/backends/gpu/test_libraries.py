@@ -91,6 +91,7 @@ MATMULS = {
     "batch": (lambda x: linear.matmul(x, swap(x)), [3, 24, 32], ""),
     "transposed left": (lambda x: linear.matmul(swap(x), x), [3, 24, 32], ""),
     "slice of each item": (lambda x: dense(views.strided(x, {1: (8, 16, 1)})), [3, 32, 32], ""),
+    "merged": (lambda x: add(add(dense(x), dense(x, seed=2)), dense(x, seed=3)), [24, 32], ""),
     "gate": (gate, [24, 32], EPILOGUE),
 }
 
@@ -178,8 +179,7 @@ def attending(masks=(), by_token=False):
     ],
 )
 def test_attention(gpu, dtype, masks, queries, keys, by_token):
-    [name] = check(gpu, attending(masks, by_token), dtype, q=queries, k=keys, v=keys)
-    assert name == ATTENTION or (by_token and name == ATTENTION + EPILOGUE)
+    assert check(gpu, attending(masks, by_token), dtype, q=queries, k=keys, v=keys) == [ATTENTION]
 
 
 @pytest.mark.parametrize(
@@ -198,8 +198,8 @@ def test_attention_with_an_epilogue_is_captured_by_another_thread(gpu):
     source = Built(layer, x=("float16", [1, 2, 64, 32]))
     program, feeds = source.check(device=gpu, tolerance=2e-3), source.feeds(1)
     with ThreadPoolExecutor(1) as pool:
-        results = pool.submit(program.run, feeds).result()
-    assert_close(results["y0"], source.expected(feeds)[0], 2e-3)
+        for results in pool.map(program.run, [feeds] * 3):
+            assert_close(results["y0"], source.expected(feeds)[0], 2e-3)
     assert libraries_in(program) == [ATTENTION + EPILOGUE]
 
 

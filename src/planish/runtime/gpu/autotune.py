@@ -22,8 +22,9 @@ from planish.system.cache import Cache, key_of
 _TIE_SECONDS = 1.5e-7
 _LIBRARY_SECONDS = 1e-6
 """A library's kernel prefetches no weights for the next, a loss that no trial shows."""
-_LONG_SECONDS = 2e-4
-"""Beside this, the gap between two replays of a CUDA graph does not matter."""
+_LONG_SECONDS = 1e-4
+"""Beside this, neither the overlap of launches nor the gap between two replays matters."""
+_REPEATS = 8
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,14 @@ class Choice:
         return current[0]
 
 
-Trial = Callable[[Choice], Work]
-"""Returns what to time in order to judge a choice."""
+@dataclass(frozen=True)
+class Trial:
+    """A kernel's place in a real call, in which its candidates are timed."""
+
+    bound: Callable[[Choice], Work]
+    """Returns a launch on the call's tensors."""
+    earlier: Sequence[Work]
+    """The launches just before it, with which a short kernel overlaps."""
 
 
 class Autotuner:
@@ -80,18 +87,23 @@ class Autotuner:
         if key not in winners:
             loaded: dict[Routine, Launcher] = {}
             choices = (self._usable(candidate, sizes, trial, loaded) for candidate in allowed)
-            winner = self._fastest({x.candidate: trial(x) for x in choices if x and x.candidate})
+            winner = self._fastest({x.candidate: x for x in choices if x and x.candidate}, trial)
             self._launchers |= {x: loaded[x] for x in winner.routines if x in loaded}
             winners[key] = kernel.candidates.index(winner)
             self._cache.put(key, str(winners[key]).encode())
         return kernel.candidates[winners[key]]
 
-    def _fastest(self, trials: Mapping[Candidate, Work]) -> Candidate:
+    def _fastest(self, choices: Mapping[Candidate, Choice], trial: Trial) -> Candidate:
         """A trial finds its weights in the L2 cache, as a model does not. The first wins a tie."""
-        works = [*trials.values()]
-        repeats = 1 if self._hardware.seconds(works[:1], 1)[0] > _LONG_SECONDS else 8
-        measured = zip(trials, self._hardware.seconds(works, repeats), strict=True)
-        times = {x: time + _LIBRARY_SECONDS * bool(x.calls) for x, time in measured}
+        works = [*map(trial.bound, choices.values())]
+        if self._hardware.seconds([works[:1]])[0] > _LONG_SECONDS:
+            measured = self._hardware.seconds([[work] * 2 for work in works])
+            seconds = [time / 2 for time in measured]
+        else:
+            measured = self._hardware.seconds([[*trial.earlier, work] * _REPEATS for work in works])
+            seconds = [time / _REPEATS for time in measured]
+        pairs = zip(choices, seconds, strict=True)
+        times = {x: time + _LIBRARY_SECONDS * bool(x.calls) for x, time in pairs}
         return next(x for x, time in times.items() if time <= min(times.values()) + _TIE_SECONDS)
 
     def _usable(
@@ -101,7 +113,7 @@ class Autotuner:
         if not candidate.calls:
             return self._readied(candidate, sizes, loaded)
         try:
-            trial(choice := self._readied(candidate, sizes, loaded))()
+            trial.bound(choice := self._readied(candidate, sizes, loaded))()
         except RuntimeError:
             return None
         return choice

@@ -53,9 +53,9 @@ class Hardware:
 
         return partial(imitate, call)
 
-    def seconds(self, works: Sequence[Work], repeats: int = 8) -> list[float]:
-        """Return how long each takes. It may be done many times."""
-        return [*map(seconds_of, works)]
+    def seconds(self, trials: Sequence[Sequence[Work]]) -> list[float]:
+        """Return how long each series of launches takes. They may be made many times."""
+        return [sum(map(seconds_of, works)) for works in trials]
 
     def words_on_host(self, count: int) -> Any:
         """Return zeros that kernels can write, and that the host can read once they are done."""
@@ -137,14 +137,14 @@ class Card(Hardware):
         assert isinstance(call, Attention)
         return partial(cudnn.attend, call)
 
-    def seconds(self, works: Sequence[Work], repeats: int = 8) -> list[float]:
+    def seconds(self, trials: Sequence[Sequence[Work]]) -> list[float]:
         """Each time is the least of several, which leaves out the GPU's other users.
 
-        The works take turns, for a GPU under load slows its clock as it goes.
+        The trials take turns, for a GPU under load slows its clock as it goes.
         """
         reserved, graphs = torch.cuda.memory_reserved(self.place), list[Any]()
-        for work in works:
-            graphs.append(self._graph([work] * repeats, graphs[0].pool() if graphs else None))
+        for works in trials:
+            graphs.append(self._graph(works, graphs[0].pool() if graphs else None))
         stream = torch.cuda.current_stream(self.place)
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(4 * len(graphs))]
         for number, mark in enumerate(marks):
@@ -156,7 +156,7 @@ class Card(Hardware):
         if torch.cuda.memory_reserved(self.place) > reserved:
             with _capturing:
                 torch.cuda.empty_cache()  # What libraries took during the captures.
-        return [min(times[n :: len(works)]) / 1000 / repeats for n in range(len(works))]
+        return [min(times[n :: len(trials)]) / 1000 for n in range(len(trials))]
 
     def words_on_host(self, count: int) -> Any:
         return torch.zeros(count, dtype=torch.int32, device="cpu", pin_memory=True)

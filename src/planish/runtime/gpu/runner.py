@@ -15,6 +15,7 @@ import torch
 from planish.errors import ExecutionError
 from planish.executable.gpu.candidates import AHEAD, LENGTH
 from planish.executable.gpu.code import GpuCode, GpuLaunch
+from planish.executable.gpu.libraries import Matmul
 from planish.ir import dims
 from planish.ir.dtypes import DType
 from planish.ir.expr import Fault, Value
@@ -22,7 +23,7 @@ from planish.ir.graph import Segment
 from planish.numerics.precision import NarrowingOverflowError
 from planish.runtime.device import Sizes, Tensors
 from planish.runtime.gpu import tensors
-from planish.runtime.gpu.autotune import Autotuner, Choice
+from planish.runtime.gpu.autotune import Autotuner, Choice, Trial
 from planish.runtime.gpu.hardware import Hardware, Work
 
 MOST_SHAPES = 32
@@ -34,7 +35,7 @@ SMALL_ARENA = 64 << 20
 _FEWEST_LAUNCHES = 3
 """For fewer, a graph saves less than its copies of inputs and results cost."""
 _LAUNCHES_BEFORE_TRIAL = 2
-"""Kernels overlap, so each candidate is timed after the launches that it follows in the model."""
+_REPEATS = 8
 _ALIGNMENT = 256
 _MOST_BYTES_AHEAD = 12 << 20
 
@@ -58,8 +59,17 @@ class _Shape:
     addresses: list[int | None] = field(default_factory=list)
     """Where each input has always been. A graph reads it there; one that has moved is copied."""
     captured: _Captured | None = None
-    thread: int = field(default_factory=threading.get_ident)
-    """The one that first ran it. PyTorch keeps cuDNN's plans for each thread."""
+    thread: threading.local = field(default_factory=threading.local)
+
+    @property
+    def can_replay(self) -> bool:
+        """PyTorch plans cuDNN's calls for each thread, and cannot do so during a capture."""
+        if len(self.choices) < _FEWEST_LAUNCHES:
+            return False
+        if self.captured or hasattr(self.thread, "has_run"):
+            return True
+        calls = (call for x in self.choices if x.candidate for call in x.candidate.calls)
+        return all(isinstance(call, Matmul) for call in calls)
 
 
 class GpuRunner:
@@ -100,13 +110,21 @@ class GpuRunner:
         return [*result, nothing]
 
     def __call__(self, given: Tensors, sizes: Sizes) -> Sequence[Any]:
-        inputs = [given[value] for value in self.fed]
+        return self.for_sizes(sizes)([given[value] for value in self.fed])
+
+    def for_sizes(self, sizes: Sizes) -> Callable[[Sequence[Any]], list[Any]]:
+        return partial(self._call, self._key(sizes), sizes)
+
+    def _key(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple([sizes[symbol] for symbol in self.segment.symbols])
+
+    def _call(self, key: tuple[int, ...], sizes: Sizes, inputs: Sequence[Any]) -> list[Any]:
         with self.lock:
             self.timeline.follow(self._memory())
             if self.fallible:
                 self.checkpoint.follow(())
             try:
-                results = self._run(inputs, sizes)
+                results = self._run(key, inputs, sizes)
             except torch.OutOfMemoryError as error:
                 self.checkpoint.mark()
                 self.checkpoint.wait()
@@ -126,7 +144,8 @@ class GpuRunner:
 
         def timed(launch: GpuLaunch, work: Work) -> Any:
             output = work()
-            seconds[launch.node] = seconds.get(launch.node, 0) + self.hardware.seconds([work])[0]
+            [time] = self.hardware.seconds([[work] * _REPEATS])
+            seconds[launch.node] = seconds.get(launch.node, 0) + time / _REPEATS
             return output
 
         with self.lock, tensors.reporting_memory():
@@ -141,7 +160,7 @@ class GpuRunner:
 
     def choices(self, sizes: Sizes) -> list[str]:
         names = [""] * (self.code.launches[-1].node + 1)
-        shape = self.shapes[tuple(sizes[symbol] for symbol in self.segment.symbols)]
+        shape = self.shapes[self._key(sizes)]
         for launch, choice in zip(self.code.launches, shape.choices, strict=True):
             names[launch.node] = choice.candidate.name if choice.candidate else ""
         return names
@@ -149,16 +168,16 @@ class GpuRunner:
     def _memory(self) -> Iterator[Any]:
         yield from (self.arena, *self.weights.values())
 
-    def _run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
-        key = tuple([sizes[symbol] for symbol in self.segment.symbols])
+    def _run(self, key: tuple[int, ...], inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
         shape = self.shapes.get(key)
-        if shape is not None and len(shape.choices) >= _FEWEST_LAUNCHES:
+        if shape is not None and shape.can_replay:
             self.shapes.move_to_end(key)
             results = self._replay(shape, inputs, sizes)
         else:
             shape = shape or _Shape([])
             results = self._step_through(shape.choices, inputs, sizes)
-            shape.addresses, self.shapes[key] = _addresses(inputs), shape
+            shape.addresses, shape.thread.has_run = _addresses(inputs), True
+            self.shapes[key] = shape
             if len(self.shapes) > MOST_SHAPES:
                 self.shapes.popitem(last=False)
         if len(self.shapes) > 1:
@@ -185,7 +204,7 @@ class GpuRunner:
                 latest.clear()  # Those launches may read what this one changes.
             if number == len(choices):
                 own = {LENGTH: live[launch.values[0]].numel(), AHEAD: len(self.ahead[number])}
-                trial = partial(_after, tuple(latest), bound)
+                trial = Trial(bound, tuple(latest))
                 known = {**sizes, **own, **launch.arguments}
                 choices.append(self.autotuner.choose(launch.kernel, known, trial))
             live[launch.values[0]] = run(launch, work := bound(choices[number]))
@@ -215,9 +234,6 @@ class GpuRunner:
             pairs = zip(addresses, shape.addresses, strict=True)
             shape.addresses, shape.captured = [a if a == b else None for a, b in pairs], None
         if (captured := shape.captured) is None:
-            has_calls = any(x.candidate and x.candidate.calls for x in shape.choices)
-            if has_calls and shape.thread != threading.get_ident():
-                self._step_through(shape.choices, inputs, sizes)
             with torch.inference_mode(False):  # Or a later call, outside it, could not write.
                 captured = shape.captured = self._capture(shape, inputs, sizes)
         for slot, tensor in captured.copied.items():
@@ -282,15 +298,6 @@ class GpuRunner:
                 raise ExecutionError(fault.describe(origins))
             flagged = [name for kind, names in faults if kind is fault for name in names]
             raise NarrowingOverflowError(flagged, results)
-
-
-def _in_turn(steps: Sequence[Work]) -> None:
-    for step in steps:
-        step()
-
-
-def _after(earlier: Sequence[Work], bound: Callable[[Choice], Work], choice: Choice) -> Work:
-    return partial(_in_turn, [*earlier, bound(choice)])
 
 
 def _addresses(inputs: Sequence[Any]) -> list[int | None]:

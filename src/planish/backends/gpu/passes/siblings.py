@@ -157,7 +157,10 @@ def _merged(siblings: Sequence[_Linear], rewriter: Rewriter) -> list[Map]:
     if scales := [sibling.scale for sibling in siblings if sibling.scale is not None]:
         result *= joined(scales, result.dtype)
     if any(sibling.bias is not expr.const(-0.0, result.dtype) for sibling in siblings):
-        result += joined([sibling.bias for sibling in siblings], result.dtype)
+        # cuBLASLt adds a bias only if it is stored as the result is.
+        biases = [sibling.bias for sibling in siblings]
+        is_stored_so = all(expr.cast(bias, total.dtype) is bias for bias in biases)
+        result += joined(biases, total.dtype if is_stored_so else result.dtype)
     bodies[total] = result
     for sibling, start in zip(siblings, starts, strict=True):
         *row, column = sibling.nodes[-1].axes
