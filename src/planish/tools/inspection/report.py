@@ -54,7 +54,9 @@ def of_profile(plan: Plan, profile: Profile, limits: Limits) -> Iterator[str]:
         ]
 
     ran = [(step, profile.costs[step.node]) for step in plan.kernels if step.node in profile.costs]
-    chosen = {span.node: f" ({span.choice})" if span.choice else "" for span in profile.spans}
+    chosen: dict[object, str] = {
+        span.node: f" ({span.choice})" if span.choice else "" for span in profile.spans
+    }
     rows = [[s.number, *figures(c), s.kind + chosen[s.node], s.result, s.operators] for s, c in ran]
     title = ["#", *heading, "kind", "result", "operators"]
     yield _section("profile", table([title, *rows], ">>>>>><<<<"))
