@@ -13,6 +13,8 @@ from planish.ir.reductions import anchor_of
 from planish.ir.scalar import Op
 from planish.ops.core import elementwise, linear, views
 
+pytestmark = pytest.mark.usefixtures("no_bfloat16_unit")
+
 
 def uses_winograd(program):
     [segment] = program._variants[0].graph.nodes
