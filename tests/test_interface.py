@@ -16,7 +16,7 @@ from planish.cli.status import Status
 from planish.executable.signature import Port
 from planish.integrations.onnxruntime.descriptions import ModelMetadata, NodeArg
 from planish.integrations.torch.options import Options
-from planish.quantization.pipeline import Report
+from planish.quantization.onnx.pipeline import Report
 
 LISTING = Path(__file__).with_name("interface.txt")
 COMFYUI = Path(__file__).parents[1] / "comfyui_planish" / "__init__.py"

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from planish.jit.compiler import compile
     from planish.jit.loader import load
     from planish.jit.program import Program
-    from planish.quantization.pipeline import quantize
+    from planish.quantization.onnx.pipeline import quantize
 
     __version__: str
 
@@ -76,7 +76,7 @@ _HOMES = {
     "Program": "planish.jit.program",
     "compile": "planish.jit.compiler",
     "load": "planish.jit.loader",
-    "quantize": "planish.quantization.pipeline",
+    "quantize": "planish.quantization.onnx.pipeline",
 }
 
 

@@ -52,7 +52,7 @@ def test_only_its_name_lets_a_saved_program_run_its_code(save, tmp_path, monkeyp
     monkeypatch.setattr(planish, "load", lambda *given: loaded.append(given[0]) or load(*given))
     for name in ("a.PLANISH", "a", "a.bin"):
         program.save(path := str(tmp_path / name))
-        assert open_program(path, "cpu", 1, None).run({"x": np.float32([2])})["y"] == [-2]
+        assert open_program(path, "cpu", 1, None, None).run({"x": np.float32([2])})["y"] == [-2]
     assert loaded == [str(tmp_path / "a.PLANISH")]
     program.save(tmp_path / "a.onnx")
     with pytest.raises(planish.PlanishError, match=r"rename it to end in \.planish"):

@@ -7,7 +7,8 @@ from fuzz.patterns import PATTERNS
 from planish.rewrite.driver import name_of
 
 PASSES = [(device, name_of(x)) for device, steps in passes.pipelines(0).items() for x in steps]
-NAMES = list(dict.fromkeys(name for _, name in PASSES))
+NAMES = list(dict.fromkeys(name for _, name in PASSES if name != "quantize_activations"))
+"""That pass is lossy, acts only under `quantize=`, and is tested with it."""
 ENOUGH_GRAPHS, MOST_SEEDS = 2, 60
 
 

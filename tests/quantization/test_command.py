@@ -10,7 +10,7 @@ from support.onnx_text import parse
 from support.quantizing import mlp, operators, weights_in
 
 import planish
-from planish.quantization import writing
+from planish.quantization.onnx import writing
 
 X = noise(8, 48)
 

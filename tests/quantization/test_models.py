@@ -8,7 +8,7 @@ from support.onnx_text import parse
 from support.quantizing import error_of, judged, mlp, operators, weights_in
 
 import planish
-from planish.quantization import writing
+from planish.quantization.onnx import writing
 
 DATA = {"x": noise(32, 48)}
 W = noise(48, 48) / 7

@@ -8,7 +8,7 @@ from support.quantizing import error_of, judged, mlp, operators, weights_in
 
 import planish
 from planish.ir.dtypes import DType
-from planish.quantization.rounding import in_blocks
+from planish.quantization.onnx.rounding import in_blocks
 
 DATA = {"x": noise(64, 48)}
 HELD_OUT = {"x": noise(32, 48)}
@@ -86,9 +86,9 @@ def test_the_methods_choose_their_ranges(out):
 
 
 def decoded(coded, size):
-    codes, scale, zero = (x.astype(np.float32) for x in coded)
-    scale, zero = (np.repeat(x, size, axis=0)[: len(codes)] for x in (scale, zero))
-    return (codes - zero) * scale
+    codes, *shared = (x.astype(np.float32) for x in coded)
+    scale, *zero = (np.repeat(x, size, axis=0)[: len(codes)] for x in shared)
+    return (codes - sum(zero)) * scale
 
 
 def test_four_bit_scales_lose_less_than_plain_rounding():

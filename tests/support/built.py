@@ -35,9 +35,9 @@ class Built:
         self.outputs = tuple(Port(f"y{n}", None, None) for n in range(len(results)))
         return builder.finish(results), builder.guards
 
-    def program(self, device="cpu", precision=None):
+    def program(self, device="cpu", precision=None, quantize=None):
         device = open_device(device) if isinstance(device, str) else device
-        return compile_source(self, device, precision)
+        return compile_source(self, device, precision, quantize)
 
     def kernels(self):
         """Return the nodes that run on each call, after the passes that all devices share."""

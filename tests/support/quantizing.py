@@ -9,7 +9,7 @@ from support.arrays import noise
 from support.onnx_text import parse
 from support.peer import peer
 
-from planish.quantization.draft import nodes_in
+from planish.quantization.onnx.draft import nodes_in
 
 MLP = """g (float[batch, 48] x) => (float[batch, 16] y) {
     [first] a = MatMul(x, w)
@@ -41,6 +41,9 @@ def judged(model, feeds):
     return peer(model, optimise=True).run(None, feeds)[0]
 
 
+def relative_error(got, want):
+    return np.linalg.norm(got.astype(np.float64) - want) / np.linalg.norm(want.astype(np.float64))
+
+
 def error_of(path, original, feeds):
-    got, want = (judged(model, feeds).astype(np.float64) for model in (path, original))
-    return np.linalg.norm(got - want) / np.linalg.norm(want)
+    return relative_error(judged(path, feeds), judged(original, feeds))

@@ -144,7 +144,14 @@ def blaming_made_up(arguments: argparse.Namespace, feeds: Mapping[str, Any]) -> 
 
 
 def job_from(arguments: argparse.Namespace, model: str) -> Job:
-    return Job(model, None, arguments.device, arguments.threads, precision=arguments.precision)
+    return Job(
+        model,
+        None,
+        arguments.device,
+        arguments.threads,
+        precision=arguments.precision,
+        quantize=vars(arguments).get("quantize"),
+    )
 
 
 def describe_inputs(arguments: argparse.Namespace, feeds: Mapping[str, Any]) -> str:
@@ -157,6 +164,14 @@ def add_precision(parser: argparse.ArgumentParser) -> None:
         "--precision",
         choices=list(PRECISIONS),
         help="narrow the operands of float32 matmuls (default: as the model says)",
+    )
+
+
+def add_quantize(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--quantize",
+        choices=["int8", "int4", "fp8"],
+        help="round the weights of matmuls and embeddings to this type; it needs no data",
     )
 
 

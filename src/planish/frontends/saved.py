@@ -19,7 +19,8 @@ class SavedSource:
     def __init__(self, file: Archive) -> None:
         self._file, head = file, file["program"]
         self.inputs, self.outputs = restore_ports(head["inputs"]), restore_ports(head["outputs"])
-        self.overridable, self.front_end = restore_ports(head["overridable"]), head["front_end"]
+        self.overridable = restore_ports(head["overridable"])
+        self.front_end, _, self.quantize = head["front_end"].partition("+")
 
     def precision(self, activations: bool) -> Precision | None:
         return restore_precision(self._file["program"].get("precision"), activations)

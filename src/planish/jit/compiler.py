@@ -9,6 +9,7 @@ from planish.frontends import read
 from planish.frontends.saved import SavedSource
 from planish.jit.devices import open_device
 from planish.jit.program import Program
+from planish.jit.quantizing import quantized
 from planish.numerics.precision import Precision
 from planish.runtime.device import Device
 from planish.system.floating_point import default_floating_point
@@ -21,6 +22,7 @@ def compile(
     outputs: Sequence[str] | None = None,
     precision: str | None = None,
     threads: int | None = None,
+    quantize: str | None = None,
 ) -> Program:
     """Compile a model to native code.
 
@@ -34,15 +36,19 @@ def compile(
         precision: None, to compute in the model's own types; or "float16" or "bfloat16", for
             the operands of its float32 products, convolutions and attention.
         threads: how many CPU threads a run uses; by default, what affinity and cgroup allow.
+        quantize: "int8", "int4" or "fp8", to round the weights of matmuls and embeddings to that
+            type. It needs no data.
     """
     target = open_device(device, threads)
     with default_floating_point():
-        return compile_source(read(model, shapes, outputs), target, precision)
+        return compile_source(read(model, shapes, outputs), target, precision, quantize)
 
 
-def compile_source(source: Source, device: Device, precision: str | None = None) -> Program:
+def compile_source(
+    source: Source, device: Device, precision: str | None = None, quantize: str | None = None
+) -> Program:
     chosen = precision_for(source, precision, device.multiplies_narrow)
-    return Program(source, device, precision=chosen)
+    return Program(quantized(source, quantize), device, precision=chosen)
 
 
 def precision_for(source: Source, name: str | None, activations: bool) -> Precision | None:

@@ -15,6 +15,7 @@ from planish.executable.signature import Describable, Source
 from planish.frontends.saved import SavedSource
 from planish.ir.dtypes import Array
 from planish.jit.devices import open_device
+from planish.jit.quantizing import quantized
 from planish.numerics.precision import Precision
 from planish.runtime.device import Device
 from planish.runtime.variant import Variant
@@ -65,7 +66,7 @@ def restore(
         advice = f"; {file.name!r} also runs with the device 'cpu'" * (device is None)
         raise DeviceError(f"{error}{advice}") from None
     source, variants = SavedSource(file), _restore_variants(file, target, mmap=mmap)
-    return Restored(source, target, variants, source.precision(target.multiplies_narrow))
+    return Restored(quantized(source), target, variants, source.precision(target.multiplies_narrow))
 
 
 def _restore_variants(file: archive.Archive, device: Device, *, mmap: bool) -> list[Variant]:

@@ -10,6 +10,7 @@ from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Apply, Cast, Computed, Const, Expr, Load, Value
+from planish.ir.reductions import Dot
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute, variables_of, walk
 
@@ -18,6 +19,13 @@ Look = Callable[[Expr], Expr]
 
 _ZERO, _ONE = expr.const(0, DType.float32), expr.const(1, DType.float32)
 _WIDEST_CODE = 8
+
+
+class RoundableDot(Dot):
+    """A matmul with quantised weights whose left operand a back end may quantise too.
+
+    It may become float8 by row if the weights are float8, and otherwise int8 by block.
+    """
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class _QuantizedWeightRewriter(Rewriter):
 
     def _with_matmul(self, node: Map) -> Map:
         dot = node.body
-        if type(dot) is not Dot or len(dot.over) != 1:
+        if not isinstance(dot, Dot) or len(dot.over) != 1:
             return node
         found = self._quantized(dot.right)
         if found is None or not dot.roles(dims.indices_in(node.axes)).columns:

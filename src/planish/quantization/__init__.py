@@ -1,1 +1,1 @@
-"""Rewrites an ONNX model in low precision (private). `pipeline.py` has the steps in order."""
+"""Quantisation (private): `ir/` for any model as it compiles, and `onnx/` to write ONNX files."""

@@ -27,13 +27,13 @@ def run_dataset(
 ) -> str:
     """Return a summary. An empty `ray_address` stands for whichever cluster Ray finds."""
     options = {"precision": job.precision, "device": job.device, "batch size": batch_size}
-    journal = Journal(folder, job.model, options)
+    journal = Journal(folder, job.model, options | {"quantize": job.quantize})
     if ray_address is not None:
         with needing("ray", "--ray"):
             from planish.data.datasets import ray
     # The machine that sends the work need have no GPU.
     device = job.device if ray_address is None else "cpu"
-    program = open_program(job.model, device, job.threads, job.precision)
+    program = open_program(job.model, device, job.threads, job.precision, job.quantize)
     dataset = open_dataset(inputs, program, batch_size, folder)
     for path in dataset.skipped:
         note(f"skipping {str(path)!r}, which is no part of the dataset")

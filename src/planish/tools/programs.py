@@ -14,9 +14,10 @@ def open_program(
     device: str,
     threads: int | None,
     precision: str | None,
+    quantize: str | None,
     outputs: Sequence[str] | None = None,
 ) -> Program:
     """A saved program runs its own code."""
-    if is_archive(model) and outputs is None and precision is None:
+    if is_archive(model) and outputs is None and precision is None and quantize is None:
         return planish.load(model, device, threads)
-    return planish.compile(model, device, outputs=outputs, precision=precision, threads=threads)
+    return planish.compile(model, device, None, outputs, precision, threads, quantize)

@@ -6,6 +6,7 @@ from functools import partial
 
 from planish.backends.gpu.passes.copies import fuse_narrow_copies, quantize_before_views
 from planish.backends.gpu.passes.epilogues import fuse_reshaped_epilogues
+from planish.backends.gpu.passes.float8 import quantize_activations
 from planish.backends.gpu.passes.gates import fuse_gates
 from planish.backends.gpu.passes.inlining import inline_into_only_user
 from planish.backends.gpu.passes.keys import transpose_keys
@@ -52,6 +53,7 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         recognise_quantized_matmuls,
         recognise_affine_weights,
         keep_weights_quantized,
+        partial(quantize_activations, float8=target.float8),
         merge_sibling_matmuls,
         quantize_before_views,
         partial(convert_quantized_activations, dtype=DType.int8),

@@ -80,6 +80,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the least slowdown, beyond the noise, that is a regression (default: 5)",
     )
     options.add_precision(parser)
+    options.add_quantize(parser)
     options.add_device(parser)
 
 

@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         parser, "--inputs", "an example call, for a model whose structure depends on its inputs"
     )
     options.add_precision(parser)
+    options.add_quantize(parser)
     options.add_device(parser)
 
 
@@ -51,7 +52,7 @@ def main(arguments: argparse.Namespace) -> Status:
         raise InputError(f"--target names a CPU, so it cannot go with --device {arguments.device}")
     with busy("compiling"):
         source = read(arguments.model, dict(arguments.shape), None)
-        program = compile_source(source, device, arguments.precision)
+        program = compile_source(source, device, arguments.precision, arguments.quantize)
         if arguments.inputs:
             program._compile_for(read_inputs(arguments.inputs, source.inputs, source.overridable))
     with busy("saving"):

@@ -24,6 +24,7 @@ from planish.frontends import read
 from planish.ir.printer import format_graph
 from planish.jit.compiler import precision_for
 from planish.jit.devices import backend_for, open_device
+from planish.jit.quantizing import quantized
 from planish.rewrite.driver import stages
 from planish.runtime.device import Device
 from planish.runtime.variant import Variant
@@ -80,6 +81,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="write one page with the fused graph, a roofline plot and a table",
     )
     options.add_precision(parser)
+    options.add_quantize(parser)
     options.add_device(parser)
 
 
@@ -99,7 +101,7 @@ def main(arguments: argparse.Namespace) -> Status:
         device = open_device(arguments.device, arguments.threads)
         source = read(arguments.model, None, None)
         feeds = _example(arguments, source)
-        built, _ = source.build(feeds)
+        built, _ = quantized(source, arguments.quantize).build(feeds)
         precision = precision_for(source, arguments.precision, device.multiplies_narrow)
         graphs = {"import": built} | dict(stages(built, backend_for(device).pipeline(precision)))
         graphs["last"] = graph = [*graphs.values()][-1]

@@ -13,10 +13,10 @@ import sys
 from planish.cli import options
 from planish.cli.spinner import busy
 from planish.cli.status import Status
-from planish.quantization.budget import AccuracyError
-from planish.quantization.pipeline import Report, quantize
-from planish.quantization.ranges import METHODS
-from planish.quantization.schemes import SCHEMES
+from planish.quantization.onnx.budget import AccuracyError
+from planish.quantization.onnx.pipeline import Report, quantize
+from planish.quantization.onnx.ranges import METHODS
+from planish.quantization.onnx.schemes import SCHEMES
 from planish.text import counted, duration, memory, printable, table
 
 EXAMPLES = """\

@@ -55,6 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "address, on the cluster that Ray finds, or else on one started for the job",
     )
     options.add_precision(parser)
+    options.add_quantize(parser)
     options.add_device(parser)
 
 
@@ -93,7 +94,11 @@ def _run_once(arguments: argparse.Namespace, feeds: dict[str, Any]) -> None:
         print(options.describe_inputs(arguments, feeds), flush=True)
     with busy("compiling"):
         program = open_program(
-            arguments.model, arguments.device, arguments.threads, arguments.precision
+            arguments.model,
+            arguments.device,
+            arguments.threads,
+            arguments.precision,
+            arguments.quantize,
         )
         with options.blaming_made_up(arguments, feeds):
             results = program.run(feeds)

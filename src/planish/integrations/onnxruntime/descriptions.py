@@ -8,6 +8,7 @@ from planish.executable.signature import Port, Source
 from planish.frontends.onnx.source import OnnxSource
 from planish.frontends.saved import SavedSource
 from planish.ir.dtypes import Container, DType
+from planish.jit.quantizing import QuantizedSource
 
 _ELEMENT_NAMES = {
     None: "undefined",
@@ -56,6 +57,7 @@ def node_arg(port: Port) -> NodeArg:
 
 def metadata_of(source: Source) -> ModelMetadata:
     """Only an ONNX model has any."""
+    source = source.original if isinstance(source, QuantizedSource) else source
     if isinstance(source, SavedSource) and source.front_end == "onnx":
         source = source.original
     return ModelMetadata(**source.about if isinstance(source, OnnxSource) else {})

@@ -15,6 +15,7 @@ from planish.frontends.torch.region import RegionSource
 from planish.integrations.torch.stamps import Stamp, addresses_of
 from planish.jit.compiler import compile_source
 from planish.jit.program import Program
+from planish.jit.quantizing import quantized
 from planish.runtime.device import Device
 
 _ALL: weakref.WeakSet[Frozen] = weakref.WeakSet()
@@ -36,9 +37,11 @@ class Frozen:
         weights: Sequence[Any],
         source_for: Callable[[Sequence[Any]], RegionSource],
         device: Device,
+        quantize: str | None = None,
     ) -> None:
         stamp, source = Stamp(weights), source_for(weights)
-        program = compile_source(source, device)
+        program = compile_source(source, device, quantize=quantize)
+        self._quantize = quantize
         self._source_for, self._names = source_for, set(source.weights)
         self._is_asynchronous = device.name != "cpu"
         self._packed: dict[tuple[int, ...], _Packed] = {}
@@ -66,7 +69,7 @@ class Frozen:
         for other in [*self._packed.values()][-1:]:  # It may have compiled more variants by now.
             self._refill = other.program._without_weights(self._names)
         stamp, source = Stamp(weights), self._source_for(weights)
-        program = self._refill(source, source.weights)
+        program = self._refill(quantized(source, self._quantize), source.weights)
         self._keep(program, weights, stamp)
         return program
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from planish.errors import InputError, ModelError
+from planish.quantization.ir.weights import scheme_named
 
 
 @dataclass(frozen=True)
@@ -16,16 +17,23 @@ class Options:
     """Whether PyTorch runs what planish cannot, with a warning. If not, that is an error."""
     freeze: bool = False
     """Whether parameters and buffers are folded and packed once, and not on every call."""
+    quantize: str | None = None
+    """The type to which weights are rounded as they are packed. It implies `freeze`."""
 
     @staticmethod
     def of(given: Mapping[str, Any] | None) -> Options:
         names = [field.name for field in fields(Options)]
-        for name, value in (given or {}).items():
+        given = dict(given or {})
+        for name, value in given.items():
             if name not in names:
                 raise InputError(f"planish has no option {name!r}; it has {names}")
-            if not isinstance(value, bool):
+            if name != "quantize" and not isinstance(value, bool):
                 raise InputError(f"the option {name!r} must be True or False, not {value!r}")
-        return Options(**given or {})
+        if given.get("quantize") is not None:
+            scheme_named(given["quantize"])
+            if not given.setdefault("freeze", True):
+                raise InputError("'quantize' rounds the weights once, so it needs freeze=True")
+        return Options(**given)
 
     def fall_back(self, reason: str, cause: BaseException | None = None) -> None:
         """Say that PyTorch is about to run something, or refuse to let it."""

@@ -58,7 +58,8 @@ class Part:
     ) -> Callable[[Sequence[Any], dict[str, Any]], Mapping[str, Any]]:
         if weights and self._options.freeze:
             device = SharingDevice(target)
-            return Frozen(weights, partial(self._frozen_source, device, place), device).run
+            source_for = partial(self._frozen_source, device, place)
+            return Frozen(weights, source_for, device, self._options.quantize).run
         program = compile_source(RegionSource(self.nodes, self.reads, self.results, {}), target)
         if weights:
             held = [*self._held.values()]

@@ -10,6 +10,7 @@ import torch
 from planish.integrations.torch.backend import backend
 from planish.integrations.torch.frozen import modules_of
 from planish.integrations.torch.options import Options
+from planish.quantization.ir.weights import scheme_named
 
 Model = TypeVar("Model")
 
@@ -18,7 +19,9 @@ _MOST_GRAPHS = 64
 _CAST_LAYERS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 
-def accelerate(model: Model, *, freeze: bool = False, fallback: bool = True) -> Model:
+def accelerate(
+    model: Model, *, freeze: bool = False, fallback: bool = True, quantize: str | None = None
+) -> Model:
     """Compile in place the models of a diffusers pipeline, or one module, and return it.
 
     Every module keeps its class and its attributes, so adapters load and unload as before.
@@ -26,9 +29,11 @@ def accelerate(model: Model, *, freeze: bool = False, fallback: bool = True) -> 
     Args:
         freeze: pack weights once, and again when they change.
         fallback: let PyTorch run what planish cannot, with a warning, rather than raise an error.
+        quantize: "int8", "int4" or "fp8", as for `planish.compile`. It implies `freeze`.
     """
-    options = {"freeze": freeze, "fallback": fallback}
+    options: dict[str, Any] = {"freeze": freeze, "fallback": fallback}
     Options.of(options)
+    options |= {} if quantize is None else {"freeze": True, "quantize": scheme_named(quantize)}
     modules = modules_of(model)
     allow_many_graphs()
     for module in modules:

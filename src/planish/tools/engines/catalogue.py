@@ -30,7 +30,9 @@ class Engine:
 
 
 def _planish(job: Job) -> Session:
-    program = open_program(job.model, job.device, job.threads, job.precision, job.outputs)
+    program = open_program(
+        job.model, job.device, job.threads, job.precision, job.quantize, job.outputs
+    )
     return lambda feeds: Result(program.run(feeds))
 
 

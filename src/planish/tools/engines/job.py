@@ -24,7 +24,8 @@ class Job:
     threads: int | None = None
     optimise: bool = True
     precision: str | None = None
-    """Only planish heeds it."""
+    quantize: str | None = None
+    """Only planish heeds these two."""
 
 
 class Result(NamedTuple):

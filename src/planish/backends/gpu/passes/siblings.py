@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
@@ -27,7 +27,7 @@ _WIDTH_MULTIPLE = 8
 
 @dataclass(frozen=True)
 class _Linear:
-    """x @ weight * scale + bias, in terms of the matmul's axes and of `depth`."""
+    """x @ weight * scale * row_scale + bias, in terms of the matmul's axes and of `depth`."""
 
     nodes: tuple[Map, ...]
     """The matmul first."""
@@ -37,6 +37,7 @@ class _Linear:
     """A load, or the expression that dequantises one."""
     precision: DType
     scale: Expr | None
+    row_scale: Expr | None
     bias: Expr
 
     @property
@@ -60,7 +61,7 @@ class _Linear:
         )
         first, last = self.nodes[0].output, self.nodes[-1].output
         types = first.dtype, last.dtype, self.precision, self.scale is None
-        return self.left, self.weight_of([*blanks]), first.shape[:-1], types
+        return self.left, self.row_scale, self.weight_of([*blanks]), first.shape[:-1], types
 
 
 @cache
@@ -106,26 +107,35 @@ def _linear(node: Map, uses: Uses) -> _Linear | None:
     if column in left.variables or depth not in left.variables or gathers:
         return None
     nodes = [node]
+    makers = (uses.graph.producers.get(load.value) for load in expr.loads_in(left))
+    made_before = {value for maker in makers if maker for value in maker.inputs}
 
-    def next_operand(op: Op) -> Expr | None:
-        """If the last node's only user applies `op` to it and a weight, take that node in."""
+    def is_by_column(x: Expr) -> bool:
+        return is_weight(x, column)
+
+    def is_by_row(x: Expr) -> bool:
+        return isinstance(x, Load) and x.value in made_before and column not in x.variables
+
+    def next_operand(op: Op, suits: Callable[[Expr], bool]) -> Expr | None:
+        """If the last node's only user applies `op` to it and to what suits, take that node in."""
         last = nodes[-1].output
         match uses.users[last]:
             case [Map(body=Apply() as body) as user] if body.op is op:
                 own = expr.cast(expr.load(last, node.axes), body.dtype)
                 other = body.operands[body.operands[0] is own]
                 fits = user.output.shape == last.shape and body.dtype.is_float
-                if own in body.operands and fits and is_weight(other, column):
+                if own in body.operands and fits and suits(other):
                     nodes.append(user)
                     return other
         return None
 
-    scale = next_operand(Op.mul) if dot.precision.bits == 8 else None
+    scale = next_operand(Op.mul, is_by_column) if dot.precision.bits == 8 else None
+    row_scale = None if scale is None else next_operand(Op.mul, is_by_row)
     if not nodes[-1].output.dtype.is_float:
         return None
-    bias = next_operand(Op.add)
+    bias = next_operand(Op.add, is_by_column)
     bias = expr.const(-0.0, nodes[-1].body.dtype) if bias is None else bias
-    return _Linear(tuple(nodes), depth, left, weight, dot.precision, scale, bias)
+    return _Linear(tuple(nodes), depth, left, weight, dot.precision, scale, row_scale, bias)
 
 
 def _merged(siblings: Sequence[_Linear], rewriter: Rewriter) -> list[Map]:
@@ -156,6 +166,8 @@ def _merged(siblings: Sequence[_Linear], rewriter: Rewriter) -> list[Map]:
     result = expr.cast(expr.load(matmul, axes), total.dtype.compute)
     if scales := [sibling.scale for sibling in siblings if sibling.scale is not None]:
         result *= joined(scales, result.dtype)
+    if first.row_scale is not None:
+        result *= first.row_scale
     if any(sibling.bias is not expr.const(-0.0, result.dtype) for sibling in siblings):
         # cuBLASLt adds a bias only if it is stored as the result is.
         biases = [sibling.bias for sibling in siblings]

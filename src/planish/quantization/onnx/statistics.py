@@ -13,8 +13,8 @@ from onnx import GraphProto, NodeProto
 
 from planish.executable.signature import Feeds
 from planish.ir.dtypes import Array
-from planish.quantization.draft import Draft, Nodes, operator_of, subgraphs
-from planish.quantization.running import compile_draft
+from planish.quantization.onnx.draft import Draft, Nodes, operator_of, subgraphs
+from planish.quantization.onnx.running import compile_draft
 from planish.runtime.device import Device
 
 _DOMAIN = "planish.statistics"

@@ -15,7 +15,7 @@ from onnx import TensorProto
 from planish.data.overwriting import refuse_overwriting
 from planish.errors import InputError
 from planish.ir.dtypes import Array
-from planish.quantization.draft import Draft, uses_in
+from planish.quantization.onnx.draft import Draft, uses_in
 from planish.system.disk import replacing
 
 _MOST_BYTES_INSIDE = 1 << 30

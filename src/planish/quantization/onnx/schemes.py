@@ -16,14 +16,15 @@ from planish.data.values import tensors_in, widened
 from planish.errors import InputError, PlanishError
 from planish.executable.signature import Feeds, Source
 from planish.ir.dtypes import Array, DType
-from planish.quantization import forms, rounding
-from planish.quantization.draft import Draft, Nodes
-from planish.quantization.fills import reached_by_fills
-from planish.quantization.layers import Layer, weighted_layers, with_links
-from planish.quantization.measuring import Limits
-from planish.quantization.ranges import NARROWERS, Range
-from planish.quantization.smoothing import FEWEST_ROWS, Smoothing, smoothings, typical
-from planish.quantization.statistics import (
+from planish.quantization.ir.rounding import largest
+from planish.quantization.onnx import forms, rounding
+from planish.quantization.onnx.draft import Draft, Nodes
+from planish.quantization.onnx.fills import reached_by_fills
+from planish.quantization.onnx.layers import Layer, weighted_layers, with_links
+from planish.quantization.onnx.measuring import Limits
+from planish.quantization.onnx.ranges import NARROWERS, Range
+from planish.quantization.onnx.smoothing import FEWEST_ROWS, Smoothing, smoothings, typical
+from planish.quantization.onnx.statistics import (
     Moments,
     Observer,
     Statistic,
@@ -224,7 +225,7 @@ def _float16(task: Task) -> Forms:
     layers = [
         layer
         for layer in weighted_layers(task.draft)
-        if layer.dtype != np.float16 and least <= layer.peak <= rounding.largest(DType.float16)
+        if layer.dtype != np.float16 and least <= layer.peak <= largest(DType.float16)
     ]
     edges = {x: [extremes(x.inputs[0]), extremes(x.output)] for x in layers if x.inputs}
     wanted = [statistic for each in edges.values() for statistic in each]

@@ -23,7 +23,7 @@ from planish.frontends.files import Files
 from planish.frontends.formats import framework_of
 from planish.frontends.onnx import wire
 from planish.frontends.onnx.tensors import TensorReader
-from planish.quantization.draft import (
+from planish.quantization.onnx.draft import (
     Draft,
     attribute_of,
     graphs_in,

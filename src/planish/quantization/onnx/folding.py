@@ -9,7 +9,7 @@ from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from planish.frontends.onnx.tensors import dtype_of
 from planish.ir.dtypes import Array, DType
-from planish.quantization.draft import (
+from planish.quantization.onnx.draft import (
     Draft,
     Nodes,
     attribute_of,
@@ -17,7 +17,7 @@ from planish.quantization.draft import (
     operator_of,
     refill,
 )
-from planish.quantization.running import compile_draft
+from planish.quantization.onnx.running import compile_draft
 from planish.runtime.device import Device
 
 FLOATS = [dtype.numpy for dtype in (DType.float32, DType.float16, DType.bfloat16)]

@@ -10,10 +10,10 @@ from onnx import TensorProto
 
 from planish.frontends.onnx.tensors import element_type_of
 from planish.ir.dtypes import Array, DType
-from planish.quantization import rounding
-from planish.quantization.draft import Nodes, attribute_of
-from planish.quantization.layers import Layer
-from planish.quantization.smoothing import Smoothing
+from planish.quantization.onnx import rounding
+from planish.quantization.onnx.draft import Nodes, attribute_of
+from planish.quantization.onnx.layers import Layer
+from planish.quantization.onnx.smoothing import Smoothing
 
 Grid = tuple[Array, Array]
 """The scale and the zero point of an activation."""
@@ -177,9 +177,8 @@ def _quantized_rows(nodes: Nodes, x: str) -> tuple[str, str, str]:
 
 def blocked(nodes: Nodes, layer: Layer, dtype: DType, size: int, energy: Array | None) -> None:
     x, weight = _operands(nodes, layer)
-    codes, scale, zero = rounding.in_blocks(weight, size, dtype, energy)
-    zeros = [zero] * dtype.is_integer
-    decoded = _decoded(nodes, layer, codes, scale, *zeros, axis=weight.ndim - 2, block_size=size)
+    operands = rounding.in_blocks(weight, size, dtype, energy)
+    decoded = _decoded(nodes, layer, *operands, axis=weight.ndim - 2, block_size=size)
     _finish(nodes, layer, nodes.add("MatMul", x, decoded, name=layer.node.name))
 
 

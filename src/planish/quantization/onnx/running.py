@@ -12,7 +12,7 @@ from planish.frontends.onnx.tensors import TensorReader
 from planish.ir.dtypes import Array
 from planish.jit.compiler import compile_source
 from planish.jit.program import Program
-from planish.quantization.draft import Draft
+from planish.quantization.onnx.draft import Draft
 from planish.runtime.device import Device
 
 

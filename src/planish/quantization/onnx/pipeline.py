@@ -18,14 +18,14 @@ from planish.frontends import read
 from planish.jit.compiler import compile_source
 from planish.jit.devices import open_device
 from planish.jit.program import Program
-from planish.quantization import budget, measuring, samples, writing
-from planish.quantization.draft import Draft, Nodes
-from planish.quantization.folding import normalised
-from planish.quantization.ranges import METHODS
-from planish.quantization.reading import draft_of, open_original
-from planish.quantization.running import compile_draft
-from planish.quantization.schemes import SCHEMES, Forms, Task
-from planish.quantization.splicing import Replacements
+from planish.quantization.onnx import budget, measuring, samples, writing
+from planish.quantization.onnx.draft import Draft, Nodes
+from planish.quantization.onnx.folding import normalised
+from planish.quantization.onnx.ranges import METHODS
+from planish.quantization.onnx.reading import draft_of, open_original
+from planish.quantization.onnx.running import compile_draft
+from planish.quantization.onnx.schemes import SCHEMES, Forms, Task
+from planish.quantization.onnx.splicing import Replacements
 
 _MOST_DRIFT = 0.01
 _ELEMENTS_TO_JUDGE, _MOST_MADE_UP = 256, 16

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from planish.ir.dtypes import Array
-from planish.quantization.layers import Layer
-from planish.quantization.statistics import Moments
+from planish.quantization.onnx.layers import Layer
+from planish.quantization.onnx.statistics import Moments
 
 FEWEST_ROWS = 16
 """With fewer, chance would pass for outliers."""

@@ -10,7 +10,7 @@ from onnx import NodeProto, numpy_helper
 
 from planish.data.values import widened
 from planish.ir.dtypes import Array
-from planish.quantization.draft import Draft, nodes_in, operator_of, subgraphs
+from planish.quantization.onnx.draft import Draft, nodes_in, operator_of, subgraphs
 
 _BOUNDED = {
     *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape"),

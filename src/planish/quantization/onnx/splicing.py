@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import GraphProto, NodeProto
 
-from planish.quantization.draft import Draft
-from planish.quantization.layers import Layer
+from planish.quantization.onnx.draft import Draft
+from planish.quantization.onnx.layers import Layer
 
 Replacements = Mapping[Layer, Sequence[NodeProto]]
 

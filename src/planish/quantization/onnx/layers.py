@@ -10,8 +10,8 @@ import numpy as np
 from onnx import NodeProto
 
 from planish.ir.dtypes import Array
-from planish.quantization.draft import Draft, attribute_of, graphs_in, nodes_in, operator_of
-from planish.quantization.folding import WEIGHTED, constants_of, recurrent_weights
+from planish.quantization.onnx.draft import Draft, attribute_of, graphs_in, nodes_in, operator_of
+from planish.quantization.onnx.folding import WEIGHTED, constants_of, recurrent_weights
 
 _MOVES = {"Flatten", "Identity", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 """Their outputs are some of the elements of their first inputs."""

@@ -18,11 +18,11 @@ from planish import progress
 from planish.errors import PlanishError
 from planish.executable.signature import Feeds
 from planish.jit.program import Program
-from planish.quantization.draft import Draft, Nodes
-from planish.quantization.layers import Layer
-from planish.quantization.measuring import Distance, Limits, distance
-from planish.quantization.running import compile_draft
-from planish.quantization.splicing import Replacements, spliced
+from planish.quantization.onnx.draft import Draft, Nodes
+from planish.quantization.onnx.layers import Layer
+from planish.quantization.onnx.measuring import Distance, Limits, distance
+from planish.quantization.onnx.running import compile_draft
+from planish.quantization.onnx.splicing import Replacements, spliced
 from planish.runtime.device import Device
 
 _SAMPLES_FOR_RANKING = 3

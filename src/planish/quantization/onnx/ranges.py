@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from planish.ir.dtypes import Array, DType
-from planish.quantization.rounding import largest
-from planish.quantization.statistics import BINS
+from planish.quantization.ir.rounding import largest
+from planish.quantization.onnx.statistics import BINS
 
 _PERCENTILE = 99.999
 _SHRINKAGES = 2 ** -np.linspace(0, 6, 61)

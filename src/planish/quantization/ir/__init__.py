@@ -1,0 +1,1 @@
+"""`quantize=`: quantises the weights of a graph, whatever format it came from."""

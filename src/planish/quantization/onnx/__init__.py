@@ -1,0 +1,1 @@
+"""`planish.quantize`: rewrites an ONNX model in low precision, as standard ONNX."""
