@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.pytorch import assert_same, compiled, fresh_inference
+from support.pytorch import assert_same, compiled, counting_compiles
 from torch.nn import functional as F
 
 from planish.integrations.torch import backend
@@ -14,7 +14,7 @@ def traces(monkeypatch, tmp_path):
     counted, trace = [], backend.trace
     monkeypatch.setenv("PLANISH_CACHE", str(tmp_path))
     monkeypatch.setattr(backend, "trace", lambda *given: counted.append(1) or trace(*given))
-    with fresh_inference():
+    with torch.no_grad():
         yield counted
 
 
@@ -24,7 +24,7 @@ def afresh(function, **settings):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_second_compile_traces_nothing(traces, dynamic):
+def test_a_second_compile_traces_and_compiles_nothing(traces, dynamic, monkeypatch):
     layer = torch.nn.Linear(4, 6)
 
     def function(x, total):
@@ -32,11 +32,14 @@ def test_a_second_compile_traces_nothing(traces, dynamic):
         y = layer(x) * torch.tensor([1.0, 2, 3, 4, 5, -torch.inf])
         return y.t()[1:], F.relu(y).max(1), x[: x.shape[0] // 2] + 1
 
-    for rows in (5, 7 if dynamic else 5):
-        x, ours, theirs = torch.randn(rows, 4), torch.ones(4), torch.ones(4)
-        assert_same(afresh(function, dynamic=dynamic, freeze=True)(x, ours), function(x, theirs))
-        assert_same(ours, theirs)
-        assert len(traces) == 1
+    with counting_compiles(monkeypatch) as compiles:
+        for rows in (5, 7 if dynamic else 5):
+            x, ours, theirs = torch.randn(rows, 4), torch.ones(4), torch.ones(4)
+            fast = afresh(function, dynamic=dynamic, freeze=True)
+            assert_same(fast(x, ours), function(x, theirs))
+            assert_same(ours, theirs)
+            assert len(traces) == len(compiles) == 1
+            layer.reset_parameters()
 
 
 def test_guards_that_tracing_added_hold_for_a_stored_trace(traces):

@@ -2,12 +2,14 @@
 
 import contextlib
 import warnings
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from planish import progress
 from planish.integrations.torch.backend import backend
+from planish.jit import cache
 
 
 def compiled(function, *, dynamic=None, fallback=False, freeze=False):
@@ -49,9 +51,10 @@ def counting_compiles(monkeypatch):
 
 @contextlib.contextmanager
 def fresh_inference():
+    """Every graph is compiled, whatever earlier runs left in the cache."""
     torch._dynamo.reset()
     torch.manual_seed(0)
-    with torch.no_grad():
+    with torch.no_grad(), mock.patch.object(cache, "load", return_value=None):
         yield
 
 

@@ -31,7 +31,9 @@ class NodeError(ModelError):
 
 def tensors_of(*nodes: Any) -> list[Any]:
     """Return the tensors that PyTorch traced as the results of some nodes."""
-    results = tree_leaves([node.meta.get("val") for node in nodes])
+    results = [node.meta.get("val") for node in nodes]
+    if any(isinstance(result, list | tuple) for result in results):
+        results = tree_leaves(results)
     return [result for result in results if isinstance(result, torch.Tensor)]
 
 

@@ -14,8 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from planish.errors import ModelError
 from planish.executable.guards import Guards
 from planish.executable.signature import Port, fits
+from planish.frontends.torch import saved
 from planish.frontends.torch.pairs import Pair
 from planish.frontends.torch.reader import from_reals, read_nodes
 from planish.frontends.torch.tensors import (
@@ -24,6 +26,7 @@ from planish.frontends.torch.tensors import (
     declared_size,
     dtype_of,
     inverse,
+    is_dense,
     memory_order,
 )
 from planish.ir.dtypes import Array
@@ -31,6 +34,7 @@ from planish.ir.graph import Graph
 from planish.ops.builder import Builder, Tensor
 from planish.ops.core.views import transpose
 from planish.ops.inputs import declare_inputs
+from planish.system.cache import key_of
 
 
 class TensorInput:
@@ -115,6 +119,15 @@ class RegionSource:
     def outputs(self) -> tuple[Port, ...]:
         return tuple(TensorInput(node).port for node in self.results)
 
+    def cache_key(self) -> str | None:
+        try:
+            calls = [saved.store_call(node) for node in self.nodes]
+        except ModelError:
+            return None
+        traced = [_as_read(node.meta.get("val")) for node in (*self.reads, *self.nodes)]
+        ports = self.inputs, self.outputs, [*self.weights], [node.name for node in self.reads]
+        return key_of(torch.__version__, *map(repr, (calls, traced, ports)))
+
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
         graph = Builder(example)
         fed = declare_inputs(graph, self.inputs, example)
@@ -123,6 +136,15 @@ class RegionSource:
         read_nodes(graph, self.nodes, values)
         results = [_as_stored(values[node], node) for node in self.results]
         return graph.finish(results), graph.guards
+
+
+def _as_read(traced: Any) -> object:
+    """Return all that decoders may look at in a traced value."""
+    if isinstance(traced, list | tuple):
+        return [*map(_as_read, traced)]
+    if isinstance(traced, torch.Tensor):
+        return traced.dtype, declared_shape(traced), memory_order(traced), is_dense(traced)
+    return declared_size(traced) if type(traced) in (int, torch.SymInt) else type(traced)
 
 
 def _stored_order(traced: Any) -> list[int]:
