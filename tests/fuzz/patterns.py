@@ -146,6 +146,7 @@ PATTERNS = {
     "keep_weights_quantized": moves.blocked_weights,
     "convert_quantized_activations": moves.integer_product,
     "recognise_appends": growing_cache,
+    "find_state": growing_cache,
     "narrow_matmuls": moves.attend_in_heads,
     "shorten_requantization": quantised_layers,
     "choose_layouts": moves.convolve,

@@ -29,7 +29,7 @@ def test_assignments_that_fuse_are_written_apart():
         return y
 
     source = Built(assign, x=[96, 192], new=[2, 192])
-    assert len(source.kernels()) == 6
+    assert [kernel.in_place for kernel in source.kernels()] == [False, *[True] * 4]
     source.check()
 
 

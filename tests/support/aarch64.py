@@ -14,9 +14,9 @@ from planish.errors import ExecutionError
 from planish.executable.cpu import abi
 from planish.executable.cpu.abi import Base
 from planish.ir import dims
-from planish.runtime.cpu import kv_cache
 from planish.runtime.cpu.device import CpuDevice
 from planish.runtime.cpu.table import header, launch_table
+from planish.runtime.state import when_copied
 
 PREFIX = "aarch64-linux-gnu-"
 _ORIGIN = 0x20_0000_0000
@@ -46,7 +46,7 @@ class Emulator:
 
     def run(self, segment, code, tensors, sizes):
         """Take the place of a segment's runner."""
-        memory, sizes = _Memory(), kv_cache.when_copied(code.caches, sizes)
+        memory, sizes = _Memory(), when_copied(segment.states, sizes)
         size = partial(dims.evaluate, sizes=sizes)
         image, worker = memory.load(code.image), memory.load(code.worker)
         shapes = {value: [*map(size, value.shape)] for value in segment.results}

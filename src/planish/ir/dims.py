@@ -11,13 +11,14 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from planish.ir.terms import Term, Visit, rewrite
 
 Dim: TypeAlias = "int | Symbolic"
 Shape: TypeAlias = "tuple[Dim, ...]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
+T = TypeVar("T")
 
 _SHORTEST_STRIDED = 8
 
@@ -211,6 +212,10 @@ def axes(shape: Sequence[Dim]) -> Shape:
 def fresh_indices(extents: Iterable[Dim]) -> Shape:
     """Like `axes`, but the indices differ from all others, so a reduction can bind them."""
     return tuple(0 if extent == 1 else Index(next(_fresh_numbers), extent) for extent in extents)
+
+
+def with_item(items: Sequence[T], position: int, item: T) -> tuple[T, ...]:
+    return (*items[:position], item, *items[position + 1 :])
 
 
 def indices_in(dims: Iterable[Any]) -> tuple[Index, ...]:

@@ -200,6 +200,22 @@ class ReadSizes(Node):
         return True
 
 
+@dataclass(frozen=True)
+class State:
+    """Inputs of one type and shape, each with the result that replaces it, such as KV caches.
+
+    A result repeats its input but for a scatter's updates, and any new rows along `axis`. So if the
+    caller donates the input, the result can take its memory. The graph means the same either way.
+    """
+
+    pairs: tuple[tuple[Value, Value], ...]
+    axis: int
+    filled: Symbol
+    """How many of a result's last rows are copied or cleared before the updates."""
+    capacities: tuple[Symbol, ...]
+    """If they can grow: how many rows the inputs, and the results, have memory for."""
+
+
 @dataclass(frozen=True, eq=False)
 class Segment(Node):
     """A run of kernels that is one native call, or one CUDA graph."""
@@ -211,6 +227,7 @@ class Segment(Node):
     """Whether it works on weights alone, and so runs once."""
     offsets: Mapping[Value, Dim] = field(default_factory=dict)
     arena_bytes: Dim = 0
+    states: tuple[State, ...] = ()
 
     @cached_property
     def inputs(self) -> tuple[Value, ...]:
@@ -226,6 +243,11 @@ class Segment(Node):
         found = frozenset().union(*(node.symbols for node in self.nodes))
         return tuple(sorted(found, key=str))
 
+    @cached_property
+    def parameters(self) -> tuple[Symbol, ...]:
+        """The sizes that its code takes: its symbols, and those that place its state."""
+        return (*self.symbols, *(s for x in self.states for s in (x.filled, *x.capacities)))
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sealed(Segment):
@@ -236,12 +258,12 @@ class Sealed(Segment):
 
     @staticmethod
     def of(segment: Segment) -> Sealed:
-        arena = segment.offsets, segment.arena_bytes
+        memory = segment.offsets, segment.arena_bytes, segment.states
         return Sealed(
             (),
             segment.results,
             segment.prepares,
-            *arena,
+            *memory,
             inputs=segment.inputs,
             symbols=segment.symbols,
         )

@@ -81,6 +81,8 @@ class _Printer:
             self.local = {}
             kind = "prepare" if node.prepares else "segment"
             yield f"{kind}, with an arena of {self.show(node.arena_bytes)} bytes:"
+            for old, new in (pair for state in node.states for pair in state.pairs):
+                yield f"  state {self.name(old)} -> {self.name(new)}"
             yield from (f"  {line}" for step in node.nodes for line in self.node(step))
             return
         self.local = {}

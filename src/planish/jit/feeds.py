@@ -113,7 +113,7 @@ def _tensor(fed: Any, port: Port, device: Device, *, keep_strides: bool = False)
             return _strings(tensor, port)
         dtype = tensor.dtype
     elif hasattr(fed, "__dlpack__"):
-        tensor, dtype = device.adopt(fed)
+        tensor, dtype = device.adopt(fed, keep_strides=keep_strides)
     else:
         raise InputError(f"input {port.name!r} is a {type(fed).__name__}, expected an array")
     if dtype != port.dtype:

@@ -8,8 +8,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
-
 from planish import progress
 from planish.errors import ExecutionError, ModelError
 from planish.executable.executable import Executable
@@ -139,8 +137,8 @@ class Program:
         if in_place:
             in_place -= overlapping(names, feeds, self._source)
         for name in names:
-            if name not in in_place and isinstance(tensors.get(name), np.ndarray):
-                tensors[name] = np.asarray(tensors[name], order="C")
+            if name not in in_place and name in tensors:
+                tensors[name] = self._device.memory.dense(tensors[name])
         return in_place
 
     def _specialise(self, tensors: Mapping[str, Any]) -> tuple[Variant, Binding]:
@@ -171,7 +169,8 @@ class Program:
             # The first overflow may well be the only one, and a survey takes a whole compile.
             if precision.wide and precision.dtype is DType.float16:
                 trial = for_survey(precision.keeping_wide(overflowed))
-                overflowed |= survey(self._compile(graph, guards, trial), [*tensors.values()])
+                inputs = [*map(self._device.memory.dense, tensors.values())]
+                overflowed |= survey(self._compile(graph, guards, trial), inputs)
             precision = precision.keeping_wide(overflowed)
             self._variants = Variants([self._compile(graph, guards, precision)])
             self._precision = precision

@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -13,11 +14,11 @@ from typing import NamedTuple
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index, Shape
 from planish.ir.expr import TRUE, Apply, Expr, Load, Select, Value, loads_in
-from planish.ir.graph import Compute, Graph, Map, Scatter, Segment, SliceUpdate
+from planish.ir.graph import Append, Compute, Graph, Map, Scatter, Segment, SliceUpdate
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute, variables_of
 from planish.rewrite.analysis import has_checks
-from planish.rewrite.rewriter import Rewriter
+from planish.rewrite.rewriter import Rewriter, load_from
 from planish.rewrite.uses import Uses
 
 _TYPICAL_SIZE = 256
@@ -40,6 +41,10 @@ def isolate_updates(graph: Graph) -> Graph:
     """Split slice assignments off the maps that hold them, and store updates before they land."""
     rewriter = Rewriter(graph)
 
+    def overwritten(node: Compute, body: Expr) -> Value | None:
+        """An input counts too, for the caller may donate it."""
+        return _overwritten(node, body, rewriter, graph.inputs)
+
     def unaliased(over: tuple[Index, ...], update: Expr, tensor: Value | None) -> Expr:
         if all(load.value is not tensor for load in loads_in(update)):
             return update
@@ -47,13 +52,13 @@ def isolate_updates(graph: Graph) -> Graph:
 
     def isolated(node: Compute) -> Compute | None:
         if isinstance(node, Scatter):
-            tensor = _overwritten(node, node.body, rewriter)
+            tensor = overwritten(node, node.body)
             new = unaliased(node.over, node.update, tensor)
             return None if new is node.update else replace(node, update=new)
         if not isinstance(node, Map) or node.body.loops or node.output in rewriter.weights:
             return None
         body, slices = _slices_of(node)
-        tensor = _overwritten(node, body, rewriter) if slices else None
+        tensor = overwritten(node, body) if slices else None
         if tensor is None and len(slices) < _FEWEST_FUSED_SLICES:
             return None
         *earlier, last = [x._replace(update=unaliased(x.over, x.update, tensor)) for x in slices]
@@ -66,12 +71,14 @@ def isolate_updates(graph: Graph) -> Graph:
     return rewriter.replace_nodes(Compute, isolated)
 
 
-def _overwritten(node: Compute, body: Expr, uses: Uses) -> Value | None:
+def _overwritten(
+    node: Compute, body: Expr, uses: Uses, inputs: Sequence[Value] = ()
+) -> Value | None:
     """Return the temporary that `body` copies whole, if nothing reads it after `node`."""
     if not (isinstance(body, Load) and body.index == node.axes and body.mask is TRUE):
         return None
     value, output = body.value, node.output
-    is_temporary = value in uses.graph.producers and value not in uses.pinned
+    is_temporary = (value in uses.graph.producers or value in inputs) and value not in uses.pinned
     is_alike = (value.dtype, value.shape) == (output.dtype, output.shape)
     return value if is_temporary and is_alike and uses.users[value][-1] is node else None
 
@@ -144,20 +151,15 @@ def _in_place(segment: Segment) -> Segment | None:
         value = _overwritten(node, node.body, rewriter) if isinstance(node, Scatter) else None
         if value and all(load.value is not value for load in loads_in(*node.terms[1:])):
             buffers[value] = buffers.get(node.output, node.output)
-            rewriter.redirect(value, partial(_load_from, buffers[value]))
+            rewriter.redirect(value, partial(load_from, buffers[value]))
     if not buffers:
         return None
     nodes: list[Compute] = []
     for node in map(rewriter.redirected, segment.nodes):
         if node.output in buffers:
             node = replace(node, output=buffers[node.output])
-            if isinstance(node, Scatter) and not node.in_place:
-                # A copy of its own, or the chain would pass for one update of a donated input.
+            if isinstance(node, Append):  # Later updates would not know its spare capacity.
                 nodes.append(Map(node.output, node.body, origins=node.origins))
                 node = replace(node, body=expr.load(node.output, node.axes))
         nodes.append(node)
     return replace(segment, nodes=tuple(nodes))
-
-
-def _load_from(value: Value, load: Load) -> Expr:
-    return Load(value, load.index, load.mask)

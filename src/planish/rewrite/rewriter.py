@@ -121,3 +121,8 @@ def replace_loads(node: C, replacement: Callable[[Load], Expr | None]) -> C:
         return None
 
     return node.with_terms(lambda term: rewrite(term, rule))
+
+
+def load_from(value: Value, load: Load) -> Expr:
+    """Return a load with the same index and mask, of another value."""
+    return Load(value, load.index, load.mask)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -54,18 +54,42 @@ class LoopingRunner(Protocol):
         """Return the results of a loop of at least one trip, or None if it must be stepped."""
 
 
-@runtime_checkable
 class InPlaceRunner(Protocol):
-    """A runner that can make a result in the memory of an input that the caller has donated."""
+    """The runner of a segment that has state."""
 
-    donatable: Collection[Value]
+    def in_place(self, tensors: Tensors, sizes: Sizes, buffers: Tensors, /) -> Sequence[Any]:
+        """Like a call, with the sizes and the buffers of a `state.Placement`."""
 
-    def in_place(self, tensors: Tensors, sizes: Sizes, donated: Set[Value]) -> Sequence[Any]:
-        """Like a call. What is `donated` may have any strides, and no other node reads it."""
+
+class Memory(Protocol):
+    """What placing a call's state needs to know of a device's tensors."""
+
+    def holds(self, x: Any, /) -> bool:
+        """Tell whether it is a tensor on the device."""
+
+    def span(self, x: Any, /) -> tuple[int, int] | None:
+        """Return the address and the bytes of a dense tensor on the device, or else None."""
+
+    def is_writable(self, x: Any, /) -> bool: ...
+
+    def dense(self, x: Any, /) -> Any:
+        """Return an input as kernels can read it, which may take a copy."""
+
+    def copy(self, x: Any, /) -> Any:
+        """Return a dense copy on the device."""
+
+    def reserve(self, count: int, /) -> Any:
+        """Return a block of so many zero bytes. It takes attributes, and lives as its views do."""
+
+    def block_of(self, x: Any, /) -> Any:
+        """Return the block that a tensor lies in, or None."""
+
+    def viewed(self, block: Any, dtype: Any, shape: Sequence[int], /) -> Any: ...
 
 
 class Device(Protocol):
     name: str
+    memory: Memory
     target: Any
     """What code must be made for to run on it."""
     multiplies_narrow: bool
@@ -94,5 +118,5 @@ class Device(Protocol):
 
     def copy(self, tensor: Any) -> Any: ...
 
-    def adopt(self, foreign: Any) -> tuple[Any, np.dtype[Any]]:
+    def adopt(self, foreign: Any, *, keep_strides: bool = False) -> tuple[Any, np.dtype[Any]]:
         """Return another library's tensor (DLPack) as one that a runner takes, and its type."""

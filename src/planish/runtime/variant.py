@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from planish.ir.terms import variables_of
 from planish.runtime.binding import Shapes
 from planish.runtime.cancellation import check_cancelled
 from planish.runtime.device import Device, DirectRunner, InPlaceRunner, LoopingRunner, Runner, Sizes
+from planish.runtime.state import Placement
 
 _FEWEST_NATIVE_TRIPS = 4
 """Fewer are quicker to step through than to lay out."""
@@ -112,17 +112,9 @@ class Variant:
 
     @cached_property
     def donatable(self) -> dict[str, Value]:
-        """The inputs that one segment alone reads, and can make a result in the place of."""
-        graph = self.graph
-        users = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
-        taken = {value for runner in self._in_place.values() for value in runner.donatable}
-        return {value.name: value for value in graph.inputs if value in taken and users[value] == 1}
-
-    @cached_property
-    def _in_place(self) -> dict[Node, InPlaceRunner]:
-        """A nested segment may run many times, so it gets nothing to keep."""
-        runners: dict[Node, object] = {node: self.runners.get(node) for node in self.graph.nodes}
-        return {node: x for node, x in runners.items() if isinstance(x, InPlaceRunner)}
+        """The inputs that a result can take the place of."""
+        states = (x for segment in self.code for x in segment.states)
+        return {old.name: old for state in states for old, _ in state.pairs}
 
     def _copy(self, content: Any) -> Any:
         if isinstance(content, list):
@@ -166,11 +158,16 @@ class _Run(Interpreter):
         super().execute(node)
 
     def compute(self, node: Compute | Segment) -> None:
-        if self.donated and node in self.variant._in_place:
-            results = self.variant._in_place[node].in_place(self.tensors, self.sizes, self.donated)
+        runner = self.variant.runners[node]
+        if self.donated and isinstance(node, Segment) and node.states:
+            memory = self.variant.device.memory
+            placed = Placement(node.states, self.tensors, self.sizes, self.donated, memory)
+            in_place = cast(InPlaceRunner, runner).in_place
+            results = in_place(self.tensors, placed.sizes, placed.buffers)
+            self.tensors.update(zip(node.outputs, results, strict=True))
+            self.tensors.update(placed.views)
         else:
-            results = self.variant.runners[node](self.tensors, self.sizes)
-        self.tensors.update(zip(node.outputs, results, strict=True))
+            self.tensors.update(zip(node.outputs, runner(self.tensors, self.sizes), strict=True))
 
     def loop(self, node: Loop) -> list[Any]:
         results, body = None, node.body.nodes

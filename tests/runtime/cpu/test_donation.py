@@ -5,27 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.arrays import assert_same, noise
+from support.caches import BOTH, CONCAT
 from support.onnx_text import parse
 from support.peer import peer
 
 import planish
 
-CONCAT = """step (float[b, 2, n, 20] x, float[b, 2, p, 20] k, float[b, 2, p, 20] v)
-    => (float[b, 2, n, 20] y, float[b, 2, t, 20] k_out, float[b, 2, t, 20] v_out) {
-    new = Tanh(x)
-    k_out = Concat <axis=2> (k, new)
-    v_out = Concat <axis=2> (v, x)
-    keys = Transpose <perm=[0, 1, 3, 2]> (k_out)
-    scores = MatMul(x, keys)
-    weights = Softmax(scores)
-    y = MatMul(weights, v_out)
-}"""
 GROUPED = """step (float[b, n, 96] x, float[b, 2, p, 16] k, float[b, 2, p, 16] v, int32[b] last,
     int32 total) => (float[b, n, 32] y, float[b, 2, t, 16] k_out, float[b, 2, t, 16] v_out) {
     y, k_out, v_out = com.microsoft.GroupQueryAttention <num_heads=2, kv_num_heads=2>
         (x, "", "", k, v, last, total)
 }"""
-BOTH = ["k", "v"]
 
 
 @pytest.fixture(scope="module")
@@ -226,3 +216,16 @@ def test_few_spare_rows_are_reserved_if_they_are_large():
     out = planish.compile(parse(text)).run({"past": new * 2, "new": new}, ["past"])["out"]
     np.testing.assert_array_equal(out, np.concatenate([new * 2, new], 1))
     assert out.nbytes < len(out) * out.strides[0] <= 256 << 20
+
+
+def test_a_donated_input_may_be_read_before_it_is_updated_several_times():
+    text = """step (float[200, 100] x, int64[1, 1] a, int64[1, 1] b) => (float[200, 100] out) {
+        row = GatherND(x, b)
+        first = ScatterND <reduction="add"> (x, a, row)
+        again = GatherND(first, a)
+        out = ScatterND(first, b, again)
+    }"""
+    feeds = {"x": noise(200, 100), "a": np.int64([[3]]), "b": np.int64([[7]])}
+    wanted = peer(parse(text)).run(None, feeds)
+    assert planish.compile(parse(text)).run(feeds, donate=["x"])["out"] is feeds["x"]
+    assert_same([feeds["x"]], wanted, 0)

@@ -8,18 +8,19 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from planish.backends import kernel as kernels
-from planish.backends.cpu import kv_cache, schedules
+from planish.backends.cpu import schedules
 from planish.backends.cpu.codegen import objects, pool
 from planish.backends.cpu.codegen.entry import entry_function, guard_source
 from planish.backends.cpu.codegen.frame import Generated
 from planish.backends.cpu.codegen.linker import link
 from planish.backends.cpu.codegen.llvm import Module
 from planish.backends.cpu.schedules import generic
+from planish.backends.state import launches_of
 from planish.executable.cpu.code import CpuCode, GuardCode, Image, Launch
 from planish.executable.cpu.target import Target
 from planish.executable.executable import Executable
 from planish.ir.dims import Dim, Shape, Symbol
-from planish.ir.graph import Segment
+from planish.ir.graph import Compute, Segment
 from planish.ir.terms import substitute, variables_of
 
 
@@ -47,7 +48,8 @@ def lower(segments: Sequence[Segment], target: Target) -> list[CpuCode]:
         """LLVM compiles each while the next is written."""
         yield from (run, worker)
         for each in lowered:
-            for place, launch in kv_cache.launches_of(each.segment, each.caches):
+            places = {node: place for place, node in enumerate(each.segment.nodes)}
+            for launch in launches_of(each.segment, _launches):
                 kernel, constants = generalised(launch.kernel, runs_once=each.segment.prepares)
                 if kernel not in generated:
                     generated[kernel] = schedules.alternatives(kernel, target)
@@ -55,7 +57,7 @@ def lower(segments: Sequence[Segment], target: Target) -> list[CpuCode]:
                         yield from filter(None, (new.helper, new.source))
                 launch = replace(launch, kernel=kernel)
                 each.scheduled += (
-                    _Scheduled(place, launch, constants, x) for x in generated[kernel]
+                    _Scheduled(places[launch.node], launch, constants, x) for x in generated[kernel]
                 )
             yield each.write_entry()
 
@@ -67,12 +69,15 @@ def lower(segments: Sequence[Segment], target: Target) -> list[CpuCode]:
     return [each.code(image, places, run, worker_image) for each in lowered]
 
 
+def _launches(nodes: Sequence[Compute]) -> Iterator[kernels.Launch]:
+    return (launch for node in nodes for launch in kernels.launches(node))
+
+
 class _Lowering:
     """One segment on its way to being a `CpuCode`."""
 
     def __init__(self, segment: Segment) -> None:
-        self.segment, self.caches = segment, kv_cache.caches_of(segment)
-        self.symbols = (*segment.symbols, *(s for group in self.caches for s in group.symbols))
+        self.segment, self.symbols = segment, segment.parameters
         self.scheduled: list[_Scheduled] = []
 
     def write_entry(self) -> str:
@@ -112,7 +117,6 @@ class _Lowering:
             shapes=tuple(self._shapes[value.shape] for value in self.segment.results),
             offsets=self._offsets,
             launches=launches,
-            caches=self.caches,
             sources=sources,
         )
 

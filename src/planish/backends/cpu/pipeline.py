@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from planish.backends.cpu.passes.appends import recognise_appends
 from planish.backends.cpu.passes.matmuls import pack_operands
 from planish.backends.cpu.passes.vectors import precompute_indices, transpose_gathered_operands
 from planish.backends.cpu.passes.widening import widen_activations
@@ -27,6 +26,7 @@ from planish.passes.requantization import shorten_requantization
 from planish.passes.rounding import round_tested_values
 from planish.passes.segments import cut_segments, hoist_weights
 from planish.passes.simplify import simplify
+from planish.passes.state import find_state, recognise_appends
 from planish.passes.trimming import trim_unread
 from planish.passes.variance import stabilise_variance
 from planish.passes.widened import narrow_widened_attention
@@ -65,5 +65,6 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         hoist_weights,
         cut_segments,
         update_in_place,
+        find_state,
         plan_memory,
     ]

@@ -36,6 +36,7 @@ from planish.passes.requantization import shorten_requantization
 from planish.passes.rounding import round_tested_values
 from planish.passes.segments import cut_segments, hoist_weights
 from planish.passes.simplify import simplify
+from planish.passes.state import find_state, recognise_appends
 from planish.passes.trimming import trim_unread
 from planish.passes.variance import stabilise_variance
 from planish.passes.widened import narrow_widened_attention
@@ -57,6 +58,7 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         merge_sibling_matmuls,
         quantize_before_views,
         partial(convert_quantized_activations, dtype=DType.int8),
+        recognise_appends,
         round_tested_values,
         partial(narrow_matmuls, precision=precision),
         derive_key_ranges,
@@ -82,5 +84,6 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         hoist_weights,
         cut_segments,
         update_in_place,
+        find_state,
         plan_memory,
     ]

@@ -41,22 +41,6 @@ class Launch(NamedTuple):
     origins: tuple[str, ...]
 
 
-class CacheGroup(NamedTuple):
-    """KV caches of one shape: inputs, each with a result that differs only along `axis`."""
-
-    pairs: tuple[tuple[Value, Value], ...]
-    axis: int
-    old_capacity: Symbol
-    new_capacity: Symbol
-    """How many rows each has memory for, which decides the strides."""
-    filled: Symbol
-    """How many of the last rows are copied or cleared before the update."""
-
-    @property
-    def symbols(self) -> tuple[Symbol, ...]:
-        return self.old_capacity, self.new_capacity, self.filled
-
-
 class CpuCode(NamedTuple):
     image: Image
     entry: int
@@ -73,7 +57,6 @@ class CpuCode(NamedTuple):
     offsets: Mapping[Value, Word]
     """In the arena."""
     launches: Sequence[Launch]
-    caches: Sequence[CacheGroup]
     sources: Sequence[str]
     """The LLVM IR of each node. A saved file has none."""
 

@@ -14,21 +14,23 @@ from planish.executable.executable import Executable
 from planish.ir.dtypes import Array
 from planish.ir.graph import Segment
 from planish.runtime.binding import Binder, bind
-from planish.runtime.cpu import memory
 from planish.runtime.cpu.guards import NativeBinder
+from planish.runtime.cpu.memory import Allocator, empty
 from planish.runtime.cpu.segment import SegmentRunner
-from planish.runtime.device import Runner, Tensors
+from planish.runtime.cpu.state import HostMemory
+from planish.runtime.device import Memory, Runner, Tensors
 from planish.system.cores import usable_cores
 
 
 class CpuDevice:
     multiplies_narrow = False
     name = "cpu"
+    memory: Memory = HostMemory()
 
     def __init__(self, threads: int | None = None, target: Target | None = None) -> None:
         self.threads = threads or usable_cores()
         self.target = target or host_target()
-        self._allocator = memory.Allocator()
+        self._allocator = Allocator()
 
     def load(self, segment: Segment, code: CpuCode, weights: Tensors) -> Runner:
         return SegmentRunner(segment, code, weights, self.threads, self._allocator)
@@ -48,7 +50,7 @@ class CpuDevice:
         return array
 
     def upload(self, array: Array) -> Array:
-        copy = memory.empty(array.shape, array.dtype)
+        copy = empty(array.shape, array.dtype)
         copy[...] = array
         return copy
 
@@ -58,11 +60,11 @@ class CpuDevice:
     def copy(self, tensor: Array) -> Array:
         return tensor.copy()
 
-    def adopt(self, foreign: Any) -> tuple[Array, np.dtype[Any]]:
+    def adopt(self, foreign: Any, *, keep_strides: bool = False) -> tuple[Array, np.dtype[Any]]:
         try:
             # DLPack drops the flag by which PyTorch negates a tensor lazily.
             plain = foreign.resolve_neg() if hasattr(foreign, "resolve_neg") else foreign
-            array = np.asarray(np.from_dlpack(plain), order="C")
+            array = np.asarray(np.from_dlpack(plain), order=None if keep_strides else "C")
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"a tensor cannot be read on the CPU: {error}") from None
         return array, array.dtype

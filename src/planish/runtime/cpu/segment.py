@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -12,13 +12,13 @@ from planish.executable.cpu.abi import Base, Header
 from planish.executable.cpu.code import CpuCode
 from planish.ir.control import Loop
 from planish.ir.dtypes import Array
-from planish.ir.expr import Value
 from planish.ir.graph import Segment
 from planish.ir.terms import variables_of
-from planish.runtime.cpu import kv_cache, loops, memory
+from planish.runtime.cpu import loops, memory
 from planish.runtime.cpu.launcher import Launcher, LoadedSegment
 from planish.runtime.cpu.memory import Allocator, address_of
 from planish.runtime.device import Sizes, Tensors
+from planish.runtime.state import when_copied
 
 _REMEMBERED_SIZES = 64
 
@@ -34,7 +34,6 @@ class SegmentRunner:
         self._allocator = Allocator() if segment.prepares else allocator
         self._weights = {value: weights[value] for value in segment.inputs if value in weights}
         self._fed = [value for value in segment.inputs if value not in weights]
-        self.donatable = [old for group in code.caches for old, _ in group.pairs]
 
     def __call__(self, tensors: Tensors, sizes: Sizes) -> list[Array]:
         launcher, inputs = self._launcher(sizes), [_dense(tensors[x]) for x in self._fed]
@@ -45,21 +44,16 @@ class SegmentRunner:
     def for_sizes(self, sizes: Sizes) -> Callable[[Sequence[Any]], list[Array]]:
         return self._launcher(sizes).run
 
-    def in_place(self, tensors: Tensors, sizes: Sizes, donated: Set[Value]) -> list[Array]:
-        sizes = kv_cache.when_copied(self._code.caches, sizes)
-        placed: dict[Value, Array] = {}
-        for group in self._code.caches:
-            if moved := kv_cache.in_place(group, tensors, donated, sizes):
-                placed |= moved | {new: moved[old] for old, new in group.pairs}
+    def in_place(self, tensors: Tensors, sizes: Sizes, buffers: Tensors) -> list[Array]:
         launcher = self._launchers(*[sizes[symbol] for symbol in self._code.symbols])
         pairs = zip(self._segment.results, launcher.makers, strict=True)
-        inputs = [placed[x] if x in placed else _dense(tensors[x]) for x in self._fed]
-        return launcher.run(inputs, [placed[x] if x in placed else make() for x, make in pairs])
+        inputs = [buffers[x] if x in buffers else _dense(tensors[x]) for x in self._fed]
+        return launcher.run(inputs, [buffers[x] if x in buffers else make() for x, make in pairs])
 
     def looped(self, loop: Loop, tensors: Tensors, sizes: Sizes) -> list[Array] | None:
         segment, symbols = self._segment, self._code.symbols
         is_arena_fixed = loop.index not in variables_of(segment.arena_bytes)
-        if self.donatable or not (is_arena_fixed and loops.is_steady(loop, segment, sizes)):
+        if not (is_arena_fixed and loops.is_steady(loop, segment, sizes)):
             return None
         trips, loaded = loops.Trips(loop, tensors, sizes), self._loaded
         values, first_base = [*self._fed, *segment.results], 1 + len(symbols)
@@ -102,8 +96,8 @@ class SegmentRunner:
         return seconds
 
     def _launcher(self, sizes: Sizes) -> Launcher:
-        if self.donatable:
-            sizes = kv_cache.when_copied(self._code.caches, sizes)
+        if self._segment.states:
+            sizes = when_copied(self._segment.states, sizes)
         return self._launchers(*[sizes[symbol] for symbol in self._code.symbols])
 
     @cached_property

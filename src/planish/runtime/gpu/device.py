@@ -11,15 +11,15 @@ import triton
 
 from planish.errors import InputError
 from planish.executable.executable import Executable
-from planish.executable.gpu.candidates import ALIGNMENT
 from planish.executable.gpu.code import GpuCode
 from planish.ir.dtypes import Array, DType
 from planish.ir.graph import Segment
 from planish.runtime.binding import Binder, bind
-from planish.runtime.device import Runner, Tensors
+from planish.runtime.device import Memory, Runner, Tensors
 from planish.runtime.gpu import tensors
 from planish.runtime.gpu.hardware import Hardware
 from planish.runtime.gpu.runner import GpuRunner
+from planish.runtime.gpu.state import GpuMemory
 from planish.system.disk import release_pages
 
 
@@ -29,6 +29,7 @@ class GpuDevice:
     def __init__(self, hardware: Hardware) -> None:
         self.hardware, self.target = hardware, hardware.target
         self.name = f"cuda:{hardware.place.index or 0}"
+        self.memory: Memory = GpuMemory(hardware.place)
 
     def load(self, segment: Segment, code: GpuCode, weights: Tensors) -> Runner:
         with tensors.reporting_memory():
@@ -64,7 +65,7 @@ class GpuDevice:
         with tensors.reporting_memory():
             return tensor.clone() if isinstance(tensor, torch.Tensor) else tensor.copy()
 
-    def adopt(self, foreign: Any) -> tuple[Any, np.dtype[Any]]:
+    def adopt(self, foreign: Any, *, keep_strides: bool = False) -> tuple[Any, np.dtype[Any]]:
         try:
             tensor = foreign if isinstance(foreign, torch.Tensor) else torch.from_dlpack(foreign)
         except (BufferError, RuntimeError, TypeError) as error:
@@ -74,11 +75,8 @@ class GpuDevice:
             raise InputError(f"a {tensor.layout} tensor of {tensor.dtype} is not supported")
         if tensor.requires_grad or tensor.is_neg():
             tensor = tensor.detach().resolve_neg()
-        if not tensor.is_contiguous() or tensor.data_ptr() % ALIGNMENT:
-            with tensors.reporting_memory():
-                tensor = tensor.clone(memory_format=torch.contiguous_format)
         if tensor.device == self.hardware.place:
-            return tensor, dtype.numpy
+            return tensor if keep_strides else self.memory.dense(tensor), dtype.numpy
         if not tensor.is_cpu:
             raise InputError(f"a tensor is on {tensor.device}, but the program is on {self.name}")
-        return tensors.on_host(tensor, dtype), dtype.numpy
+        return tensors.on_host(tensor.contiguous(), dtype), dtype.numpy

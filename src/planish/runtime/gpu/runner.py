@@ -25,6 +25,7 @@ from planish.runtime.device import Sizes, Tensors
 from planish.runtime.gpu import tensors
 from planish.runtime.gpu.autotune import Autotuner, Choice, Trial
 from planish.runtime.gpu.hardware import Hardware, Work
+from planish.runtime.state import when_copied
 
 MOST_SHAPES = 32
 """How many CUDA graphs a segment keeps. They share one arena."""
@@ -48,6 +49,7 @@ class _Captured:
     copied: dict[int, Any]
     """Where each input that is not read in place is copied to."""
     results: list[Any]
+    """None for one that is updated in the caller's memory."""
     arena_bytes: int
 
 
@@ -113,18 +115,29 @@ class GpuRunner:
         return self.for_sizes(sizes)([given[value] for value in self.fed])
 
     def for_sizes(self, sizes: Sizes) -> Callable[[Sequence[Any]], list[Any]]:
-        return partial(self._call, self._key(sizes), sizes)
+        sizes = when_copied(self.segment.states, sizes)
+        return partial(self._call, self._key(sizes), sizes, {})
+
+    def in_place(self, given: Tensors, sizes: Sizes, buffers: Tensors) -> Sequence[Any]:
+        """A CUDA graph writes to fixed addresses, so those of the state are part of its key."""
+        placed = {value: buffers[value] for value in self.segment.results if value in buffers}
+        key = (*self._key(sizes), *[x.data_ptr() for x in placed.values()])
+        inputs = [buffers[value] if value in buffers else given[value] for value in self.fed]
+        return self._call(key, sizes, placed, inputs)
 
     def _key(self, sizes: Sizes) -> tuple[int, ...]:
-        return tuple([sizes[symbol] for symbol in self.segment.symbols])
+        return tuple([sizes[symbol] for symbol in self.segment.parameters])
 
-    def _call(self, key: tuple[int, ...], sizes: Sizes, inputs: Sequence[Any]) -> list[Any]:
+    def _call(
+        self, key: tuple[int, ...], sizes: Sizes, placed: Tensors, inputs: Sequence[Any]
+    ) -> list[Any]:
+        """`placed` has the results whose memory is the caller's."""
         with self.lock:
             self.timeline.follow(self._memory())
             if self.fallible:
                 self.checkpoint.follow(())
             try:
-                results = self._run(key, inputs, sizes)
+                results = self._run(key, inputs, sizes, placed)
             except torch.OutOfMemoryError as error:
                 self.checkpoint.mark()
                 self.checkpoint.wait()
@@ -150,7 +163,8 @@ class GpuRunner:
 
         with self.lock, tensors.reporting_memory():
             self.timeline.follow(self._memory())
-            self._step_through([], [given[value] for value in self.fed], sizes, timed)
+            sizes = when_copied(self.segment.states, sizes)
+            self._step_through([], [given[value] for value in self.fed], sizes, {}, timed)
             self.faults_on_host[:] = 0  # A scatter that is repeated may add up to a bad index.
         result: list[float] = []
         for node, time in seconds.items():  # One kernel may make the nodes before its own too.
@@ -160,7 +174,7 @@ class GpuRunner:
 
     def choices(self, sizes: Sizes) -> list[str]:
         names = [""] * (self.code.launches[-1].node + 1)
-        shape = self.shapes[self._key(sizes)]
+        shape = self.shapes[self._key(when_copied(self.segment.states, sizes))]
         for launch, choice in zip(self.code.launches, shape.choices, strict=True):
             names[launch.node] = choice.candidate.name if choice.candidate else ""
         return names
@@ -168,14 +182,16 @@ class GpuRunner:
     def _memory(self) -> Iterator[Any]:
         yield from (self.arena, *self.weights.values())
 
-    def _run(self, key: tuple[int, ...], inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+    def _run(
+        self, key: tuple[int, ...], inputs: Sequence[Any], sizes: Sizes, placed: Tensors
+    ) -> list[Any]:
         shape = self.shapes.get(key)
         if shape is not None and shape.can_replay:
             self.shapes.move_to_end(key)
-            results = self._replay(shape, inputs, sizes)
+            results = self._replay(shape, inputs, sizes, placed)
         else:
             shape = shape or _Shape([])
-            results = self._step_through(shape.choices, inputs, sizes)
+            results = self._step_through(shape.choices, inputs, sizes, placed)
             shape.addresses, shape.thread.has_run = _addresses(inputs), True
             self.shapes[key] = shape
             if len(self.shapes) > MOST_SHAPES:
@@ -189,10 +205,11 @@ class GpuRunner:
         choices: list[Choice],
         inputs: Sequence[Any],
         sizes: Sizes,
+        placed: Tensors,
         run: Callable[[GpuLaunch, Work], Any] = lambda _, work: work(),
     ) -> list[Any]:
         """Each tensor lives only while it is needed. Fills `choices` if it is empty."""
-        live = self.weights | dict(zip(self.fed, inputs, strict=True))
+        live = {**self.weights, **dict(zip(self.fed, inputs, strict=True)), **placed}
         latest: deque[Work] = deque(maxlen=0 if self.segment.prepares else _LAUNCHES_BEFORE_TRIAL)
         for number, launch in enumerate(self.code.launches):
             for value in launch.values:
@@ -226,7 +243,9 @@ class GpuRunner:
         buffers = [live[v].view(-1)[start:] if start else live[v] for v, start in pairs]
         return partial(choice.launch, [*buffers, scratch, self.ahead[number], self.faults[number:]])
 
-    def _replay(self, shape: _Shape, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+    def _replay(
+        self, shape: _Shape, inputs: Sequence[Any], sizes: Sizes, placed: Tensors
+    ) -> list[Any]:
         addresses = _addresses(inputs)
         for slot in shape.captured.copied if shape.captured else ():
             addresses[slot] = None
@@ -235,25 +254,29 @@ class GpuRunner:
             shape.addresses, shape.captured = [a if a == b else None for a, b in pairs], None
         if (captured := shape.captured) is None:
             with torch.inference_mode(False):  # Or a later call, outside it, could not write.
-                captured = shape.captured = self._capture(shape, inputs, sizes)
+                captured = shape.captured = self._capture(shape, inputs, sizes, placed)
         for slot, tensor in captured.copied.items():
             tensors.fill(tensor, inputs[slot])
         for step in captured.steps:
             step()
-        return [result.clone() for result in captured.results]
+        made = zip(self.segment.results, captured.results, strict=True)
+        return [placed[value] if result is None else result.clone() for value, result in made]
 
-    def _capture(self, shape: _Shape, inputs: Sequence[Any], sizes: Sizes) -> _Captured:
+    def _capture(
+        self, shape: _Shape, inputs: Sequence[Any], sizes: Sizes, placed: Tensors
+    ) -> _Captured:
         """The arena holds inner values, then results, copies of inputs, and scratch."""
         copied = [slot for slot, address in enumerate(shape.addresses) if address is None]
         offsets = {value: dims.evaluate(at, sizes) for value, at in self.segment.offsets.items()}
         end = dims.evaluate(self.segment.arena_bytes, sizes)
-        for value in (*self.segment.results, *(self.fed[slot] for slot in copied)):
+        made = [value for value in self.segment.results if value not in placed]
+        for value in (*made, *(self.fed[slot] for slot in copied)):
             offsets[value] = end
             end += _padded(dims.evaluate(value.size, sizes) * value.dtype.itemsize)
         needed = end + _padded(max(choice.scratch_bytes for choice in shape.choices))
         if needed > len(self.arena):
             self._replace_arena(needed)
-        planned = self.weights | dict(zip(self.fed, inputs, strict=True))
+        planned = {**self.weights, **dict(zip(self.fed, inputs, strict=True)), **placed}
         for value, offset in offsets.items():
             planned[value] = tensors.carve(self.arena, offset, value.dtype, _shape(value, sizes))
         live, scratch, results = dict(planned), self.arena[end:], list[Any]()
@@ -264,7 +287,7 @@ class GpuRunner:
                 output = self.code.launches[n].values[0]
                 live[output] = self._bound(n, live, scratch, shape.choices[n])()
                 live.update({value: planned[value] for value in self.dying[n]})
-            results[:] = [live[value] for value in self.segment.results]
+            results[:] = [None if x in placed else live[x] for x in self.segment.results]
 
         def graph_of(numbers: range) -> list[Work]:
             if any(shape.choices[n].steps for n in numbers):  # PyTorch warns of an empty graph.

@@ -1,0 +1,76 @@
+"""Donated state changes in place on a GPU too, and a fixed cache replays one CUDA graph."""
+
+import numpy as np
+import pytest
+import torch
+from support.arrays import assert_same, noise
+from support.caches import BOTH, CONCAT, SLOTS
+from support.onnx_text import parse, read
+from support.peer import peer
+
+from planish.jit.compiler import compile_source
+
+
+def on_host(gpu, tensors):
+    return {name: gpu.download(x.contiguous()).copy() for name, x in tensors.items()}
+
+
+def step(gpu, program, text, feeds, donate=BOTH):
+    """Check one step against ONNX Runtime, and return its results."""
+    tensors = {k: gpu.upload(x) if isinstance(x, np.ndarray) else x for k, x in feeds.items()}
+    wanted = peer(parse(text)).run(None, on_host(gpu, tensors))
+    results = program.run(tensors, donate=donate)
+    assert_same(on_host(gpu, results).values(), wanted)
+    return results
+
+
+def token(number):
+    return {"x": noise(1, 16) + np.float32(number), "slot": np.int64([[number % 3]])}
+
+
+def test_a_fixed_cache_stays_where_it_is(gpu):
+    program = compile_source(read(parse(SLOTS)), gpu)
+    caches = {name: gpu.upload(noise(24, 16)) for name in BOTH}
+    for number in range(5):
+        results = step(gpu, program, SLOTS, token(number) | caches)
+        assert all(results[f"{name}_out"] is caches[name] for name in BOTH)
+    [variant] = program._variants
+    [runner] = variant.runners.values()
+    assert len(runner.shapes) == 1
+
+
+def test_two_sequences_keep_their_own_caches(gpu):
+    program = compile_source(read(parse(SLOTS)), gpu)
+    both = [{name: gpu.upload(noise(24, 16) * n) for name in BOTH} for n in (1, 2)]
+    for number in range(6):
+        step(gpu, program, SLOTS, token(number) | both[number % 2])
+
+
+@pytest.mark.parametrize("case", ["not donated", "one for both", "strided", "on the host"])
+def test_only_what_is_given_up_is_changed(gpu, case):
+    program = compile_source(read(parse(SLOTS)), gpu)
+    k, v = (gpu.upload(noise(24, 16) * n) for n in (1, 2))
+    v = {"one for both": k, "strided": gpu.upload(noise(16, 24)).T}.get(case, v)
+    before = v.clone()
+    for number in range(3):
+        feeds = token(number) | {"k": k, "v": v}
+        if case == "on the host":
+            program.run(feeds | {"v": gpu.download(v)}, donate=BOTH)
+        else:
+            step(gpu, program, SLOTS, feeds, ["k"] if case == "not donated" else BOTH)
+        assert torch.equal(v, before)
+
+
+def test_a_cache_grows_in_place(gpu):
+    program = compile_source(read(parse(CONCAT)), gpu)
+    caches, held = {name: gpu.upload(noise(1, 2, 3, 20)) for name in BOTH}, []
+    for count in (2, 1, 1):
+        results = step(gpu, program, CONCAT, {"x": noise(1, 2, count, 20) * count} | caches)
+        caches = {name: results[f"{name}_out"] for name in BOTH}
+        held.append((caches, on_host(gpu, caches)))
+    assert len({each["k"].data_ptr() for each, _ in held}) == 1
+    # A second continuation of an earlier step is copied, and spoils no later one.
+    other = step(gpu, program, CONCAT, {"x": -noise(1, 2, 1, 20)} | held[0][0])
+    assert other["k_out"].data_ptr() != caches["k"].data_ptr()
+    for each, wanted in held:
+        assert_same(on_host(gpu, each).values(), wanted.values(), 0)

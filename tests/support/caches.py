@@ -1,0 +1,24 @@
+"""Decoding steps whose KV caches a caller can donate."""
+
+CONCAT = """step (float[b, 2, n, 20] x, float[b, 2, p, 20] k, float[b, 2, p, 20] v)
+    => (float[b, 2, n, 20] y, float[b, 2, t, 20] k_out, float[b, 2, t, 20] v_out) {
+    new = Tanh(x)
+    k_out = Concat <axis=2> (k, new)
+    v_out = Concat <axis=2> (v, x)
+    keys = Transpose <perm=[0, 1, 3, 2]> (k_out)
+    scores = MatMul(x, keys)
+    weights = Softmax(scores)
+    y = MatMul(weights, v_out)
+}"""
+SLOTS = """step (float[1, 16] x, int64[1, 1] slot, float[24, 16] k, float[24, 16] v)
+    => (float[1, 16] y, float[24, 16] k_out, float[24, 16] v_out) {
+    new = Tanh(x)
+    k_out = ScatterND(k, slot, new)
+    v_out = ScatterND <reduction="add"> (v, slot, x)
+    keys = Transpose(k_out)
+    scores = MatMul(x, keys)
+    weights = Softmax(scores)
+    y = MatMul(weights, v_out)
+}"""
+"""Its capacity is fixed. The values are added to, so a step that ran twice would show."""
+BOTH = ["k", "v"]
