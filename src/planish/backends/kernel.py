@@ -15,7 +15,7 @@ from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Cast, Expr, Load, Position, Value
-from planish.ir.graph import Compute, Scan, Scatter, SliceUpdate, Sort
+from planish.ir.graph import Compute, Iterate, Scan, Scatter, SliceUpdate, Sort, Suppress
 from planish.ir.reductions import Reduce, Reduction, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of, walk
@@ -29,7 +29,7 @@ class Kernel:
     Every load has one index, an offset in elements. Types that hardware lacks have become bits.
     """
 
-    kind: Literal["map", "scan", "sort", "scatter"]
+    kind: Literal["map", "scan", "sort", "suppress", "iterate", "scatter"]
     indices: tuple[Index, ...]
     target: Load
     body: Expr
@@ -39,12 +39,20 @@ class Kernel:
     op: Op | None = None
     """How a scan or a scatter combines. A scan or a sort runs along the last of `indices`."""
     descending: bool = False
-    needed: int | None = None
-    """How many of a sort's first results are read, if not all."""
+    needed: Dim | None = None
+    skipped: Dim = 0
+    """Only a sort's results in [skipped, needed) are read."""
+    steps: int = 0
+    """The most that an iteration takes."""
     stored: DType | None = None
     """For a scan or a scatter, which must combine before they `narrow.encode`: the real type."""
     in_place: bool = False
     """Whether it overwrites part of a tensor that earlier kernels have read."""
+
+    @property
+    def sequential_loops(self) -> int:
+        """How many of the last indices are not rows. `earlier` or `state` is the last but one."""
+        return {"scan": 1, "sort": 1, "suppress": 2, "iterate": 2}.get(self.kind, 0)
 
 
 @dataclass(frozen=True)
@@ -60,14 +68,21 @@ def launches(node: Compute) -> list[Launch]:
     axes = dims.indices_in(node.axes)
     whole = Kernel("map", axes, Load(node.output, node.axes, TRUE), node.body)
     dtype = node.output.dtype
-    if isinstance(node, Scan | Sort):
-        along = node.axes[node.axis]
-        last = along if isinstance(along, Index) else Index(node.axis, 1)
+    if isinstance(node, Scan | Sort | Iterate):
+        axis = len(node.axes) - 1 if isinstance(node, Iterate) else node.axis
+        last = along if isinstance(along := node.axes[axis], Index) else Index(axis, 1)
         whole = replace(whole, indices=(*(index for index in axes if index is not last), last))
         if isinstance(node, Scan):
             terms = expr.cast(node.body, node.accumulator)
             return [_lower(node, replace(whole, kind="scan", body=terms, op=node.op, stored=dtype))]
-        sort = replace(whole, kind="sort", descending=node.descending, needed=node.needed)
+        if isinstance(node, Iterate):
+            loops = (*whole.indices[:-1], node.state, last)
+            return [_lower(node, replace(whole, kind="iterate", indices=loops, steps=node.steps))]
+        needed = None if node.needed == last.extent else node.needed
+        sort = replace(whole, kind="sort", descending=node.descending)
+        sort = replace(sort, needed=needed, skipped=node.skipped)
+        if isinstance(node, Suppress):
+            sort = replace(sort, kind="suppress", indices=(*whole.indices[:-1], node.earlier, last))
         return [_lower(node, sort)]
     if isinstance(node, Scatter):
         target = Load(node.output, node.target, node.mask)
@@ -108,7 +123,7 @@ def _lower(node: Compute, draft: Kernel) -> Launch:
 
     target = flat(draft.target, lambda term: rewrite(term, rule))
     body = rewrite(draft.body, rule)
-    if draft.op is None and draft.kind != "sort":
+    if draft.op is None and not isinstance(node, Sort):
         body = encoded(body, node.output.dtype)
     kernel = replace(draft, target=target, body=body, buffers=tuple(buffers.values()))
     return Launch(_with_fewest_loops(_renumbered(kernel)), tuple(buffers), node)
@@ -116,12 +131,13 @@ def _lower(node: Compute, draft: Kernel) -> Launch:
 
 @lru_cache(maxsize=1024)
 def _with_fewest_loops(kernel: Kernel) -> Kernel:
-    free = len(kernel.indices) - (kernel.kind in ("scan", "sort"))
+    free = len(kernel.indices) - kernel.sequential_loops
     terms = (kernel.target, _with_merged_reductions(kernel.body))
     merged, (target, body) = _merge(kernel.indices[:free], terms)
     indices = (*merged, *kernel.indices[free:])
     loops = [*indices, *(index for r in reductions_in(target, body) for index in r.over)]
-    variables = variables_of(target, body, *(index.extent for index in loops))
+    sizes = [kernel.skipped, *(index.extent for index in loops)]
+    variables = variables_of(target, body, *sizes, 0 if kernel.needed is None else kernel.needed)
     symbols = tuple(sorted((v for v in variables if isinstance(v, Symbol)), key=str))
     return _renumbered(replace(kernel, indices=indices, target=target, body=body, symbols=symbols))
 

@@ -29,7 +29,7 @@ from planish.ir.expr import (
     Position,
     Select,
 )
-from planish.ir.graph import Compute, Graph, Map, Scan, Scatter, Segment, Sort
+from planish.ir.graph import Compute, Graph, Iterate, Map, Scan, Scatter, Segment, Sort, Suppress
 from planish.ir.interpreter import Interpreter
 from planish.ir.reductions import Attend, Dot, Reduce
 from planish.ir.scalar import Op
@@ -60,6 +60,12 @@ class Evaluator(Interpreter):
         if 0 in shape:
             return np.empty(shape, node.output.dtype.compute.numpy)
         elements = Elements(self, node.origins)
+        if isinstance(node, Iterate):
+            return self._iterate(node, shape)
+        if isinstance(node, Suppress):
+            pairs = elements.dense(node.body, (*dims.indices_in(node.axes), node.earlier))
+            rows = pairs.reshape(-1, shape[-1], shape[-1])
+            return np.array([_suppressed(row, node.descending) for row in rows]).reshape(shape)
         body = elements.dense(node.body, dims.indices_in(node.axes)).reshape(shape)
         match node:
             case Map():
@@ -77,6 +83,15 @@ class Evaluator(Interpreter):
                 return self._scatter(node, body.copy(), elements)
         raise NotImplementedError(type(node).__name__)
 
+    def _iterate(self, node: Iterate, shape: Sequence[int]) -> Array:
+        axes, states = dims.indices_in(node.axes), np.broadcast_to(np.arange(shape[-1]), shape)
+        for _ in range(node.steps):
+            elements = Elements(self, node.origins)
+            elements.axis_of = {index: place - len(axes) for place, index in enumerate(axes)}
+            elements.done[node.state] = states.reshape([*map(elements.extent, axes)])
+            states = elements.dense(node.body, axes).reshape(shape).astype(np.int64)
+        return states
+
     def _scatter(self, node: Scatter, result: Array, elements: Elements) -> Array:
         if any(elements.extent(index) == 0 for index in node.over):
             return result
@@ -89,6 +104,14 @@ class Evaluator(Interpreter):
         else:
             scalar.NUMPY_FUNCTIONS[node.op].at(result.reshape(-1), offsets[mask], updates[mask])
         return result
+
+
+def _suppressed(pairs: Array, descending: bool) -> list[int]:
+    keys, taken = pairs.diagonal(), list[int]()
+    for position in np.argsort(-keys if descending else keys, kind="stable").tolist():
+        if not np.isnan(pairs[position, [position, *taken]]).any():
+            taken.append(position)
+    return taken + [-1] * (len(keys) - len(taken))
 
 
 class Elements:

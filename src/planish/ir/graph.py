@@ -127,8 +127,45 @@ class Sort(Compute):
 
     axis: int
     descending: bool
-    needed: int | None = None
-    """If given, only so many indices are read, and a back end may leave the rest undefined."""
+    needed: Dim
+    skipped: Dim
+    """Only the results in [skipped, needed) are read; a back end may leave the rest undefined."""
+
+    @property
+    def terms(self) -> tuple[Any, ...]:
+        return (self.body, self.needed, self.skipped)
+
+    def with_terms(self, change: Callable[[Any], Any]) -> Self:
+        body, needed, skipped = map(change, self.terms)
+        return replace(self, body=body, needed=needed, skipped=skipped)
+
+
+@dataclass(frozen=True, eq=False)
+class Suppress(Sort):
+    """A sort along the last axis that leaves elements out, and fills up its results with -1.
+
+    An element's key is `body` with `earlier` at its own position. It is left out if that is NaN, or
+    if `body` is NaN with `earlier` at the position of any result before it.
+    """
+
+    earlier: Index
+
+    @property
+    def loops(self) -> list[Index]:
+        return [self.earlier, *super().loops]
+
+
+@dataclass(frozen=True, eq=False)
+class Iterate(Compute):
+    """Each element starts as its position along the last axis, and is replaced `steps` times by
+    `body`, in which `state` is its value so far. A back end may stop once it no longer changes."""
+
+    state: Index
+    steps: int
+
+    @property
+    def loops(self) -> list[Index]:
+        return [self.state, *super().loops]
 
 
 @dataclass(frozen=True, eq=False)

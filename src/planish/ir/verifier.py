@@ -12,7 +12,18 @@ from planish.ir.dims import Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import FALSE, Apply, Bitcast, Check, Load, Select, Value
 from planish.ir.forms import Boxed, form_of
-from planish.ir.graph import Compute, Graph, Node, ReadSizes, Scan, Scatter, Segment, Sort
+from planish.ir.graph import (
+    Compute,
+    Graph,
+    Iterate,
+    Node,
+    ReadSizes,
+    Scan,
+    Scatter,
+    Segment,
+    Sort,
+    Suppress,
+)
 from planish.ir.printer import format_graph
 from planish.ir.reductions import Attend, Dot, Reduction, reductions_in
 from planish.ir.scalar import Op
@@ -91,7 +102,8 @@ class Verifier:
         output = node.output
         stored = DType.int64 if isinstance(node, Sort) else node.body.dtype
         _require(stored is output.dtype.compute, f"{stored} is stored as {output.dtype}")
-        _require_bound([node.body], node.axes)
+        own = node.loops[:1] if isinstance(node, Suppress | Iterate) else []
+        _require_bound([node.body], [*node.axes, *own])
         if isinstance(node, Scan | Sort):
             _require(0 <= node.axis < len(output.shape), f"there is no axis {node.axis}")
         if isinstance(node, Scatter):

@@ -7,6 +7,7 @@ import pytest
 import support.attention
 from fuzz import gpu_kernels
 from support.built import Built, weight
+from support.forests import random_forest
 from support.gpus import L4, MI300, T4
 
 from planish.backends.gpu import build
@@ -16,6 +17,7 @@ from planish.backends.kernel import launches
 from planish.executable.gpu.target import H100
 from planish.ir import expr, scalar
 from planish.ir.scalar import Op
+from planish.ops.classical import trees
 from planish.ops.core import elementwise, linear, ordering, reduction, scans, scatter, views
 from planish.runtime.gpu.modules import opened
 
@@ -163,6 +165,10 @@ def test_the_other_families_compile(target):
         return [
             elementwise.apply(Op.erf, reduction.standardize(x, [1], 1e-5)),
             scans.cumulative(Op.max, x, 1),
+            ordering.suppress(
+                x.graph, x.shape, lambda *i: x[i], lambda j, *i: x[i[0], j] < x[i] + 1, 9
+            ),
+            trees.predict(x, random_forest(3)),
             *(scatter.scatter(x, x, lambda *i: (i[0], order[i]), op) for op in (Op.add, Op.mul)),
         ]
 

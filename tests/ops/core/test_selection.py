@@ -75,3 +75,10 @@ def test_arg_extrema():
     assert_same(run(nodes, {"x": [[1.0, np.nan, 9.0], [0.0, 3.0, 9.0]]}), [[[1], [2]], [1, 0, 1]])
     with pytest.raises(PlanishError, match="is empty"):
         run("y = ArgMax(x)", {"x": noise(0, 2)})
+
+
+def test_unique_of_long_rows():
+    rng = np.random.default_rng(0)
+    kinds = [rng.integers(0, 2, (90, 12)), np.tri(40), np.eye(33), rng.integers(-9, 9, (70, 9))]
+    runs = [{"x": rng.choice(np.float32(rows), 150)} for rows in kinds]
+    agree("y, first, inverse, counts = Unique<axis=0>(x)", *runs, {"x": np.ones((3, 7), "f")})

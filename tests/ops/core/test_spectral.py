@@ -3,6 +3,7 @@ import pytest
 from support.arrays import noise
 from support.one_node import OneNode
 
+import planish
 from planish import PlanishError
 
 
@@ -48,3 +49,18 @@ def test_windows(name):
 def test_mel_filters():
     sizes, edges = np.int64([40, 400, 16000]), np.float32([20, 7600])
     OneNode("MelWeightMatrix", *sizes, *edges, fed=range(5)).check()
+
+
+def test_one_program_takes_any_length():
+    program = planish.compile(OneNode("DFT", noise(2, 8, 2), free=[1]).model)
+    for length in (1, 2, 97, 400, 1024, 2 * 1009, 4099):
+        x = noise(2, length, 2)
+        want = as_pairs(np.fft.fft(x[..., 0] + 1j * x[..., 1]))
+        np.testing.assert_allclose(program.run({"x0": x})["y0"], want, atol=2e-6 * abs(want).max())
+    assert len(program._variants) == 1
+
+
+def test_a_long_prime_length_in_float64():
+    x = np.float64(noise(1, 10007, 1))
+    [got] = OneNode("DFT", x, onesided=1).run()
+    np.testing.assert_allclose(got, as_pairs(np.fft.rfft(x[..., 0])), rtol=0, atol=1e-11)

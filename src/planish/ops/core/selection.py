@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from planish.ir import expr, reductions, row_major
+from planish.ir import dims, expr, reductions, row_major
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
-from planish.ir.expr import Expr
+from planish.ir.expr import Expr, Operand
 from planish.ir.scalar import Op
+from planish.numerics.ordering import sort_key
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, common_dtype, require_rank, same_shape
+from planish.ops.core import control
 from planish.ops.core.creation import full, pick, vector
 from planish.ops.core.elementwise import broadcast_shapes, broadcast_to, cast, same_value
 from planish.ops.core.indexing import checked_load, gather
 from planish.ops.core.ordering import argsort
 from planish.ops.core.scans import cumulative
 from planish.ops.core.scatter import scatter
-from planish.ops.core.views import flatten, reshape, transpose
+from planish.ops.core.views import flatten, item_at, reshape, transpose
 
-_MOST_SORTED_COLUMNS = 64
-"""Rows are sorted once for each column; longer ones are compared in pairs instead."""
+_MOST_SORTED_COLUMNS = 4
+"""Rows up to this length are sorted once for each column."""
 
 
 def true_positions(mask: Tensor) -> Tensor:
@@ -156,29 +159,66 @@ def _groups(x: Tensor, axis: int, order: Tensor, same: Sameness) -> tuple[Tensor
 def _sort_rows(rows: Tensor) -> Tensor:
     """Return the indices that put the rows of a matrix in dictionary order."""
     graph, (count, length) = rows.graph, rows.shape
-    if not isinstance(length, int) or length > _MOST_SORTED_COLUMNS:
-        return argsort(_count_lesser_rows(rows), 0)
     order = graph.map([count], DType.int64, lambda k: k)
-    for column in reversed(range(length)):
-        keys = gather(graph.map([count], rows.dtype, lambda k: rows[k, column]), order, 0)
-        order = gather(order, argsort(keys, 0), 0)
+    if isinstance(length, int) and length <= _MOST_SORTED_COLUMNS:
+        return _sorted_by([item_at(rows, 1, column) for column in range(length)], order)
+    tied = full(graph, [count], DType.bool, True)
+    return control.loop(graph, length, [order, tied], partial(_break_ties, rows))[0][0]
+
+
+def _sorted_by(keys: Sequence[Tensor], order: Tensor) -> Tensor:
+    """The first key counts most."""
+    for key in reversed(keys):
+        order = gather(order, argsort(gather(key, order, 0), 0), 0)
     return order
 
 
-def _count_lesser_rows(rows: Tensor) -> Tensor:
-    count, length = rows.shape
+def _break_ties(rows: Tensor, _: Dim, order: Tensor, tied: Tensor) -> control.Step:
+    """One round of a quicksort. `tied` marks each row that is in the run of the one before it.
 
-    def is_lesser(other: Dim, row: Dim) -> Expr:
-        def verdict(column: Dim) -> Expr:
-            # The least verdict is that of the first column that differs; it is odd for "lesser".
-            a, b = rows[other, column], rows[row, column]
-            lesser = expr.cast((a < b) | expr.is_nan(b), DType.int64)
-            return expr.select(same_value(a, b), 2 * length, lesser + 2 * column)
+    A run is sorted by the column where each row first differs from the run's middle row, and by its
+    value there. That settles at least one column and halves most runs, so few rounds are needed.
+    """
+    graph, (count, length) = rows.graph, rows.shape
 
-        return reductions.reduce(Op.min, [length], verdict) & 1
+    def vector_of(element: Callable[[Dim], Operand]) -> Tensor:
+        return graph.map([count], DType.int64, element)
 
-    return rows.graph.map(
-        [count],
-        DType.int64,
-        lambda row: reductions.reduce(Op.add, [count], lambda other: is_lesser(other, row)),
-    )
+    def key(k: Dim, column: Dim) -> Expr:
+        return expr.cast(sort_key(rows[expr.computed(order[k], count), column]), DType.int64)
+
+    def pivot(k: Dim) -> Dim:
+        return expr.computed((firsts[k] + lasts[k]) >> 1, count)
+
+    def first_difference(k: Dim) -> Expr:
+        def candidate(column: Dim) -> Expr:
+            return expr.select(expr.equal(key(k, column), key(pivot(k), column)), length, column)
+
+        return reductions.reduce(Op.min, [length], candidate)
+
+    def at_difference(k: Dim, row: Dim) -> Expr:
+        return key(row, expr.computed(expr.minimum(columns[k], length - 1), length))
+
+    def side(k: Dim) -> Expr:
+        """Lesser rows that differ early go first, and greater ones last."""
+        is_lesser = values[k] < at_difference(k, pivot(k))
+        place = expr.select(is_lesser, columns[k], 2 * length - columns[k])
+        return firsts[k] * (2 * length + 1) + place
+
+    def stays_tied(k: Dim) -> Expr:
+        here, before = (expr.computed(moves[at], count) for at in (k, dims.maximum(k - 1, 0)))
+        return expr.equal(sides[here], sides[before]) & expr.equal(values[here], values[before])
+
+    def is_unsettled(k: Dim) -> Expr:
+        return expr.less(0, k) & still[k] & (columns[expr.computed(moves[k], count)] < length)
+
+    firsts = cumulative(Op.max, vector_of(lambda k: expr.select(tied[k], 0, k)), 0)
+    ends = vector_of(lambda k: expr.select(tied.padded([k + 1]), count - 1, k))
+    lasts = cumulative(Op.min, ends, 0, reverse=True)
+    columns = vector_of(first_difference)
+    values = vector_of(lambda k: at_difference(k, k))
+    sides = vector_of(side)
+    moves = _sorted_by([sides, values], vector_of(lambda k: k))
+    still = graph.map([count], DType.bool, stays_tied)
+    go_on = full(graph, (), DType.bool, reductions.reduce(Op.max, [count], is_unsettled))
+    return control.Step([gather(order, moves, 0), still], go_on=go_on)

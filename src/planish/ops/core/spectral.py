@@ -5,7 +5,6 @@ The last axis of a signal holds its real part and, if it has size 2, its imagina
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from planish.errors import ModelError
@@ -13,15 +12,12 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
-from planish.ir.reductions import dot
 from planish.ir.scalar import Op
 from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import as_shape, axis_of, float_dtype, only_element, same_size
 from planish.ops.core.elementwise import cast, pointwise
+from planish.ops.core.fft import cosine, fft
 from planish.ops.core.views import reshape, transpose, with_item
-
-_LONGEST_DIRECT = 512
-"""Up to this length a transform is one matrix product, which is quicker than its factors are."""
 
 
 def dft(
@@ -47,9 +43,9 @@ def dft(
     signal = cast(transpose(x, order), dtype.compute)
     half = dims.floordiv(length, 2) + 1
     if inverse and onesided:
-        result = _transform(_with_mirror(signal, half, length), length, 1, length, 1)
+        result = fft(_with_mirror(signal, half, length), length, 1, length, 1)
     else:
-        result = _transform(signal, length, 1 if inverse else -1, half if onesided else length, 2)
+        result = fft(signal, length, 1 if inverse else -1, half if onesided else length, 2)
     if inverse:
         result = pointwise(lambda a: a / length, result)
     return cast(transpose(result, [order.index(other) for other in range(x.rank)]), dtype)
@@ -64,72 +60,6 @@ def _with_mirror(spectrum: Tensor, half: Dim, length: Dim) -> Tensor:
 
     shape = with_item(spectrum.shape, spectrum.rank - 2, dims.minimum(spectrum.shape[-2], half))
     return spectrum.graph.map(shape, spectrum.dtype, element)
-
-
-def _transform(x: Tensor, length: Dim, sign: int, count: Dim, parts: int) -> Tensor:
-    """Return the first `count` frequencies along the last axis but one."""
-    graph, outer = x.graph, x.shape[:-2]
-    roots = _roots_of_unity(graph, length, sign, x.dtype)
-
-    def turned(step: Dim, source: Dim, target: Dim) -> Expr:
-        """Return what one part of a number gives to one of its product with a root."""
-        return roots[dims.mod(step, length), source, target]
-
-    if not isinstance(length, int) or (rows := _factor(length)) == 1:
-        terms = (dims.minimum(x.shape[-2], length), x.shape[-1])
-        basis = graph.map((*terms, count, parts), x.dtype, lambda n, a, k, b: turned(n * k, a, b))
-        return graph.map(
-            (*outer, count, parts),
-            x.dtype,
-            lambda *i: dot(terms, lambda *n: (x[*i[:-2], *n], basis[*n, *i[-2:]]), x.dtype),
-        )
-
-    # Cooley and Tukey: lay the signal out as a matrix, and transform its columns and then its rows.
-    columns = length // rows
-    matrix = graph.map(
-        (*outer, columns, rows, x.shape[-1]),
-        x.dtype,
-        lambda *i: x.padded((*i[:-3], i[-2] * columns + i[-3], i[-1])),
-    )
-    inner = _transform(matrix, rows, sign, rows, 2)
-
-    def twiddled(*index: Dim) -> Expr:
-        *item, row, column, part = index
-        real, imaginary = (
-            inner[*item, column, row, source] * turned(row * column, source, part)
-            for source in (0, 1)
-        )
-        return real + imaginary
-
-    matrix = graph.map((*outer, rows, columns, 2), x.dtype, twiddled)
-    whole = _transform(matrix, columns, sign, columns, parts)
-    return graph.map(
-        (*outer, count, parts),
-        x.dtype,
-        lambda *i: whole[*i[:-2], i[-2] % rows, i[-2] // rows, i[-1]],
-    )
-
-
-def _factor(length: int) -> int:
-    """Return the factor nearest the square root, or 1 if the length is not worth splitting."""
-    candidates = range(math.isqrt(length) if length > _LONGEST_DIRECT else 1, 0, -1)
-    return next(factor for factor in candidates if length % factor == 0)
-
-
-def _roots_of_unity(graph: Builder, length: Dim, sign: int, dtype: DType) -> Tensor:
-    """Return each root as the 2 x 2 matrix that multiplies by it."""
-
-    def element(step: Dim, source: Dim, target: Dim) -> Expr:
-        return expr.cast(_cosine(4 * sign * step + (source - target) * length, 4 * length), dtype)
-
-    return graph.map((length, 2, 2), dtype, element)
-
-
-def _cosine(step: Dim, steps: Dim) -> Expr:
-    """Return the cosine of so many steps of a turn, in float64; its zeros are exact."""
-    step = dims.mod(step, steps)
-    from_zero = steps - 4 * dims.minimum(step, steps - step)
-    return expr.apply(Op.sin, expr.as_expr(from_zero, DType.float64) / steps * (math.pi / 2))
 
 
 def stft(
@@ -170,7 +100,7 @@ def cosine_window(
     def element(at: Dim) -> Expr:
         total = expr.as_expr(coefficients[0], DType.float64)
         for harmonic, coefficient in enumerate(coefficients[1:], 1):
-            total += _cosine(harmonic * at, steps) * coefficient
+            total += cosine(harmonic * at, steps) * coefficient
         return expr.cast(total, dtype)
 
     return graph.map([size], dtype, element)

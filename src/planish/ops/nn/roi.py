@@ -1,10 +1,14 @@
-"""Pooling over regions of interest, which are rows of [x1, y1, x2, y2] in a picture's pixels."""
+"""Pooling over regions of interest, which are rows of [x1, y1, x2, y2] in a picture's pixels.
+
+The work is done with channels last, so that each tap reads whole vectors.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from planish.errors import ModelError
 from planish.ir import dims, expr
@@ -15,7 +19,13 @@ from planish.ir.reductions import reduce
 from planish.ir.scalar import Op
 from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import float_dtype, only_size, require_rank, same_shape
+from planish.ops.core import control
 from planish.ops.core.creation import full
+from planish.ops.core.elementwise import pointwise
+from planish.ops.core.indexing import gather
+from planish.ops.core.scatter import scatter
+from planish.ops.core.selection import true_positions
+from planish.ops.core.views import transpose
 
 _INDEX = DType.int64
 _MOST_SAMPLES = 1 << 16
@@ -42,7 +52,7 @@ def _result_shape(x: Tensor, regions: Tensor, items: Tensor, bins: Sequence[int]
         raise ModelError(f"{list(bins)} is not the height and the width of a result")
     possible = expr.equal(items.size, 0) | expr.less(0, x.shape[0] * x.shape[2] * x.shape[3])
     x.graph.require(possible, "there are regions, but data of shape {} has no pixels", x.shape)
-    return (items.shape[0], x.shape[1], *bins)
+    return (items.shape[0], *bins, x.shape[1])
 
 
 def _checked_items(x: Tensor, items: Tensor) -> Tensor:
@@ -75,18 +85,61 @@ def roi_align(
     the picture `items[r]`. If `aligned`, coordinates are of pixels' corners, not their centres.
     """
     shape, items = _result_shape(x, regions, items, bins), _checked_items(x, items)
-    rows, columns = (
-        _taps(regions, side, count, size, scale, samples, aligned=aligned)
-        for side, count, size in zip((1, 0), bins, x.shape[2:], strict=True)
-    )
 
-    def element(region: Dim, channel: Dim, i: Dim, j: Dim) -> Expr:
+    def taps(some: Tensor) -> list[_Taps]:
+        sides = zip((1, 0), bins, x.shape[2:], strict=True)
+        return [_taps(some, *side, scale, samples, aligned=aligned) for side in sides]
+
+    def pooled(some: Tensor, their_items: Tensor) -> Tensor:
+        rows, columns = taps(some)
+        return _sampled(pixels, their_items, rows, columns, op)
+
+    pixels = transpose(x, [0, 2, 3, 1])
+    result = pooled(regions, items) if samples else _by_size(shape, regions, items, scale, pooled)
+    return transpose(result, [0, 3, 1, 2])
+
+
+def _by_size(
+    shape: Shape,
+    regions: Tensor,
+    items: Tensor,
+    scale: float,
+    pooled: Callable[[Tensor, Tensor], Tensor],
+) -> Tensor:
+    """Pool regions of about one size together, for each costs as much as its group's largest."""
+    graph = regions.graph
+
+    def level(region: Dim) -> Expr:
+        """How often a pixel must be doubled to cover a bin."""
+        width, height = (abs(regions[region, 2 + k] - regions[region, k]) for k in (0, 1))
+        side = expr.maximum(width / shape[2], height / shape[1]) * abs(scale)
+        doublings = (
+            expr.cast(side > 1 << bit, _INDEX) for bit in range(_MOST_SAMPLES.bit_length())
+        )
+        return sum(doublings, expr.position(0))
+
+    def add_group(number: Dim, result: Tensor) -> control.Step:
+        chosen = true_positions(
+            pointwise(lambda a: expr.equal(a, number), levels, dtype=DType.bool)
+        )
+        part = pooled(gather(regions, chosen, 0), gather(items, chosen, 0))
+        return control.Step([scatter(result, part, lambda k, *rest: [chosen[k], *rest])])
+
+    levels = graph.map(items.shape, _INDEX, level)
+    groups = _greatest(graph, levels.shape, lambda region: levels[region] + 1)
+    return control.loop(graph, groups, [full(graph, shape, regions.dtype, 0)], add_group)[0][0]
+
+
+def _sampled(x: Tensor, items: Tensor, rows: _Taps, columns: _Taps, op: Op) -> Tensor:
+    shape = (items.size, rows.pixels.shape[1], columns.pixels.shape[1], x.shape[3])
+
+    def element(region: Dim, i: Dim, j: Dim, channel: Dim) -> Expr:
         def term(k: Dim, m: Dim) -> Expr:
             at = items[region], rows.pixels[region, i, k], columns.pixels[region, j, m]
-            item, row, column = map(expr.computed, at, (x.shape[0], *x.shape[2:]))
+            item, row, column = map(expr.computed, at, x.shape[:3])
             a, b = rows.weights[region, i, k], columns.weights[region, j, m]
             unused = expr.select((a < -1) | (b < -1), expr.const(-math.inf, a.dtype), 0)
-            tap = a * b * x[item, channel, row, column]
+            tap = a * b * x[item, row, column, channel]
             return expr.select((a < 0) | (b < 0), unused if op is Op.max else 0, tap)
 
         result = reduce(op, [rows.pixels.shape[2], columns.pixels.shape[2]], term)
@@ -148,21 +201,29 @@ def roi_max_pool(
 ) -> Tensor:
     """Take the greatest of the whole pixels that each bin touches, or 0 if there are none."""
     shape, items = _result_shape(x, regions, items, bins), _checked_items(x, items)
+    pooled = partial(_max_pooled, transpose(x, [0, 2, 3, 1]), bins, scale)
+    return transpose(_by_size(shape, regions, items, scale, pooled), [0, 3, 1, 2])
+
+
+def _max_pooled(
+    x: Tensor, bins: Sequence[int], scale: float, regions: Tensor, items: Tensor
+) -> Tensor:
+    shape = (items.size, *bins, x.shape[3])
     rows, columns = (
         _spans(regions, side, count, size, scale)
-        for side, count, size in zip((1, 0), bins, x.shape[2:], strict=True)
+        for side, count, size in zip((1, 0), bins, x.shape[1:3], strict=True)
     )
     longest = [
         _greatest(x.graph, spans.shape[:2], lambda *i: spans[*i, 1] - spans[*i, 0])
         for spans in (rows, columns)
     ]
 
-    def element(region: Dim, channel: Dim, i: Dim, j: Dim) -> Expr:
+    def element(region: Dim, i: Dim, j: Dim, channel: Dim) -> Expr:
         def pixel(k: Dim, m: Dim) -> Expr:
             at = items[region], rows[region, i, 0] + k, columns[region, j, 0] + m
-            item, row, column = map(expr.computed, at, (x.shape[0], *x.shape[2:]))
+            item, row, column = map(expr.computed, at, x.shape[:3])
             inside = (at[1] < rows[region, i, 1]) & (at[2] < columns[region, j, 1])
-            return expr.branch(inside, x[item, channel, row, column], -math.inf)
+            return expr.branch(inside, x[item, row, column, channel], -math.inf)
 
         tall, wide = (s[region, b, 0] < s[region, b, 1] for s, b in ((rows, i), (columns, j)))
         return expr.select(tall & wide, reduce(Op.max, longest, pixel), 0)

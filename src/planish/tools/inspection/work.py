@@ -8,7 +8,7 @@ from typing import Any
 from planish.ir import dims
 from planish.ir.dims import Symbol
 from planish.ir.expr import Apply, Load
-from planish.ir.graph import Compute, Scan
+from planish.ir.graph import Compute, Iterate, Scan, Suppress
 from planish.ir.reductions import Attend, Dot, Reduction
 from planish.ir.terms import walk
 
@@ -21,6 +21,8 @@ def operations(node: Compute, sizes: Mapping[Symbol, int]) -> int:
 
     It counts once for each value of the indices that it depends on. Indexing is free.
     """
+    if isinstance(node, Suppress | Iterate):
+        return 0  # Their work depends on the data.
     total = dims.evaluate(node.output.size, sizes) if isinstance(node, Scan) else 0
     for term in walk(*node.terms, enter=lambda t: t.reads_memory and not isinstance(t, Load)):
         if isinstance(term, Reduction):

@@ -15,9 +15,11 @@ from planish.backends.cpu.schedules import (
     attention,
     decoding,
     fed_weights,
+    iterate,
     matmul,
     rows,
     sequential,
+    sort,
     unpacking,
     windows,
     winograd,
@@ -58,6 +60,10 @@ def alternatives(kernel: Kernel, target: Target) -> list[Generated]:
 
 
 def generate(kernel: Kernel, target: Target) -> Generated:
+    if kernel.kind in ("sort", "suppress"):
+        return sort.generate(kernel, target)
+    if kernel.kind == "iterate":
+        return iterate.generate(kernel, target)
     if kernel.kind != "map":
         return sequential.generate(kernel, target)
     anchor = anchor_of(kernel.body)

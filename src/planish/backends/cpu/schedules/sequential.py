@@ -1,4 +1,4 @@
-"""Kernels whose steps depend on each other: scan, sort and scatter."""
+"""Scans and scatters, whose steps depend on each other."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from planish.backends.cpu.codegen.work import PlainWork
 from planish.backends.kernel import Kernel, combined, encoded
 from planish.executable.cpu.target import Target
 from planish.ir import dims, expr, scalar
-from planish.ir.dims import Dim, Index
+from planish.ir.dims import Index
 from planish.ir.expr import TRUE, Expr, Load
 from planish.ir.terms import substitute, swapped
 
-_CYCLES_PER_ELEMENT = {"scan": 4, "sort": 200, "scatter": 4}
+_CYCLES_PER_ELEMENT = 4
 
 
 def generate(kernel: Kernel, target: Target) -> Generated:
-    # Updates may meet, so a scatter is one unit; the others have one for each row.
+    # Updates may meet, so a scatter is one unit; a scan has one for each row.
     rows, lanes = () if kernel.kind == "scatter" else kernel.indices[:-1], target.lanes()
     across = rows[-1] if kernel.kind == "scan" and rows and _is_dense(kernel, rows[-1]) else None
     counters = [Index(-1, dims.ceildiv(i.extent, lanes)) if i is across else i for i in rows]
@@ -31,8 +31,6 @@ def generate(kernel: Kernel, target: Target) -> Generated:
         place, body = substitute(kernel.target, at), substitute(kernel.body, at)
         if kernel.kind == "scatter":
             _scatter(scope, kernel, kernel.indices, {})
-        elif kernel.kind == "sort":
-            _HeapSort(scope, kernel, place, body).run()
         elif across is None:
             _scan(scope, kernel, place, body)
         else:
@@ -41,7 +39,7 @@ def generate(kernel: Kernel, target: Target) -> Generated:
                 _scan(inner, kernel, *(inner.at(x, {across: row}, active) for x in (place, body)))
     elements = dims.extent_of(kernel.indices)
     units = dims.extent_of(counters) * dims.minimum(elements, 1)
-    return Generated(str(module), PlainWork(units, elements * _CYCLES_PER_ELEMENT[kernel.kind]))
+    return Generated(str(module), PlainWork(units, elements * _CYCLES_PER_ELEMENT))
 
 
 def _is_dense(kernel: Kernel, index: Index) -> bool:
@@ -85,63 +83,3 @@ def _scan(scope: Scope, kernel: Kernel, place: Load, body: Expr) -> None:
         total.set(inner.block, inner[running])
         result = encoded(expr.cast(running, kernel.stored.compute), kernel.stored)
         inner.store(substitute(place, {along: at}), inner[result])
-
-
-class _HeapSort:
-    """Sorts the positions in place. Equal keys compare by position, which makes it stable."""
-
-    def __init__(self, scope: Scope, kernel: Kernel, place: Load, key: Expr) -> None:
-        self.scope, self.place, self.key = scope, place, key
-        self.along, self.descending = kernel.indices[-1], kernel.descending
-        self.needed = kernel.needed
-
-    def slot(self, at: Dim) -> Load:
-        return substitute(self.place, {self.along: at})
-
-    def read(self, scope: Scope, at: Dim) -> Dim:
-        return scope.named(scope.load(self.slot(at)))
-
-    def goes_before(self, a: Dim, b: Dim) -> Expr:
-        x, y = (substitute(self.key, {self.along: at}) for at in (a, b))
-        x, y = (y, x) if self.descending else (x, y)
-        return _is_less(x, y) | (~_is_less(y, x) & expr.less(a, b))
-
-    def run(self) -> None:
-        scope, count = self.scope, self.along.extent
-        length = count if self.needed is None else dims.minimum(self.needed, count)
-        with scope.loop(length) as (inner, at):
-            inner.store(self.slot(at), inner[at])
-        with scope.loop(length // 2) as (inner, step):
-            root = length // 2 - 1 - step
-            self.sift(inner, self.read(inner, root), root, length)
-        if length != count:
-            # The root is the last of those that are needed so far; most items do not displace it.
-            with (
-                scope.loop(count, length) as (inner, item),
-                inner.when(self.goes_before(item, self.read(inner, 0))) as displacing,
-            ):
-                self.sift(displacing, item, 0, length)
-        with scope.loop(length - 1) as (inner, step):
-            last = length - 1 - step
-            item = self.read(inner, last)
-            inner.store(self.slot(last), inner[self.read(inner, 0)])
-            self.sift(inner, item, 0, last)
-
-    def sift(self, outer: Scope, item: Dim, start: Dim, end: Dim) -> None:
-        """Put `item` into the hole at `start`, or as far below it as it belongs."""
-        hole = outer.block.variable(outer[start])
-        with outer.block.repeat() as (block, again):
-            scope = outer.inside(block)
-            at = scope.named(hole.get(block))
-            left, right = (dims.minimum(2 * at + side, end - 1) for side in (1, 2))
-            first, second = self.read(scope, left), self.read(scope, right)
-            takes_right = scope[self.goes_before(first, second)]
-            child = scope.named(block.select(takes_right, scope[second], scope[first]))
-            sinks = scope[expr.less(2 * at + 1, end) & self.goes_before(item, child)]
-            scope.store(self.slot(at), block.select(sinks, scope[child], scope[item]))
-            hole.set(block, block.select(takes_right, scope[right], scope[left]))
-            again.set(block, sinks)
-
-
-def _is_less(x: Expr, y: Expr) -> Expr:
-    return (x < y) | (expr.is_nan(y) & ~expr.is_nan(x)) if x.dtype.is_float else x < y

@@ -8,11 +8,13 @@ from planish.backends.gpu.schedules import (
     depthwise,
     gemv,
     grouped,
+    iterate,
     matmul,
     rows,
     scan,
     scatter,
     sort,
+    suppress,
 )
 from planish.executable.gpu.candidates import Candidate
 from planish.ir.reductions import Attend, Dot, anchor_of
@@ -25,6 +27,10 @@ def candidates_for(job: Job) -> list[Candidate]:
             return [scan.candidate(job)]
         case "sort", _:
             return [sort.candidate(job)]
+        case "suppress", _:
+            return [suppress.candidate(job)]
+        case "iterate", _:
+            return [iterate.candidate(job)]
         case "scatter", _:
             return [scatter.candidate(job)]
         case _, Dot() as anchor if matmul.suits(job.kernel, anchor):

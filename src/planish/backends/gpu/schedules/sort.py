@@ -10,16 +10,16 @@ from dataclasses import replace
 
 from planish.backends.gpu.codegen.arithmetic import type_name
 from planish.backends.gpu.codegen.emitter import Emitter, flattened
-from planish.backends.gpu.codegen.writer import Tile, Writer, in_memory, power_of_two
+from planish.backends.gpu.codegen.writer import Tile, Writer, power_of_two
 from planish.backends.gpu.job import Job
 from planish.executable.gpu.candidates import Candidate, Routine
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index, Symbol
-from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.reductions import Reduce
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute
+from planish.numerics.ordering import sort_key
 
 _LONGEST_COUNTED = 512
 _BLOCK = 64
@@ -56,14 +56,7 @@ def _is_over(length: Dim, limit: int) -> Dim:
 
 
 def _key(job: Job) -> Expr:
-    """Return an integer that rises in the order wanted. NaN is greatest, and -0 equals 0."""
-    x = job.kernel.body
-    if x.dtype.is_float:
-        word = DType[f"int{x.dtype.bits}"]
-        bits, greatest = expr.bitcast(x, word), word.limits[1]
-        x = expr.select(expr.is_nan(x), greatest, expr.select(bits < 0, -(bits & greatest), bits))
-    x = expr.cast(x, in_memory(x.dtype))
-    return ~x if job.kernel.descending else x
+    return sort_key(job.kernel.body, job.kernel.descending)
 
 
 class _Pass:
@@ -100,7 +93,8 @@ class _Pass:
     def merge(self) -> Routine:
         """Of each run, only as many take part as are needed of the whole."""
         writer, let = self.writer, self.writer.let
-        kept = _RUN if self.needed is None else dims.minimum(_RUN, power_of_two(self.needed))
+        needed = power_of_two(self.needed) if isinstance(self.needed, int) else self.needed
+        kept = _RUN if needed is None else dims.minimum(_RUN, dims.maximum(needed, 1))
         taking_part = self.length // _RUN * kept + dims.minimum(self.length % _RUN, kept)
         emitter, at, live, programs = self._spread(taking_part, 256 // _WAYS)
         run, most, runs = map(emitter.dim, (_RUN, kept, dims.ceildiv(self.length, _RUN)))
@@ -117,7 +111,8 @@ class _Pass:
         limit = let("tl.minimum({}, {} - {})", most, emitter.dim(self.length), start)
         before_start = let("{} + {} - 1", keys, start)
         found = writer.filled(writer.body, other.shape, 0, writer.job.index_type)
-        step = writer.variable(writer.body, most.name, ())
+        first_step = most if isinstance(needed, int) else run  # It must be a power of two.
+        step = writer.variable(writer.body, first_step.name, ())
         with writer.body.nested("while {} > 0", step) as body:
             guess = let("{} + {}", found, step.inside(body))
             is_inside = let("{} & ({} <= {})", searches, guess, limit)

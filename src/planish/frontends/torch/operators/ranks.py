@@ -14,40 +14,29 @@ from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of
-from planish.ops.core import ordering, reduction, scans, selection, views
+from planish.ops.core import ordering, scans, selection, views
 from planish.ops.core.creation import full
-from planish.ops.core.elementwise import pointwise, same_value
+from planish.ops.core.elementwise import same_value
 from planish.ops.core.indexing import gather_elements
 from planish.ops.core.scatter import scatter
 
 _MOST_HALVINGS = 40
 
 
-def _at_rank(x: Tensor, order: Tensor, rank: Tensor, axis: int, keep: bool) -> list[Tensor]:
-    """Return the elements that have some place in sorted order, and their indices."""
-    indices = gather_elements(order, rank, axis)
+def _taken(x: Tensor, indices: Tensor, axis: int, keep: bool) -> list[Tensor]:
     results = gather_elements(x, indices, axis), indices
     return [each if keep else views.squeeze(each, [axis]) for each in results]
 
 
 @reads("kthvalue.default")
-def kth_value(call: Call, x: Tensor, k: Dim, axis: int = -1, keep: bool = False) -> list[Tensor]:
+def kth_value(_: Call, x: Tensor, k: Dim, axis: int = -1, keep: bool = False) -> list[Tensor]:
     x = with_axis(x)
-    rank = full(call.graph, views.with_item(x.shape, axis_of(axis, x.rank), 1), DType.int64, k - 1)
-    return _at_rank(x, ordering.argsort(x, axis), rank, axis, keep)
+    return _taken(x, ordering.arg_kth(x, k - 1, axis), axis, keep)
 
 
 def _median(skips_nan: bool, _: Call, x: Tensor, axis: int, keep: bool = False) -> list[Tensor]:
     x = with_axis(x)
-    is_number = pointwise(lambda a: expr.cast(expr.equal(a, a), DType.int64), x, dtype=DType.int64)
-
-    def middle(numbers: Expr) -> Expr:
-        """NaNs sort last, so the first has the rank of the count of numbers."""
-        rank = expr.maximum(numbers - 1, 0) / 2
-        return rank if skips_nan else expr.select(numbers < x.shape[axis], numbers, rank)
-
-    rank = reduction.reduce(Op.add, is_number, [axis], after=middle)
-    return _at_rank(x, ordering.argsort(x, axis), rank, axis, keep)
+    return _taken(x, ordering.arg_median(x, axis, skip_nan=skips_nan), axis, keep)
 
 
 def _median_of_all(skips_nan: bool, call: Call, x: Tensor) -> Tensor:
@@ -79,7 +68,8 @@ def mode(call: Call, x: Tensor, axis: int = -1, keep: bool = False) -> list[Tens
 
     starts = _latest(x, axis, starts_run)
     lengths = call.graph.map(x.shape, DType.int64, lambda *i: i[axis] - starts[i])
-    return _at_rank(x, order, ordering.arg_extreme(Op.max, lengths, axis), axis, keep)
+    longest = ordering.arg_extreme(Op.max, lengths, axis)
+    return _taken(x, gather_elements(order, longest, axis), axis, keep)
 
 
 def _running_extreme(op: Op, _: Call, x: Tensor, axis: int) -> list[Tensor]:
