@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import ml_dtypes
+
 from planish.errors import ExecutionError, InputError
+from planish.ir import expr
 from planish.ir.dtypes import DType
+from planish.ir.expr import Expr
 
 NARROWING = "narrowing of "
 """Before a node's name, it makes the origin of the map that narrows that node's result."""
@@ -46,6 +51,12 @@ class Precision:
 
     def keeping_wide(self, names: Iterable[str]) -> Precision:
         return replace(self, wide=self.wide.union(names))
+
+
+def saturated(x: Expr, dtype: DType) -> Expr:
+    """Clip a finite value to the range of `dtype`, for a matmul. A subnormal one may become 0."""
+    largest = float(ml_dtypes.finfo(dtype.numpy).max)
+    return expr.select(abs(x) < math.inf, expr.clip(x, -largest, largest), x)
 
 
 class NarrowingOverflowError(ExecutionError):

@@ -11,7 +11,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 
 from planish.errors import ExecutionError
@@ -24,7 +23,7 @@ from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import Attend, Dot, anchor_of, reduce
 from planish.ir.scalar import Op
 from planish.ir.terms import swapped, variables_of
-from planish.numerics.precision import NARROWING, Precision
+from planish.numerics.precision import NARROWING, Precision, saturated
 from planish.numerics.quantized_weights import Quantized
 from planish.passes.exactness import integer_derived_values, rounding_sensitive_values
 from planish.passes.fit import RANGES, Fit
@@ -208,9 +207,7 @@ class _Narrower(Rewriter):
         if value in self.weights:
             copy = self.store(axes, expr.cast(x, dtype), dtype)
         elif self.precision.saturates:
-            largest = float(ml_dtypes.finfo(dtype.numpy).max)
-            clipped = expr.select(abs(x) < math.inf, expr.clip(x, -largest, largest), x)
-            copy = self._home_of(value).store(axes, clipped, dtype)
+            copy = self._home_of(value).store(axes, saturated(x, dtype), dtype)
         else:
             limit = self.precision.limit or RANGES[dtype].overflow
             checked = expr.check(~((abs(x) >= limit) & (abs(x) < math.inf)), x, Fault.overflow)

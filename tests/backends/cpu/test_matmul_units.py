@@ -57,7 +57,7 @@ def test_a_network_with_precision(device):
 def test_extreme_values_stay_in_their_rows(device):
     source = Built(lambda x: dense(x, 50), x=["n", 35])
     x = source.feeds(n=40)["x"]
-    x[1, 0], x[2, 34], x[3, 7] = np.inf, np.nan, np.finfo(np.float32).min
+    x[1, 0], x[2, 34], x[3, 7], x[4, 9] = np.inf, np.nan, np.finfo(np.float32).min, -np.inf
     with np.errstate(all="ignore"):
         [want] = source.expected({"x": x})
     got = source.program(device, "bfloat16").run({"x": x})["y0"]

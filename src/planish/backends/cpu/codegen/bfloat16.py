@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from planish.backends.cpu.codegen.llvm import I32, Block, Reg, constant
+import ml_dtypes
+
+from planish.backends.cpu.codegen.llvm import I32, Block, Reg, Type, constant
 from planish.ir.dtypes import DType
 from planish.ir.expr import Apply, Bitcast, Cast, Expr, Select, bitcast, cast
 from planish.numerics import narrow
+from planish.numerics.precision import saturated
 
+_LARGEST = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+_RESTORE_NON_FINITE = 0x00110011
+"""For `vfixupimmps`: take the second operand where it is a NaN or an infinity."""
 _SUBNORMAL = 0x20
 """The class that `vfpclassps` is to test for."""
 
@@ -29,15 +35,36 @@ def decoded_bits(x: Expr) -> Expr | None:
     return None
 
 
+def unsaturated(x: Expr) -> Expr | None:
+    """Return the value that `x` saturates, if it does."""
+    is_saturated = isinstance(x, Select) and saturated(x.otherwise, DType.bfloat16) is x
+    return x.children[2] if is_saturated else None
+
+
 def word_of(low: Expr, high: Expr) -> Expr:
     """Put the bits of two numbers in one word, which passes for a float32."""
     return bitcast(cast(low, DType.uint32) | cast(high, DType.uint32) << 16, DType.float32)
 
 
+def _converted(b: Block, x: Reg) -> Reg:
+    rounded = b.call("llvm.x86.avx512bf16.cvtneps2bf16.512", x.type.of("bfloat"), x)
+    return b.reinterpret(rounded, "i16")
+
+
+def saturated_and_rounded(b: Block, x: Reg) -> Reg:
+    """Round 16 floats for a matmul in three instructions of AVX512-BF16."""
+    largest, all_lanes = constant(_LARGEST, x.type), constant(-1, Type("i16"))
+    by_magnitude, current_mode = constant(2, I32), constant(4, I32)
+    arguments = x, largest, by_magnitude, x, all_lanes, current_mode
+    clipped = b.call("llvm.x86.avx512.mask.range.ps.512", x.type, *arguments)
+    table = constant(_RESTORE_NON_FINITE, x.type.of("i32"))
+    arguments = clipped, x, table, constant(0, I32), all_lanes, current_mode
+    return _converted(b, b.call("llvm.x86.avx512.mask.fixupimm.ps.512", x.type, *arguments))
+
+
 def rounded(b: Block, x: Reg) -> Reg:
     """Round 16 floats with AVX512-BF16. Its instruction flushes subnormals, so they go by hand."""
-    converted = b.call("llvm.x86.avx512bf16.cvtneps2bf16.512", x.type.of("bfloat"), x)
-    bits = b.variable(b.reinterpret(converted, "i16"))
+    bits = b.variable(_converted(b, x))
     kind = constant(_SUBNORMAL, I32)
     is_subnormal = b.call("llvm.x86.avx512.fpclass.ps.512", x.type.of("i1"), x, kind)
     with b.when(b.any(is_subnormal), is_rare=True) as rare:

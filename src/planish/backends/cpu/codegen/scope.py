@@ -241,11 +241,7 @@ class Scope:
             case expr.Cast() if term.operand.dtype.is_float and _fits_int32(term):
                 return b.convert("fptosi", self[term.operand], "i32")
             case expr.Cast() if (x := bfloat16.encoded_value(term)) is not None:
-                if (bits := bfloat16.decoded_bits(x)) is not None:
-                    return self[bits]
-                if self.frame.rounds_bfloat16 and self[x].type.lanes == 16:
-                    return bfloat16.rounded(b, self[x])
-                return b.convert("trunc", self[term.operand], "i16")
+                return self._to_bfloat16(term, x)
             case expr.Cast():
                 return arithmetic.cast(b, self[term.operand], term.operand.dtype, term.to)
             case expr.Bitcast():
@@ -259,6 +255,15 @@ class Scope:
             case Reduction():
                 return self.frame.reduce(self, term)
         raise NotImplementedError(type(term).__name__)
+
+    def _to_bfloat16(self, term: expr.Cast, x: Expr) -> Reg:
+        if (bits := bfloat16.decoded_bits(x)) is not None:
+            return self[bits]
+        if not (self.frame.rounds_bfloat16 and self.lanes == 16 and self.lane in x.variables):
+            return self.block.convert("trunc", self[term.operand], "i16")
+        if (whole := bfloat16.unsaturated(x)) is not None:
+            return bfloat16.saturated_and_rounded(self.block, self.vector(whole))
+        return bfloat16.rounded(self.block, self.vector(x))
 
     def _peeled(self, dim: Dim) -> tuple[Dim, Dim]:
         """Split off the last part to add: the constant, or the terms of the innermost loop."""
