@@ -1,6 +1,13 @@
 """The errors that a user can cause."""
 
-from planish.text import without_controls
+_CONTROLS = ((0x00, 0x08), (0x0B, 0x1F), (0x7F, 0x9F), (0x202A, 0x202E), (0x2066, 0x2069))
+"""What a terminal acts on, but for tabs and newlines, and what reorders the text around it."""
+_ESCAPES = {n: ascii(chr(n))[1:-1] for first, last in _CONTROLS for n in range(first, last + 1)}
+
+
+def without_controls(text: str) -> str:
+    """Escape the control codes in a message of any number of lines."""
+    return text.translate(_ESCAPES)
 
 
 class PlanishError(Exception):

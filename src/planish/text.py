@@ -5,14 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-_CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-"""What a terminal acts on, but for tabs and newlines, and what reorders the text around it."""
-
-
-def without_controls(text: str) -> str:
-    """Escape the control codes in text of any number of lines."""
-    return re.sub(_CONTROLS, lambda found: printable(found[0]), text)
-
 
 def printable(text: str) -> str:
     """Escape text so that it takes one line and all of it shows, as a model's names must."""

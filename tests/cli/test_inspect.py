@@ -45,7 +45,7 @@ def test_it_shows_the_model_and_what_became_of_it(cli, layers):
         "x float32[n, 64]",
         "y float32[n, 64]",
         "MatMul 1",
-        "1 product float32[32, 64] dense (MatMul), act (Relu)",
+        "1 matmul float32[32, 64] dense (MatMul), act (Relu)",
         "2 reduction float32[32, 64] norm (Softmax)",
     } <= set(words(outcome.out))
     assert "2 kernels in 1 segment, 0 host calls, arena 8.00 KiB" in outcome.out
@@ -78,6 +78,12 @@ def test_host_calls_and_loops_are_shown_and_profiled(cli, save, tmp_path):
     assert re.search(r"host call: pack .* gather \(SequenceConstruct\)", outcome.out)
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert [event["args"]["nodes"] for event in events].count(["inner"]) == 3
+    assert events[-1]["cat"] == "host call: pack"
+    for title in ("profile", "by kind"):
+        rows = outcome.out.partition(f"\n{title}\n")[2].partition("\n\n")[0].splitlines()[1:]
+        assert any("host call: pack" in row for row in rows) and "runtime" in rows[-1]
+        shares = [float(re.search(r"([\d.]+)%", row)[1]) for row in rows]
+        assert sum(shares) == pytest.approx(100, abs=0.5)
 
 
 def test_it_prints_the_ir_after_any_pass(cli, layers):

@@ -7,6 +7,7 @@ import pytest
 import planish
 from planish.frontends import read
 from planish.frontends.formats import framework_of
+from planish.tools.engines.job import Job
 from planish.tools.programs import open_program
 
 HERE = Path(__file__).parent
@@ -52,7 +53,7 @@ def test_only_its_name_lets_a_saved_program_run_its_code(save, tmp_path, monkeyp
     monkeypatch.setattr(planish, "load", lambda *given: loaded.append(given[0]) or load(*given))
     for name in ("a.PLANISH", "a", "a.bin"):
         program.save(path := str(tmp_path / name))
-        assert open_program(path, "cpu", 1, None, None).run({"x": np.float32([2])})["y"] == [-2]
+        assert open_program(Job(path)).run({"x": np.float32([2])})["y"] == [-2]
     assert loaded == [str(tmp_path / "a.PLANISH")]
     program.save(tmp_path / "a.onnx")
     with pytest.raises(planish.PlanishError, match=r"rename it to end in \.planish"):

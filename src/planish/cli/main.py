@@ -15,8 +15,7 @@ from typing import Any, TextIO
 
 from planish.cli import options
 from planish.cli.status import Status
-from planish.errors import PlanishError
-from planish.text import without_controls
+from planish.errors import PlanishError, without_controls
 from planish.tools.engines.job import EngineError
 
 COMMANDS = ("run", "compile", "verify", "bench", "inspect", "quantize")

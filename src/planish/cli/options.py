@@ -1,4 +1,4 @@
-"""The flags that several subcommands share."""
+"""Defines and reads the flags that several subcommands share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How a command ends."""
+"""Defines the exit statuses."""
 
 import enum
 

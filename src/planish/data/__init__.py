@@ -1,1 +1,1 @@
-"""Inputs and results as users have them: files, tables and datasets."""
+"""Reads inputs from files, tables and datasets, and writes results."""

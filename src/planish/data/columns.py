@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from planish.data.values import widened
-from planish.errors import InputError, ModelError
+from planish.errors import InputError, ModelError, without_controls
 from planish.executable.signature import Port
 from planish.ir.dtypes import Array
-from planish.text import without_controls
 
 
 class RowError(InputError):

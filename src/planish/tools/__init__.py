@@ -1,1 +1,1 @@
-"""What the command line's verify, bench and inspect do."""
+"""Does the work of the command line's run, compile, verify, bench and inspect."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -32,8 +33,7 @@ def run_dataset(
         with needing("ray", "--ray"):
             from planish.data.datasets import ray
     # The machine that sends the work need have no GPU.
-    device = job.device if ray_address is None else "cpu"
-    program = open_program(job.model, device, job.threads, job.precision, job.quantize)
+    program = open_program(job if ray_address is None else replace(job, device="cpu"))
     dataset = open_dataset(inputs, program, batch_size, folder)
     for path in dataset.skipped:
         note(f"skipping {str(path)!r}, which is no part of the dataset")

@@ -1,4 +1,4 @@
-"""Parts of an ONNX model, as models of their own."""
+"""Extracts parts of an ONNX model as models of their own."""
 
 from __future__ import annotations
 

@@ -6,19 +6,13 @@
 from __future__ import annotations
 
 import argparse
-import sys
 
 from planish.cli import options
-from planish.cli.spinner import busy
+from planish.cli.spinner import busy, note
 from planish.cli.status import Status
-from planish.data.feeds.files import read_inputs
-from planish.errors import InputError
-from planish.executable.cpu.target import named_target
-from planish.frontends import read
-from planish.jit.compiler import compile_source
-from planish.jit.devices import open_device
-from planish.runtime.cpu.device import CpuDevice
+from planish.executable.saved.archive import is_archive
 from planish.text import printable
+from planish.tools.programs import compile_for_target
 
 EXAMPLES = """\
 planish compile model.onnx -o model.planish
@@ -44,23 +38,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> Status:
-    if arguments.target is None:
-        device = open_device(arguments.device, arguments.threads)
-    elif arguments.device == "cpu":
-        device = CpuDevice(arguments.threads, named_target(arguments.target))
-    else:
-        raise InputError(f"--target names a CPU, so it cannot go with --device {arguments.device}")
+    job, shapes = options.job_from(arguments, arguments.model), dict(arguments.shape)
     with busy("compiling"):
-        source = read(arguments.model, dict(arguments.shape), None)
-        program = compile_source(source, device, arguments.precision, arguments.quantize)
-        if arguments.inputs:
-            program._compile_for(read_inputs(arguments.inputs, source.inputs, source.overridable))
+        program, target = compile_for_target(job, arguments.target, shapes, arguments.inputs)
     with busy("saving"):
         program.save(arguments.output)
     if not program._variants:
-        note = "the model's structure depends on its inputs; with no --inputs it compiles when run"
-        print(f"planish: {note}", file=sys.stderr)
-    where = device.target if isinstance(device, CpuDevice) else device.name
+        note("the model's structure depends on its inputs; with no --inputs it compiles when run")
+    if not is_archive(arguments.output):
+        note("only planish.load runs the code of a file whose name does not end in .planish")
     size = arguments.output.stat().st_size / (1 << 20)
-    print(printable(f"{arguments.output}: {size:.1f} MiB, for {where}"))
+    print(printable(f"{arguments.output}: {size:.1f} MiB, for {target}"))
     return Status.success

@@ -93,13 +93,7 @@ def _run_once(arguments: argparse.Namespace, feeds: dict[str, Any]) -> None:
     if feeds and not arguments.inputs:
         print(options.describe_inputs(arguments, feeds), flush=True)
     with busy("compiling"):
-        program = open_program(
-            arguments.model,
-            arguments.device,
-            arguments.threads,
-            arguments.precision,
-            arguments.quantize,
-        )
+        program = open_program(options.job_from(arguments, arguments.model))
         with options.blaming_made_up(arguments, feeds):
             results = program.run(feeds)
     if output:

@@ -1,4 +1,4 @@
-"""Between Arrow's columns and NumPy's. A tensor in a row is lists of lists."""
+"""Converts columns between Arrow and NumPy. A tensor in a row is lists of lists."""
 
 from __future__ import annotations
 

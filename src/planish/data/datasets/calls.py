@@ -1,4 +1,4 @@
-"""Files that each hold the inputs of one whole call."""
+"""Runs the files of a dataset in which each holds the inputs of one whole call."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The journal of a dataset job, which marks its folder as incomplete and lets it resume.
+"""Keeps the journal of a dataset job, which marks its folder as incomplete and lets it resume.
 
 Its first line is JSON that identifies the model and the options. Each other line, written before a
 file is begun, has the name of that file's results and the checksum of its input. Results appear

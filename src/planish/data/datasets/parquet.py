@@ -1,4 +1,4 @@
-"""Parquet files, in which each row is one item of a batch."""
+"""Runs the files of a Parquet dataset, in which each row is one item of a batch."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""A model's inputs, as the commands get them: read from files, or made up."""
+"""Reads the inputs of one call from files, or makes them up."""

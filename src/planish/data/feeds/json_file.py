@@ -1,4 +1,4 @@
-"""Inputs as JSON: nested lists, or `{"shape": ..., "data": ...}` as inference servers have it."""
+"""Reads inputs from JSON: nested lists, or the `shape` and `data` of an inference request."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Inputs as the protobuf files of ONNX's test_data_set folders."""
+"""Reads inputs from the protobuf files of ONNX's test_data_set folders."""
 
 from __future__ import annotations
 

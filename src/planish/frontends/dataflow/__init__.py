@@ -1,1 +1,1 @@
-"""Graphs whose nodes name the nodes that they read, as TensorFlow's and MXNet's do."""
+"""Imports graphs whose nodes refer to each other by name, as TensorFlow's and MXNet's do."""

@@ -1,4 +1,4 @@
-"""A model as plain data: the nodes that its outputs need or that have effects, in running order."""
+"""Holds a model as plain data: the nodes that must run, in running order."""
 
 from __future__ import annotations
 

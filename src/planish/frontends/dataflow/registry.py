@@ -1,4 +1,4 @@
-"""Which function decodes which operator.
+"""Maps each operator to the function that decodes it.
 
 A decoder takes the node's inputs by position and its attributes by keyword, with the framework's
 defaults. One that declares the keyword `scope` gets an `importer.Scope`.

@@ -1,4 +1,4 @@
-"""A model in a saved program. The names here are the file format: add, but never change."""
+"""Stores a model in a saved program. The keys are the file format: add, but never change."""
 
 from __future__ import annotations
 

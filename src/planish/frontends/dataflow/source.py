@@ -1,4 +1,4 @@
-"""A model as a source of graphs."""
+"""Builds IR graphs from a dataflow model, and checks that it is supported."""
 
 from __future__ import annotations
 

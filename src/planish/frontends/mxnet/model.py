@@ -1,4 +1,4 @@
-"""From a symbol and its parameters to the inputs, outputs and nodes of one computation."""
+"""Reads a symbol and its parameters into the inputs, outputs and nodes of one computation."""
 
 from __future__ import annotations
 

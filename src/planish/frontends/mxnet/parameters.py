@@ -1,4 +1,4 @@
-"""The `.params` file beside a symbol: a list of arrays, and then a list of their names."""
+"""Finds and reads a symbol's `.params` file: a list of arrays, then a list of their names."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A model of MXNet's as a source of graphs."""
+"""Opens an MXNet model, from its files or from a saved program."""
 
 from __future__ import annotations
 

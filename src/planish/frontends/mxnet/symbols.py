@@ -1,4 +1,4 @@
-"""A `-symbol.json` file as nodes, and the names that MXNet gives their outputs."""
+"""Reads the nodes of a `-symbol.json` file, and names their outputs as MXNet does."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The variables of a SavedModel: the files that hold them, and which variable has which key."""
+"""Reads a SavedModel's variables from its checkpoint, and finds the key of each."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A GraphDef's nodes and functions, each decoded only if something needs it."""
+"""Reads a GraphDef's nodes and functions, each only if something needs it."""
 
 from __future__ import annotations
 

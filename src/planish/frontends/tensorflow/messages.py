@@ -1,4 +1,4 @@
-"""Protocol buffers with no schema: the caller says what each field holds. Nothing is copied."""
+"""Parses protocol buffers without a schema and without copying. The caller knows the fields."""
 
 from __future__ import annotations
 

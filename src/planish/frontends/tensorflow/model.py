@@ -1,4 +1,4 @@
-"""From a frozen graph or a SavedModel to the inputs, outputs and nodes of one computation."""
+"""Reads a frozen graph or a SavedModel into the inputs, outputs and nodes of one computation."""
 
 from __future__ import annotations
 

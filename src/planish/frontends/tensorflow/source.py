@@ -1,4 +1,4 @@
-"""A model of TensorFlow's as a source of graphs."""
+"""Opens a TensorFlow model, from its files or from a saved program."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""TensorFlow's element types, shapes and tensors."""
+"""Decodes TensorFlow's element types, shapes and tensors."""
 
 from __future__ import annotations
 

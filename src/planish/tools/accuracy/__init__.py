@@ -1,1 +1,1 @@
-"""Whether two engines agree, and if not, where they part."""
+"""Compares planish's results with another engine's, and locates a mismatch."""

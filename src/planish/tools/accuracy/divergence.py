@@ -1,4 +1,4 @@
-"""Finds the first node at which two engines part, and the fewest nodes that show it.
+"""Finds the first node at which two engines diverge, and the fewest nodes that show it.
 
 Asking for every tensor at once would switch fusion off, and a fault in a fused kernel with it. So
 the model is cut after some node, and only what crosses the cut is asked for: all before it is

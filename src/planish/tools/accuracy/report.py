@@ -1,4 +1,4 @@
-"""Puts what verify finds into words."""
+"""Formats the findings of `planish verify`."""
 
 from __future__ import annotations
 

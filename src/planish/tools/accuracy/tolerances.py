@@ -1,6 +1,6 @@
-"""How far apart two right answers may be.
+"""Chooses the tolerance for each output.
 
-That depends on the coarsest arithmetic on the way to an output, not on the output's own type:
+It depends on the coarsest arithmetic on the way to an output, not on the output's own type:
 many float16 models end in a Cast to float32.
 """
 
@@ -53,7 +53,7 @@ def tolerances_for(
 ) -> list[Tolerance]:
     """Return one for each output. Integers are exact, but for the codes `inner` to a model.
 
-    `narrow` is the type that the operands of float32 products may be rounded to.
+    `narrow` is the type that the operands of float32 matmuls may be rounded to.
     """
     coarsest = dict.fromkeys(graph.inputs, "exact")
     _spread(graph, coarsest, narrow)
@@ -83,7 +83,7 @@ def _spread(graph: Graph, coarsest: dict[Value, str], narrow: DType | None) -> N
 
 
 def _rounding(node: Node, value: Value) -> str:
-    """A hair's difference before a rounding to 8 bits is a whole step after it."""
+    """A tiny difference before rounding to 8 bits can be a whole step after it."""
     is_code = value.dtype.bits <= 8 and value.dtype is not DType.bool
     from_floats = any(source.dtype.is_float for source in node.inputs)
     return "quantised" if is_code and from_floats else _own(value.dtype)

@@ -19,7 +19,7 @@ from planish.tools.engines.process import EngineProcess
 
 @dataclass(frozen=True)
 class Question:
-    """A job, and what planish makes of it before compiling it."""
+    """A job with its inputs, and the graph that planish reads for them."""
 
     job: Job
     source: Source

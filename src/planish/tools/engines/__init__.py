@@ -1,1 +1,1 @@
-"""Engines that can run a model, each in a process of its own."""
+"""Runs a model in planish or in another engine, each in a process of its own."""

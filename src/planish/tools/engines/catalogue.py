@@ -1,4 +1,4 @@
-"""Every engine, and how to load a model into it. Each is imported only when it is opened."""
+"""Lists the engines, and loads a model into each. One is imported only when it is opened."""
 
 from __future__ import annotations
 
@@ -30,9 +30,7 @@ class Engine:
 
 
 def _planish(job: Job) -> Session:
-    program = open_program(
-        job.model, job.device, job.threads, job.precision, job.quantize, job.outputs
-    )
+    program = open_program(job)
     return lambda feeds: Result(program.run(feeds))
 
 
@@ -52,7 +50,7 @@ def _onnxruntime(job: Job) -> Session:
     options.intra_op_num_threads = job.threads or usable_cores()
     if not job.optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # Without this, its products of uint8 and int8 saturate on AVX2.
+        # Without this, its matmuls of uint8 and int8 saturate on AVX2.
         options.add_session_config_entry("session.x64quantprecision", "1")
     kind, _, number = job.device.partition(":")
     provider = "CPUExecutionProvider" if kind == "cpu" else "CUDAExecutionProvider"

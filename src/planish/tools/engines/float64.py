@@ -1,4 +1,4 @@
-"""The evaluator in double precision: the nearest thing to the truth, and it needs no peer.
+"""Evaluates a model in double precision, as a reference that needs no other engine.
 
 It sees each value before it is rounded, so it also knows where the model's own types overflow.
 """

@@ -1,4 +1,4 @@
-"""What every engine is asked, and what it answers."""
+"""Defines the job that an engine is given, and the result that it returns."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""An engine in a process of its own, so that its crash, its memory and its threads are its own."""
+"""Runs an engine in a child process, which isolates its crashes, memory and threads."""
 
 from __future__ import annotations
 

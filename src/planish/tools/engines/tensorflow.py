@@ -1,4 +1,4 @@
-"""TensorFlow as a reference. A session runs frozen graphs and both kinds of SavedModel."""
+"""Runs a frozen graph or a SavedModel in TensorFlow, as a reference."""
 
 from __future__ import annotations
 

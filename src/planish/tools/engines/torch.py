@@ -1,4 +1,4 @@
-"""PyTorch's eager mode as a reference, for .pt2 files."""
+"""Runs a .pt2 file in PyTorch's eager mode, as a reference."""
 
 from __future__ import annotations
 

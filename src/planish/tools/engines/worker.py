@@ -1,4 +1,4 @@
-"""The far side of an `EngineProcess`: holds one session, and does what it is asked."""
+"""Serves the requests of an `EngineProcess`, in its child process."""
 
 from __future__ import annotations
 

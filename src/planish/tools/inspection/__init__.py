@@ -1,1 +1,1 @@
-"""What a model is, what becomes of it, and where its time goes."""
+"""Shows a model's operators, its kernels and its profile."""

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from planish.ir.expr import Value
 from planish.ir.graph import Node
 from planish.text import duration
+from planish.tools.inspection.breakdown import Breakdown, Step
 from planish.tools.inspection.markup import Markup, tag
-from planish.tools.inspection.plan import Plan, Step
 from planish.tools.inspection.profile import Profile
 
 _WIDTH, _HEIGHT, _GAP_X, _GAP_Y = 232, 46, 14, 26
@@ -33,8 +33,8 @@ class _Box:
         return _MARGIN + self.row * (_HEIGHT + _GAP_Y)
 
 
-def diagram(plan: Plan, profile: Profile, outputs: Sequence[str]) -> Markup:
-    boxes = _boxes(plan, outputs)
+def diagram(breakdown: Breakdown, profile: Profile, outputs: Sequence[str]) -> Markup:
+    boxes = _boxes(breakdown, outputs)
     rows = _rows(boxes)
     lanes = _lanes(boxes)
     left = _MARGIN + _LANE * (max(lanes.values(), default=0) + 1)
@@ -56,18 +56,18 @@ def diagram(plan: Plan, profile: Profile, outputs: Sequence[str]) -> Markup:
     )
 
 
-def _boxes(plan: Plan, outputs: Sequence[str]) -> list[_Box]:
-    boxes = [_Box(value.name, "input") for value in plan.graph.inputs]
-    maker: dict[Value, _Box] = dict(zip(plan.graph.inputs, boxes, strict=True))
+def _boxes(breakdown: Breakdown, outputs: Sequence[str]) -> list[_Box]:
+    boxes = [_Box(value.name, "input") for value in breakdown.graph.inputs]
+    maker: dict[Value, _Box] = dict(zip(breakdown.graph.inputs, boxes, strict=True))
 
     def sources(values: Sequence[Value]) -> list[_Box]:
         return list({maker[value]: None for value in values if value in maker})
 
-    for step in plan.steps:
+    for step in breakdown.steps:
         box = _Box(step.operators or step.kind, step.result, sources(_needs(step.node)), step)
         maker |= dict.fromkeys(step.node.outputs, box)
         boxes.append(box)
-    pairs = zip(outputs, plan.graph.outputs, strict=True)
+    pairs = zip(outputs, breakdown.graph.outputs, strict=True)
     return boxes + [_Box(name, "output", sources([value])) for name, value in pairs]
 
 
@@ -76,7 +76,7 @@ def _needs(node: Node) -> list[Value]:
 
 
 def _rows(boxes: Sequence[_Box]) -> list[list[_Box]]:
-    """Put each box in the first row below its sources that has room."""
+    """Put each box in the first row below its sources that is not full."""
     rows: dict[int, list[_Box]] = defaultdict(list)
     for box in boxes:
         box.row = max((source.row + 1 for source in box.sources), default=0)

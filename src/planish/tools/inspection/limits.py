@@ -45,14 +45,14 @@ class Limits:
     bytes_per_second: float
 
     def share(self, cost: Cost) -> tuple[float, str]:
-        """Return how near a kernel comes to the limit that binds it, and which that is."""
+        """Return how near a kernel comes to the limit that bounds it, and which that is."""
         computing = cost.operations / self.operations_per_second
         moving = cost.bytes / self.bytes_per_second
         return max(computing, moving) / cost.seconds, "compute" if computing > moving else "memory"
 
 
 def measure_limits(device: Device, graph: Graph) -> Limits:
-    """A GPU's peak is that of a large product, in the type that most of the graph's have."""
+    """A GPU's peak is that of a large matmul, in the type that most of the graph's have."""
     builder = Builder()
     rows = builder.input("x", DType.float32, _STREAM_SHAPE)
     stream = _cost_of(reduce(Op.add, rows, [1], keep=False), device)
@@ -62,8 +62,8 @@ def measure_limits(device: Device, graph: Graph) -> Limits:
     other = transpose(matrix, [1, 0])
     if matrix.dtype.is_integer:
         matrix, other = Codes(matrix).steps, Codes(other).steps
-    product = _cost_of(matmul(matrix, other), device)
-    return Limits(product.operations / product.seconds, stream.bytes / stream.seconds)
+    cost = _cost_of(matmul(matrix, other), device)
+    return Limits(cost.operations / cost.seconds, stream.bytes / stream.seconds)
 
 
 def _usual_precision(graph: Graph) -> DType:

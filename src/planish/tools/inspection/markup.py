@@ -1,4 +1,4 @@
-"""HTML and SVG elements. Text is escaped unless it is `Markup`, so no name can become a tag."""
+"""Builds HTML and SVG. Text is escaped unless it is `Markup`, so no name can become a tag."""
 
 from __future__ import annotations
 

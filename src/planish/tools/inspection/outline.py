@@ -1,4 +1,4 @@
-"""A model as its file has it, which can be told even if it cannot be compiled."""
+"""Summarises a model's file, even if the model cannot be compiled."""
 
 from __future__ import annotations
 

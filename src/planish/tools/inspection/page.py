@@ -1,4 +1,4 @@
-"""One HTML page about a model, which needs no other file and fetches nothing."""
+"""Writes one self-contained HTML page about a model and its profile."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from pathlib import Path
 
 from planish.system.disk import replacing
 from planish.text import counted, duration, figure, memory
+from planish.tools.inspection.breakdown import Breakdown, Step
 from planish.tools.inspection.diagram import diagram
 from planish.tools.inspection.limits import Limits
 from planish.tools.inspection.markup import Markup, tag
 from planish.tools.inspection.outline import Outline
-from planish.tools.inspection.plan import Plan, Step
 from planish.tools.inspection.profile import Cost, Profile
 from planish.tools.inspection.roofline import roofline
 
@@ -22,7 +22,12 @@ _NUMBERS = ["time", "share", "GFLOP/s", "GB/s", "of limit"]
 
 
 def write_page(
-    path: Path, outline: Outline, plan: Plan, profile: Profile, limits: Limits, setting: str
+    path: Path,
+    outline: Outline,
+    breakdown: Breakdown,
+    profile: Profile,
+    limits: Limits,
+    setting: str,
 ) -> None:
     style, script = (
         Markup(resources.files(__package__).joinpath(name).read_text("utf-8"))
@@ -38,20 +43,20 @@ def write_page(
         tag("title", f"{outline.path}: planish"),
         tag("style", style),
     )
-    graph = diagram(plan, profile, [port.name for port in outline.outputs])
-    families = dict.fromkeys(sorted(step.family for step in plan.steps))
+    graph = diagram(breakdown, profile, [port.name for port in outline.outputs])
+    families = dict.fromkeys(sorted(step.family for step in breakdown.steps))
     legend = tag("p", (tag("span", name, class_=f"key {name}") for name in families))
     body = tag(
         "body",
         tag("header", tag("h1", outline.path), tag("p", f"{outline.format}. On {setting}.")),
-        tag("dl", _facts(outline, plan, profile)),
+        tag("dl", _facts(outline, breakdown, profile)),
         tag(
             "main",
             tag("section", tag("h2", "Fused graph"), tag("div", graph, class_="pane"), id="graph"),
             tag(
                 "section",
                 tag("h2", "Roofline"),
-                roofline(plan, profile, limits),
+                roofline(breakdown, profile, limits),
                 legend,
                 tag(
                     "p",
@@ -63,7 +68,7 @@ def write_page(
             tag(
                 "section",
                 tag("h2", "Kernels"),
-                tag("div", _table(plan, profile, limits), class_="pane"),
+                tag("div", _table(breakdown, profile, limits), class_="pane"),
                 id="kernels",
             ),
         ),
@@ -73,29 +78,32 @@ def write_page(
         file.write(f"<!doctype html>\n{tag('html', head, body, lang='en')}\n".encode())
 
 
-def _facts(outline: Outline, plan: Plan, profile: Profile) -> Iterator[Markup]:
+def _facts(outline: Outline, breakdown: Breakdown, profile: Profile) -> Iterator[Markup]:
     operations = sum(cost.operations for cost in profile.costs.values())
     facts = {
         "a run": duration(profile.run_seconds),
         "GFLOP/s overall": figure(operations / profile.run_seconds / 1e9),
         "nodes": str(sum(outline.counts.values())),
-        f"kernels, in {counted(len(plan.segments), 'segment')}": str(len(plan.kernels)),
-        "host calls": str(len(plan.host_calls)),
-        "arena": plan.arena,
+        f"kernels, in {counted(len(breakdown.segments), 'segment')}": str(len(breakdown.kernels)),
+        "host calls": str(len(breakdown.host_calls)),
+        "arena": breakdown.arena,
         "weights": memory(outline.weight_bytes),
     }
     return (tag("div", tag("dt", name), tag("dd", fact)) for name, fact in facts.items())
 
 
-def _table(plan: Plan, profile: Profile, limits: Limits) -> Markup:
+def _table(breakdown: Breakdown, profile: Profile, limits: Limits) -> Markup:
     def heading(name: str) -> Markup:
         kind = "number" if name in ("#", *_NUMBERS) else "text"
         return tag("th", tag("button", name), class_=kind)
 
-    def figures(cost: Cost) -> Iterator[Markup]:
-        (near, bound), share = limits.share(cost), cost.seconds / profile.kernel_seconds
+    def figures(step: Step, cost: Cost) -> Iterator[Markup]:
+        (near, bound), share = limits.share(cost), cost.seconds / profile.total_seconds
         yield _number(duration(cost.seconds), cost.seconds)
         yield _number(f"{share:.1%}", share)
+        if not step.is_kernel:
+            yield from (*[_number("", -1)] * 3, tag("td"))
+            return
         for rate in (cost.operations / cost.seconds / 1e9, cost.bytes / cost.seconds / 1e9):
             yield _number(figure(rate), rate)
         yield _number(f"{near:.0%}", near)
@@ -108,7 +116,7 @@ def _table(plan: Plan, profile: Profile, limits: Limits) -> Markup:
             "tr",
             _number(str(step.number), step.number),
             tag("td", tag("span", step.kind, class_=f"key {step.family}")),
-            figures(cost) if cost else [*[_number("", -1)] * len(_NUMBERS), tag("td")],
+            figures(step, cost) if cost else [*[_number("", -1)] * len(_NUMBERS), tag("td")],
             tag("td", step.result, class_="result"),
             tag("td", tag("details", tag("summary", step.operators), tag("ul", nodes))),
             data_step=step.number,
@@ -116,7 +124,7 @@ def _table(plan: Plan, profile: Profile, limits: Limits) -> Markup:
 
     names = ["#", "kind", *_NUMBERS, "bound", "result", "nodes"]
     head = tag("thead", tag("tr", map(heading, names)))
-    return tag("table", head, tag("tbody", map(row, plan.steps)))
+    return tag("table", head, tag("tbody", map(row, breakdown.steps)))
 
 
 def _number(text: str, value: float) -> Markup:

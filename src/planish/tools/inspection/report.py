@@ -1,4 +1,4 @@
-"""What inspect prints."""
+"""Formats the tables that `planish inspect` prints."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ from dataclasses import astuple
 
 from planish.data.values import describe_port
 from planish.text import counted, duration, figure, memory, printable, table
+from planish.tools.inspection.breakdown import Breakdown, Step
 from planish.tools.inspection.limits import Limits
 from planish.tools.inspection.outline import Outline
-from planish.tools.inspection.plan import Plan, Step
 from planish.tools.inspection.profile import Cost, Profile
+
+_REST = "runtime"
+"""The row for the rest of a run: dispatch, allocation, copies, branches and loops."""
 
 
 def of_outline(outline: Outline) -> Iterator[str]:
@@ -24,40 +27,44 @@ def of_outline(outline: Outline) -> Iterator[str]:
     yield _section("operators", table(outline.counts.items(), "<>"))
 
 
-def summary(plan: Plan) -> str:
-    kernels, segments = counted(len(plan.kernels), "kernel"), counted(len(plan.segments), "segment")
-    once = f"; {counted(plan.preparing, 'more kernel')} run once, on the weights"
-    calls = counted(len(plan.host_calls), "host call")
-    return f"{kernels} in {segments}, {calls}, arena {plan.arena}" + once * bool(plan.preparing)
+def summary(breakdown: Breakdown) -> str:
+    kernels, segments = (
+        counted(len(breakdown.kernels), "kernel"),
+        counted(len(breakdown.segments), "segment"),
+    )
+    once = f"; {counted(breakdown.preparing, 'more kernel')} run once, on the weights"
+    calls = counted(len(breakdown.host_calls), "host call")
+    return f"{kernels} in {segments}, {calls}, arena {breakdown.arena}" + once * bool(
+        breakdown.preparing
+    )
 
 
-def of_plan(plan: Plan) -> str:
+def of_breakdown(breakdown: Breakdown) -> str:
     def fused(step: Step) -> str:
         return ", ".join(f"{name} ({operator})" for name, operator in step.origins.items())
 
-    rows = [(step.number, step.kind, step.result, fused(step)) for step in plan.steps]
+    rows = [(step.number, step.kind, step.result, fused(step)) for step in breakdown.steps]
     return _section("kernels", table([("#", "kind", "result", "nodes"), *rows], "><<<"))
 
 
-def of_profile(plan: Plan, profile: Profile, limits: Limits) -> Iterator[str]:
+def of_profile(breakdown: Breakdown, profile: Profile, limits: Limits) -> Iterator[str]:
     heading = ["time", "share", "GFLOP/s", "GB/s", "of limit", "bound"]
 
     def figures(cost: Cost) -> list[str]:
+        time = [duration(cost.seconds), f"{cost.seconds / profile.total_seconds:.1%}"]
+        if not (cost.operations or cost.bytes):
+            return [*time, "", "", "", ""]
         share, bound = limits.share(cost)
-        return [
-            duration(cost.seconds),
-            f"{cost.seconds / profile.kernel_seconds:.1%}",
-            figure(cost.operations / cost.seconds / 1e9),
-            figure(cost.bytes / cost.seconds / 1e9),
-            f"{share:.0%}",
-            bound,
-        ]
+        rates = (figure(count / cost.seconds / 1e9) for count in (cost.operations, cost.bytes))
+        return [*time, *rates, f"{share:.0%}", bound]
 
-    ran = [(step, profile.costs[step.node]) for step in plan.kernels if step.node in profile.costs]
+    ran = [(x, profile.costs[x.node]) for x in breakdown.steps if x.node in profile.costs]
+    rest = figures(Cost(profile.total_seconds - profile.step_seconds))
     chosen: dict[object, str] = {
         span.node: f" ({span.choice})" if span.choice else "" for span in profile.spans
     }
     rows = [[s.number, *figures(c), s.kind + chosen[s.node], s.result, s.operators] for s, c in ran]
+    rows.append(["", *rest, _REST, "", ""])
     title = ["#", *heading, "kind", "result", "operators"]
     yield _section("profile", table([title, *rows], ">>>>>><<<<"))
     kinds: dict[str, list[Cost]] = defaultdict(list)
@@ -65,10 +72,11 @@ def of_profile(plan: Plan, profile: Profile, limits: Limits) -> Iterator[str]:
         kinds[step.kind].append(cost)
     totals = sorted(kinds.items(), key=lambda item: -_total(item[1]).seconds)
     rows = [[kind, len(costs), *figures(_total(costs))] for kind, costs in totals]
-    yield _section("by kind", table([["kind", "kernels", *heading], *rows], "<>>>>>><"))
+    rows.append([_REST, "", *rest])
+    yield _section("by kind", table([["kind", "steps", *heading], *rows], "<>>>>>><"))
     yield (
-        f"\nThe kernels take {duration(profile.kernel_seconds)}, and a whole run "
-        f"{duration(profile.run_seconds)}. Measured limits: "
+        f"\nA whole run takes {duration(profile.run_seconds)}, and its steps, timed apart, "
+        f"{duration(profile.step_seconds)}. Measured limits: "
         f"{figure(limits.operations_per_second / 1e9)} GFLOP/s, "
         f"{figure(limits.bytes_per_second / 1e9)} GB/s from memory (caches give more)."
     )

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from planish.text import duration, figure
+from planish.tools.inspection.breakdown import Breakdown
 from planish.tools.inspection.limits import Limits
 from planish.tools.inspection.markup import Markup, tag
-from planish.tools.inspection.plan import Plan
 from planish.tools.inspection.profile import Profile
 
 _WIDTH, _HEIGHT = 620, 400
@@ -38,10 +38,12 @@ class _Axis:
         return ((self.at(10.0**n), f"{10.0**n:g}") for n in range(self.low, self.high + 1))
 
 
-def roofline(plan: Plan, profile: Profile, limits: Limits) -> Markup:
+def roofline(breakdown: Breakdown, profile: Profile, limits: Limits) -> Markup:
     """A kernel that only copies has no place on it."""
     peak, bandwidth = limits.operations_per_second / 1e9, limits.bytes_per_second / 1e9
-    costs = [(step, profile.costs[step.node]) for step in plan.steps if step.node in profile.costs]
+    costs = [
+        (step, profile.costs[step.node]) for step in breakdown.steps if step.node in profile.costs
+    ]
     points = [
         (step, cost, cost.operations / cost.bytes, cost.operations / cost.seconds / 1e9)
         for step, cost in sorted(costs, key=lambda pair: -pair[1].seconds)
@@ -59,7 +61,7 @@ def roofline(plan: Plan, profile: Profile, limits: Limits) -> Markup:
             tag("title", f"{step.number} {step.operators}: {duration(cost.seconds)}"),
             cx=across.at(intensity),
             cy=up.at(speed),
-            r=3 + 14 * math.sqrt(cost.seconds / profile.kernel_seconds),
+            r=3 + 14 * math.sqrt(cost.seconds / profile.total_seconds),
             class_=step.family,
             data_step=step.number,
         )

@@ -1,4 +1,4 @@
-"""A profile in Chrome's trace format, for Perfetto or chrome://tracing."""
+"""Writes a profile in Chrome's trace format, for Perfetto or chrome://tracing."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from planish.system.disk import replacing
-from planish.tools.inspection.plan import Plan
+from planish.tools.inspection.breakdown import Breakdown
 from planish.tools.inspection.profile import Profile
 
 
-def write_trace(path: Path, plan: Plan, profile: Profile) -> None:
-    """The kernels lie end to end; what the host does between them is not shown."""
-    steps = {step.node: step for step in plan.kernels}
+def write_trace(path: Path, breakdown: Breakdown, profile: Profile) -> None:
+    """The kernels and the host calls lie end to end."""
+    steps = {step.node: step for step in breakdown.steps}
     events: list[dict[str, Any]] = []
     start = 0.0
     for span in profile.spans:

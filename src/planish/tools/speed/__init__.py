@@ -1,1 +1,1 @@
-"""How fast engines are, and whether planish has become slower."""
+"""Benchmarks engines, and detects regressions."""

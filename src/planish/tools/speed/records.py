@@ -1,4 +1,4 @@
-"""What a benchmark measured, and its file."""
+"""Holds a benchmark's results, and reads and writes their JSON file."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A benchmark's results, for a terminal and for a pull request."""
+"""Formats a benchmark's results, for a terminal and for a pull request."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the passes made of a model: its kernels, and what the host does between them."""
+"""Lists the steps of a compiled graph: its kernels, and what the host does between them."""
 
 from __future__ import annotations
 
@@ -44,18 +44,18 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Breakdown:
     graph: Graph
     sizes: Mapping[Symbol, int]
     """Those that the example inputs bind."""
     steps: Sequence[Step]
-    """Those of every call, in order."""
+    """In running order, without the kernels that run only once."""
     segments: Sequence[Segment]
     preparing: int
     """How many kernels work on weights alone, and so run once."""
 
     @staticmethod
-    def of(graph: Graph, sizes: Mapping[Symbol, int], outline: Outline) -> Plan:
+    def of(graph: Graph, sizes: Mapping[Symbol, int], outline: Outline) -> Breakdown:
         nodes = list(all_nodes(graph))
         segments = [node for node in nodes if isinstance(node, Segment)]
         once = {node for segment in segments if segment.prepares for node in segment.nodes}
@@ -70,7 +70,7 @@ class Plan:
             )
             for number, node in enumerate(each_call, 1)
         ]
-        return Plan(graph, sizes, steps, [s for s in segments if not s.prepares], len(once))
+        return Breakdown(graph, sizes, steps, [s for s in segments if not s.prepares], len(once))
 
     @property
     def kernels(self) -> list[Step]:
@@ -96,7 +96,7 @@ def _kind(node: Node) -> str:
     if not isinstance(node, Map):
         return type(node).__name__.lower()
     if (anchor := anchor_of(node.body)) is not None:
-        return "attention" if isinstance(anchor, Attend) else "product"
+        return "attention" if isinstance(anchor, Attend) else "matmul"
     return "reduction" if reductions_in(node.body) else "map"
 
 
