@@ -174,6 +174,8 @@ def attending(masks=(), by_token=False):
     [
         ([], [2, 2, 64, 32], [2, 2, 96, 32], False),
         ([], [1, 64, 4, 32], [1, 72, 2, 32], True),
+        ([attention.window_mask(0, None, 0)], [2, 80, 4, 32], [2, 80, 2, 32], True),
+        ([attention.window_mask(0, None, 0)], [1, 1, 64, 32], [1, 1, 64, 32], False),
     ],
 )
 def test_attention(gpu, dtype, masks, queries, keys, by_token):

@@ -33,13 +33,15 @@ def candidates(job: Job, attend: Attend) -> list[Candidate]:
         return []
     if dtype not in HALVES or dot.precision is not dtype or not may_round(kernel, dtype):
         return []
-    token = max(rows, key=lambda i: dims.estimate(i.extent, 1 << 12))
+    token = max(rows, key=lambda i: (attend.is_causal(i), dims.estimate(i.extent, 1 << 12)))
+    causal = attend.is_causal(token)
     work = dims.extent_of(kernel.indices) * attend.extent
     guards = (
         work - (LEAST_DYNAMIC_WORK if kernel.symbols else LEAST_WORK // 4),
         *(extent - _FEWEST_TOKENS for extent in (token.extent, attend.extent)),
     )
-    is_unsuited = attend.children != (attend.score, attend.value)
+    # A causal model's length changes from prompt to prompt.
+    is_unsuited = (attend.bounds and not causal) or (causal and kernel.symbols)
     if is_unsuited or any(isinstance(guard, int) and guard < 0 for guard in guards):
         return []
     (query, a), (key, b) = map(without_scale, dot.children)
@@ -56,7 +58,7 @@ def candidates(job: Job, attend: Attend) -> list[Candidate]:
             ordered = sorted(filter(None, outer), key=lambda axis: -stride(axis[-1]))
             order = [index for axis in (*ordered, columns) for index in axis]
             epilogue = Epilogue(replace(job, kernel=kernel), [attend], order, dtype)
-            call = Attention(epilogue.out([*outer, columns]), q, k, v, scale * a * b, False)
+            call = Attention(epilogue.out([*outer, columns]), q, k, v, scale * a * b, causal)
             return [epilogue.after([call], *guards)]
     return []
 
