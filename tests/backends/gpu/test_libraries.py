@@ -30,7 +30,6 @@ def libraries_win(monkeypatch, tmp_path):
         monkeypatch.setattr(module, "LEAST_WORK", 0)
     for module in (epilogue, attention_calls):
         monkeypatch.setattr(module, "LEAST_DYNAMIC_WORK", 0)
-    monkeypatch.setattr(matmul, "_FEWEST_ROWS", 8)
     monkeypatch.setattr(matmul, "_LEAST_DEPTH", 0)
     monkeypatch.setattr("planish.runtime.gpu.autotune._LIBRARY_SECONDS", -1000)
     monkeypatch.setenv("PLANISH_CACHE", str(tmp_path))
@@ -40,7 +39,7 @@ def libraries_in(program):
     """Return those that the last shape uses."""
     [runner] = program._variants[0].runners.values()
     *_, shape = runner.shapes.values()
-    return [x.candidate.name for x in shape.choices if x.candidate and x.candidate.calls]
+    return [x.candidate.name for x in shape.choices if x.candidate and x.candidate.call]
 
 
 def check(gpu, function, dtype, **shapes):
@@ -79,6 +78,7 @@ def gate(x):
 
 MATMULS = {
     "bias": (dense, [24, 32], ""),
+    "one row": (dense, [1, 32], ""),
     "scale": (scaled, [24, 32], ""),
     "residual": (lambda x: add(dense(x, 32), x), [2, 24, 32], ""),
     "activation": (lambda x: elementwise.apply(Op.tanh, dense(x)), [24, 32], EPILOGUE),
@@ -207,7 +207,7 @@ def test_dynamic_sizes_are_autotuned_once_for_each_power_of_two(gpu, monkeypatch
     tunings, fastest = [], Autotuner._fastest
     monkeypatch.setattr(Autotuner, "_fastest", lambda *x: tunings.append(x) or fastest(*x))
     source = Built(dense, x=("float16", ["n", 32]))
-    calls = [{"n": n} for n in (0, 3, 17, 20, 31, 17, 33)]
+    calls = [{"n": n} for n in (0, 17, 20, 31, 17, 33)]
     assert libraries_in(source.check(*calls, device=gpu, tolerance=2e-3)) == [MATMUL]
     assert len(tunings) == 2
 

@@ -63,7 +63,7 @@ class GpuBackend(Backend):
     def _scheduled(self, kernel: Kernel, length: Dim) -> GpuKernel:
         candidates = self._candidates(kernel, narrow_guards(kernel, length))
         return GpuKernel(
-            key_of(*(repr((x.routines, x.splits, x.calls)) for x in candidates)),
+            key_of(*(repr((x.routines, x.splits, x.call)) for x in candidates)),
             tuple(candidates),
             kernel.symbols,
             tuple(index.extent for index in kernel.indices),

@@ -82,14 +82,14 @@ class Candidate:
     splits: int = 1
     guards: tuple[Dim, ...] = ()
     """It may run only at sizes that make each of these at least 0."""
-    calls: tuple[LibraryCall, ...] = ()
-    """They come before the routines, which then get scratch as one more buffer. Only autotuning
-    picks a candidate with calls, for it has no cost estimate, and the library may refuse it."""
+    call: LibraryCall | None = None
+    """It comes before the routines, which then get scratch as one more buffer. Only autotuning
+    picks a candidate with a call, for it has no cost estimate, and the library may refuse it."""
 
     @property
     def name(self) -> str:
-        if self.calls:
-            return self.calls[0].name + (" and an epilogue" if self.routines else "")
+        if self.call:
+            return self.call.name + (" and an epilogue" if self.routines else "")
         first = self.routines[0].source
         split = f", split-K {self.splits}" if self.splits > 1 else ""
         return f"Triton, {first.warps} warps, {first.stages} stages{split}"

@@ -45,6 +45,8 @@ class Frozen:
         self._source_for, self._names = source_for, set(source.weights)
         self._is_asynchronous = device.name != "cpu"
         self._packed: dict[tuple[int, ...], _Packed] = {}
+        self._latest: tuple[int, ...] = ()
+        """The key of the last call's weights, which are tried first."""
         self._refill = program._without_weights(self._names)
         """It outlives every program, as Dynamo's graph outlives the model."""
         self._keep(program, weights, stamp)
@@ -55,15 +57,24 @@ class Frozen:
 
         Only their addresses come first, for it reads some of them where they lie.
         """
-        packed = self._packed.get(tuple(map(id, weights)))
-        if packed and addresses_of(weights) == packed.stamp.addresses:
-            are_unchanged, results = packed.stamp.start_check(weights), None
-            if self._is_asynchronous:
-                with suppress(PlanishError):
-                    results = packed.program.run(feeds)
-            if are_unchanged():
-                return results or packed.program.run(feeds)
-        return self._pack(weights).run(feeds)
+        latest = self._packed.get(self._latest)
+        results = self._run_if_unchanged(latest, weights, feeds)
+        if results is None:
+            self._latest = key = tuple(map(id, weights))
+            if (packed := self._packed.get(key)) is not latest:
+                results = self._run_if_unchanged(packed, weights, feeds)
+        return self._pack(weights).run(feeds) if results is None else results
+
+    def _run_if_unchanged(
+        self, packed: _Packed | None, weights: Sequence[Any], feeds: dict[str, Any]
+    ) -> Mapping[str, Any] | None:
+        if packed is None or addresses_of(weights) != packed.stamp.addresses:
+            return None
+        are_unchanged, results = packed.stamp.start_check(weights), None
+        if self._is_asynchronous:
+            with suppress(PlanishError):
+                results = packed.program.run(feeds)
+        return (results or packed.program.run(feeds)) if are_unchanged() else None
 
     def _pack(self, weights: Sequence[Any]) -> Program:
         for other in [*self._packed.values()][-1:]:  # It may have compiled more variants by now.

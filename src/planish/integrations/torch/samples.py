@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 
 from planish.frontends.torch.tensors import as_array, tensor_at
 from planish.ir.dtypes import Array, DType
+from planish.runtime.gpu import open_gpu
 
 _WORD = 8
 _FEWEST, _MOST = 8, 64
@@ -92,16 +93,19 @@ class _GpuGather:
             self._mapped = tensor_at(
                 self._pinned.data_ptr(), span.device, DType.int64, offsets.shape
             )
-        self._index, self._threads = span.get_device(), threading.local()
+        hardware = open_gpu(span.get_device()).hardware
+        gather = partial(torch.index_select, span, 0, self._offsets, out=self._mapped)
+        gather()  # Its module cannot be loaded during a capture.
+        self._replay, self._timeline = hardware.capture(gather), hardware.timeline()
+        self._lock = threading.Lock()
 
     def start(self) -> Callable[[], bytes]:
-        if (done := getattr(self._threads, "event", None)) is None:
-            done = self._threads.event = torch.cuda.Event()
-        torch.index_select(self._span, 0, self._offsets, out=self._mapped)
-        done.record(torch.cuda.current_stream(self._index))
+        with self._lock:
+            self._timeline.follow([self._offsets])
+            self._replay()
+            self._timeline.mark()
+        return self._finish
 
-        def finish() -> bytes:
-            done.synchronize()
-            return bytes(self._host.data)
-
-        return finish
+    def _finish(self) -> bytes:
+        self._timeline.wait()
+        return bytes(self._host.data)

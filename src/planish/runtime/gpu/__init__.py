@@ -6,13 +6,16 @@ import os
 import shutil
 import sysconfig
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from planish.errors import DeviceError
 from planish.extras import needing
-from planish.runtime.device import Device
+
+if TYPE_CHECKING:
+    from planish.runtime.gpu.device import GpuDevice
 
 
-def open_gpu(number: int | None) -> Device:
+def open_gpu(number: int | None) -> GpuDevice:
     """With TRITON_INTERPRET=1, the device is Triton's interpreter."""
     with needing("gpu", "device 'cuda'", DeviceError):
         import torch

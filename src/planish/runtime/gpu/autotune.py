@@ -24,7 +24,6 @@ _LIBRARY_SECONDS = 1e-6
 """A library's kernel prefetches no weights for the next, a loss that no trial shows."""
 _LONG_SECONDS = 1e-4
 """Beside this, neither the overlap of launches nor the gap between two replays matters."""
-_REPEATS = 8
 
 
 @dataclass(frozen=True)
@@ -67,10 +66,10 @@ class Autotuner:
         if min(map(value, kernel.extents), default=1) <= 0:
             return Choice()
         allowed = [x for x in kernel.candidates if all(value(guard) >= 0 for guard in x.guards)]
-        ours = [x for x in allowed if not x.calls]
+        ours = [x for x in allowed if not x.call]
         if kernel.symbols or self._code.target.interpreted:
             ours = [min(ours, key=lambda candidate: value(candidate.cost))]
-        allowed = [*ours, *(x for x in allowed if x.calls)]
+        allowed = [*ours, *(x for x in allowed if x.call)]
         winner = allowed[0] if len(allowed) == 1 else self._winner(kernel, allowed, sizes, trial)
         choice = self._usable(winner, sizes, trial, self._launchers)
         return choice or self._readied(ours[0], sizes, self._launchers)
@@ -96,21 +95,20 @@ class Autotuner:
     def _fastest(self, choices: Mapping[Candidate, Choice], trial: Trial) -> Candidate:
         """A trial finds its weights in the L2 cache, as a model does not. The first wins a tie."""
         works = [*map(trial.bound, choices.values())]
-        if self._hardware.seconds([works[:1]])[0] > _LONG_SECONDS:
-            measured = self._hardware.seconds([[work] * 2 for work in works])
-            seconds = [time / 2 for time in measured]
-        else:
-            measured = self._hardware.seconds([[*trial.earlier, work] * _REPEATS for work in works])
-            seconds = [time / _REPEATS for time in measured]
-        pairs = zip(choices, seconds, strict=True)
-        times = {x: time + _LIBRARY_SECONDS * bool(x.calls) for x, time in pairs}
+        earlier, seconds = trial.earlier, self._hardware.seconds
+        whole, alone = seconds([[*earlier, works[0]], works[:1]])
+        earlier = earlier if whole < _LONG_SECONDS else ()
+        repeats = 8 if alone < _LONG_SECONDS else 2
+        measured = seconds([[*earlier, work] * repeats for work in works])
+        pairs = zip(choices, measured, strict=True)
+        times = {x: time / repeats + _LIBRARY_SECONDS * bool(x.call) for x, time in pairs}
         return next(x for x, time in times.items() if time <= min(times.values()) + _TIE_SECONDS)
 
     def _usable(
         self, candidate: Candidate, sizes: Sizes, trial: Trial, loaded: dict[Routine, Launcher]
     ) -> Choice | None:
         """Only a call shows whether a library refuses. It plans then, as it cannot in a capture."""
-        if not candidate.calls:
+        if not candidate.call:
             return self._readied(candidate, sizes, loaded)
         try:
             trial.bound(choice := self._readied(candidate, sizes, loaded))()
@@ -122,7 +120,7 @@ class Autotuner:
         self, candidate: Candidate, sizes: Sizes, loaded: dict[Routine, Launcher]
     ) -> Choice:
         known = {**sizes, SPLITS: candidate.splits}
-        steps = [self._hardware.library_step(call.at(sizes)) for call in candidate.calls]
+        steps = [self._hardware.library_step(candidate.call.at(sizes))] if candidate.call else []
         value = partial(dims.evaluate, sizes=known)
         for routine in candidate.routines:
             if programs := value(routine.programs):
@@ -139,4 +137,4 @@ class Autotuner:
 def _launch(
     launcher: Launcher, programs: int, arguments: Any, candidate: Candidate, tensors: list[Any]
 ) -> None:
-    launcher(programs, [*tensors[:-2], *tensors[-3:]] if candidate.calls else tensors, arguments)
+    launcher(programs, [*tensors[:-2], *tensors[-3:]] if candidate.call else tensors, arguments)

@@ -79,6 +79,7 @@ def _layout(view: Any) -> tuple[_Object, bool]:
     """
     (items, rows, columns), (step, down, along) = view.shape, view.strides
     height, width, lead = (columns, rows, down) if along == 1 else (rows, columns, along)
+    lead = lead if width > 1 else height
     if lead < height or step < 0:
         raise RuntimeError("the rows of a matrix overlap")
     sizes = c_uint64(height), c_uint64(width), c_int64(lead)

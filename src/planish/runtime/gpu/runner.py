@@ -70,8 +70,8 @@ class _Shape:
             return False
         if self.captured or hasattr(self.thread, "has_run"):
             return True
-        calls = (call for x in self.choices if x.candidate for call in x.candidate.calls)
-        return all(isinstance(call, Matmul) for call in calls)
+        calls = (x.candidate.call for x in self.choices if x.candidate)
+        return all(isinstance(call, Matmul | None) for call in calls)
 
 
 class GpuRunner:

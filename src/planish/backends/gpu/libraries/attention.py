@@ -59,7 +59,7 @@ def candidates(job: Job, attend: Attend) -> list[Candidate]:
             order = [index for axis in (*ordered, columns) for index in axis]
             epilogue = Epilogue(replace(job, kernel=kernel), [attend], order, dtype)
             call = Attention(epilogue.out([*outer, columns]), q, k, v, scale * a * b, causal)
-            return [epilogue.after([call], *guards)]
+            return [epilogue.after(call, *guards)]
     return []
 
 

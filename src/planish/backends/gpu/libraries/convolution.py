@@ -77,7 +77,7 @@ def candidates(job: Job, dot: Dot) -> list[Candidate]:
         tuple(x.dilation for x in slides),
         dims.estimate(dims.extent_of(groups)),
     )
-    return [epilogue.after([call])]
+    return [epilogue.after(call)]
 
 
 def _slides(mask: Expr, rows: Axis, over: Axis) -> list[_Slide]:

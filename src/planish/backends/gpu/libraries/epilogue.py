@@ -17,13 +17,17 @@ from planish.ir import dims, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Check, Expr, Fault, Load, Value
-from planish.ir.terms import rewrite, walk
+from planish.ir.terms import rewrite, substitute, walk
 from planish.numerics import narrow
 
 LEAST_WORK = 1 << 30
 """Multiplications. With fewer, our kernels win by overlapping with their neighbours."""
 LEAST_DYNAMIC_WORK = 1 << 33
 """Where sizes vary, it takes this many to pay for autotuning again."""
+
+
+HALF = Index(-7, 2)
+"""Which of a gate's two parts it is."""
 
 
 def least_work(kernel: Kernel) -> int:
@@ -41,7 +45,7 @@ def may_round(kernel: Kernel, dtype: DType) -> bool:
 
 
 class Epilogue:
-    """Library calls compute `parts` of a kernel's body, densely in the `order` of these indices.
+    """A library call computes `parts` of a kernel's body, densely in the `order` of these indices.
 
     A part that is the whole body goes straight to the output, if that has the same layout.
     """
@@ -56,21 +60,21 @@ class Epilogue:
         is_alike = target.value.dtype is narrow.storage(dtype) and offset_of(target) == self._offset
         self.is_needed = not (is_whole and is_alike)
 
-    def out(self, axes: Sequence[Axis], part: int = 0) -> View:
-        form = strided(self._offset + part * self._size, axes)
+    def out(self, axes: Sequence[Axis]) -> View:
+        form = strided(self._offset, axes)
         assert form is not None
         slot = len(self._job.kernel.buffers) if self.is_needed else 0
         return View(slot, self._dtype, form[0], tuple(map(dims.extent_of, axes)), tuple(form[1:]))
 
-    def after(self, calls: Sequence[LibraryCall], *guards: Dim) -> Candidate:
+    def after(self, call: LibraryCall, *guards: Dim) -> Candidate:
         if not self.is_needed:
-            return Candidate((), guards=guards, calls=tuple(calls))
+            return Candidate((), guards=guards, call=call)
         routines, narrow_offsets = self._routines
         return Candidate(
             routines,
-            scratch_bytes=self._size * len(self._parts) * self._dtype.itemsize,
+            scratch_bytes=self._size * self._dtype.itemsize,
             guards=(*guards, *narrow_offsets),
-            calls=tuple(calls),
+            call=call,
         )
 
     @cached_property
@@ -80,7 +84,7 @@ class Epilogue:
             narrow.storage(dtype), kernel.buffers[0].shape, f"buffer{len(kernel.buffers)}"
         )
         results: dict[object, Expr] = {
-            part: narrow.decode(Load(scratch, (self._offset + n * self._size,), TRUE), dtype)
+            part: narrow.decode(Load(scratch, (substitute(self._offset, {HALF: n}),), TRUE), dtype)
             for n, part in enumerate(self._parts)
         }
         body = rewrite(kernel.body, lambda term, _: results.get(term))

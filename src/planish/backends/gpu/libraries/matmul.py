@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import permutations, product
 from typing import Any
 
 from planish.backends.gpu.codegen.arithmetic import without_scale
 from planish.backends.gpu.codegen.emitter import stand_in
 from planish.backends.gpu.job import Job
-from planish.backends.gpu.libraries.epilogue import Epilogue, least_work, may_round
+from planish.backends.gpu.libraries.epilogue import HALF, Epilogue, least_work, may_round
 from planish.backends.gpu.libraries.views import HALVES, Axis, view_of
 from planish.backends.kernel import Kernel, by_falling_stride
 from planish.executable.gpu.candidates import Candidate
-from planish.executable.gpu.libraries import Matmul
+from planish.executable.gpu.libraries import Matmul, View
 from planish.ir import dims
 from planish.ir.dtypes import DType
 from planish.ir.expr import Apply, Expr
@@ -23,46 +25,57 @@ from planish.ops.nn.activations import gelu_tanh
 
 _RANKS = 3
 """The library's first suggestion is often not its fastest."""
-_FEWEST_ROWS = 64
+_ROWS_PER_READ = 16
+"""Fewer rows take about as long as so many, for the weights are read all the same."""
 _LEAST_DEPTH = 1024
 """With shorter sums, an epilogue's pass over memory costs more than the library can gain."""
 
 
 def candidates(job: Job, anchor: Dot) -> list[Candidate]:
     kernel, dtype = job.kernel, anchor.precision
-    dots = [x for x in reductions_in(kernel.body) if isinstance(x, Dot)]
     batch, rows, columns = anchor.roles(kernel.indices)
-    work = dims.extent_of(kernel.indices) * anchor.extent * dtype.itemsize**2 // 4
-    guards = work - least_work(kernel), dims.extent_of(rows) - _FEWEST_ROWS
-    if dtype not in (*HALVES, DType.float32) or anchor.dtype is not DType.float32:
+    if dtype not in (*HALVES, DType.float32) or type(anchor) is not Dot or not columns:
         return []
-    if not columns or any(isinstance(guard, int) and guard < 0 for guard in guards):
+    height = dims.maximum(dims.extent_of(rows), _ROWS_PER_READ)
+    work = dims.extent_of([*batch, *columns]) * height * anchor.extent * dtype.itemsize**2 // 4
+    guard = work - least_work(kernel)
+    if anchor.dtype is not DType.float32 or (isinstance(guard, int) and guard < 0):
+        return []
+    stored = dtype if may_round(kernel, dtype) else DType.float32
+    depth = by_falling_stride(anchor.over, anchor.left)
+    dots = [x for x in reductions_in(kernel.body) if isinstance(x, Dot)]
+    if len(dots) > 2:
         return []
     # Rows that are not evenly spaced, as those of a slice of each item, count as batch.
-    for cut in range(len(rows)):
-        axes = (*batch, *rows[:cut]), rows[cut:], columns
-        if all(operands := [_operands(kernel, dot, *axes) for dot in dots]):
+    for cut, halves in product(range(max(len(rows), 1)), permutations(dots)):
+        outer = (*batch, *rows[:cut]), rows[cut:]
+        left = view_of(kernel, anchor.left, dtype, [*outer, depth])
+        rights = [view_of(kernel, x.right, dtype, [outer[0], depth, columns]) for x in halves]
+        right = _side_by_side(rights) if all(x.left is anchor.left for x in dots) else None
+        if left and right and 1 in left.strides[1:] and 1 in right.strides[1:]:
             break
     else:
         return []
-    stored = dtype if may_round(kernel, dtype) else DType.float32
-    parts, options = zip(*(_fused(kernel, dot, stored, axes) for dot in dots), strict=True)
-    epilogue = Epilogue(job, parts, [*batch, *rows, *columns], stored)
+    part, options = _fused(kernel, anchor, stored, (*outer, columns))
+    parts, wide, options = (
+        (halves, (HALF, *columns), {}) if dots[1:] else ([part], columns, options)
+    )
+    epilogue = Epilogue(job, parts, [*batch, *rows, *wide], stored)
     if epilogue.is_needed and dims.estimate(anchor.extent, _LEAST_DEPTH) < _LEAST_DEPTH:
         return []
-    calls = [
-        Matmul(epilogue.out(axes, n), *operands[n], **options[n]) for n in range(len(operands))
-    ]
+    call = Matmul(epilogue.out([*outer, wide]), left, right, **options)
     ranks = range(1 if kernel.symbols else _RANKS)
-    return [epilogue.after([replace(x, rank=rank) for x in calls], *guards) for rank in ranks]
+    return [epilogue.after(replace(call, rank=rank), guard) for rank in ranks]
 
 
-def _operands(kernel: Kernel, dot: Dot, batch: Axis, rows: Axis, columns: Axis) -> list[Any]:
-    """Return both views, or none. Each must be contiguous along one side."""
-    depth = by_falling_stride(dot.over, dot.left)
-    left = view_of(kernel, dot.left, dot.precision, [batch, rows, depth])
-    right = view_of(kernel, dot.right, dot.precision, [batch, depth, columns])
-    return [left, right] if all(x and 1 in x.strides[1:] for x in (left, right)) else []
+def _side_by_side(views: Sequence[View | None]) -> View | None:
+    """Return one matrix, or the two halves of a gate as one."""
+    match views:
+        case [view]:
+            return view
+        case [View() as a, b] if b == replace(a, start=a.start + a.shape[2] * a.strides[2]):
+            return replace(a, shape=(*a.shape[:2], 2 * a.shape[2]))
+    return None
 
 
 def _fused(
