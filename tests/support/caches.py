@@ -10,6 +10,11 @@ CONCAT = """step (float[b, 2, n, 20] x, float[b, 2, p, 20] k, float[b, 2, p, 20]
     weights = Softmax(scores)
     y = MatMul(weights, v_out)
 }"""
+GROUPED = """step (float[b, n, 96] x, float[b, 2, p, 16] k, float[b, 2, p, 16] v, int32[b] last,
+    int32 total) => (float[b, n, 32] y, float[b, 2, t, 16] k_out, float[b, 2, t, 16] v_out) {
+    y, k_out, v_out = com.microsoft.GroupQueryAttention <num_heads=2, kv_num_heads=2>
+        (x, "", "", k, v, last, total)
+}"""
 SLOTS = """step (float[1, 16] x, int64[1, 1] slot, float[24, 16] k, float[24, 16] v)
     => (float[1, 16] y, float[24, 16] k_out, float[24, 16] v_out) {
     new = Tanh(x)

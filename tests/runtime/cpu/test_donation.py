@@ -5,17 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.arrays import assert_same, noise
-from support.caches import BOTH, CONCAT
+from support.caches import BOTH, CONCAT, GROUPED
 from support.onnx_text import parse
 from support.peer import peer
 
 import planish
-
-GROUPED = """step (float[b, n, 96] x, float[b, 2, p, 16] k, float[b, 2, p, 16] v, int32[b] last,
-    int32 total) => (float[b, n, 32] y, float[b, 2, t, 16] k_out, float[b, 2, t, 16] v_out) {
-    y, k_out, v_out = com.microsoft.GroupQueryAttention <num_heads=2, kv_num_heads=2>
-        (x, "", "", k, v, last, total)
-}"""
 
 
 @pytest.fixture(scope="module")
@@ -95,17 +89,17 @@ def test_a_cache_that_is_cut_back_leaves_the_longer_one_alone(concat):
     assert_same(longer.values(), before.values(), 0)
 
 
-@pytest.mark.parametrize("room", [0, 12])
-def test_grouped_attention_works_in_place(grouped, room):
-    """With room from the start the caller's own arrays are used, and may hold anything."""
+@pytest.mark.parametrize("capacity", [0, 12])
+def test_grouped_attention_works_in_place(grouped, capacity):
+    """With capacity from the start the caller's own arrays are used, and may hold anything."""
     session = peer(parse(GROUPED))
-    caches = {name: np.full((2, 2, room, 16), np.nan, np.float32) for name in BOTH}
+    caches = {name: np.full((2, 2, capacity, 16), np.nan, np.float32) for name in BOTH}
     for step, (count, *each) in enumerate([(5, 5, 3), (1, 6, 4), (1, 7, 5)]):
         feeds = {"x": noise(2, count, 96) + np.float32(step), **caches, **lengths(*each)}
         y, *presents = session.run(None, copied(feeds))
         results = grouped.run(feeds, donate=BOTH)
         caches = {name: results[f"{name}_out"] for name in BOTH}
-        assert np.shares_memory(caches["k"], feeds["k"]) == bool(room or step)
+        assert np.shares_memory(caches["k"], feeds["k"]) == bool(capacity or step)
         for item, length in enumerate(each):
             got = [results["y"][item, :length], *(x[item, :, :length] for x in caches.values())]
             assert_same(got, [y[item, :length], *(x[item, :, :length] for x in presents)])

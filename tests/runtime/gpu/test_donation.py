@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.arrays import assert_same, noise
-from support.caches import BOTH, CONCAT, SLOTS
+from support.caches import BOTH, CONCAT, GROUPED, SLOTS
 from support.onnx_text import parse, read
 from support.peer import peer
 
@@ -74,3 +74,15 @@ def test_a_cache_grows_in_place(gpu):
     assert other["k_out"].data_ptr() != caches["k"].data_ptr()
     for each, wanted in held:
         assert_same(on_host(gpu, each).values(), wanted.values(), 0)
+
+
+@pytest.mark.parametrize("capacity", [0, 12])
+def test_grouped_attention_works_in_place(gpu, capacity):
+    program = compile_source(read(parse(GROUPED)), gpu)
+    caches = {name: gpu.upload(np.zeros((1, 2, capacity, 16), np.float32)) for name in BOTH}
+    for count, total in [(5, 5), (1, 6), (1, 7)]:
+        lengths = {"last": np.int32([total - 1]), "total": np.array(total, np.int32)}
+        results = step(gpu, program, GROUPED, {"x": noise(1, count, 96) + total} | caches | lengths)
+        has_moved = results["k_out"].data_ptr() != caches["k"].data_ptr()
+        assert has_moved == (not capacity and count > 1)
+        caches = {name: results[f"{name}_out"] for name in BOTH}
