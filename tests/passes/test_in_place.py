@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 from support.built import Built
-from support.updates import elements_written, scatters, slice_assignments
+from support.updates import elements_written, one_write_a_row, scatters, slice_assignments
 
 from planish.errors import ExecutionError
+from planish.ir.graph import SliceUpdate
 from planish.ops.core import elementwise, parts
 
 AT = np.int64([2, 1, 39])
@@ -47,3 +48,14 @@ def test_a_chain_of_scatters_copies_its_input_once():
 def test_a_value_that_is_read_later_is_not_overwritten():
     source = scatters(read_again=True)
     source.check(source.feeds() | {"at": AT})
+
+
+@pytest.mark.parametrize("shape", [[1, 5], [19, 5], [3, 5, 20], [1, 5, 2, 3]])
+def test_updates_that_cannot_meet_run_in_parallel(shape):
+    source = one_write_a_row(shape)
+    assert [type(kernel) for kernel in source.kernels()] == [SliceUpdate]
+    feeds = source.feeds() | {"at": np.arange(shape[0]) * 3 % 10 - 5}
+    program = source.check(feeds)
+    feeds["at"][-1] = 5
+    with pytest.raises(ExecutionError, match="index out of range"):
+        program.run(feeds)

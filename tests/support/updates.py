@@ -51,3 +51,13 @@ def elements_written(built):
         else dims.estimate(node.output.size)
         for node in built.kernels()
     )
+
+
+def one_write_a_row(shape):
+    """Each row gets one element at a fed column, so no two updates meet."""
+
+    def update(x, new, at):
+        return scatter.scatter(x, new, lambda *i: (*i[:1], at[i[:1]], *i[1:]))
+
+    rest = [*shape[:1], *shape[2:]]
+    return Built(update, x=shape, new=rest, at=("int64", shape[:1]))

@@ -53,8 +53,12 @@ def isolate_updates(graph: Graph) -> Graph:
     def isolated(node: Compute) -> Compute | None:
         if isinstance(node, Scatter):
             tensor = overwritten(node, node.body)
-            new = unaliased(node.over, node.update, tensor)
-            return None if new is node.update else replace(node, update=new)
+            update = unaliased(node.over, node.update, tensor)
+            # If each index is an axis of the target, no two updates meet.
+            if type(node) is Scatter and node.op is None and set(node.over) <= set(node.target):
+                parts = node.over, node.target, update, node.mask, None
+                return SliceUpdate(node.output, node.body, *parts, origins=node.origins)
+            return None if update is node.update else replace(node, update=update)
         if not isinstance(node, Map) or node.body.loops or node.output in rewriter.weights:
             return None
         body, slices = _slices_of(node)
