@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from planish.backends.cpu.codegen.byte_dots import ByteUnit
 from planish.backends.cpu.tile import Tile
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
@@ -82,3 +83,35 @@ class UnpackingDot(Dot):
 
     def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
         return UnpackingDot(tuple(over), children[0], children[1], self.precision, self.packing)
+
+
+BLOCK = 32
+"""How many activations of a `BlockDot` share a scale."""
+
+
+class BlockOperands(NamedTuple):
+    """What the operands of a `BlockDot` are made of, at each step of its depth."""
+
+    codes: Expr
+    unit: Expr
+    total: Expr
+    """The activations as int8, their block's scale, and the sum of that block."""
+    words: Expr
+    scale: Expr
+    zero: Expr
+    """The packed weights and their parameters, in panels."""
+
+
+class BlockDot(Dot):
+    """Its activations are int8 by block, so it runs on the integer units."""
+
+    def __init__(
+        self, over: tuple[Index, ...], left: Expr, right: Expr, parts: BlockOperands, unit: ByteUnit
+    ) -> None:
+        super().__init__(over, left, right, DType.float32)
+        self.parts, self.unit = parts, unit
+        self._bind(over, left, right, *parts)
+
+    def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
+        left, right, *parts = children
+        return BlockDot(tuple(over), left, right, BlockOperands(*parts), self.unit)

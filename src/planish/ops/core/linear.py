@@ -10,8 +10,9 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Shape
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Operand
-from planish.ir.reductions import dot
+from planish.ir.reductions import Dot, dot
 from planish.ir.scalar import Op
+from planish.numerics.quantized_weights import RoundableDot
 from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import (
     as_shape,
@@ -32,13 +33,15 @@ from planish.ops.core.elementwise import (
 from planish.ops.core.views import concat, reshape, squeeze, strided, unsqueeze
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """As NumPy's."""
+def matmul(a: Tensor, b: Tensor, *, may_round: bool = False) -> Tensor:
+    """As NumPy's. `may_round` lets a back end quantise `a`, if `b` is quantised weights."""
     graph, dtype = a.graph, common_dtype(a, b)
     if a.rank == 0 or b.rank == 0:
         raise ModelError("a matrix product does not take a scalar")
     if a.rank == 1:
-        return squeeze(matmul(unsqueeze(a, [0]), b), [-2 if b.rank > 1 else -1])
+        return squeeze(
+            matmul(unsqueeze(a, [0]), b, may_round=may_round), [-2 if b.rank > 1 else -1]
+        )
     if b.rank == 1:
         return squeeze(matmul(a, unsqueeze(b, [1])), [-1])
     depth = same_size(graph, a.shape[-1], b.shape[-2], "the inner sizes of a matrix product")
@@ -47,7 +50,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     def element(*index: Dim) -> Expr:
         *outer, row, column = index
         left, right = (broadcast_index(graph, x.shape[:-2], outer, batch) for x in (a, b))
-        return dot([depth], lambda k: (a[*left, row, k], b[*right, k, column]), dtype)
+        x = dot([depth], lambda k: (a[*left, row, k], b[*right, k, column]), dtype)
+        return (
+            RoundableDot(x.over, x.left, x.right, dtype) if may_round and isinstance(x, Dot) else x
+        )
 
     return graph.map((*batch, a.shape[-2], b.shape[-1]), dtype, element)
 

@@ -14,6 +14,7 @@ from planish.ir.dtypes import Array, DType
 from planish.ir.expr import Value
 from planish.ir.graph import Graph, Map, Node
 from planish.ir.reductions import anchor_of
+from planish.numerics.quantized_weights import RoundableDot
 
 _RELATIVE = {
     "exact": 0.0,
@@ -78,6 +79,8 @@ def _spread(graph: Graph, coarsest: dict[Value, str], narrow: DType | None) -> N
             anchor = anchor_of(node.body) if isinstance(node, Map) else None
             if narrow and anchor is not None and anchor.precision is DType.float32:
                 before.append(_own(narrow))
+            if isinstance(anchor, RoundableDot):
+                before.append("quantised")
             for value in node.outputs:
                 coarsest[value] = _coarser(*before, _rounding(node, value))
 

@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from planish.backends.cpu.dots import FedDot, PanelDot, WinogradDot
-from planish.backends.cpu.passes import integer_matmuls, quantized_matmuls, sliding, winograd
+from planish.backends.cpu.passes import (
+    block_matmuls,
+    integer_matmuls,
+    quantized_matmuls,
+    sliding,
+    winograd,
+)
 from planish.backends.cpu.passes.operands import Operands, is_read_in_place
 from planish.backends.cpu.tile import Tile
 from planish.backends.kernel import by_falling_stride
@@ -19,6 +25,7 @@ from planish.ir.graph import Graph
 from planish.ir.reductions import Dot, Reduce, Roles
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute
+from planish.numerics.quantized_weights import RoundableDot
 from planish.rewrite.rewriter import Rewriter
 
 _FEWEST_COLUMNS = 2
@@ -56,6 +63,9 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
         return dot.spelled_out()
     if dot.dtype.is_integer:
         return integer_matmuls.packed(dot, axes, operands)
+    may_round = is_weight and isinstance(dot, RoundableDot)
+    if may_round and (in_blocks := block_matmuls.packed(dot, axes, operands)) is not None:
+        return in_blocks
     if is_weight and (unpacking := quantized_matmuls.packed(dot, axes, operands)) is not None:
         return unpacking
     unit = operands.unit_for(dot)

@@ -9,10 +9,11 @@ from functools import partial
 from planish.backends.cpu.codegen.frame import Generated
 from planish.backends.cpu.codegen.self_check import checked
 from planish.backends.cpu.codegen.work import Alternative
-from planish.backends.cpu.dots import FedDot, PanelDot, UnpackingDot, WinogradDot
+from planish.backends.cpu.dots import BlockDot, FedDot, PanelDot, UnpackingDot, WinogradDot
 from planish.backends.cpu.passes.winograd import short_line
 from planish.backends.cpu.schedules import (
     attention,
+    blocks,
     decoding,
     fed_weights,
     iterate,
@@ -71,6 +72,8 @@ def generate(kernel: Kernel, target: Target) -> Generated:
         return _attention(kernel, anchor, target).generate()
     if isinstance(anchor, WinogradDot):
         return winograd.Winograd(kernel, anchor, target).generate()
+    if isinstance(anchor, BlockDot):
+        return blocks.BlockMatmul(kernel, anchor, target).generate()
     if isinstance(anchor, UnpackingDot):
         return unpacking.UnpackedPanels(kernel, anchor, target).generate()
     if isinstance(anchor, FedDot):

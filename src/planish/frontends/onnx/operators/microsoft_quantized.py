@@ -229,7 +229,7 @@ def matmul_bits(
     N: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,  # Permission to be less exact, which is not taken.
+    accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Tensor:
     one_of("weight_prepacked", weight_prepacked, 0)
@@ -248,7 +248,9 @@ def matmul_bits(
         groups, block_size = views.strided(reshape(groups, [-1]), {0: (0, K, 1)}), 1
         scales, zeros = (_by_group(x, groups) if x.rank else x for x in (scales, zeros))
     weight = dequantize(codes, scales, zeros, axis=1, block_size=block_size)
-    return add_given(linear.matmul(a, transpose(weight, [1, 0])), bias)
+    # Level 4 permits int8 activations. The 16-bit ones of levels 2 and 3 would gain nothing.
+    y = linear.matmul(a, transpose(weight, [1, 0]), may_round=accuracy_level == 4)
+    return add_given(y, bias)
 
 
 @microsoft("MatMulBnb4")
