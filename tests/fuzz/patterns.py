@@ -131,7 +131,14 @@ def residual_and_norm(g, x):
     return [total, g.add("LayerNormalization", total, g.weight("float32", 16))]
 
 
+def rotated_heads(g, x):
+    heads = g.add("Split", g.input("float32", [2, 5, 4]), [3, 2], axis=1, outputs=2, exact=True)
+    scaled = [g.add("Mul", g.add("Tanh", each), g.weight("float32", 4)) for each in heads]
+    return g.add("MatMul", scaled[0], swapped(g, scaled[1]))
+
+
 PATTERNS = {
+    "merge_sibling_maps": rotated_heads,
     "derive_key_ranges": masked_attention,
     "fuse_reshaped_epilogues": grouped_convolution,
     "inline_into_only_user": joined_activation,

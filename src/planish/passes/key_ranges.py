@@ -80,7 +80,7 @@ class _Deriver(Rewriter):
             inner = self.behind(term)
             if inner is term or steps == 0 or inner.loops or has_checks(inner):
                 return term
-            inner = self._expanded(inner, key, steps - 1)
+            inner = _with_constants_cast(self._expanded(inner, key, steps - 1))
             if key not in term.variables:
                 return term if inner.reads_memory else inner
             is_arithmetic = all(key not in load.variables for load in expr.loads_in(inner))
@@ -124,6 +124,13 @@ class _Deriver(Rewriter):
         table = self.store([*rows, which], facts, DType.int32)
         found = [expr.load(table, [*rows, number]) for number in range(3)]
         return [*(expr.cast(x, DType.int64) for x in found[:2]), found[2] > 0]
+
+
+def _with_constants_cast(x: Expr) -> Expr:
+    match x:
+        case Cast(operand=Select(condition=condition, then=Const() as a, otherwise=Const() as b)):
+            return expr.select(condition, expr.cast(a, x.to), expr.cast(b, x.to))
+    return x
 
 
 def _split(score: Expr, fill: float) -> tuple[Expr, Expr]:

@@ -18,7 +18,7 @@ from planish.ir.reductions import Zeroed
 from planish.ir.scalar import Op
 from planish.ops.core import elementwise, linear, reduction, scans, scatter, views
 from planish.ops.nn import activations
-from planish.ops.nn.attention import rotate
+from planish.ops.nn.attention import attend, rotate
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 BITWISE = [Op.and_, Op.or_, Op.xor, Op.shl, Op.shr]
@@ -177,14 +177,32 @@ def test_a_residual_and_its_norm_are_one_kernel(gpu, dtype):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_a_qk_norm_and_its_rotation_are_one_kernel(gpu, interleaved):
+def test_the_norms_and_rotations_of_q_and_k_are_one_kernel(gpu, interleaved):
     def block(x, cos, sin):
-        normal = elementwise.cast(reduction.standardize(x, [3], 1e-5), x.dtype)
-        return rotate(normal, cos, sin, interleaved=interleaved)
+        def rotated(first, count):
+            heads = views.strided(x, {1: (first, count, 1)})
+            normal = elementwise.cast(reduction.standardize(heads, [3], 1e-5), x.dtype)
+            scaled = elementwise.apply(Op.mul, normal, weight(x, 64, seed=first))
+            return rotate(scaled, cos, sin, interleaved=interleaved)
 
-    table = ("bfloat16", [1, 9, 32])
-    source = Built(block, x=("bfloat16", [1, 3, 9, 64]), cos=table, sin=table)
-    assert len(listing(source.check(device=gpu, tolerance=TOLERANCES["bfloat16"]))) == 1
+        return attend(rotated(0, 4), rotated(4, 2), views.strided(x, {1: (6, 2, 1)})).output
+
+    table = ("bfloat16", [1, "n", 32])
+    source = Built(block, x=("bfloat16", [1, 8, "n", 64]), cos=table, sin=table)
+    program = source.check({"n": 9}, device=gpu, tolerance=4 * TOLERANCES["bfloat16"])
+    assert len(listing(program)) == 2
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])
+def test_neighbours_are_swapped_in_registers(gpu, dtype):
+    def swapped(x):
+        pairs = views.reshape(x, [x.shape[0], 21, 2])
+        real, imaginary = views.split_evenly(pairs, 2, 2)
+        turned = views.concat([elementwise.apply(Op.neg, imaginary), real], 2)
+        return elementwise.apply(Op.add, x, views.reshape(turned, x.shape))
+
+    [text] = listing(Built(swapped, x=(dtype, ["n", 42])).check({"n": 5}, device=gpu, tolerance=0))
+    assert "tl.split" in text
 
 
 @pytest.mark.parametrize(("taps", "side", "kernels"), [(3, 8, 3), (1, 8, 2), (3, 4, 2)])
@@ -264,7 +282,7 @@ def test_attention_in_one_step(check_every_candidate, head, width):
     check_every_candidate(source, tolerance=4 * TOLERANCES["float16"])
 
 
-@pytest.mark.parametrize(("head", "width", "plans"), [(256, 256, 2), (200, 32, 2), (320, 512, 1)])
+@pytest.mark.parametrize(("head", "width", "plans"), [(256, 256, 2), (200, 32, 2), (320, 512, 6)])
 def test_attention_with_wide_heads(check_every_candidate, head, width, plans):
     shapes = {"q": [2, 140, head], "k": [2, 150, head], "v": [2, 150, width], "bias": [140, 150]}
     source = Built(attention, **{name: ("float16", shape) for name, shape in shapes.items()})

@@ -13,6 +13,7 @@ from planish.backends.gpu.passes.keys import transpose_keys
 from planish.backends.gpu.passes.moments import fuse_mean_and_variance
 from planish.backends.gpu.passes.packing import pack_weights
 from planish.backends.gpu.passes.residuals import fuse_residual_norms
+from planish.backends.gpu.passes.sibling_maps import merge_sibling_maps
 from planish.backends.gpu.passes.siblings import merge_sibling_matmuls
 from planish.backends.gpu.passes.tf32 import allow_tf32
 from planish.backends.gpu.passes.words import pack_quantized_weights
@@ -78,6 +79,7 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         partial(split_reductions, enough_results=64),
         fuse_mean_and_variance,
         inline_into_only_user,
+        merge_sibling_maps,
         fuse_residual_norms,
         fuse_narrow_copies,
         # Decide when each kernel runs, and where its result is stored.

@@ -289,7 +289,8 @@ class Emitter:
     def preload(self, x: Expr) -> None:
         """Start the loads that need no reduction, so that they arrive while reductions run."""
         for load in outer_loads(x):
-            self.load(load)
+            if load not in self.tiles:
+                self.load(load)
 
     def read(self, address: Tile, live: Tile | None, other: float = 0) -> Tile:
         self.writer.wait_for_memory()

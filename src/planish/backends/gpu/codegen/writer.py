@@ -145,9 +145,15 @@ class Writer:
         return self.let("tl.cast({}, {})", x, self.index_type)
 
     @contextmanager
-    def loop(self, block: Block, start: object, stop: object) -> Iterator[Tile]:
+    def loop(self, block: Block, start: object, stop: object, stages: int = 0) -> Iterator[Tile]:
+        """With `stages`, it is pipelined to that depth, and not to the routine's."""
         name = next(self._names)
-        with block.nested("for {} in range({}, {})", name, start, stop) as body:
+        steps = (
+            f"tl.range({start}, {stop}, num_stages={stages})"
+            if stages
+            else f"range({start}, {stop})"
+        )
+        with block.nested("for {} in {}", name, steps) as body:
             yield self.as_index(Tile(name, (), body))
 
     @contextmanager

@@ -19,15 +19,23 @@ _HALF = (
     Tiling(64, 128, warps=4, stages=2),
     Tiling(64, 64, warps=4, stages=3),
     Tiling(128, 64, warps=8, stages=3),
-    Tiling(128, 128, warps=8, stages=2),
+    Tiling(128, 128, warps=8, stages=3),
     Tiling(16, 128, warps=4, stages=2),
 )
 _TF32 = (
-    Tiling(64, 32, warps=4, stages=2),
-    Tiling(64, 64, warps=4, stages=1),
     Tiling(128, 32, warps=8, stages=2),
+    Tiling(64, 64, warps=4, stages=1),
+    Tiling(128, 64, warps=8, stages=1),
 )
 _DECODING = (Tiling(16, 64, warps=4, stages=3), Tiling(16, 128, warps=4, stages=2))
+_HALVED = (
+    Tiling(64, 32, warps=4, stages=3),
+    Tiling(128, 32, warps=8, stages=2),
+    Tiling(64, 64, warps=4, stages=1),
+    Tiling(128, 64, warps=8, stages=1),
+    Tiling(64, 32, warps=4, stages=1),
+)
+_WIDEST = 512
 _FEW_QUERIES = 16
 _FEWEST_KEYS_SPLIT = 512
 _KEYS_OF_A_SPLIT = 128
@@ -40,13 +48,18 @@ def suits(kernel: Kernel, anchor: Attend) -> bool:
 
 
 def candidates(job: Job, anchor: Attend) -> list[Candidate]:
-    attention = FlashAttention(job, anchor)
+    attention = FlashAttention(job)
     queries, keys = attention.row.extent, attention.key.extent
     work = dims.estimate(dims.extent_of([*job.kernel.indices, *anchor.over]))
     is_tuned = work >= _WORTH_TUNING and not job.kernel.symbols
     is_decoding = dims.at_most(queries, _FEW_QUERIES)
     tilings = _tilings(attention, is_decoding)[: None if is_tuned else 1]
     whole = [Candidate((attention.routine(tiling),)) for tiling in tilings]
+    if _is_better_halved(job, anchor) and not is_decoding:
+        halved = FlashAttention(job, halves_values=True)
+        whole = [
+            Candidate((halved.routine(x),)) for x in _HALVED[: None if is_tuned else 1]
+        ] + whole
     if not job.kernel.symbols:
         split = [x for tiling in tilings[:2] for x in _split(attention, tiling)]
         # The autotuner sees one call, in which a cache may still be nearly empty.
@@ -56,6 +69,13 @@ def candidates(job: Job, anchor: Attend) -> list[Candidate]:
     if is_decoding or not (isinstance(queries, int) or variables_of(keys) <= variables_of(queries)):
         return whole + _split(attention, _tilings(attention, is_decoding=True)[0])
     return whole
+
+
+def _is_better_halved(job: Job, anchor: Attend) -> bool:
+    """The sums of 64 queries, the fewest that Hopper's wgmma takes, must fit in registers."""
+    columns = anchor.roles(job.kernel.indices).columns
+    is_wide = [index.extent for index in columns] == [_WIDEST]
+    return is_wide and anchor.precision.bits == 16 and job.target.arch == 90
 
 
 def _split(attention: FlashAttention, tiling: Tiling) -> list[Candidate]:
@@ -86,7 +106,8 @@ def _tilings(attention: FlashAttention, is_decoding: bool) -> list[Tiling]:
     elif width > 192:
         tilings = [Tiling(64, 64, warps=4, stages=2), Tiling(128, 64, warps=8, stages=2)]
     else:
-        tilings = [*_HALF[1 if attention.job.kernel.symbols and width > 64 else 0 :]]
+        is_long = width > 64 or bool(attention.attend.bounds)
+        tilings = [*_HALF[1 if attention.job.kernel.symbols and is_long else 0 :]]
     rows = _FEW_QUERIES if is_decoding else attention.row.extent
     return [*dict.fromkeys(_fitted(attention, tiling, rows, width) for tiling in tilings)]
 

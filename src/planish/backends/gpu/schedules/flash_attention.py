@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 
 from planish.backends.gpu.codegen import float32
 from planish.backends.gpu.codegen.arithmetic import without_scale
@@ -22,7 +21,7 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Select
-from planish.ir.reductions import Attend, Zeroed, anchor_of
+from planish.ir.reductions import Attend, Roles, Zeroed, anchor_of
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute, swapped, variables_of, walk
 
@@ -57,12 +56,15 @@ def _with_groups_apart(kernel: Kernel, attend: Attend) -> Kernel:
         sizes = {x.right for x in divisions if x.left is head and isinstance(x.right, int)}
         for size in sorted((n for n in sizes if dims.mod(head.extent, n) == 0), reverse=True):
             group, member = Index(head.number, head.extent // size), Index(-2, size)
-            apart = partial(substitute, replacements={head: group * size + member})
-            if member not in variables_of(*map(apart, keyed)):
+            apart = {head: group * size + member}
+            if member not in variables_of(*(substitute(x, apart) for x in keyed)):
                 indices = (*(group if i is head else i for i in kernel.indices), member)
-                target, body = apart(kernel.target), apart(kernel.body)
-                return replace(kernel, indices=indices, target=target, body=body)
+                return replace(_substituted(kernel, apart), indices=indices)
     return kernel
+
+
+def _substituted(kernel: Kernel, new: dict[Index, Dim]) -> Kernel:
+    return replace(kernel, target=substitute(kernel.target, new), body=substitute(kernel.body, new))
 
 
 def _attend_in(x: Expr) -> Attend:
@@ -74,9 +76,14 @@ def _attend_in(x: Expr) -> Attend:
 class FlashAttention:
     """A kernel with one index for each of batch, rows (queries), columns, keys and depth."""
 
-    def __init__(self, job: Job, anchor: Attend) -> None:
-        self.job, kernel = job, _with_groups_apart(job.kernel, anchor)
+    def __init__(self, job: Job, *, halves_values: bool = False) -> None:
+        self.job, kernel = job, _with_groups_apart(job.kernel, _attend_in(job.kernel.body))
         roles = _attend_in(kernel.body).roles(kernel.indices)
+        if halves_values:  # Each half has programs of its own, which both compute the scores.
+            [column], half = roles.columns, Index(-7, 2)
+            rest = Index(column.number, column.extent // 2)
+            kernel = _substituted(kernel, {column: half * rest.extent + rest})
+            roles = Roles((*roles.batch, half), roles.rows, (rest,))
         self.batch, terms = flattened(roles.batch, kernel.target, kernel.body)
         self.row, terms = flattened(roles.rows, *terms)
         self.column, (self.target, self.body) = flattened(roles.columns, *terms)
@@ -175,7 +182,7 @@ class FlashAttention:
             [writer.filled(block, (column[0], x.count(self.column)), 0, _FLOAT) for x in outputs],
         )
         has_interior = self._has_interior(tiling, blocks.size)
-        for keys in blocks.loops(block, self.is_clear if has_interior else None):
+        for keys in blocks.loops(block, self.is_clear if has_interior else None, tiling.stages):
             ratio = self.scores[True][1] / self.scores[False][1]
             if has_interior and not keys.is_interior and ratio != 1:
                 block.do("{0} = {0} * {1!r}", state.peak, ratio)

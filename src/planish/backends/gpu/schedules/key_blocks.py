@@ -44,7 +44,7 @@ class KeyBlocks:
         self.start = let("tl.minimum({} + {} * {}, {})", self.start, part, each, self.stop)
         self.stop = let("tl.minimum({} + {}, {})", self.start, each, self.stop)
 
-    def loops(self, block: Block, is_clear: Expr | None) -> Iterator[Keys]:
+    def loops(self, block: Block, is_clear: Expr | None, stages: int) -> Iterator[Keys]:
         """Yield once inside each loop: over the interior, and then over the blocks at its edges.
 
         The interior is empty unless `is_clear` holds for each query. With None it has no loop.
@@ -63,7 +63,9 @@ class KeyBlocks:
         with writer.loop(block, low, high) as step:
             yield Keys(step, True)
         count = let("{} - {}", high, low)
-        with writer.loop(block, self.start, let("{} - {}", self.stop, count)) as step:
+        # With as many stages, the loads of a mask would take more shared memory than the interior.
+        stages = 0 if is_clear is expr.TRUE else min(stages, 2)
+        with writer.loop(block, self.start, let("{} - {}", self.stop, count), stages) as step:
             is_before = writer.condition("{} < {}", step, low)
             yield Keys(let("tl.where({0}, {1}, {1} + {2})", is_before, step, count), False)
 

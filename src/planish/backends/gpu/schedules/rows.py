@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from planish.backends.gpu.codegen.emitter import MOST_UNROLLED, Emitter, flattened
+from planish.backends.gpu.codegen.pairs import with_pairs
 from planish.backends.gpu.codegen.writer import Writer, power_of_two
 from planish.backends.gpu.job import Job
 from planish.backends.kernel import by_falling_stride, offset_of
@@ -101,7 +102,7 @@ def _elementwise(job: Job, area: int) -> Candidate:
         emitter = emitter.spanning(row, 0, height, down)
     emitter = emitter.spanning(column, 1, width, along)
     target, body = terms
-    emitter.store(target, emitter.of(body))
+    emitter.store(target, with_pairs(emitter, body, column).of(body))
     return Candidate((emitter.writer.finish(dims.product(counts), warps=2 if area == 512 else 4),))
 
 
@@ -116,6 +117,12 @@ def _row_tiles(job: Job, rows: Dim, length: Dim, across: bool) -> list[tuple[int
         return [(height, width, each) for each in (16, 64, 128)[: 3 if is_big else 1]]
     if not isinstance(length, int):
         return [(min(most_rows, 4), 128, 8), (1, 2048, 8)]
+    is_only_reduced = dims.at_most(dims.extent_of(job.kernel.indices), 4 * rows)
+    if is_only_reduced and length >= 2048 and dims.estimate(rows) >= 8 * job.target.processors:
+        # A GEMV or the like. Few threads to a row keep the last step, across lanes, cheap.
+        width = 2048 if len(reductions_in(job.kernel.body)) <= 2 else power_of_two(length)
+        if width <= _LONGEST_ROW_IN_REGISTERS:
+            return [(max(4096 // width, 1), width, max(32, width // 128))]
     width = power_of_two(length) if length <= _LONGEST_ROW_IN_REGISTERS else 4096
     height = max(1, min(most_rows, 2048 // width, max(busy, 256 // width)))
     # With a warp to itself, a row needs no barriers.
@@ -143,7 +150,8 @@ def _by_rows(
     [down] = emitter.program(programs := dims.ceildiv(row.extent, height))
     emitter = emitter.spanning(row, 0, height, down)
     count = min(width, power_of_two(column.extent)) if isinstance(column.extent, int) else width
-    with emitter.sweeping(column, count, emitter.writer.body) as swept:
+    with emitter.sweeping(column, count, emitter.writer.body) as lanes:
+        swept = with_pairs(lanes, body, column)
         swept.preload(body)
         swept.store(target, swept.of(body))
 
