@@ -105,6 +105,7 @@ ENGINES = {
     "planish-export": _exported,
     "planish-torch": _by_planish,
     "planish-torch-frozen": partial(_by_planish, freeze=True),
+    "quantized-fp8": partial(_by_planish, freeze=True, quantize="fp8"),
 }
 PEERS = ("max-autotune", "reduce-overhead")
 

@@ -5,7 +5,7 @@
 A case is MODEL:SIZES:DTYPE, such as bert-base:1x128:float16, and has fixed shapes unless :dynamic
 follows. It runs in eager PyTorch and in planish from ONNX, or in the engines named after it, as in
 resnet50:1:float16=planish,max-autotune. docs/performance.md gives the method.
-Exits with 1 if an engine fails or a result of planish's is wrong.
+Exits with 1 if an engine fails or an unquantised result of planish's is wrong.
 """
 
 import argparse
@@ -41,6 +41,7 @@ UNSEEN += ["efficientnet-b0:32:float16", "regnet-y:16:float16"]
 """Nothing is tuned on these, so that they show what a model of one's own may expect."""
 SUITES = {
     "compile": [f"{case}=planish-torch-frozen,reduce-overhead" for case in COMPILED],
+    "fp8": ["flux:1024:bfloat16=quantized-fp8,planish-torch-frozen,reduce-overhead"],
     "unseen": [f"{case}=planish-torch-frozen,reduce-overhead" for case in UNSEEN],
     "zoo": [f"{name}:1:{dtype}:dynamic" for name in ZOO for dtype in ("float32", "float16")],
     "race": [f"{case}:float16={RACERS}" for case in RACE],

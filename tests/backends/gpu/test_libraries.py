@@ -6,8 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from support.arrays import noise
 from support.built import Built, assert_close, weight
 from support.onnx_text import parse
+from support.quantizing import relative_error
 
 import planish
 from planish.backends.gpu.libraries import attention as attention_calls
@@ -111,6 +113,15 @@ def test_only_bfloat16_takes_the_librarys_gelu(gpu, dtype, rest):
     assert check(gpu, layer, dtype, x=[24, 32]) == [MATMUL + rest]
 
 
+@pytest.mark.parametrize("activation", [activations.gelu_tanh, lambda x: x])
+def test_float8_with_scales_by_row_and_column(card, activation):
+    source = Built(lambda x: activations.activate(activation, dense(x, 128)), x=(BF16, [64, 256]))
+    feeds = {"x": (noise(64, 256) * np.logspace(0, 2, 64)[:, None]).astype(BF16)}
+    program, [want] = source.program(card, quantize="fp8"), source.expected(feeds)
+    assert max(map(relative_error, program.run(feeds)["y0"], want)) < 0.1
+    assert libraries_in(program)[0].startswith(MATMUL)
+
+
 def test_pytorchs_switches_for_coarser_sums_are_not_followed(card, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     source = Built(lambda x, w: linear.matmul(x, w), x=[256, 256], w=[256, 256])
@@ -121,7 +132,7 @@ def test_pytorchs_switches_for_coarser_sums_are_not_followed(card, monkeypatch):
 def test_a_narrowed_sum_may_pass_the_largest_float16(gpu):
     def layers(x):
         y = elementwise.pointwise(lambda a: a * 1e-5, linear.matmul(x, swap(x)))
-        return linear.matmul(y, y)
+        return add(linear.matmul(y, y), elementwise.pointwise(lambda a: a * 8, weight(x, 32)))
 
     source, x = Built(layers, x=[32, 32]), np.full((32, 32), 100, np.float32)
     program = source.program(gpu, "float16")

@@ -50,6 +50,10 @@ class Matmul(LibraryCall):
     left: View
     right: View
     scale: float = 1
+    row_scales: View | None = None
+    column_scales: View | None = None
+    """float8 operands have both."""
+    tf32: bool = False
     bias: View | None = None
     addend: View | None = None
     gelu: bool = False

@@ -20,9 +20,10 @@ from planish.executable.gpu.libraries import Matmul
 from planish.ir.dtypes import DType
 
 # The numbers are those of cublasLt.h.
-_TYPES = {DType.float32: 0, DType.float16: 2, DType.bfloat16: 14}
-_COMPUTE_32F = 68
+_TYPES = {DType.float32: 0, DType.float16: 2, DType.bfloat16: 14, DType.float8_e4m3fn: 28}
+_COMPUTE_32F, _COMPUTE_TF32 = 68, 77
 _TRANSA, _TRANSB, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
+_A_SCALE_POINTER, _B_SCALE_POINTER, _SCALE_MODES, _SCALE_BY_VECTOR = 17, 18, (31, 32), 3
 _EPILOGUE_DEFAULT, _EPILOGUE_BIAS, _EPILOGUE_GELU = 1, 4, 32
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MAX_WORKSPACE, _REDUCTION_SCHEMES, _MIN_ALIGNMENTS = 1, 3, (5, 6, 7, 8)
@@ -96,14 +97,24 @@ class MatmulStep:
         self._call, self._place = call, place
         self._views: list[Any] = [call.right, call.left, call.addend or call.out, call.out]
         self._layouts, flags = zip(*map(_layout, self._views), strict=True)
-        if any(x and x.start * x.dtype.itemsize % ALIGNMENT for x in (*self._views, call.bias)):
+        vectors = (
+            (_BIAS_POINTER, call.bias),
+            (_A_SCALE_POINTER, call.column_scales),
+            (_B_SCALE_POINTER, call.row_scales),
+        )
+        self._vectors: dict[int, Any] = {attribute: view for attribute, view in vectors if view}
+        views = *self._views, *self._vectors.values()
+        if any(view.start * view.dtype.itemsize % ALIGNMENT for view in views):
             raise RuntimeError("an operand is not aligned")
-        self._operation = operation = _Object("MatmulDesc", _COMPUTE_32F, _TYPES[DType.float32])
+        compute = _COMPUTE_TF32 if call.tf32 else _COMPUTE_32F
+        self._operation = operation = _Object("MatmulDesc", compute, _TYPES[DType.float32])
         operation[_TRANSA], operation[_TRANSB] = map(c_int32, flags[:2])
         epilogue = _EPILOGUE_BIAS * bool(call.bias) + _EPILOGUE_GELU * call.gelu
         operation[_EPILOGUE] = c_int32(epilogue or _EPILOGUE_DEFAULT)
-        if call.bias:
-            operation[_BIAS_POINTER] = c_void_p(ALIGNMENT)  # Only its alignment counts so far.
+        for attribute in _SCALE_MODES if call.row_scales else ():
+            operation[attribute] = c_int32(_SCALE_BY_VECTOR)
+        for attribute in self._vectors:
+            operation[attribute] = c_void_p(ALIGNMENT)  # Only its alignment counts so far.
         limits = _Object("MatmulPreference")
         limits[_MAX_WORKSPACE] = c_uint64(_MOST_WORKSPACE_BYTES)
         limits[_REDUCTION_SCHEMES] = c_int32(_REDUCTION_IN_COMPUTE_TYPE)
@@ -122,8 +133,8 @@ class MatmulStep:
             return c_void_p(tensors[view.slot].data_ptr() + view.start * view.dtype.itemsize)
 
         call, count = self._call, self._kernel.workspace_bytes
-        if call.bias:
-            self._operation[_BIAS_POINTER] = address(call.bias)
+        for attribute, view in self._vectors.items():
+            self._operation[attribute] = address(view)
         a, b, c, d = zip(map(address, self._views), self._layouts, strict=True)
         alpha, beta = byref(c_float(call.scale)), byref(c_float(bool(call.addend)))
         workspace = torch.empty(count, dtype=torch.uint8, device=self._place)

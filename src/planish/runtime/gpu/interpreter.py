@@ -81,7 +81,9 @@ def imitate(call: LibraryCall, tensors: list[Any]) -> None:
     functions = torch.nn.functional
     match call:
         case Matmul():
-            y = x["left"] @ x["right"] * call.scale + x.get("bias", 0) + x.get("addend", 0)
+            y = x["left"] @ x["right"] * call.scale
+            y = y * x["row_scales"][:, None] * x["column_scales"] if call.row_scales else y
+            y = y + x.get("bias", 0) + x.get("addend", 0)
             y = functions.gelu(y, approximate="tanh") if call.gelu else y
         case Convolution():
             window = call.strides, call.padding, call.dilations, call.groups

@@ -18,11 +18,12 @@ from planish.executable.gpu.libraries import Matmul, View
 from planish.ir import dims
 from planish.ir.dtypes import DType
 from planish.ir.expr import Apply, Expr
-from planish.ir.reductions import Dot, reductions_in
+from planish.ir.reductions import Dot, Tf32Dot, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import swapped, walk
 from planish.ops.nn.activations import gelu_tanh
 
+_FLOAT8 = DType.float8_e4m3fn
 _RANKS = 3
 """The library's first suggestion is often not its fastest."""
 _ROWS_PER_READ = 16
@@ -34,14 +35,16 @@ _LEAST_DEPTH = 1024
 def candidates(job: Job, anchor: Dot) -> list[Candidate]:
     kernel, dtype = job.kernel, anchor.precision
     batch, rows, columns = anchor.roles(kernel.indices)
-    if dtype not in (*HALVES, DType.float32) or type(anchor) is not Dot or not columns:
+    if dtype not in (*HALVES, DType.float32, _FLOAT8) or not columns:
         return []
     height = dims.maximum(dims.extent_of(rows), _ROWS_PER_READ)
-    work = dims.extent_of([*batch, *columns]) * height * anchor.extent * dtype.itemsize**2 // 4
+    work = dims.extent_of([*batch, *columns]) * height * anchor.extent
+    work *= 4 if dtype is DType.float32 else 1  # It takes longer.
     guard = work - least_work(kernel)
     if anchor.dtype is not DType.float32 or (isinstance(guard, int) and guard < 0):
         return []
-    stored = dtype if may_round(kernel, dtype) else DType.float32
+    narrow = HALVES if dtype is _FLOAT8 else [dtype]
+    stored = next((x for x in narrow if may_round(kernel, x)), DType.float32)
     depth = by_falling_stride(anchor.over, anchor.left)
     dots = [x for x in reductions_in(kernel.body) if isinstance(x, Dot)]
     if len(dots) > 2:
@@ -57,12 +60,15 @@ def candidates(job: Job, anchor: Dot) -> list[Candidate]:
     else:
         return []
     part, options = _fused(kernel, anchor, stored, (*outer, columns))
-    parts, wide, options = (
-        (halves, (HALF, *columns), {}) if dots[1:] else ([part], columns, options)
-    )
+    parts, wide = [part], columns
+    if len(dots) == 2:
+        parts, wide, options = [*halves], (HALF, *columns), {}
+    if dtype is _FLOAT8 and (stored not in HALVES or "column_scales" not in options):
+        return []
     epilogue = Epilogue(job, parts, [*batch, *rows, *wide], stored)
     if epilogue.is_needed and dims.estimate(anchor.extent, _LEAST_DEPTH) < _LEAST_DEPTH:
         return []
+    options["tf32"] = isinstance(anchor, Tf32Dot)
     call = Matmul(epilogue.out([*outer, wide]), left, right, **options)
     ranks = range(1 if kernel.symbols else _RANKS)
     return [epilogue.after(replace(call, rank=rank), guard) for rank in ranks]
@@ -94,6 +100,14 @@ def _fused(
     options: dict[str, Any] = {}
     while (user := user_of(part)) is not None and without_scale(user)[0] is dot:
         part, options["scale"] = user, without_scale(user)[1]
+    if dot.precision is _FLOAT8:
+        for name, axis in (("column_scales", axes[2]), ("row_scales", axes[1])):
+            if (user := user_of(part)) is None or user.op is not Op.mul:
+                return dot, {}
+            scales = view_of(kernel, user.operands[user.operands[0] is part], DType.float32, [axis])
+            if scales is None or scales.strides != (1,):
+                return dot, {}
+            part, options[name] = user, scales
     while (user := user_of(part)) is not None and user.op is Op.add:
         other = user.operands[user.operands[0] is part]
         bias = view_of(kernel, other, stored, axes[2:])

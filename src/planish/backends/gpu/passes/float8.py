@@ -62,7 +62,8 @@ class _ActivationQuantizer(Rewriter):
         key = substitute(x, {depth: Index(-1, depth.extent)}), rows
         if key not in self._quantized:
             peak = reduce(Op.max, [depth.extent], lambda k: abs(substitute(x, {depth: k})))
-            scales = self.store(rows, expr.maximum(peak / _LARGEST, _LEAST_SCALE), DType.float32)
+            # A clamp would count as a test, and have every 16-bit value before it rounded.
+            scales = self.store(rows, peak / _LARGEST + _LEAST_SCALE, DType.float32)
             steps = expr.clip(x * (1 / expr.load(scales, rows)), -_LARGEST, _LARGEST)
             self._quantized[key] = (
                 self.store([*rows, depth], expr.cast(steps, _TYPE), _TYPE),

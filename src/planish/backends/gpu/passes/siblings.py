@@ -21,6 +21,8 @@ from planish.rewrite.rewriter import Rewriter
 from planish.rewrite.uses import Uses
 
 _MOST_SIBLINGS = 32
+_LARGE_WORK = 1 << 37
+"""A matmul of so many multiplications is faster alone, but for the two halves of a gate."""
 _WIDTH_MULTIPLE = 8
 """Keeps every part aligned for vector loads."""
 
@@ -61,7 +63,9 @@ class _Linear:
         )
         first, last = self.nodes[0].output, self.nodes[-1].output
         types = first.dtype, last.dtype, self.precision, self.scale is None
-        return self.left, self.row_scale, self.weight_of([*blanks]), first.shape[:-1], types
+        is_large = dims.estimate(first.size * self.depth.extent) >= _LARGE_WORK
+        shape = first.shape if is_large else first.shape[:-1]
+        return self.left, self.row_scale, self.weight_of([*blanks]), shape, types
 
 
 @cache
