@@ -1,3 +1,4 @@
+import ctypes
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,9 @@ from support.kernels import MODELS
 from support.onnx_text import parse
 
 import planish
+from planish.executable.cpu import abi
 from planish.runtime.cpu.device import CpuDevice
+from planish.runtime.cpu.threads import POOL
 from planish.system.cores import usable_cores
 
 LAYERS = """
@@ -43,22 +46,43 @@ def hasty_switches():
 def test_same_bits_for_any_count_of_threads(name):
     source, calls = MODELS[name]
     feeds, seen = source.feeds(**calls[-1]), set()
-    for threads in (1, 2, 3, 7):
+    for threads in (1, 2, 3, 7, 64):
         program = source.program(CpuDevice(threads))
         seen |= {tuple(x.tobytes() for x in program.run(feeds).values()) for _ in range(3)}
     assert len(seen) == 1
 
 
 @pytest.mark.usefixtures("hasty_switches")
-def test_many_callers_with_many_shapes(layers):
-    program, x = planish.compile(layers, threads=2), noise(400, 96)
+@pytest.mark.parametrize(("threads", "callers"), [(2, 8), (64, 3), (9, 80)])
+def test_many_callers_with_many_shapes(layers, threads, callers):
+    program, x = planish.compile(layers, threads=threads), noise(400, 96)
     want = planish.compile(layers, threads=1).run({"x": x})["y"]
 
     def call(rows):
         return np.array_equal(program.run({"x": x[:rows]})["y"], want[:rows])
 
-    with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(call, [*range(400)] * 3))
+    with ThreadPoolExecutor(callers) as pool:
+        assert all(pool.map(call, range(400)))
+    assert not pool_words()[: abi.SEATS].any()  # Every seat was given back.
+
+
+def pool_words():
+    return np.ctypeslib.as_array(
+        (ctypes.c_int64 * (abi.POOL_BYTES // 8)).from_address(POOL.address)
+    )
+
+
+def test_a_second_caller_gets_half_the_threads(layers):
+    program, feeds = planish.compile(layers, threads=8), {"x": noise(4000, 96)}
+    want, words = program.run(feeds)["y"], pool_words()
+    callers = words[abi.SEATS + abi.CALLER :: abi.LINE][1:8]
+    # Another caller holds the first seat, and three workers.
+    words[abi.CALLERS], words[abi.OWNERS + 1 : abi.OWNERS + 4] = 1, abi.MOST_THREADS
+    try:
+        assert_same(program.run(feeds)["y"], want)
+    finally:
+        words[: abi.SEATS] = 0
+    assert (callers - abi.MOST_THREADS).tolist() == [0, 0, 0, 1, 1, 1, 0]
 
 
 @pytest.mark.usefixtures("hasty_switches")

@@ -83,10 +83,12 @@ class Base(enum.IntEnum):
 
 
 # The thread pool's shared state, in words. Different threads write to different cache lines.
-MOST_THREADS = 256
+MOST_THREADS, MOST_CALLERS = 256, 64
 LINE = 16
-BUSY, DONE, SEATS = 0, LINE, 3 * LINE
-THREADS, LAUNCH, BASES = range(2 * LINE, 2 * LINE + 3)
-TICKET, ASLEEP, NUMBER, SCRATCH, SEMAPHORE = range(5)
-"""Within a thread's seat. A ticket is its next task plus its end shifted left by 32."""
-POOL_BYTES = (SEATS + MOST_THREADS * LINE) * 8
+CALLERS, OWNERS, SEATS = 0, LINE, LINE + MOST_THREADS
+"""A bit for each caller; for each worker, its caller's seat or 0; a line for each worker from
+number 1 on, and then one for each caller."""
+TICKET, PENDING, LAUNCH, BASES, CALLER, THREADS, ASLEEP, NUMBER, SCRATCH, SEMAPHORE = range(10)
+"""Within a seat. A ticket is the next task plus the end shifted left by 32. The words after it say
+how many of its tasks have not finished, and whose they are."""
+POOL_BYTES = (SEATS + (MOST_THREADS + MOST_CALLERS) * LINE) * 8

@@ -1,9 +1,11 @@
-"""The code of the pool's threads, and of the routine that runs a segment on them.
+"""Generates the thread pool's worker loop, and the routine that runs a segment on the pool.
 
 Each thread has a ticket: the range of a kernel's tasks that is meant for it. It takes its own from
-the front, then the others' from the back. So a thread keeps to the same data from kernel to
-kernel, yet nobody waits for one that is asleep or has lost its core. A caller that finds the pool
-busy works alone.
+the front, then steals from the back of others. So a thread keeps to the same data from kernel to
+kernel, yet nobody waits for one that is asleep or has lost its core. No word is written by all.
+
+Concurrent callers divide the workers evenly, anew before each kernel. A seat says whose tasks its
+ticket holds, so a worker that is late, or steals from another caller's team, does no harm.
 """
 
 from __future__ import annotations
@@ -23,11 +25,14 @@ from planish.executable.cpu import abi
 from planish.executable.cpu.abi import (
     ASLEEP,
     BASES,
-    BUSY,
-    DONE,
+    CALLER,
+    CALLERS,
     LAUNCH,
     LINE,
+    MOST_THREADS,
     NUMBER,
+    OWNERS,
+    PENDING,
     SCRATCH,
     SEATS,
     SEMAPHORE,
@@ -42,6 +47,8 @@ _DEFAULT_MXCSR = 0x1F80
 _CLOCK_MONOTONIC = 1
 _SPINS = 20_000
 """A few hundred microseconds: longer than the gap between calls in a loop."""
+NEIGHBOURS = 8
+"""How many others a worker steals from. The caller steals from its whole team."""
 
 
 def _at(b: Block, words: Reg, number: Reg | int) -> Reg:
@@ -82,41 +89,49 @@ def _share(b: Block, total: Reg, part: Reg, parts: Reg) -> Reg:
     return b.binary("udiv", b.mul(total, part), parts)
 
 
-def _drain(outer: Block, pool: Reg, own: Reg, scratch: Reg) -> None:
-    """Run tasks until no ticket has any. The kernel cannot change while a task is held."""
-    threads = _read(outer, _at(outer, pool, THREADS))
-    with outer.loop(0, threads) as (each, turn):
-        address = _seat(each, pool, each.binary("urem", each.add(own, turn), threads))
-        is_own = each.compare("eq", turn, 0)
-        with each.repeat() as (attempt, again):
-            ticket = _read(attempt, address)
-            again.set(attempt, _has_tasks(attempt, ticket))
-            with attempt.when(again.get(attempt)) as b:
-                taken = b.select(is_own, b.add(ticket, 1), b.sub(ticket, 1 << 32))
-                task = b.select(
-                    is_own, b.binary("and", ticket, 0xFFFFFFFF), b.binary("lshr", taken, 32)
+def _drain(outer: Block, seat: Reg, is_own: Reg, scratch: Reg) -> None:
+    """Run the tasks of a seat's ticket. The seat cannot change while one of them is held."""
+    with outer.repeat() as (attempt, again):
+        ticket = _read(attempt, seat)
+        again.set(attempt, _has_tasks(attempt, ticket))
+        with attempt.when(again.get(attempt)) as b:
+            taken = b.select(is_own, b.add(ticket, 1), b.sub(ticket, 1 << 32))
+            task = b.select(
+                is_own, b.binary("and", ticket, 0xFFFFFFFF), b.binary("lshr", taken, 32)
+            )
+            with b.when(_swap(b, seat, ticket, taken)) as held:
+                run_task(
+                    held, held.word(seat, LAUNCH, PTR), held.word(seat, BASES, PTR), task, scratch
                 )
-                with b.when(_swap(b, address, ticket, taken)) as held:
-                    _run_task(held, pool, task, scratch)
+                held.emit(I64, f"atomicrmw sub {_at(held, seat, PENDING)}, i64 1 release")
 
 
-def _run_task(b: Block, pool: Reg, task: Reg, scratch: Reg) -> None:
-    launch, bases = b.word(pool, LAUNCH, PTR), b.word(pool, BASES, PTR)
+def run_task(b: Block, launch: Reg, bases: Reg, task: Reg, scratch: Reg) -> None:
     units, tasks = b.word(launch, LaunchWord.units), b.word(launch, LaunchWord.tasks)
     first, end = (_share(b, units, part, tasks) for part in (task, b.add(task, 1)))
     b.call(b.word(launch, LaunchWord.function, PTR), VOID, launch, bases, first, end, scratch)
-    b.emit(I64, f"atomicrmw add {_at(b, pool, DONE)}, i64 1 release")
+
+
+def _work(outer: Block, pool: Reg, seat: Reg) -> None:
+    """Drain a worker's own ticket, and then its neighbours'. Number 0 stands for its caller."""
+    own, scratch = outer.word(seat, NUMBER), outer.word(seat, SCRATCH, PTR)
+    caller, threads = (_read(outer, _at(outer, seat, word)) for word in (CALLER, THREADS))
+    with outer.loop(0, outer.intrinsic("smin", threads, 1 + NEIGHBOURS)) as (b, turn):
+        distance = b.binary("lshr", b.add(turn, 1), 1)
+        step = b.select(b.convert("trunc", turn, "i1"), b.sub(threads, distance), distance)
+        number = b.binary("urem", b.add(own, step), threads)
+        other = _seat(b, pool, b.select(b.compare("eq", number, 0), caller, number))
+        _drain(b, other, b.compare("eq", turn, 0), scratch)
 
 
 def worker_source(target: Target) -> str:
     module = Module()
     with module.function(abi.KERNEL_NAME, PTR) as (top, (seat,)):
         _set_float_mode(top, target, None)  # A thread inherits its creator's.
-        own, scratch = top.word(seat, NUMBER), top.word(seat, SCRATCH, PTR)
-        pool = _at(top, seat, top.sub(-SEATS, top.mul(own, LINE)))
+        pool = _at(top, seat, top.sub(-SEATS, top.mul(top.word(seat, NUMBER), LINE)))
         idle = top.variable(constant(0, I64))
         with top.repeat() as (b, _), b.either(_has_tasks(b, _read(b, seat))) as (work, wait):
-            _drain(work, pool, own, scratch)
+            _work(work, pool, seat)
             idle.set(work, 0)
             _relax(wait, target)
             idle.set(wait, wait.add(idle.get(wait), 1))
@@ -136,9 +151,7 @@ def run_source(target: Target) -> str:
         table = _at(top, values, top.word(header, Header.value_words))
         callers_mode = _float_mode(top, target)
         _set_float_mode(top, target, None)
-        owns = top.variable(constant(0, Type("i1")))
-        with top.when(top.compare("sgt", threads, 1)) as b:
-            owns.set(b, _swap(b, _at(b, pool, BUSY), constant(0, I64), constant(1, I64)))
+        team = _Team(top, pool, threads)
         with top.loop(0, trips) as (b, trip):
             frame = _at(b, frames, b.mul(trip, b.word(header, Header.frame_words)))
             b.call(b.word(header, Header.entry, PTR), VOID, frame, values)
@@ -151,10 +164,9 @@ def run_source(target: Target) -> str:
             with b.loop(0, b.word(header, Header.launches)) as (each, number):
                 launch = cursor.get(each)
                 cursor.set(each, _at(each, launch, each.word(launch, LaunchWord.length)))
-                _launch(each, pool, launch, bases, each.select(owns.get(each), threads, 1), target)
+                _launch(each, team, launch, bases, target)
                 _read_clock(each, header, each.add(number, 1))
-        with top.when(owns.get(top)) as b:
-            _write(b, _at(b, pool, BUSY), 0)
+        team.disband(top)
         _set_float_mode(top, target, callers_mode)
     return str(module)
 
@@ -194,28 +206,99 @@ def _read_clock(outer: Block, header: Reg, number: Reg) -> None:
         b.call("clock_gettime", I32, constant(_CLOCK_MONOTONIC, I32), timespec)
 
 
-def _launch(b: Block, pool: Reg, launch: Reg, bases: Reg, threads: Reg, target: Target) -> None:
-    scratch, zero = b.word(bases, Base.scratch, PTR), constant(0, I64)
-    takers = b.intrinsic("smin", threads, b.word(launch, LaunchWord.tasks))
+class _Team:
+    """The seats that a caller holds: its own, and then its workers'. It starts with none."""
+
+    def __init__(self, b: Block, pool: Reg, threads: Reg) -> None:
+        self.pool, self.threads, self._callers = pool, threads, _at(b, pool, CALLERS)
+        self.size, self._numbers = b.variable(constant(0, I64)), b.allocate(8 * MOST_THREADS)
+
+    def number(self, b: Block, rank: Reg | int) -> Reg:
+        return b.word(self._numbers, rank)
+
+    def _add(self, b: Block, number: Reg) -> None:
+        b.store(number, _at(b, self._numbers, self.size.get(b)))
+        self.size.set(b, b.add(self.size.get(b), 1))
+
+    def _owner(self, b: Block, number: Reg) -> Reg:
+        return _at(b, self.pool, b.add(number, OWNERS))
+
+    def _enter(self, outer: Block) -> None:
+        """Take the first seat that is free for a caller, if there is one."""
+        with outer.repeat() as (attempt, again):
+            taken = _read(attempt, self._callers)
+            more = attempt.binary("or", taken, attempt.add(taken, 1))
+            again.set(attempt, attempt.compare("ne", more, taken))
+            with (
+                attempt.when(again.get(attempt)) as b,
+                b.when(_swap(b, self._callers, taken, more)) as won,
+            ):
+                below = won.sub(won.binary("xor", more, taken), 1)
+                self._add(won, won.add(won.intrinsic("ctpop", below), MOST_THREADS))
+                again.set(won, 0)
+
+    def _shrink(self, outer: Block, size: Reg) -> None:
+        with outer.loop(size, self.size.get(outer)) as (b, rank):
+            _write(b, self._owner(b, self.number(b, rank)), 0)
+        self.size.set(outer, outer.intrinsic("smin", size, self.size.get(outer)))
+
+    def rebalance(self, outer: Block) -> None:
+        """Give up or take free workers, to hold an even share of the threads."""
+        with outer.when(outer.compare("eq", self.size.get(outer), 0)) as first:
+            self._enter(first)
+        with outer.when(outer.compare("ne", self.size.get(outer), 0)) as b:
+            own, callers = self.number(b, 0), b.intrinsic("ctpop", _read(b, self._callers))
+            rounded = b.add(self.threads, b.binary("urem", own, callers))
+            share = b.intrinsic("smax", b.binary("udiv", rounded, callers), 1)
+            self._shrink(b, share)
+            is_short = b.compare("slt", self.size.get(b), share)
+            with b.loop(1, b.select(is_short, self.threads, 0)) as (each, number):
+                owner, nobody = self._owner(each, number), constant(0, I64)
+                is_free = each.compare("eq", _read(each, owner), nobody)
+                is_wanted = each.binary(
+                    "and", is_free, each.compare("slt", self.size.get(each), share)
+                )
+                with (
+                    each.when(is_wanted) as free,
+                    free.when(_swap(free, owner, nobody, own)) as won,
+                ):
+                    self._add(won, number)
+
+    def disband(self, outer: Block) -> None:
+        with outer.when(outer.compare("ne", self.size.get(outer), 0)) as b:
+            self._shrink(b, constant(1, I64))
+            bit = b.binary("shl", 1, b.sub(self.number(b, 0), MOST_THREADS))
+            b.emit(I64, f"atomicrmw xor {self._callers}, {bit} release")
+
+
+def _launch(b: Block, team: _Team, launch: Reg, bases: Reg, target: Target) -> None:
+    scratch, tasks = b.word(bases, Base.scratch, PTR), b.word(launch, LaunchWord.tasks)
+    with b.when(b.compare("sgt", b.intrinsic("smin", team.threads, tasks), 1)) as parallel:
+        team.rebalance(parallel)
+    takers = b.intrinsic("smin", team.size.get(b), tasks)
     with b.either(b.compare("sgt", takers, 1)) as (together, alone):
-        _publish(together, pool, launch, bases, takers)
-        _drain(together, pool, zero, scratch)
-        _join(together, pool, launch, target)
-        units = alone.word(launch, LaunchWord.units)
+        _publish(together, team, launch, bases, takers)
+        with together.loop(0, takers) as (each, rank):
+            seat = _seat(each, team.pool, team.number(each, rank))
+            _drain(each, seat, each.compare("eq", rank, 0), scratch)
+        with together.loop(0, takers) as (each, rank):
+            _join(each, _seat(each, team.pool, team.number(each, rank)), target)
+        units, zero = alone.word(launch, LaunchWord.units), constant(0, I64)
         with alone.when(alone.compare("sgt", units, 0)) as some:
             function = some.word(launch, LaunchWord.function, PTR)
             some.call(function, VOID, launch, bases, zero, units, scratch)
 
 
-def _publish(outer: Block, pool: Reg, launch: Reg, bases: Reg, threads: Reg) -> None:
+def _publish(outer: Block, team: _Team, launch: Reg, bases: Reg, takers: Reg) -> None:
     tasks = outer.word(launch, LaunchWord.tasks)
-    outer.store(launch, _at(outer, pool, LAUNCH))
-    outer.store(bases, _at(outer, pool, BASES))
-    _write(outer, _at(outer, pool, THREADS), threads)
-    _write(outer, _at(outer, pool, DONE), 0)
-    with outer.loop(0, threads) as (b, number):
-        seat = _seat(b, pool, number)
-        first, end = (_share(b, tasks, part, threads) for part in (number, b.add(number, 1)))
+    with outer.loop(0, takers) as (b, rank):
+        seat = _seat(b, team.pool, team.number(b, rank))
+        first, end = (_share(b, tasks, part, takers) for part in (rank, b.add(rank, 1)))
+        b.store(launch, _at(b, seat, LAUNCH))
+        b.store(bases, _at(b, seat, BASES))
+        _write(b, _at(b, seat, CALLER), team.number(b, 0))
+        _write(b, _at(b, seat, THREADS), team.threads)
+        _write(b, _at(b, seat, PENDING), b.sub(end, first))
         _write(b, seat, b.add(first, b.binary("shl", end, 32)))
         # A thread that is just falling asleep is missed here, and woken for the next kernel.
         with b.when(b.compare("ne", _read(b, _at(b, seat, ASLEEP)), 0)) as wake:
@@ -223,12 +306,10 @@ def _publish(outer: Block, pool: Reg, launch: Reg, bases: Reg, threads: Reg) -> 
             wake.call("sem_post", I32, _at(wake, seat, SEMAPHORE))
 
 
-def _join(outer: Block, pool: Reg, launch: Reg, target: Target) -> None:
+def _join(outer: Block, seat: Reg, target: Target) -> None:
     spins = outer.variable(constant(0, I64))
     with outer.repeat() as (b, again):
-        again.set(
-            b, b.compare("slt", _read(b, _at(b, pool, DONE)), b.word(launch, LaunchWord.tasks))
-        )
+        again.set(b, b.compare("ne", _read(b, _at(b, seat, PENDING)), 0))
         spins.set(b, b.add(spins.get(b), 1))
         is_overdue = b.compare("sgt", spins.get(b), _SPINS)
         with b.when(again.get(b)) as wait, wait.either(is_overdue) as (long, short):

@@ -19,10 +19,10 @@ MOST_QUERY_PANELS = 16
 _CYCLES_PER_TASK = 4000
 """Less work than this is not worth another thread's attention."""
 _TASKS_PER_THREAD = 16
-_UNITS_PER_THREAD = 4
 _LEFT_BLOCK_BYTES = 512 << 10
 _SHARED_BYTES = 4 << 20
 _TILES_PER_THREAD = 8
+_FEWEST_PATCHES = 4
 
 Size = Callable[[Dim], Int]
 
@@ -40,6 +40,11 @@ class Partition(NamedTuple):
         tasks = least(least(units, limit), 1 + cycles // _CYCLES_PER_TASK)
         even = where((units > tasks) & (tasks > threads), tasks - tasks % threads, tasks)
         return Partition(units, even, settings)
+
+
+def _units_wanted(threads: Int) -> Int:
+    """A few threads get equal shares of a few large units. Many need small ones to end together."""
+    return threads * where(threads > 4, 8, 4)
 
 
 class Work(Hashable, Protocol):
@@ -97,7 +102,7 @@ class MatmulWork:
         right_bytes = depth * panels * self.panel_bytes
         is_tall = (row_tiles >= _TILES_PER_THREAD * threads) & (right_bytes <= _SHARED_BYTES)
         by_rows = is_tall | (height * row_bytes >= right_bytes)
-        shared = most(blocks, ceil(threads * _UNITS_PER_THREAD, panels * batch))
+        shared = most(blocks, ceil(_units_wanted(threads), panels * batch))
         shared = least(row_tiles, where(by_rows, round_up(shared, threads), shared))
         block_tiles = most(1, ceil(row_tiles, where(threads > 1, shared, blocks)))
         units = batch * panels * ceil(row_tiles, block_tiles)
@@ -126,8 +131,10 @@ class WinogradWork:
         is_even = (blocks % threads < 1) | (blocks >= 2 * threads)
         groups = least(panels, where(is_even, ceil(threads, blocks), threads))
         blocks = where(groups > 1, blocks, round_up(blocks, threads))
-        block_patches = most(2, round_up(ceil(patches, blocks), 2))
         group_panels = ceil(panels, groups)
+        # With threads left over, smaller blocks pay, though each reads all its filters.
+        spare = least(threads // ceil(panels, group_panels), ceil(patches, _FEWEST_PATCHES))
+        block_patches = most(2, round_up(ceil(patches, most(blocks, spare)), 2))
         units = ceil(patches, block_patches) * ceil(panels, group_panels)
         step = least(CACHE_LINE, ceil(self.panel_bytes, ceil(block_patches, self.tile_rows)))
         cycles = patches * panels * size(self.patch_cycles)
@@ -144,7 +151,7 @@ class AttentionWork:
 
     def partition(self, size: Size, threads: Int) -> Partition:
         heads, panels = size(self.heads), size(self.panels)
-        wanted = where(threads > 1, ceil(threads * _UNITS_PER_THREAD, heads), 1)
+        wanted = where(threads > 1, ceil(_units_wanted(threads), heads), 1)
         each = most(1, ceil(panels, most(wanted, ceil(panels, MOST_QUERY_PANELS))))
         cycles = heads * panels * size(self.panel_cycles)
         return Partition.of(heads * ceil(panels, each), cycles, threads, each)

@@ -1,0 +1,159 @@
+"""Simulate a model on many cores, from its real tasks and their measured times.
+
+    python benchmarks/scaling.py MODEL... [--threads N...] [--shape NAME=SIZES] [--kernels]
+
+Each launch is partitioned as for N threads, and its tasks are timed one after another on one core.
+They are then dealt out as the pool deals them, stealing included, and each parallel launch pays a
+barrier that is measured on two real threads. Shared caches and memory bandwidth are not modelled,
+so the efficiency is an upper bound. A model's inputs are as for precision.py.
+"""
+
+import argparse
+import collections
+import heapq
+import itertools
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import onnx.parser
+from precision import inputs_for
+
+import planish
+from planish.backends.cpu import lowering
+from planish.backends.cpu.codegen import pool
+from planish.backends.cpu.codegen.llvm import I32, I64, constant
+from planish.cli import options
+from planish.executable.cpu.abi import Base, LaunchWord
+from planish.ir.reductions import anchor_of
+from planish.system.timing import seconds_of
+
+RUNS = 5
+LOG = np.zeros(1 << 22, np.int64)
+"""Its length so far, and then for each launch a count of tasks and a timespec around each task."""
+SECONDS_PER_SEAT = 30e-9
+"""An estimate of what each further thread adds to a barrier: two overlapped cache misses."""
+
+
+def logged_launch(b, team, launch, bases, target):
+    log = b.convert("inttoptr", constant(LOG.ctypes.data, I64), "ptr")
+    scratch, tasks = b.word(bases, Base.scratch, log.type), b.word(launch, LaunchWord.tasks)
+    record = b.offset(log, b.add(b.word(log, 0), 1), "i64")
+    b.store(tasks, record)
+    b.store(b.add(b.word(log, 0), b.add(b.mul(tasks, 2), 3)), log)
+
+    def stamp(b, number):
+        place = b.offset(record, b.add(b.mul(number, 2), 1), "i64")
+        b.call("clock_gettime", I32, constant(time.CLOCK_MONOTONIC, I32), place)
+
+    stamp(b, constant(0, I64))
+    with b.loop(0, tasks) as (each, task):
+        pool.run_task(each, launch, bases, task, scratch)
+        stamp(each, each.add(task, 1))
+
+
+def task_seconds(path, feeds, threads):
+    """Return the program, and for each launch the least time of each of its tasks."""
+    lowering._pool_sources.cache_clear()
+    with mock.patch.object(pool, "_launch", logged_launch):
+        program = planish.compile(onnx.load(path), threads=threads)
+        program.run(feeds)
+    lowering._pool_sources.cache_clear()
+    runs = []
+    for _ in range(RUNS):
+        LOG[0], at = 0, 1
+        program.run(feeds)
+        runs.append([])
+        while at < LOG[0]:
+            stamps = LOG[at + 1 :][: 2 * LOG[at] + 2].reshape(-1, 2)
+            runs[-1].append(np.diff(stamps @ [10**9, 1]) / 1e9)
+            at += 1 + stamps.size
+    return program, [np.min(alike, axis=0) for alike in zip(*runs, strict=True)]
+
+
+def barrier_seconds():
+    """Return what a launch of next to no work takes longer on two threads than on one."""
+    count = 200
+    steps = " ".join(f"x{n + 1} = MatMul(x{n}, w)" for n in range(count))
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": 21]> g (float[48, 64] x0) => (x{count}) {{{steps}}}'
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(64, dtype="f"), "w"))
+    feeds, best = {"x0": np.ones((48, 64), "f")}, {}
+    for threads in (1, 2):
+        program = planish.compile(model, threads=threads)
+        best[threads] = min(seconds_of(program.run, feeds) for _ in range(300)) / count
+    return best[2] - best[1] / 2
+
+
+def span(tasks, threads):
+    """Return when the last of a launch's tasks ends."""
+    takers = min(threads, len(tasks))
+    ends = [len(tasks) * rank // takers for rank in range(takers + 1)]
+    tickets = [collections.deque(tasks[a:b]) for a, b in itertools.pairwise(ends)]
+    free, now = [(0.0, rank) for rank in range(takers)], 0.0
+    while free:
+        now, rank = heapq.heappop(free)
+        reach = pool.NEIGHBOURS // 2
+        near = (rank + side * n for n in range(1, reach + 1) for side in (-1, 1))
+        victims = [n % threads for n in near] if rank else range(takers)
+        if tickets[rank]:
+            heapq.heappush(free, (now + tickets[rank].popleft(), rank))
+        elif (other := next((n for n in victims if n < takers and tickets[n]), None)) is not None:
+            heapq.heappush(free, (now + tickets[other].pop(), rank))
+    return now
+
+
+def simulated(launches, threads, barrier):
+    def seconds(tasks):
+        takers = min(threads, len(tasks))
+        return (
+            sum(tasks) if takers < 2 else span(tasks, threads) + barrier + takers * SECONDS_PER_SEAT
+        )
+
+    return np.array([*map(seconds, launches)])
+
+
+def print_worst(program, serial, launches, seconds, threads):
+    """List the kinds of kernel that lose the most time."""
+    variant = program._variants[-1]
+    nodes = [s.nodes[x.node] for s in variant.runners for x in variant.code[s].launches]
+    lost = collections.defaultdict(lambda: np.zeros(3))
+    for node, one, tasks, many in zip(nodes, serial, launches, seconds, strict=True):
+        kind = f"{type(anchor_of(node.body)).__name__} {node.output.shape}, {len(tasks)} tasks"
+        lost[kind] += [many - sum(one) / threads, sum(one), sum(tasks)]
+    for kind, (loss, one, cut) in sorted(lost.items(), key=lambda item: -item[1][0])[:8]:
+        print(
+            f"    {loss * 1e6:6.0f} us lost of {one * 1e6:.0f} us, {cut * 1e6:.0f} cut up: {kind}"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="+", type=Path, metavar="MODEL")
+    parser.add_argument("--threads", nargs="+", type=int, default=[8, 16, 32, 96])
+    parser.add_argument("--barrier", type=float, help="in microseconds; default: measure it")
+    parser.add_argument("--kernels", action="store_true", help="list where time is lost")
+    options.add_shape(parser, "make up inputs, with this shape")
+    arguments = parser.parse_args()
+    barrier = arguments.barrier / 1e6 if arguments.barrier else barrier_seconds()
+    print(f"A barrier takes {barrier * 1e6:.2f} us.\n")
+    print("| model | threads | ms | efficiency |\n" + "|---" * 4 + "|")
+    for path in arguments.models:
+        feeds = inputs_for(path, arguments.shape)
+        name = path.parent.name if path.stem == "model" else path.stem
+        _, serial = task_seconds(path, feeds, 1)
+        for threads in arguments.threads:
+            program, launches = task_seconds(path, feeds, threads)
+            seconds = simulated(launches, threads, barrier)
+            efficiency = sum(map(sum, serial)) / threads / seconds.sum()
+            print(
+                f"| {name} | {threads} | {seconds.sum() * 1e3:.2f} | {efficiency:.0%} |", flush=True
+            )
+            if arguments.kernels:
+                print_worst(program, serial, launches, seconds, threads)
+
+
+if __name__ == "__main__":
+    main()
