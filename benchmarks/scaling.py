@@ -45,7 +45,7 @@ def logged_launch(b, team, launch, bases, target):
 
     def stamp(b, number):
         place = b.offset(record, b.add(b.mul(number, 2), 1), "i64")
-        b.call("clock_gettime", I32, constant(time.CLOCK_MONOTONIC, I32), place)
+        b.call("clock_gettime", I32, constant(time.CLOCK_THREAD_CPUTIME_ID, I32), place)
 
     stamp(b, constant(0, I64))
     with b.loop(0, tasks) as (each, task):

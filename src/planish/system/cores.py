@@ -10,9 +10,16 @@ from pathlib import Path
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Return how many threads CPU affinity, every enclosing cgroup's quota and Ray allow."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, math.ceil(min([allowed or 1, *_quotas(root), *_grant()])))
+    """Return how many physical cores CPU affinity, every enclosing cgroup's quota and Ray allow."""
+    return max(1, math.ceil(min([_physical_cores(root), *_quotas(root), *_grant()])))
+
+
+def _physical_cores(root: Path) -> int:
+    """Hyperthreads share a core's matmul units, so a second one adds waiting and little speed."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({_read(root / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
 
 
 def _grant() -> Iterator[int]:

@@ -218,3 +218,13 @@ def test_ctrl_c_stops_a_compile_and_spoils_no_later_one(layers, python, tmp_path
         print(planish.compile("model.onnx").run({"x": np.ones((1, 96), "f")})["y"].sum().round(3))
     """
     assert python(script, PLANISH_CACHE=str(tmp_path)).split() == ["stopped", "1.0"]
+
+
+@pytest.mark.parametrize(("allowed", "cores"), [(range(8), 4), ([0, 4], 1), ([0, 1, 5], 2)])
+def test_hyperthreads_count_once(allowed, cores, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: allowed)
+    for cpu in range(8):
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        folder.mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
+    assert usable_cores(tmp_path) == cores

@@ -21,6 +21,7 @@ _CYCLES_PER_TASK = 4000
 _TASKS_PER_THREAD = 16
 _LEFT_BLOCK_BYTES = 512 << 10
 _SHARED_BYTES = 4 << 20
+_CACHED_BYTES = 1 << 20
 _TILES_PER_THREAD = 8
 _FEWEST_PATCHES = 4
 
@@ -109,6 +110,8 @@ class MatmulWork:
         # The tiles of a block share the prefetching of the next block between them.
         step = least(CACHE_LINE, ceil(self.panel_bytes, block_tiles))
         cycles = batch * height * panels * self.tile_vectors * (depth + 8) // 2
+        # A few rows wait for memory, unless the right operand stays in the L2 cache.
+        cycles = most(cycles, where(right_bytes >= _CACHED_BYTES, batch * right_bytes // 16, 0))
         return Partition.of(units, cycles, threads, block_tiles * rows, by_rows, step)
 
 
