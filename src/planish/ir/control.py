@@ -79,6 +79,12 @@ class HostCall(Control):
     def inputs(self) -> tuple[Value, ...]:
         return tuple({x: None for x in self.arguments if isinstance(x, Value)})
 
+    @property
+    def binds_sizes(self) -> bool:
+        """A size that an argument has is bound already."""
+        known = {size for value in self.inputs for size in value.shape}
+        return any(isinstance(n, Symbol) and n not in known for x in self.results for n in x.shape)
+
 
 def _captures(graph: Graph) -> list[Value]:
     own = {*graph.inputs, *graph.producers}

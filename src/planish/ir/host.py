@@ -7,27 +7,29 @@ from __future__ import annotations
 
 import io
 import os
+from collections import deque
 from collections.abc import Callable
+from itertools import repeat
+from operator import setitem
 from typing import Any, TypeVar
 
 import numpy as np
 
 from planish.extras import needing
+from planish.ir import host_strings
 from planish.ir.dtypes import Array, DType
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
+_MANY_ROWS = 16
+
+FUNCTIONS = {function.__name__: function for function in host_strings.CALLABLE}
 """Each returns its one result, or a tuple of several."""
 
 
 def _callable(function: F) -> F:
     FUNCTIONS[function.__name__] = function
     return function
-
-
-def _each(function: Callable[[Any], Any], x: Array, dtype: Any = object) -> Array:
-    return np.array([function(item) for item in x.flat], dtype).reshape(x.shape)
 
 
 # Sequences, optionals and maps
@@ -69,7 +71,9 @@ def erase(items: list[Any], position: int) -> list[Any]:
 
 @_callable
 def join(items: list[Array], *, axis: int, new_axis: int) -> Array:
-    return np.stack(items, axis) if new_axis else np.concatenate(items, axis)
+    if new_axis:
+        return np.stack(items, axis)
+    return np.concatenate([x for x in items if x.shape[axis]] or items[:1], axis)
 
 
 @_callable
@@ -108,7 +112,14 @@ def rank(x: Array) -> Array:
 
 @_callable
 def zip_rows(keys: Array, rows: Array) -> list[dict[Any, Any]]:
-    return [dict(zip(keys.tolist(), row, strict=True)) for row in rows.tolist()]
+    names = keys.tolist()
+    if len(rows) < _MANY_ROWS:
+        return [*map(dict, map(zip, repeat(names), rows.tolist()))]
+    # Filling copies of one dict, a column at a time, takes half as long.
+    maps = [*map(dict.copy, repeat(dict.fromkeys(names), len(rows)))]
+    for name, column in zip(names, rows.T.tolist(), strict=True):
+        deque(map(setitem, maps, repeat(name), column), 0)
+    return maps
 
 
 @_callable
@@ -118,85 +129,6 @@ def entries(mapping: dict[Any, Any], *, keys: str, values: str) -> tuple[Array, 
     return np.array(ordered, DType[keys].numpy), np.array(
         [mapping[key] for key in ordered], DType[values].numpy
     )
-
-
-# Strings
-
-
-@_callable
-def encode(*tensors: Array) -> tuple[Array, ...]:
-    """Return the sorted table of all the strings and "", and each tensor as indices into it."""
-    table = np.array(sorted({""}.union(*(x.flat for x in tensors))), object)
-    return table, *(find(table, x) for x in tensors)
-
-
-@_callable
-def decode(table: Array, indices: Array) -> Array:
-    return np.asarray(table[indices], object)
-
-
-@_callable
-def find(table: Array, x: Array) -> Array:
-    """Return where a sorted table has each string, or the table's size if it lacks it."""
-    places = np.searchsorted(table, x.ravel()).astype(np.int64)
-    inside = places < len(table)
-    inside[inside] = table[places[inside]] == x.ravel()[inside]
-    return np.where(inside, places, len(table)).reshape(x.shape)
-
-
-@_callable
-def concatenate_strings(a: Array, b: Array) -> Array:
-    return np.asarray(a + b, object)
-
-
-@_callable
-def split_strings(x: Array, *, delimiter: str, most_splits: int) -> tuple[Array, Array]:
-    rows = [string.split(delimiter or None, most_splits) for string in x.flat]
-    width = max(map(len, rows), default=0)
-    parts = np.array([row + [""] * (width - len(row)) for row in rows], object)
-    return parts.reshape(*x.shape, width), np.array([*map(len, rows)], np.int64).reshape(x.shape)
-
-
-@_callable
-def normalize_strings(x: Array, stopwords: Array, *, case: str, case_sensitive: int) -> Array:
-    fold = str if case_sensitive else str.lower
-    change = {"lower": str.lower, "upper": str.upper}.get(case, str)
-    dropped = {fold(word) for word in stopwords.flat}
-    kept = [change(word) for word in x.flat if fold(word) not in dropped] or [""]
-    return np.array(kept, object).reshape(*x.shape[:-1], len(kept))
-
-
-def compile_pattern(pattern: str) -> Any:
-    with needing("host", "a regular expression"):
-        import re2
-    options = re2.Options()
-    options.log_errors = False
-    try:
-        return re2.compile(pattern, options)
-    except re2.error as error:
-        raise ValueError(f"the pattern {pattern!r} is not valid: {error}") from None
-
-
-@_callable
-def match_strings(x: Array, *, pattern: str) -> Array:
-    compiled = compile_pattern(pattern)
-    return _each(lambda string: compiled.fullmatch(string) is not None, x, bool)
-
-
-@_callable
-def format_numbers(x: Array) -> Array:
-    special = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
-    if x.dtype.kind != "f":
-        return _each(lambda number: str(int(number)), x)
-    return _each(lambda number: special.get(str(number), str(number).removesuffix(".0")), x)
-
-
-@_callable
-def parse_numbers(x: Array, *, dtype: str) -> Array:
-    def whole(string: str) -> int:
-        return int(string) if string.strip().lstrip("+-").isdecimal() else int(float(string))
-
-    return _each(float if DType[dtype].is_float else whole, x, DType[dtype].numpy)
 
 
 # Randomness

@@ -91,6 +91,8 @@ class Builder:
         self.trips: tuple[Symbol, ...] = ()
         """The index of each loop around the nodes that are being built."""
         self.has_guessed_branch = False
+        self.vocabularies: dict[Value, tuple[Tensor, Tensor]] = {}
+        """For a tensor of strings, the table that it is looked up in, and where that has each."""
         self._example = example
         self._example_sizes: dict[Symbol, int] = {}
         self._input_symbols: set[Symbol] = set()
@@ -132,6 +134,13 @@ class Builder:
             # Symmetric quantisation still spells out a zero point for each channel.
             return self.map(array.shape, tensor.dtype, lambda _: expr.const(array[0], tensor.dtype))
         return tensor
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        return tensor.value in self._constants
+
+    def extend(self, table: Tensor, array: Array) -> None:
+        """Give a constant vector more elements. Only host calls may read it."""
+        self._constants[table.value], table.value.shape = array, array.shape
 
     def symbol(self, *, signed: bool = False) -> Symbol:
         """Return a new size, for a node to bind at run time."""
@@ -217,12 +226,13 @@ class Builder:
     @contextmanager
     def nested(self, *trip: Symbol) -> Iterator[None]:
         """Collect the nodes of an inner graph; call `finish` before leaving."""
-        outer = self._nodes, self._requirements, self.trips
+        outer = self._nodes, self._requirements, self.trips, self.vocabularies
+        self.vocabularies = dict(self.vocabularies)
         self._nodes, self._requirements, self.trips = [], {}, (*self.trips, *trip)
         try:
             yield
         finally:
-            self._nodes, self._requirements, self.trips = outer
+            self._nodes, self._requirements, self.trips, self.vocabularies = outer
 
     def finish(self, outputs: Sequence[Tensor], inputs: Sequence[Value] | None = None) -> Graph:
         """Return the graph: the model's, or with `inputs` a nested one."""

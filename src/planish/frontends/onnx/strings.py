@@ -18,6 +18,9 @@ _MOVERS = """
     TensorScatter Tile Transpose Trilu Unique Unsqueeze Where
 """
 
+_COMPARING = ("CenterCropPad", "Equal", "NonZero", "Pad", "Trilu", "Unique")
+"""They compare strings, or need an index that stands for the empty one."""
+
 _STRING_OUTPUTS: Mapping[str, int | None] = {
     **dict.fromkeys(_MOVERS.split(), 1),
     **dict.fromkeys(["Equal", "NonZero", "Shape", "Size"], 0),
@@ -33,7 +36,7 @@ def decode_on_strings(
     if node.domain or node.operator not in _STRING_OUTPUTS or reduces:
         raise ModelError("this operator does not take strings")
     given = [x for x in inputs if x is not None and x.dtype is DType.string]
-    table, indices = strings.encode(given)
+    table, indices = (strings.encode if node.operator in _COMPARING else strings.positions)(given)
     coded: dict[Tensor | None, Tensor] = dict(zip(given, indices, strict=True))
     results = decoder.decode([coded.get(x, x) for x in inputs], attributes)
     decoded = [strings.decode(table, x) for x in results[: _STRING_OUTPUTS[node.operator]]]

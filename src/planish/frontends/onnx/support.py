@@ -9,6 +9,8 @@ from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_supported
 from planish.frontends.onnx import registry, schemas
 from planish.frontends.onnx.model import Function, Functions, Graph, Model, Node, function_for
 
+_SEARCHES = ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
+
 
 def check_support(model: Model) -> None:
     survey = _Survey(model.functions)
@@ -57,4 +59,9 @@ def _lack(node: Node, opset: int | None) -> str | None:
         return f"{name} (opset {opset} is newer than {newest}, the newest that planish knows)"
     if registry.find(node.domain, node.operator, opset) or schemas.has_body(node, opset):
         return None
+    if node.domain == "com.microsoft" and node.operator in _SEARCHES:
+        return (
+            f"{name} (a whole search, which is left to ONNX Runtime and its execution "
+            "providers: run the model there, or compile its decoder alone)"
+        )
     return f"{name} (opset {opset})"

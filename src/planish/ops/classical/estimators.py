@@ -17,10 +17,11 @@ from planish.ir.expr import Expr
 from planish.ir.reductions import reduce
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
-from planish.ops.checks import choice, same_size
+from planish.ops.checks import choice, require_rank, same_size
 from planish.ops.core import control, elementwise, linear, reduction
 from planish.ops.core.creation import full
 from planish.ops.core.elementwise import pointwise
+from planish.ops.core.views import transpose
 from planish.ops.nn import activations
 
 _TINY = 1e-7
@@ -32,6 +33,14 @@ def affine(x: Tensor, rows: Array, offsets: Sequence[float]) -> Tensor:
     if not offsets:
         return product
     return elementwise.apply(Op.add, product, x.graph.constant(offsets, x.dtype))
+
+
+def squared_distances(a: Tensor, b: Tensor) -> Tensor:
+    """Between each row of `a` and each of `b`. A matmul does most of the work."""
+    require_rank(a, 2, 2)
+    first, second = (reduction.reduce(Op.add, x, [1], before=lambda y: y * y) for x in (a, b))
+    dots, second = linear.matmul(a, transpose(b, [1, 0])), transpose(second, [1, 0])
+    return pointwise(lambda x, y, dot: expr.maximum(x + y - 2 * dot, 0), first, second, dots)
 
 
 def two_sided(score: Tensor, *, total: float) -> Tensor:

@@ -30,7 +30,7 @@ _LISTED_TYPES = {"floats": np.float32, "int64s": np.int64, "strings": object, "t
 @operator("ArrayFeatureExtractor", domain=ML, strings=True)
 def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
     if x.dtype is DType.string:
-        table, [codes] = strings.encode([x])
+        table, [codes] = strings.positions([x])
         return strings.decode(table, array_feature_extractor(codes, indices))
     picked = indexing.gather(x, views.reshape(indices, [-1]), -1)
     return picked if x.rank > 1 else views.unsqueeze(picked, [0])

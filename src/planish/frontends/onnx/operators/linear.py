@@ -12,8 +12,8 @@ from planish.ir import dims
 from planish.ops.builder import Tensor
 from planish.ops.checks import one_of, require_rank
 from planish.ops.core import linear, views
-from planish.ops.core.determinant import determinant
 from planish.ops.core.einsum import einsum
+from planish.ops.core.elimination import determinant
 from planish.ops.nn.activations import activate, swish
 from planish.ops.nn.transposed_conv import conv_transpose
 

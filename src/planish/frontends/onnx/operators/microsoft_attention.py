@@ -8,20 +8,18 @@ from typing import Any
 
 from planish.errors import ModelError
 from planish.frontends.onnx.operators.attention import rotary_embedding, with_past
-from planish.frontends.onnx.operators.microsoft_fused import add_given, microsoft
+from planish.frontends.onnx.operators.microsoft_fused import add_given, microsoft, refuse
 from planish.frontends.onnx.operators.microsoft_quantized import matmul_to_float
 from planish.frontends.onnx.registry import Context
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Shape
 from planish.ir.dtypes import DType
-from planish.ir.expr import Expr, Fault
+from planish.ir.expr import Expr
 from planish.ops.builder import Builder, Tensor
-from planish.ops.checks import choice, one_of, only_size, require_rank, same_shape, same_size
+from planish.ops.checks import one_of, require_rank, same_shape, same_size
 from planish.ops.core import linear
-from planish.ops.core.creation import finite_limits, full
 from planish.ops.core.elementwise import pointwise
-from planish.ops.core.indexing import gather
-from planish.ops.core.scatter import append
+from planish.ops.core.indexing import checked_load
 from planish.ops.core.views import (
     reshape,
     sliced,
@@ -34,13 +32,6 @@ from planish.ops.core.views import (
 )
 from planish.ops.nn import attention
 from planish.ops.nn.attention import Mask, merge_heads, split_heads
-from planish.ops.nn.normalization import rms_norm
-
-
-def _refuse(**inputs: Tensor | None) -> None:
-    for name, given in inputs.items():
-        if given is not None:
-            raise ModelError(f"input {name} is not supported")
 
 
 def _unstacked(x: Tensor, axis: int, count: int) -> list[Tensor]:
@@ -143,7 +134,7 @@ def projected_attention(
     node: Context,
     **plain: Any,
 ) -> list[Tensor]:
-    _refuse(past_sequence_length=past_length)
+    refuse(past_sequence_length=past_length)
     projected = linear.gemm(x, weight, bias)
     return _attend_projected(projected, mask, past, attention_bias, node=node, **plain)
 
@@ -183,7 +174,7 @@ def multi_head_attention(
     num_heads: int,
     **plain: Any,
 ) -> list[Tensor]:
-    _refuse(past_sequence_length=past_length, cache_indirection=cache_indirection)
+    refuse(past_sequence_length=past_length, cache_indirection=cache_indirection)
 
     def unpacked(x: Tensor, count: int) -> list[Tensor]:
         require_rank(x, 5, 5)
@@ -207,7 +198,7 @@ def multi_head_attention(
     return [merge_heads(result.output), key, value, result.masked]
 
 
-def _counting_from(first: Tensor, length: Dim) -> Tensor:
+def counting_from(first: Tensor, length: Dim) -> Tensor:
     """Return [items, length] positions that count on from each item's first."""
     return first.graph.map((first.size, length), DType.int64, lambda item, i: first[item] + i)
 
@@ -230,7 +221,7 @@ def rotary(
     require_rank(x, 3, 4)
     require_rank(cos, 2, 2)
     if positions.rank < 2:
-        positions = _counting_from(attention.per_item(positions, 1), x.shape[-2])
+        positions = counting_from(attention.per_item(positions, 1), x.shape[-2])
     if x.rank == 3 and not num_heads:
         num_heads = x.graph.static(dims.floordiv(x.shape[2], 2 * cos.shape[1]))
     if rotary_embedding_dim:  # The tables may be as wide as a whole head needs.
@@ -247,152 +238,51 @@ def rotary(
     )
 
 
-def _appended(past: Tensor | None, new: Tensor, starts: Tensor, length: Dim) -> Tensor:
-    """Return a cache of this length: each item's past up to its start, `new`, and then zeros."""
-    graph, (batch, heads, _, width) = new.graph, new.shape
-    past = past or full(graph, (batch, heads, 0, width), new.dtype, 0)
-    same_shape(graph, (*past.shape[:2], *past.shape[3:]), (batch, heads, width), "a cache's sizes")
-    if past.dtype is not new.dtype:
-        raise ModelError(f"a cache of {past.dtype} for keys of {new.dtype} is not supported")
-    return append(past, new, starts, length, axis=2)
-
-
-def _first_rows(cache: Tensor, ends: Tensor) -> Tensor:
-    """Return a cache with zeros from each item's end on."""
-    return cache.graph.map(
-        cache.shape, cache.dtype, lambda *i: expr.branch(ends[i[0]] > i[2], cache[i], 0)
-    )
-
-
-def _given_positions(positions: Tensor, shape: Shape, is_prompt: Expr) -> Tensor:
-    """For a first prompt, only the first position is read, and the others count on from it."""
-    require_rank(positions, 2, 2)
-    covers = expr.all_of([*map(expr.at_most, shape, positions.shape)])
-    fits = covers | (is_prompt & expr.less(0, positions.size))
-    positions.graph.require(
-        fits, "position_ids of shape {} do not cover {}", positions.shape, shape
-    )
-    return positions.graph.map(
-        shape,
-        positions.dtype,
-        lambda item, at: expr.branch(is_prompt, positions[0, 0] + at, positions[item, at]),
-    )
-
-
-def _hiding_bias(bias: Tensor, shape: Shape) -> Mask:
-    """To GroupQueryAttention, a bias of the lowest float32 hides a key as -inf does."""
-    stored, (lowest, _) = attention.stored_mask(bias, shape), finite_limits(DType.float32)
-    if bias.dtype is not DType.float32:
-        return stored
-    return lambda *index: expr.select(stored(*index) <= lowest, -math.inf, stored(*index))
-
-
-@microsoft("GroupQueryAttention")
-def group_query_attention(
-    query: Tensor,
-    key: Tensor | None,
-    value: Tensor | None,
-    past_key: Tensor | None,
-    past_value: Tensor | None,
-    last_keys: Tensor,
-    total_length: Tensor,
-    cos: Tensor | None = None,
-    sin: Tensor | None = None,
-    positions: Tensor | None = None,
-    bias: Tensor | None = None,
-    sinks: Tensor | None = None,
-    key_scale: Tensor | None = None,
-    value_scale: Tensor | None = None,
-    query_norm: Tensor | None = None,
-    key_norm: Tensor | None = None,
-    query_lengths: Tensor | None = None,
+@microsoft("MRotaryEmbedding")
+def multimodal_rotary(
+    x: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
     *,
-    num_heads: int,
-    kv_num_heads: int,
-    causal: int = 1,
-    local_window_size: int = -1,
-    scale: float = 0,
-    softcap: float = 0,
-    smooth_softmax: int = -1,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-    qk_output: int = 0,
-    qk_norm_epsilon: float = 1e-6,
-    q_norm_epsilon: float | None = None,
-    k_norm_epsilon: float | None = None,
-    sliding_window_cache: int = 0,
-    k_quant_type: str = "NONE",
-    v_quant_type: str = "NONE",
-    kv_cache_bit_width: int = 0,
-) -> list[Tensor]:
-    one_of("sliding_window_cache", sliding_window_cache, 0)
-    one_of("k_quant_type", k_quant_type, "NONE")
-    one_of("v_quant_type", v_quant_type, "NONE")
-    _refuse(k_scale=key_scale, v_scale=value_scale)
-    if key is None or value is None:
-        heads = split_heads(query, num_heads + 2 * kv_num_heads)
-        query, key, value = split(heads, 1, [num_heads, kv_num_heads, kv_num_heads])
+    mrope_section: Sequence[int],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1,
+) -> Tensor:
+    """Each pair of features turns by one of three positions: in time, in height or in width."""
+    one_of("is_packed_batching", is_packed_batching, 0)
+    one_of("mrope_layout", mrope_layout, 0, 1)
+    require_rank(positions, 3, 3)
+    require_rank(cos, 2, 2)
+    same_size(x.graph, positions.shape[0], 3, "the count of streams of positions and 3")
+    same_shape(x.graph, cos.shape, sin.shape, "the shapes of the tables")
+    time, height, width = mrope_section
+    pairs = time + height + width
+    if min(mrope_section) < 0 or pairs > x.graph.static(cos.shape[1]):
+        raise ModelError(f"mrope_section {mrope_section} does not fit the tables")
+    if mrope_layout:
+        streams = [k % 3 * (k < 3 * mrope_section[k % 3]) for k in range(pairs)]
     else:
-        query = split_heads(query, num_heads)
-        key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
-    graph, (batch, _, queries, _) = query.graph, query.shape
-    total = dims.maximum(only_size(total_length), 0)
-    # With no new keys, it attends to the KV cache that an earlier layer has filled.
-    shares_cache = graph.decide(expr.equal(key.shape[2], 0), likely=False)
-    if not shares_cache:
-        same_size(graph, key.shape[2], queries, "the counts of new keys and of queries")
-    cached = 0 if past_key is None else past_key.shape[2]
+        streams = [0] * time + [1] * height + [2] * width
+    chosen = x.graph.constant(streams, DType.int64)
 
-    def start(last: Expr, count: Expr | Dim = queries) -> Expr:
-        first = expr.maximum(last + 1 - count, 0)
-        ok = (last >= 0) & (last < total) & (last < cached if shares_cache else first <= cached)
-        return expr.check(ok, first, Fault.index_out_of_range)
+    def angles(table: Tensor) -> Tensor:
+        def element(item: Dim, at: Dim, pair: Dim) -> Expr:
+            position = positions[expr.computed(chosen[pair], 3), item, at]
+            return checked_load(table, [position, pair], from_end=False) * scale
 
-    counts = [attention.per_item(x, batch) for x in (last_keys, query_lengths) if x is not None]
-    starts = pointwise(start, *counts)
-    ends = pointwise(lambda last: last + 1, counts[0])
-    if (query_norm is None) != (key_norm is None):
-        raise ModelError("q_norm_weight and k_norm_weight go together")
-    if query_norm is not None and key_norm is not None:
-        query = rms_norm(query, [3], query_norm, q_norm_epsilon or qk_norm_epsilon)
-        key = rms_norm(key, [3], key_norm, k_norm_epsilon or qk_norm_epsilon)
-    if do_rotary:
-        if cos is None or sin is None:
-            raise ModelError("do_rotary needs cos_cache and sin_cache")
-        places = _counting_from(starts, queries)
-        if positions is not None:
-            is_prompt = expr.equal(queries, total) & (query_lengths is None)
-            places = _given_positions(positions, places.shape, is_prompt)
-        cos, sin = (gather(table, places, 0) for table in (cos, sin))
-        query = attention.rotate(query, cos, sin, interleaved=bool(rotary_interleaved))
-        if not shares_cache:
-            key = attention.rotate(key, cos, sin, interleaved=bool(rotary_interleaved))
+        return x.graph.map((*positions.shape[1:], pairs), table.dtype, element)
 
-    present = [
-        _appended(past, new, ends if shares_cache else starts, dims.maximum(total, cached))
-        for past, new in ((past_key, key), (past_value, value))
-    ]
-    key, value = (strided(x, {2: (0, total, 1)}) for x in present)
-    # A weight of zero would not hide a NaN in the unused rows of a shorter item.
-    value = _first_rows(value, ends)
-    before = local_window_size - 1 if local_window_size > 0 else None
-    masks = [
-        attention.window_mask(starts, before, 0 if causal else None),
-        attention.length_mask(ends, batch),
-    ]
-    if bias is not None:
-        masks.append(_hiding_bias(bias, attention.score_shape(query, key)))
-    if sinks is None and smooth_softmax == 1:
-        sinks = full(graph, (), query.dtype, 0)
-    result = attention.attend(
-        query,
-        key,
-        value,
-        masks,
-        scale=scale or None,
-        softcap=softcap,
-        sinks=sinks,
-        zero_blind=before is not None or bias is not None,
+    heads = num_heads or (x.graph.static(x.shape[2] // (2 * pairs)) if x.rank == 3 else None)
+    return rotary_embedding(
+        x,
+        angles(cos),
+        angles(sin),
+        num_heads=heads,
+        interleaved=interleaved,
+        rotary_embedding_dim=rotary_embedding_dim,
     )
-    shown = choice("qk_output", qk_output, {0: [], 1: [result.masked], 2: [result.weights]})
-    return [merge_heads(result.output), *present, *shown]

@@ -14,7 +14,7 @@ from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
-from planish.ops.checks import one_of, require_rank
+from planish.ops.checks import choice, one_of, require_rank
 from planish.ops.core import linear, reduction
 from planish.ops.core.creation import full
 from planish.ops.core.elementwise import cast, combine, pointwise
@@ -28,6 +28,12 @@ microsoft = partial(operator, domain="com.microsoft")
 
 def add_given(*terms: Tensor | None) -> Tensor:
     return combine(Op.add, [term for term in terms if term is not None])
+
+
+def refuse(**inputs: Tensor | None) -> None:
+    for name, given in inputs.items():
+        if given is not None:
+            raise ModelError(f"input {name} is not supported")
 
 
 def channels_first(x: Tensor) -> Tensor:
@@ -66,12 +72,19 @@ def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
     return activations.gated(activations.gelu, gate, values)
 
 
+@microsoft("GatedAdd")
+def gated_add(x: Tensor, y: Tensor, gate: Tensor, weight: Tensor | None = None) -> Tensor:
+    if weight is not None:
+        gate = activate(activations.sigmoid, linear.matmul(gate, weight))
+    return pointwise(lambda a, b, share: a + expr.cast(b * share, x.dtype), x, y, gate)
+
+
 @microsoft("BiasAdd")
 def bias_add(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
     return add_given(x, bias, skip)
 
 
-# Products
+# Matmuls and convolutions
 
 
 @microsoft("GemmFastGelu")
@@ -178,6 +191,18 @@ def skip_simplified_layer_norm(
         cast(reduction.inverse_deviation(power, epsilon), DType.float32),
         cast(total, x.dtype),
     ]
+
+
+@microsoft("GatedRMSNorm")
+def gated_rms_norm(
+    x: Tensor, scale: Tensor, gate: Tensor, *, activation: str = "silu", epsilon: float = 1e-5
+) -> Tensor:
+    """Each run of as many features as `scale` has is normalised alone."""
+    gates = {"silu": activations.swish, "swish": activations.swish, "sigmoid": activations.sigmoid}
+    function = choice("activation", activation, gates)
+    groups = reshape(x, (*x.shape[:-1], x.shape[-1] // scale.size, scale.size))
+    normed = reshape(normalization.rms_norm(groups, [-1], scale, epsilon, x.dtype.compute), x.shape)
+    return pointwise(lambda a, b: a * function(b), normed, gate, dtype=x.dtype)
 
 
 @microsoft("EmbedLayerNormalization")

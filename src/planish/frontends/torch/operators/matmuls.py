@@ -14,9 +14,9 @@ from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.core import linear, triangular, views
-from planish.ops.core.determinant import determinant
 from planish.ops.core.einsum import einsum
 from planish.ops.core.elementwise import apply, cast
+from planish.ops.core.elimination import determinant
 from planish.ops.nn.grouped_matmul import grouped_matmul
 
 _SCALE_BLOCK = 128

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from support.arrays import noise
+from support.onnx_text import parse, read
 from support.peer import check_against_onnxruntime
 
 import planish
 from planish.errors import ModelError
+from planish.ir.control import HostCall
 
 RNG = np.random.default_rng(0)
 ROWS = np.float32(RNG.normal(size=(19, 3)).round(1))
@@ -170,3 +172,21 @@ def test_malformed_trees(change, message):
     model = single("TreeEnsembleRegressor", ROWS, n_targets=1, **forest("target", 1) | change)
     with pytest.raises(ModelError, match=message):
         planish.compile(model)
+
+
+def test_the_columns_of_a_table_of_strings_share_one_host_call():
+    model = parse(
+        """g (string[n, 2] x, string[n, 1] z) => (float[n, 2] a, int64[n] b, string[n] c) {
+        all = Concat<axis = 1>(x, z)
+        first = Gather<axis = 1>(all, zero) c = Gather<axis = 1>(all, two)
+        a = ai.onnx.ml.OneHotEncoder<cats_strings = ["q", "p"]>(first)
+        b = ai.onnx.ml.LabelEncoder<keys_strings = ["r", "p"], values_int64s = [7, 8]>(c)
+    }""",
+        zero=np.int64(0),
+        two=np.int64(2),
+    )
+    x = np.array([["p", "", "q"], ["r", "p", "r"], ["s", "q", "p"]], object)
+    check_against_onnxruntime(model, {"x": x[:, :2], "z": x[:, 2:]})
+    nodes = read(model, ["a", "b"]).build(None)[0].nodes
+    calls = [node.function for node in nodes if isinstance(node, HostCall)]
+    assert calls == ["flatten_strings", "find"]

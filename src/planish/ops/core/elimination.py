@@ -1,4 +1,4 @@
-"""Determinants, by Gaussian elimination with partial pivoting."""
+"""Determinants and inverses, by Gaussian elimination with partial pivoting."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.checks import float_dtype, require_rank, same_size
 from planish.ops.core import control
-from planish.ops.core.creation import full
-from planish.ops.core.elementwise import cast
+from planish.ops.core.creation import eye, full
+from planish.ops.core.elementwise import broadcast_to, cast
 from planish.ops.core.ordering import arg_extreme
+from planish.ops.core.views import concat, strided
 
 
 def determinant(x: Tensor) -> Tensor:
@@ -24,10 +25,7 @@ def determinant(x: Tensor) -> Tensor:
         return full(graph, batch, x.dtype, 1)
 
     def eliminate(step: Dim, matrix: Tensor, product: Tensor) -> control.Step:
-        def candidate(*index: Dim) -> Expr:
-            return expr.select(expr.less(index[-1], step), -1, abs(matrix[*index, step]))
-
-        pivots = arg_extreme(Op.max, graph.map((*batch, size), wide, candidate), -1, keep=False)
+        pivots = _pivots(matrix, step)
 
         def in_pivot_row(item: tuple[Dim, ...], column: Dim) -> Expr:
             return matrix[*item, expr.computed(pivots[item], size), column]
@@ -52,3 +50,39 @@ def determinant(x: Tensor) -> Tensor:
         graph, size, [cast(x, wide), full(graph, batch, DType.float64, 1)], eliminate
     )
     return cast(result, x.dtype)
+
+
+def inverse(x: Tensor) -> Tensor:
+    """Of each matrix in the last two axes. That of a singular one is not finite."""
+    require_rank(x, 2)
+    graph, wide, batch = x.graph, float_dtype(x).compute, x.shape[:-2]
+    size = same_size(graph, x.shape[-2], x.shape[-1], "the sides of the matrix")
+    if size == 0:
+        return x
+
+    def eliminate(step: Dim, matrix: Tensor) -> control.Step:
+        pivots = _pivots(matrix, step)
+
+        def reduced(*index: Dim) -> Expr:
+            item, (row, column) = index[:-2], index[-2:]
+            top = expr.computed(pivots[item], size)
+            source = expr.computed(expr.select(expr.equal(pivots[item], row), step, row), size)
+            scaled = matrix[*item, top, column] / matrix[*item, top, step]
+            rest = matrix[*item, source, column] - matrix[*item, source, step] * scaled
+            return expr.select(expr.equal(row, step), scaled, rest)
+
+        return control.Step([graph.map(matrix.shape, wide, reduced)])
+
+    ones = broadcast_to(eye(graph, size, size, wide), (*batch, size, size))
+    [solved], _ = control.loop(graph, size, [concat([cast(x, wide), ones], -1)], eliminate)
+    return cast(strided(solved, {x.rank - 1: (size, size, 1)}), x.dtype)
+
+
+def _pivots(matrix: Tensor, step: Dim) -> Tensor:
+    """Return the row, from `step` on, with the largest element in that column."""
+
+    def candidate(*index: Dim) -> Expr:
+        return expr.select(expr.less(index[-1], step), -1, abs(matrix[*index, step]))
+
+    candidates = matrix.graph.map(matrix.shape[:-1], matrix.dtype, candidate)
+    return arg_extreme(Op.max, candidates, -1, keep=False)

@@ -1,0 +1,178 @@
+"""The functions of a `HostCall` that work on strings."""
+
+from __future__ import annotations
+
+import json
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+
+from planish.extras import needing
+from planish.ir.dtypes import Array, DType
+
+_PLACES: dict[int, dict[str, int]] = {}
+"""For each live table that has been searched, by its id, where it has each string."""
+_RUN_OF_CHARACTERS = r"\[(?:[A-Za-z0-9]-[A-Za-z0-9]|[A-Za-z0-9_])+]\+"
+"""Such a pattern means the same to Python's `re`, which takes it in linear time and is quicker."""
+_START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
+
+
+def _each(function: Callable[[Any], Any], x: Array, dtype: Any = object) -> Array:
+    return np.array([function(item) for item in x.flat], dtype).reshape(x.shape)
+
+
+def encode(*tensors: Array) -> tuple[Array, ...]:
+    """Return the sorted table of all the strings and "", and each tensor as indices into it."""
+    table = np.array(sorted({""}.union(*(x.flat for x in tensors))), object)
+    return table, *(find(table, x) for x in tensors)
+
+
+def decode(table: Array, indices: Array) -> Array:
+    return np.asarray(table.ravel()[indices], object)
+
+
+def find(table: Array, x: Array) -> Array:
+    """Return where a table has each string, or the table's size if it lacks it."""
+    if (places := _PLACES.get(id(table))) is None:
+        places = _PLACES[id(table)] = {string: at for at, string in enumerate(table.tolist())}
+        weakref.finalize(table, _PLACES.pop, id(table), None)
+    found = map(places.get, x.ravel().tolist(), repeat(len(table)))
+    return np.fromiter(found, np.int64, x.size).reshape(x.shape)
+
+
+def flatten_strings(*tensors: Array) -> Array:
+    return np.concatenate(tensors, axis=None)
+
+
+def concatenate_strings(a: Array, b: Array) -> Array:
+    return np.asarray(a + b, object)
+
+
+def split_strings(x: Array, *, delimiter: str, most_splits: int) -> tuple[Array, Array]:
+    rows = [string.split(delimiter or None, most_splits) for string in x.flat]
+    width = max(map(len, rows), default=0)
+    parts = np.array([row + [""] * (width - len(row)) for row in rows], object)
+    return parts.reshape(*x.shape, width), np.array([*map(len, rows)], np.int64).reshape(x.shape)
+
+
+def normalize_strings(x: Array, stopwords: Array, *, case: str, case_sensitive: int) -> Array:
+    fold = str if case_sensitive else str.lower
+    change = {"lower": str.lower, "upper": str.upper}.get(case, str)
+    dropped = {fold(word) for word in stopwords.flat}
+    words = x.ravel().tolist()
+    kept = [*map(change, [y for y in words if fold(y) not in dropped] if dropped else words)] or [
+        ""
+    ]
+    return np.array(kept, object).reshape(*x.shape[:-1], len(kept))
+
+
+def compile_pattern(pattern: str, *, longest: bool = False) -> Any:
+    with needing("host", "a regular expression"):
+        import re2
+    options = re2.Options()
+    options.log_errors, options.longest_match = False, longest
+    try:
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        raise ValueError(f"the pattern {pattern!r} is not valid: {error}") from None
+
+
+def match_strings(x: Array, *, pattern: str) -> Array:
+    compiled = compile_pattern(pattern)
+    return _each(lambda string: compiled.fullmatch(string) is not None, x, bool)
+
+
+def format_numbers(x: Array) -> Array:
+    special = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
+    if x.dtype.kind != "f":
+        return _each(lambda number: str(int(number)), x)
+    return _each(lambda number: special.get(str(number), str(number).removesuffix(".0")), x)
+
+
+def parse_numbers(x: Array, *, dtype: str) -> Array:
+    def whole(string: str) -> int:
+        return int(string) if string.strip().lstrip("+-").isdecimal() else int(float(string))
+
+    return _each(float if DType[dtype].is_float else whole, x, DType[dtype].numpy)
+
+
+def hash_strings(x: Array, *, seed: int) -> Array:
+    with needing("host", "hashing strings"):
+        import mmh3
+    return _each(lambda string: mmh3.hash(_utf8(string), seed, signed=False), x, np.uint32)
+
+
+def _utf8(string: str) -> bytes:
+    return string.encode(errors="surrogateescape")
+
+
+def tokenize(
+    x: Array, *, pattern: str, separators: str, shortest: int, padding: str, mark: int
+) -> Array:
+    """Tokens match `pattern`, or else lie between `separators`, which is a list in JSON."""
+    rows = [*map(token_finder(pattern, separators, shortest), x.ravel().tolist())]
+    if mark and any(rows):
+        rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
+    counts = np.fromiter(map(len, rows), np.int64, len(rows))
+    tokens = np.empty((len(rows), width := counts.max(initial=0)), object)
+    tokens.fill(padding)
+    tokens[counts[:, None] > np.arange(width)] = np.fromiter(chain.from_iterable(rows), object)
+    return tokens.reshape(*x.shape, width)
+
+
+@lru_cache(maxsize=64)
+def token_finder(pattern: str, separators: str, shortest: int) -> Callable[[str], list[str]]:
+    if re.fullmatch(_RUN_OF_CHARACTERS, pattern):
+        try:
+            return re.compile(f"{pattern[:-1]}{{{shortest},}}").findall
+        except (re.error, OverflowError) as error:
+            raise ValueError(f"the pattern {pattern!r} is not valid: {error}") from None
+    if pattern == "(?s)." and shortest == 1:
+        return list
+    if pattern:
+        matcher = compile_pattern(pattern, longest=True)
+        return lambda text: [*_matches(matcher, text, shortest)]
+    splitters = [compile_pattern(each, longest=True) for each in json.loads(separators)]
+
+    def split(text: str) -> list[str]:
+        pieces = [text]
+        for splitter in splitters:
+            pieces = [x for piece in pieces for x in _gaps(splitter, piece) if len(x) >= shortest]
+        return pieces
+
+    return split
+
+
+def _matches(compiled: Any, text: str, shortest: int) -> Iterator[str]:
+    """After a match that is too short, the search goes on from its second character."""
+    data, start = _utf8(text), 0
+    while start < len(data) and (match := compiled.search(data, start)):
+        token = match.group().decode(errors="surrogateescape")
+        if len(token) >= shortest:
+            yield token
+        start = match.end() if len(token) >= shortest else _next_character(data, match.start())
+
+
+def _gaps(compiled: Any, text: str) -> Iterator[str]:
+    """An empty match takes the character after it for the separator."""
+    data, start = _utf8(text), 0
+    while start < len(data):
+        match = compiled.search(data, start)
+        begin, end = match.span() if match else (len(data), len(data))
+        yield data[start:begin].decode(errors="surrogateescape")
+        start = end if end > begin else _next_character(data, end)
+
+
+def _next_character(data: bytes, at: int) -> int:
+    return at + (len(_utf8(data[at : at + 4].decode(errors="surrogateescape")[:1])) or 1)
+
+
+CALLABLE: list[Callable[..., Any]] = [
+    *(encode, decode, find, flatten_strings, concatenate_strings, split_strings),
+    *(normalize_strings, match_strings, format_numbers, parse_numbers, hash_strings, tokenize),
+]
