@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -168,8 +169,13 @@ class Engine:
             measure = partial(alone, benchmarker.benchmark_gpu)
             benchmarker.benchmark_gpu = partial(_with_host_ahead, measure)
         else:
+            from planish.backends.gpu import build
             from planish.runtime.gpu.autotune import Autotuner
 
+            # Its many compiler processes would starve the other engines' one Python thread each.
+            polite = ThreadPoolExecutor(1, initializer=os.nice, initargs=[10])
+            compile_all = build.compile_all
+            build.compile_all = lambda *arguments: polite.submit(compile_all, *arguments).result()
             fastest = Autotuner._fastest
             Autotuner._fastest = lambda *arguments: alone(fastest, *arguments)
 

@@ -1,6 +1,8 @@
 """Every family of kernels compiles for NVIDIA and AMD, which needs no GPU."""
 
 import re
+import subprocess
+import sys
 
 import ml_dtypes
 import pytest
@@ -175,3 +177,8 @@ def test_the_other_families_compile(target):
     text = assembly(others, target, shape=["n", 600])
     assert ("griddepcontrol" in text) == (target is H100)
     assert "trap" not in text.replace("trap_", "")
+
+
+def test_a_compilers_worker_does_not_import_pytorch():
+    script = "import sys, planish.backends.gpu.build; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -32,7 +32,7 @@ from planish.backends.gpu.codegen.conversions import FLOAT8_NAMES
 from planish.executable.gpu.candidates import Source
 from planish.executable.gpu.target import Target
 from planish.ir.dtypes import DType
-from planish.runtime.gpu.modules import triton_cache
+from planish.runtime.gpu.triton_cache import triton_cache
 from planish.system.cache import key_of
 
 _SOURCES_PER_WORKER = 3

@@ -16,6 +16,7 @@ from planish.executable.gpu.candidates import Matrix, Routine, Source
 from planish.executable.gpu.libraries import Attention, Convolution, LibraryCall, Matmul
 from planish.executable.gpu.target import H100, Target
 from planish.runtime.gpu import cublas, cudnn, modules
+from planish.runtime.gpu.triton_cache import our_cache
 from planish.system.timing import seconds_of
 
 Launcher = Callable[[int, Sequence[Any], Sequence[int | Matrix]], None]
@@ -82,7 +83,7 @@ class Card(Hardware):
     def __init__(self, number: int) -> None:
         self.place = torch.device("cuda", number)
         self.model = torch.cuda.get_device_name(number)
-        with torch.cuda.device(number), modules.our_cache():
+        with torch.cuda.device(number), our_cache():
             gpu = triton.runtime.driver.active.get_current_target()
             facts = triton.runtime.driver.active.utils.get_device_properties(number)
         self.target = Target(

@@ -5,13 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import json
-import os
 import tempfile
-import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -24,9 +21,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from planish.errors import DeviceError
 from planish.executable.gpu.candidates import Matrix, Source
 from planish.executable.gpu.target import Target
-from planish.system.cache import cache_folder, key_of
+from planish.runtime.gpu.triton_cache import our_cache
+from planish.system.cache import key_of
 
-_redirecting = threading.Lock()
 _launchers: set[object] = set()
 """The signatures whose launchers this process has built."""
 
@@ -96,25 +93,3 @@ def build_launchers(images: Mapping[Source, bytes], target: Target) -> None:
         with our_cache(), ThreadPoolExecutor() as pool:
             list(pool.map(build, new))
         _launchers.update(signatures)
-
-
-@contextlib.contextmanager
-def our_cache() -> Iterator[None]:
-    """Have Triton keep the C modules that it builds with planish's cache."""
-    folder = cache_folder() / "triton"
-    with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with triton_cache(str(folder) if os.access(folder, os.W_OK) else _temporary_folder().name):
-        yield
-
-
-@contextlib.contextmanager
-def triton_cache(folder: str) -> Iterator[None]:
-    with _redirecting, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = folder
-        yield
-
-
-@cache
-def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="planish-")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from planish.backends.gpu.codegen.emitter import bare_load
 from planish.backends.gpu.job import Job
-from planish.backends.gpu.libraries.epilogue import LEAST_WORK, Epilogue, may_round
+from planish.backends.gpu.libraries.epilogue import Epilogue, may_round
 from planish.backends.gpu.libraries.views import HALVES, Axis, strided, view_of
 from planish.backends.kernel import offset_of
 from planish.executable.gpu.candidates import Candidate
@@ -20,6 +20,9 @@ from planish.ir.dims import Dim, Index
 from planish.ir.expr import Apply, Expr
 from planish.ir.reductions import Dot, reductions_in
 from planish.ir.scalar import Op
+
+LEAST_WORK = 1 << 33
+"""Multiplications. cuDNN fuses nothing, and may take a second to plan."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,7 @@ def candidates(job: Job, dot: Dot) -> list[Candidate]:
     if kernel.symbols or dtype not in HALVES or reductions_in(kernel.body) != [dot]:
         return []
     load, (groups, rows, members) = bare_load(dot.left, dtype), dot.roles(kernel.indices)
-    # Narrow groups are bound by memory, and so take long for their few multiplications.
-    work = dims.estimate(dims.extent_of(kernel.indices) * dot.extent) * (16 if groups else 1)
+    work = dims.estimate(dims.extent_of(kernel.indices) * dot.extent)
     if load is None or work < LEAST_WORK or not may_round(kernel, dtype):
         return []
     slides = _slides(load.mask, rows, dot.over)
