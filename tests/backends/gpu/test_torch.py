@@ -225,3 +225,13 @@ def test_scaled_matmul_and_triangular_solve(place):
     weight, x = torch.randn(16, 32).to(torch.float8_e4m3fn), torch.randint(-4, 5, (16, 32)).float()
     fast = compiled(Holder(function, weight).to(place), freeze=True)
     assert_same(fast(x.to(place)).cpu(), function(x, weight), error=1e-2)
+
+
+def test_tf32_follows_pytorchs_switch(card, place, monkeypatch):
+    a, b = torch.randn(2, 256, 256, device=place)
+    exact, errors = a.double() @ b.double(), []
+    for allowed in (False, True):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
+        errors.append((compiled(torch.matmul)(a, b) - exact).norm() / exact.norm())
+    assert errors[0] < 1e-6
+    assert 1e-5 < errors[1] < 1e-2 or not card.target.has_tf32

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from planish.frontends.torch.comfy_kitchen import definition_of
+
 aten = torch.ops.aten
 
 _RESIZES = {
@@ -36,10 +38,11 @@ def correct_calls(module: Any) -> None:
     replacements = {functional.interpolate: interpolate, functional.one_hot: one_hot}
     for each in module.modules():
         if isinstance(each, torch.fx.GraphModule):
-            calls = [n for n in each.graph.nodes if n.op == "call_function"]
-            if calls := [node for node in calls if node.target in replacements]:
+            calls = [node for node in each.graph.nodes if node.op == "call_function"]
+            new = {n: replacements.get(n.target) or definition_of(n.target) for n in calls}
+            if any(new.values()):
                 for node in calls:
-                    node.target = replacements[node.target]
+                    node.target = new[node] or node.target
                 each.recompile()
 
 

@@ -1,4 +1,4 @@
-"""Programs whose weights were folded and packed ahead of the call."""
+"""Runs programs whose weights are packed once, and packs them again when they change."""
 
 from __future__ import annotations
 
@@ -37,10 +37,11 @@ class Frozen:
         weights: Sequence[Any],
         source_for: Callable[[Sequence[Any]], RegionSource],
         device: Device,
-        quantize: str | None = None,
+        precision: str | None,
+        quantize: str | None,
     ) -> None:
         stamp, source = Stamp(weights), source_for(weights)
-        program = compile_source(source, device, quantize=quantize)
+        program = compile_source(source, device, precision, quantize)
         self._quantize = quantize
         self._source_for, self._names = source_for, set(source.weights)
         self._is_asynchronous = device.name != "cpu"

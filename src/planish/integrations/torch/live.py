@@ -1,4 +1,4 @@
-"""Programs that read their weights on every call, from where PyTorch keeps them."""
+"""Runs programs that read their weights on every call, from where PyTorch keeps them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A compiled run of nodes: PyTorch's tensors go in, and PyTorch's tensors come out."""
+"""Compiles a run of a graph's nodes to one program, and calls it with PyTorch's tensors."""
 
 from __future__ import annotations
 
@@ -56,11 +56,13 @@ class Part:
     def _compile(
         self, weights: Sequence[Any], target: Device, place: Any
     ) -> Callable[[Sequence[Any], dict[str, Any]], Mapping[str, Any]]:
+        precision = "tf32" if place.type == "cuda" and _allows_tf32(self.nodes) else None
         if weights and self._options.freeze:
             device = SharingDevice(target)
             source_for = partial(self._frozen_source, device, place)
-            return Frozen(weights, source_for, device, self._options.quantize).run
-        program = compile_source(RegionSource(self.nodes, self.reads, self.results, {}), target)
+            return Frozen(weights, source_for, device, precision, self._options.quantize).run
+        source = RegionSource(self.nodes, self.reads, self.results, {})
+        program = compile_source(source, target, precision)
         if weights:
             held = [*self._held.values()]
             return Live(program, held, self._adopted, place, self._stays_on_device).run
@@ -124,6 +126,13 @@ class Part:
         graph.output([new[node] for node in self.results])
         run: Callable[..., Sequence[Any]] = torch.fx.GraphModule({}, graph).forward
         return run
+
+
+def _allows_tf32(nodes: Sequence[Any]) -> bool:
+    """The switch of convolutions is on by default, so it can only forbid TF32."""
+    has_convolution = any(node.target is torch.ops.aten.convolution.default for node in nodes)
+    switches = [torch.backends.cuda.matmul, *[torch.backends.cudnn.conv] * has_convolution]
+    return all(each.fp32_precision == "tf32" for each in switches)
 
 
 def _is_on(device: Any, node: Any) -> bool:

@@ -1,4 +1,4 @@
-"""One call that compiles the models of a diffusers pipeline."""
+"""`planish.accelerate`, which compiles the models of a diffusers pipeline."""
 
 from __future__ import annotations
 

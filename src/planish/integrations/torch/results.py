@@ -36,9 +36,11 @@ def _arranger(traced: Any) -> Callable[[Any], Any]:
     if not all(isinstance(n, int) for n in (*shape, *strides, offset)):
         return lambda stored: stored.permute(order).detach()
     if not is_dense(traced) and traced.numel():
-        room = declared_size(traced.untyped_storage().nbytes()) // traced.itemsize
+        capacity = declared_size(traced.untyped_storage().nbytes()) // traced.itemsize
         return lambda stored: (
-            stored.new_zeros(room).as_strided_(shape, strides, offset).copy_(stored.permute(order))
+            stored.new_zeros(capacity)
+            .as_strided_(shape, strides, offset)
+            .copy_(stored.permute(order))
         )
     if order == sorted(order) and strides == torch.empty(shape, device="meta").stride():
         return lambda stored: stored

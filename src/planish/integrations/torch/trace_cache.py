@@ -21,8 +21,10 @@ from torch.fx.experimental.symbolic_shapes import SymExprPrinter
 
 from planish.executable.saved.objects import fingerprint
 from planish.frontends.torch import saved
+from planish.frontends.torch.comfy_kitchen import definition_of
 from planish.integrations.torch.tracing import Trace
 from planish.system.cache import Cache, key_of
+from planish.system.versions import version_of
 
 _LIBRARIES = ("torch", "einops", "builtins", "math", "operator", "_operator")
 _OPAQUE = ("torch._dynamo", "torch._higher_order_ops", "torch._library", "torch._ops")
@@ -30,6 +32,7 @@ _PLAIN = (int, float, complex, str, type(None), type(...), torch.fx.Node)
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LARGEST_LITERAL = 1 << 12
+_version_of = cache(version_of)
 
 
 class _UncacheableError(Exception):
@@ -149,6 +152,8 @@ def _function_name(function: Any) -> str:
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         if str(function).startswith("aten."):
             return str(function)
+        if definition_of(function):
+            return f"{function} {_version_of('comfy-kitchen')}"
         raise _UncacheableError
     module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "<")
     library, qualified = module.partition(".")[0], getattr(function, "__qualname__", "<")

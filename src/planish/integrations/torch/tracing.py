@@ -17,6 +17,7 @@ from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.schemas import PlainTensorMeta
 from torch._guards import TracingContext
 
+from planish.frontends.torch.comfy_kitchen import float8_decompositions
 from planish.frontends.torch.corrections import correct_calls
 from planish.frontends.torch.decompositions import decompositions
 
@@ -60,7 +61,7 @@ def trace(
     wrapped: Run = aot_autograd(
         fw_compiler=_refuse_training,
         inference_compiler=compiler,
-        decompositions=decompositions(),
+        decompositions=decompositions() | float8_decompositions(),
         keep_inference_input_mutations=True,
     )(graph, example_inputs)
     count = len(held_weights()) + len(example_inputs)

@@ -126,9 +126,9 @@ reads("fmod")(partial(_remainder, False))
 
 @reads("pow")
 def power(call: Call, base: Argument, exponent: Argument) -> Tensor:
-    shortcuts = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
-    if call.dtype.is_float and isinstance(exponent, int | float) and exponent in shortcuts:
-        return _compute(_FUNCTIONS[shortcuts[exponent]], call, base)
+    special_cases = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
+    if call.dtype.is_float and isinstance(exponent, int | float) and exponent in special_cases:
+        return _compute(_FUNCTIONS[special_cases[exponent]], call, base)
     return elementwise.power(*_widened(call, base, exponent))
 
 
