@@ -1,6 +1,7 @@
 """Compiles with torch.compile, and compares with eager mode."""
 
 import contextlib
+import copy
 import warnings
 from unittest import mock
 
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from planish import progress
 from planish.integrations.torch.backend import backend
+from planish.integrations.torch.part import Part
 from planish.jit import cache
 
 
@@ -54,7 +56,7 @@ def fresh_inference():
     """Every graph is compiled, whatever earlier runs left in the cache."""
     torch._dynamo.reset()
     torch.manual_seed(0)
-    with torch.no_grad(), mock.patch.object(cache, "load", return_value=None):
+    with torch.no_grad(), mock.patch.object(cache, "load", lambda *_: None):
         yield
 
 
@@ -79,3 +81,34 @@ class Holder(torch.nn.Module):
 
     def forward(self, x):
         return self.function(x, *self.weights)
+
+
+class Cached(torch.nn.Module):
+    """Writes a row into a buffer and then reads it all, as attention with a static cache does."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.cache = torch.nn.Linear(8, 8), torch.nn.Buffer(torch.zeros(2, 6, 8))
+
+    def forward(self, x, at):
+        self.cache.index_add_(1, at, self.layer(x))
+        return self.cache @ x.mT
+
+
+def check_update_in_place(place, freeze, monkeypatch):
+    ours, is_in_place, run = Cached().to(place), [], Part._run_in_place
+    theirs, fast = copy.deepcopy(ours), compiled(ours, freeze=freeze)
+
+    def noting(*arguments):
+        results = run(*arguments)
+        is_in_place.append(any(x is ours.cache for x in results))
+        return results
+
+    monkeypatch.setattr(Part, "_run_in_place", noting)
+    for at in torch.tensor([[0], [3], [3], [5]], device=place):
+        x, version = torch.randn(2, 1, 8, device=place), ours.cache._version
+        assert_same([fast(x, at), ours.cache], [theirs(x, at), theirs.cache])
+        assert ours.cache._version > version
+        for each in (ours, theirs):
+            each.layer.bias.data += 1
+    assert is_in_place == [True] * 4

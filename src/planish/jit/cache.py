@@ -21,9 +21,9 @@ from planish.system.cache import Cache, key_of
 _FOLDER = "executables"
 
 
-def key_for(source: object, device: Device) -> str | None:
+def key_for(source: object, device: Device, option: str = "") -> str | None:
     own = source.cache_key() if isinstance(source, Cacheable) else None
-    return own and key_of(own, objects.fingerprint(), repr(device.target))
+    return own and key_of(own, option, objects.fingerprint(), repr(device.target))
 
 
 def load(key: str, weights: Mapping[str, Array], device: Device) -> Executable | None:

@@ -178,8 +178,9 @@ class Program:
     def _first_variant(self) -> Variant:
         source: Any = self._source
         device, precision = self._device, self._precision
-        # With a precision, the weights' values decide which of them are narrowed.
-        key = None if precision else cache.key_for(source, device)
+        # With a 16-bit precision, the weights' values decide which of them are narrowed.
+        is_cached = precision is None or precision.is_tf32
+        key = cache.key_for(source, device, "tf32" * bool(precision)) if is_cached else None
         if not key or not (executable := cache.load(key, source.weights, device)):
             executable = backend_for(device).build(*self._source.build(None), precision)
             if key:

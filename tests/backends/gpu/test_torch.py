@@ -6,6 +6,7 @@ from support.onnx_text import parse
 from support.pytorch import (
     Holder,
     assert_same,
+    check_update_in_place,
     compiled,
     counting_compiles,
     fresh_inference,
@@ -235,3 +236,8 @@ def test_tf32_follows_pytorchs_switch(card, place, monkeypatch):
         errors.append((compiled(torch.matmul)(a, b) - exact).norm() / exact.norm())
     assert errors[0] < 1e-6
     assert 1e-5 < errors[1] < 1e-2 or not card.target.has_tf32
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_cache_is_updated_in_place(place, freeze, monkeypatch):
+    check_update_in_place(place, freeze, monkeypatch)

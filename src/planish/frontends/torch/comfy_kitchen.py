@@ -25,7 +25,7 @@ def definition_of(target: Any) -> Callable[..., Any] | None:
     library, _, name = str(getattr(target, "overloadpacket", target)).partition(".")
     if library != "comfy_kitchen" or name not in _SHAPED_LIKE_INPUTS.split():
         return None
-    define = getattr(sys.modules.get(_DEFINITIONS), name, None)
+    define: Any = getattr(sys.modules.get(_DEFINITIONS), name, None)
 
     def laid_out(*arguments: Any, **keywords: Any) -> Any:
         """The rest of the graph was traced with results that have their inputs' strides."""

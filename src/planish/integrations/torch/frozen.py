@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -53,29 +53,35 @@ class Frozen:
         self._keep(program, weights, stamp)
         _ALL.add(self)
 
-    def run(self, weights: Sequence[Any], feeds: dict[str, Any]) -> Mapping[str, Any]:
-        """A program changes nothing, so a GPU may start on it while its weights are checked.
-
-        Only their addresses come first, for it reads some of them where they lie.
-        """
+    def run(
+        self, weights: Sequence[Any], feeds: dict[str, Any], donated: Collection[str]
+    ) -> Mapping[str, Any]:
         latest = self._packed.get(self._latest)
-        results = self._run_if_unchanged(latest, weights, feeds)
+        results = self._run_if_unchanged(latest, weights, feeds, donated)
         if results is None:
             self._latest = key = tuple(map(id, weights))
             if (packed := self._packed.get(key)) is not latest:
-                results = self._run_if_unchanged(packed, weights, feeds)
-        return self._pack(weights).run(feeds) if results is None else results
+                results = self._run_if_unchanged(packed, weights, feeds, donated)
+        return self._pack(weights).run(feeds, donated) if results is None else results
 
     def _run_if_unchanged(
-        self, packed: _Packed | None, weights: Sequence[Any], feeds: dict[str, Any]
+        self,
+        packed: _Packed | None,
+        weights: Sequence[Any],
+        feeds: dict[str, Any],
+        donated: Collection[str],
     ) -> Mapping[str, Any] | None:
+        """A GPU may start on a program that changes nothing while its weights are checked.
+
+        Only their addresses come first, for it reads some of them where they lie.
+        """
         if packed is None or addresses_of(weights) != packed.stamp.addresses:
             return None
         are_unchanged, results = packed.stamp.start_check(weights), None
-        if self._is_asynchronous:
+        if self._is_asynchronous and not donated:
             with suppress(PlanishError):
                 results = packed.program.run(feeds)
-        return (results or packed.program.run(feeds)) if are_unchanged() else None
+        return (results or packed.program.run(feeds, donated)) if are_unchanged() else None
 
     def _pack(self, weights: Sequence[Any]) -> Program:
         for other in [*self._packed.values()][-1:]:  # It may have compiled more variants by now.

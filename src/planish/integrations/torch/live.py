@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -46,22 +46,24 @@ class Live:
         self._binding: _Binding | None = None
         self._latest: list[int] = []
 
-    def run(self, weights: Sequence[Any], feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+    def run(
+        self, weights: Sequence[Any], feeds: Mapping[str, Any], donated: Collection[str]
+    ) -> Mapping[str, Any]:
         """If the memory that is bound is still there, a GPU may start while layouts are checked."""
         addresses, binding = addresses_of(weights), self._binding
         previous, self._latest = self._latest, addresses
         if binding and addresses == binding.addresses:
-            if self._is_asynchronous and not (binding.freed or binding.copied):
+            if self._is_asynchronous and not (binding.freed or binding.copied or donated):
                 with suppress(PlanishError):
                     results = binding.program.run(feeds)
                     if binding.have_same_layouts(*weights):
                         return results
             if binding.have_same_layouts(*weights):
-                return binding.program.run(self._with(feeds, weights, binding.copied))
+                return binding.program.run(self._with(feeds, weights, binding.copied), donated)
         if binding and addresses != previous:
-            return self._program.run(self._with(feeds, weights, range(len(weights))))
+            return self._program.run(self._with(feeds, weights, range(len(weights))), donated)
         binding = self._binding = self._bind(weights)
-        return binding.program.run(self._with(feeds, weights, binding.copied))
+        return binding.program.run(self._with(feeds, weights, binding.copied), donated)
 
     def _with(
         self, feeds: Mapping[str, Any], weights: Sequence[Any], places: Sequence[int]

@@ -48,14 +48,32 @@ class Part:
         self._held = {node: TensorInput(node) for node in outer if node in weights}
         self.reads = {**self._fed, **self._held}
         self._restorers = [restorer(node.meta["val"]) for node in results]
+        self._updates = self._updated_inputs(device)
+        self._donated = [name for name, _ in self._updates.values()]
         target = open_like(device)
         self._stays_on_device = target.name != "cpu"
         self._run_program = self._compile([weights[node] for node in self._held], target, device)
         self._has_failed = False
 
+    def _updated_inputs(self, device: Any) -> dict[int, tuple[str, int]]:
+        """Find the results that are only copied back to an input, which nothing else reads.
+
+        Return the name and the place of each one's input. The program may update it in place.
+        """
+        computed, places = set(self.nodes).difference(self.repeated), [*self._fed]
+        updates = {}
+        for at, result in enumerate(self.results):
+            copy, *others = (user for user in result.users if user not in computed)
+            if not others and copy.target is torch.ops.aten.copy_.default:
+                old = copy.args[0]
+                is_alone = old.op == "placeholder" and old.users.keys() <= {*computed, copy}
+                if is_alone and old in self._fed and _is_on(device, old):
+                    updates[at] = old.name, places.index(old)
+        return updates
+
     def _compile(
         self, weights: Sequence[Any], target: Device, place: Any
-    ) -> Callable[[Sequence[Any], dict[str, Any]], Mapping[str, Any]]:
+    ) -> Callable[[Sequence[Any], dict[str, Any], Collection[str]], Mapping[str, Any]]:
         precision = "tf32" if place.type == "cuda" and _allows_tf32(self.nodes) else None
         if weights and self._options.freeze:
             device = SharingDevice(target)
@@ -66,7 +84,7 @@ class Part:
         if weights:
             held = [*self._held.values()]
             return Live(program, held, self._adopted, place, self._stays_on_device).run
-        return lambda _, feeds: program.run(feeds)
+        return lambda _, feeds, donated: program.run(feeds, donated)
 
     def _frozen_source(
         self, device: SharingDevice, place: Any, weights: Sequence[Any]
@@ -111,8 +129,23 @@ class Part:
             each.port.name: self._adopted(each.feed(argument))
             for each, argument in zip(self._fed.values(), arguments, strict=False)
         }
-        results = self._run_program(arguments[len(feeds) :], feeds)
+        if self._updates:
+            return self._run_in_place(arguments, feeds)
+        results = self._run_program(arguments[len(feeds) :], feeds, ())
         return [*map(operator.call, self._restorers, results.values())]
+
+    def _run_in_place(self, arguments: Sequence[Any], feeds: dict[str, Any]) -> list[Any]:
+        """An input that was updated where it lies is returned itself, so its copy back is free."""
+        inputs, updated = [*self._fed.values()], {}
+        for at, (name, place) in self._updates.items():
+            feeds[name] = inputs[place].feed(arguments[place].detach())
+            updated[arguments[place].data_ptr()] = at, arguments[place]
+        stored = self._run_program(arguments[len(feeds) :], feeds, self._donated)
+        results = [*map(operator.call, self._restorers, stored.values())]
+        for at, result in enumerate(results):
+            if result.numel() and (found := updated.get(result.data_ptr())):
+                results[at] = found[1] if found[0] == at else result.clone()
+        return results
 
     def _adopted(self, fed: Any) -> Any:
         return fed if self._stays_on_device or isinstance(fed, np.ndarray) else as_array(fed)

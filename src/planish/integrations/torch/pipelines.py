@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch._dynamo.external_utils import wrap_inline
 
 from planish.integrations.torch.backend import backend
 from planish.integrations.torch.frozen import modules_of
@@ -41,13 +42,22 @@ def accelerate(
         if module is model or any(kind.__name__ == "ModelMixin" for kind in type(module).__mro__):
             _cast_in_the_graph(module)
             for called in _called_parts(module):
-                called.compile(backend=backend, options=options)
+                _compile_in_place(called, options)
     return model
 
 
 def allow_many_graphs() -> None:
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
+
+
+def _compile_in_place(module: Any, options: dict[str, Any]) -> None:
+    """Dynamo never starts in PyTorch's own code, so `Module.compile` skips a Sequential."""
+    if type(module).forward.__module__.startswith("torch."):
+        call = wrap_inline(module._call_impl)
+        module._compiled_call_impl = torch.compile(call, backend=backend, options=options)
+    else:
+        module.compile(backend=backend, options=options)
 
 
 def _called_parts(module: Any) -> list[Any]:

@@ -10,6 +10,7 @@ import pytest
 import torch
 from support.pytorch import (
     assert_same,
+    check_update_in_place,
     compiled,
     counting_compiles,
     fresh_inference,
@@ -40,7 +41,7 @@ def network():
 
 
 def test_entry_point():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     target = project["entry-points"]["torch_dynamo_backends"]["planish"]
     assert EntryPoint("planish", target, "torch_dynamo_backends").load() is backend.backend
 
@@ -372,3 +373,29 @@ def test_graphs_of_one_model_share_their_frozen_weights(monkeypatch):
     for count in (1, 5):
         check(model, torch.arange(count), freeze=True, dynamic=False)
     assert len(made) == 2 * len({*map(id, made)}) > 0
+
+
+def test_accelerate_compiles_pytorchs_own_modules(monkeypatch):
+    model, x = network(), torch.randn(4, 6)
+    expected = model(x)
+    with counting_compiles(monkeypatch) as compiles:
+        assert_same(planish.accelerate(model, fallback=False)(x), expected)
+    assert len(compiles) == 1
+
+
+def test_a_result_does_not_share_memory_with_an_input_that_it_was_copied_to():
+    def function(x, at):
+        y = x.index_copy(0, at, x.new_ones(1, 3))
+        x.copy_(y)
+        return y
+
+    x = torch.zeros(4, 3)
+    y = compiled(function)(x, torch.tensor([2]))
+    assert_same(x, y)
+    assert x.data_ptr() != y.data_ptr()
+    assert x.sum() == 3
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_cache_is_updated_in_place(freeze, monkeypatch):
+    check_update_in_place("cpu", freeze, monkeypatch)

@@ -12,7 +12,7 @@ import pytest
 import torch
 from support.pytorch import compiled, counting_compiles, fresh_inference, planish_warnings
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CHECKOUT = os.environ.get("PLANISH_COMFYUI", "")
 WIDTH, CONTEXT = 32, 16
 UNET_LAYER = "lora_unet_middle_block_1_transformer_blocks_0_attn1_to_v"
