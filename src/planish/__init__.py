@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from planish import backend
     from planish.data.predictor import Predictor
     from planish.frontends.onnx.custom import register_operator
+    from planish.generation.generator import Generator
     from planish.integrations.onnxruntime.binding import IOBinding
     from planish.integrations.onnxruntime.options import (
         ExecutionMode,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ExecutionMode",
+    "Generator",
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",
@@ -72,6 +74,7 @@ _HOMES = {
     "register_operator": "planish.frontends.onnx.custom",
     "accelerate": "planish.integrations.torch.pipelines",
     "refresh": "planish.integrations.torch.frozen",
+    "Generator": "planish.generation.generator",
     "Predictor": "planish.data.predictor",
     "Program": "planish.jit.program",
     "compile": "planish.jit.compiler",

@@ -60,6 +60,7 @@ def test_on_a_cluster_of_two_nodes(cluster, tmp_path):
     check_workers_share_a_program(planish.compile(model), tmp_path)
     check_map_batches(model, meaning)
     check_serving(meaning)
+    check_serving_text(tmp_path / "llama")
     check_the_command_outlives_a_worker_and_a_node(cluster)
     check_the_command_names_a_bad_row(cluster)
 
@@ -152,6 +153,33 @@ def check_serving(meaning):
     assert statuses == (400, 400, *[200] * len(rows))
     assert "index" in answers[0]["error"]
     assert_rows({name: [x[name] for x in answers[2:]] for name in answers[2]}, rows, meaning)
+
+
+def check_serving_text(folder):
+    import openai
+    from ray import serve
+    from support.language_models import byte_tokenizer, greedy, small_model
+
+    (model := small_model()).save_pretrained(folder)
+    (tokenizer := byte_tokenizer()).save_pretrained(folder)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def build():
+        return planish.Generator(folder).app("small")
+
+    serve.start("HeadOnly", {"host": "127.0.0.1", "port": port})
+    try:
+        serve.run(serve.deployment(serve.ingress(build)()).bind())
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+        given = {"model": "small", "messages": [{"role": "user", "content": "a"}], "max_tokens": 5}
+        whole = client.chat.completions.create(**given).choices[0].message.content
+        chunks = client.chat.completions.create(**given, stream=True)
+        streamed = "".join(chunk.choices[0].delta.content for chunk in chunks)
+    finally:
+        serve.shutdown()
+    expected = greedy(model, tokenizer("user: a\nassistant:")["input_ids"], 5)
+    assert whole == streamed == tokenizer.decode(expected)
 
 
 def check_the_command_outlives_a_worker_and_a_node(cluster):

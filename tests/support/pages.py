@@ -16,7 +16,7 @@ from support import stand_ins
 from planish.cli.main import main
 
 _FENCE = re.compile(r"^```(\w*)[^\n]*\n(.*?)^```\n(?:\n?```text\n(.*?)^```\n)?", re.M | re.S)
-_OUT_OF_REACH = re.compile(r"\b(cuda|ray|from_pretrained|planish bench)\b")
+_OUT_OF_REACH = re.compile(r"\b(cuda|ray|from_pretrained|HuggingFaceTB|planish bench)\b")
 """A GPU, a cluster, a download, or an idle machine."""
 
 

@@ -76,7 +76,8 @@ def recover_model(arguments: argparse.Namespace) -> None:
 def spare_inputs(arguments: argparse.Namespace) -> None:
     """Refuse to write over a file that the command reads. A saved program may replace itself."""
     given = vars(arguments)
-    models = [x for x in given.get("models") or [given["model"]] if not _is_saved_again(x, given)]
+    named = filter(None, given.get("models") or [given.get("model")])
+    models = [x for x in named if not _is_saved_again(x, given)]
     read = chain(*map(files_of_model, models), *map(files_meant_by, given.get("inputs", ())))
     written = filter(None, map(given.get, ("output", "json", "trace", "html")))
     refuse_overwriting(map(Path, written), read)
@@ -183,3 +184,15 @@ def add_device(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="CPU threads (default: what affinity and the cgroup allow)",
     )
+
+
+def add_language_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "language_model", metavar="MODEL", help="a Hugging Face id or folder, or an ONNX decoder"
+    )
+    parser.add_argument("--tokenizer", help="an id or a folder (default: the model's own)")
+    parser.add_argument(
+        "--max-length", type=at_least(1), metavar="N", help="the most tokens in a conversation"
+    )
+    add_quantize(parser)
+    add_device(parser)

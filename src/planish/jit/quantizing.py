@@ -8,8 +8,9 @@ from typing import Any
 from planish.errors import InputError
 from planish.executable.guards import Guards
 from planish.executable.saved.schema import too_new
-from planish.executable.signature import Describable, FileBacked, Port, Source
+from planish.executable.signature import Cacheable, Describable, FileBacked, Port, Source
 from planish.frontends.saved import SavedSource
+from planish.ir.dtypes import Array
 from planish.ir.graph import Graph
 from planish.quantization.ir.weights import SCHEMES, quantize_weights, scheme_named
 
@@ -42,6 +43,14 @@ class QuantizedSource:
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
         graph, guards = self.original.build(example)
         return quantize_weights(graph, self.scheme), guards
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        return self.original.weights if isinstance(self.original, Cacheable) else {}
+
+    def cache_key(self) -> str | None:
+        own = self.original.cache_key() if isinstance(self.original, Cacheable) else None
+        return own and f"{own}+{self.scheme}"
 
     def describe(self) -> tuple[str, Any]:
         """The scheme joins the front end's name, so a reader that lacks it refuses the file."""

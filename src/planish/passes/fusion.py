@@ -165,6 +165,8 @@ class _Fuser(Uses):
         at_run_time = any(use.kernel.root.output not in self.weights for use in uses)
         if value in self.weights and at_run_time and value not in self.expansion_cost:
             return False
+        if [use.place for use in uses] == [_Place.staged] and self._looks_up_rows(body):
+            return True  # Such as the pages of a KV cache.
         if self._is_quantized_result(value) and any(use.kernel.quantizes for use in uses):
             return False
         if value in self.statistics or anchor_of(body) is not None:
@@ -177,6 +179,11 @@ class _Fuser(Uses):
         if len(uses) == 1 and uses[0].is_once:
             return value not in self.after_anchor or not _belongs_in_epilogue(node, uses[0])
         return self._is_worth_recomputing(node, uses)
+
+    def _looks_up_rows(self, x: Expr) -> bool:
+        if not isinstance(x, Load) or x.mask is not TRUE or x.value in self.weights:
+            return False
+        return any(map(_is_gathered, x.index)) and isinstance(x.index[-1], Index)
 
     def _is_quantized_result(self, value: Value) -> bool:
         return value in self.after_anchor and value.dtype.is_integer and value.dtype.itemsize == 1

@@ -110,6 +110,9 @@ class Device(Protocol):
     def restore_weight(self, array: Array) -> Any:
         """Return an array of a mapped file as a tensor on the device, in place if it can be."""
 
+    def memory_bytes(self) -> int:
+        """Return how much memory this process may use on it."""
+
     def upload(self, array: Array) -> Any:
         """Return a copy on the device."""
 

@@ -1,4 +1,4 @@
-"""How many processors this process may use."""
+"""How many processors, and how much memory, this process may use."""
 
 from __future__ import annotations
 
@@ -31,21 +31,33 @@ def _grant() -> Iterator[int]:
             yield int(context.get_assigned_resources().get("CPU", 1))
 
 
+def usable_memory(root: Path = Path("/")) -> int:
+    """Return the machine's bytes, or fewer if an enclosing cgroup has a limit."""
+    limits = _limits(root, "memory", ["memory.max"], ["memory.limit_in_bytes"])
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(x for [x] in limits)])
+
+
 def _quotas(root: Path) -> Iterator[float]:
+    limits = _limits(root, "cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    return (numbers[0] / numbers[1] for numbers in limits if len(numbers) == 2)
+
+
+def _limits(root: Path, controller: str, v2: list[str], v1: list[str]) -> Iterator[list[int]]:
+    """Yield the numbers in these files of each enclosing cgroup that sets a limit."""
     for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/"]:
         _, controllers, name = line.split(":", 2)
         if not controllers:
-            mount, files = "sys/fs/cgroup", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            mount, files = "sys/fs/cgroup", v2
+        elif controller in controllers.split(","):
+            mount, files = f"sys/fs/cgroup/{controller}", v1
         else:
             continue
         # A container may be told its whole path, yet have its own group mounted as the root.
         group = Path(name.lstrip("/"))
         for folder in (group, *group.parents):
             words = " ".join(_read(root / mount / folder / file) for file in files).split()
-            if len(words) == 2 and all(map(str.isdecimal, words)):  # No quota is "max" or -1.
-                yield int(words[0]) / int(words[1])
+            if words and all(map(str.isdecimal, words)):  # No limit is "max" or -1.
+                yield [*map(int, words)]
 
 
 def _read(path: Path) -> str:

@@ -94,7 +94,7 @@ def _register(table: dict[object, Any], targets: Sequence[object], decoder: Deco
 
 
 def reads(*targets: object) -> Callable[[Decoder], Decoder]:
-    """Register a decoder for Python functions, and for ATen's "name.overload" or "name"."""
+    """Register a decoder for functions, operators, and ATen's "name.overload" or "name"."""
     return partial(_register, _DECODERS, targets)
 
 
@@ -110,7 +110,7 @@ def decoder_for(target: Any, *, is_complex: bool = False) -> Callable[..., Any] 
     if target._schema.is_mutable:
         return None
     name = str(target).removeprefix("aten.")
-    return table.get(name) or table.get(name.rpartition(".")[0])
+    return table.get(target) or table.get(name) or table.get(name.rpartition(".")[0])
 
 
 def operators(*, is_complex: bool = False) -> list[str]:

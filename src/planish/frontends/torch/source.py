@@ -29,7 +29,14 @@ _LEAST_TRACED_SIZE = 2
 
 
 class ExportedSource:
-    def __init__(self, model: Exported, shapes: Mapping[str, Sequence[int]]) -> None:
+    def __init__(
+        self,
+        model: Exported,
+        shapes: Mapping[str, Sequence[int]],
+        names: Mapping[str, str] | None = None,
+    ) -> None:
+        """`names` has other names for some weights, by those of their placeholders."""
+        self._names = names or {}
         self._model, self._nodes = model, model.calls
         _check_support(self._nodes)
         named = {node.name: node for node in model.graph.nodes}
@@ -45,7 +52,7 @@ class ExportedSource:
         graph = Builder(example)
         fed = declare_inputs(graph, self.inputs, example)
         values: dict[Any, Any] = {
-            node: from_reals(graph.weight(array, node.name), node)
+            node: from_reals(graph.weight(array, self._names.get(node.name, node.name)), node)
             for node, array in self._weights.items()
         }
         values |= {node: self._read_input(node, fed[node.name]) for node in self._fed}

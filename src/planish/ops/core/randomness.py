@@ -22,7 +22,7 @@ from planish.ops.core.scans import cumulative
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
-def _mixed(state: Expr, count: Dim) -> Expr:
+def split_mix(state: Expr, count: Dim) -> Expr:
     """Return output number `count` of the SplitMix64 generator that starts in this state."""
     bits = state + expr.as_expr(count + 1, DType.uint64) * _GOLDEN
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
@@ -35,9 +35,9 @@ def _key(graph: Builder, seed: float | None) -> Tensor:
     if seed is None:
         return graph.call("fresh_key", [], tensor_form(DType.uint64, ()))[0]
     key = expr.as_expr(int.from_bytes(struct.pack("<d", seed), "little"), DType.uint64)
-    key = _mixed(key, 0)
+    key = split_mix(key, 0)
     for trip in graph.trips:
-        key = _mixed(key, trip)
+        key = split_mix(key, trip)
     return graph.map((), DType.uint64, lambda: key)
 
 
@@ -49,7 +49,7 @@ def _shares(graph: Builder, shape: Sequence[Dim], dtype: DType, seed: float | No
     digits, whole = (53, DType.int64) if dtype is DType.float64 else (24, DType.int32)
 
     def element(*index: Dim) -> Expr:
-        bits = _mixed(key[()], row_major.flatten(index, shape)) >> (64 - digits)
+        bits = split_mix(key[()], row_major.flatten(index, shape)) >> (64 - digits)
         return expr.cast(expr.cast(bits, whole), dtype.compute) * 2.0**-digits
 
     return graph.map(shape, dtype.compute, element)

@@ -19,7 +19,7 @@ from planish.runtime.cpu.memory import Allocator, empty
 from planish.runtime.cpu.segment import SegmentRunner
 from planish.runtime.cpu.state import HostMemory
 from planish.runtime.device import Memory, Runner, Tensors
-from planish.system.cores import usable_cores
+from planish.system.cores import usable_cores, usable_memory
 
 
 class CpuDevice:
@@ -48,6 +48,9 @@ class CpuDevice:
 
     def restore_weight(self, array: Array) -> Array:
         return array
+
+    def memory_bytes(self) -> int:
+        return usable_memory()
 
     def upload(self, array: Array) -> Array:
         copy = empty(array.shape, array.dtype)

@@ -20,6 +20,7 @@ from planish.runtime.gpu import tensors
 from planish.runtime.gpu.hardware import Hardware
 from planish.runtime.gpu.runner import GpuRunner
 from planish.runtime.gpu.state import GpuMemory
+from planish.system.cores import usable_memory
 from planish.system.disk import release_pages
 
 
@@ -48,6 +49,10 @@ class GpuDevice:
         tensor = self.upload(array)
         release_pages(array)
         return tensor
+
+    def memory_bytes(self) -> int:
+        place = self.hardware.place
+        return int(torch.cuda.mem_get_info(place)[1]) if place.type == "cuda" else usable_memory()
 
     def upload(self, array: Array) -> Any:
         if DType.of(array.dtype) not in tensors.TORCH_TYPES:

@@ -1,0 +1,1 @@
+"""Text generation: the paged KV cache, the scheduler, sampling, Generator and its server."""

@@ -1,0 +1,1 @@
+"""Serves a Generator through OpenAI's HTTP API."""
