@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from planish.text import without_controls
+from planish.errors import without_controls
 
 
 def test_generate_streams_an_answer_and_its_rate(cli, folder, generator):
