@@ -26,6 +26,9 @@ _MANY_ROWS = 16
 FUNCTIONS = {function.__name__: function for function in host_strings.CALLABLE}
 """Each returns its one result, or a tuple of several."""
 
+FRESH = {"decode", "zip_rows"}
+"""Their results share no memory with anything, so they need no copy on their way to the caller."""
+
 
 def _callable(function: F) -> F:
     FUNCTIONS[function.__name__] = function

@@ -18,7 +18,7 @@ from planish.ir.dtypes import Array, DType
 _PLACES: dict[int, dict[str, int]] = {}
 """For each live table that has been searched, by its id, where it has each string."""
 _RUN_OF_CHARACTERS = r"\[(?:[A-Za-z0-9]-[A-Za-z0-9]|[A-Za-z0-9_])+]\+"
-"""Such a pattern means the same to Python's `re`, which takes it in linear time and is quicker."""
+"""For such a pattern, blanking the other characters and splitting is far quicker than RE2."""
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 
 
@@ -43,6 +43,10 @@ def find(table: Array, x: Array) -> Array:
         weakref.finalize(table, _PLACES.pop, id(table), None)
     found = map(places.get, x.ravel().tolist(), repeat(len(table)))
     return np.fromiter(found, np.int64, x.size).reshape(x.shape)
+
+
+def reshape_strings(x: Array, *shape: int) -> Array:
+    return x.reshape(shape)
 
 
 def flatten_strings(*tensors: Array) -> Array:
@@ -129,9 +133,15 @@ def tokenize(
 def token_finder(pattern: str, separators: str, shortest: int) -> Callable[[str], list[str]]:
     if re.fullmatch(_RUN_OF_CHARACTERS, pattern):
         try:
-            return re.compile(f"{pattern[:-1]}{{{shortest},}}").findall
-        except (re.error, OverflowError) as error:
+            blanks = re.sub(f"[^{pattern[1:-1]}".encode(), b" ", bytes(range(256)))
+        except re.error as error:
             raise ValueError(f"the pattern {pattern!r} is not valid: {error}") from None
+
+        def runs(text: str) -> list[str]:
+            words = text.encode("ascii", "replace").translate(blanks).decode().split()
+            return words if shortest == 1 else [word for word in words if len(word) >= shortest]
+
+        return runs
     if pattern == "(?s)." and shortest == 1:
         return list
     if pattern:
@@ -173,6 +183,13 @@ def _next_character(data: bytes, at: int) -> int:
 
 
 CALLABLE: list[Callable[..., Any]] = [
-    *(encode, decode, find, flatten_strings, concatenate_strings, split_strings),
-    *(normalize_strings, match_strings, format_numbers, parse_numbers, hash_strings, tokenize),
+    *(encode, decode, find, reshape_strings, flatten_strings, concatenate_strings),
+    *(
+        split_strings,
+        normalize_strings,
+        match_strings,
+        format_numbers,
+        parse_numbers,
+    ),
+    *(hash_strings, tokenize),
 ]

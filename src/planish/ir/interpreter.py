@@ -113,16 +113,18 @@ class Interpreter:
             self.on_host(self.tensors[x]) if isinstance(x, Value) else dims.evaluate(x, self.sizes)
             for x in node.arguments
         ]
-        try:
-            results = host.FUNCTIONS[node.function](*arguments, **node.attributes)
-        except (ValueError, LookupError, OverflowError) as error:
-            raise ExecutionError(f"{_place(node)}{error}") from None
-        return [
-            result if isinstance(value, Boxed) else np.asarray(result, order="C")
-            for value, result in zip(
-                node.results, results if isinstance(results, tuple) else [results], strict=True
-            )
-        ]
+        return call_host(node, arguments)
+
+
+def call_host(node: HostCall, arguments: Sequence[Any]) -> list[Any]:
+    try:
+        results = host.FUNCTIONS[node.function](*arguments, **node.attributes)
+    except (ValueError, LookupError, OverflowError) as error:
+        raise ExecutionError(f"{_place(node)}{error}") from None
+    if len(node.results) == 1 and not isinstance(results, tuple):
+        return [results if isinstance(node.results[0], Boxed) else np.asarray(results, order="C")]
+    pairs = zip(node.results, results, strict=True)
+    return [x if isinstance(value, Boxed) else np.asarray(x, order="C") for value, x in pairs]
 
 
 def _place(node: Node) -> str:

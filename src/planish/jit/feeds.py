@@ -27,11 +27,13 @@ def accept(
     """
     ports = source.inputs
     if type(feeds) is dict and len(feeds) == len(ports):
-        ready = {}
+        ready: dict[str, Any] = {}
         for port in ports:
             x = ready[port.name] = feeds.get(port.name)
             is_array = type(x) is np.ndarray and x.dtype is port.dtype and x.flags.c_contiguous
-            if not is_array or port.containers or port.dtype is _STRINGS:
+            if not is_array or port.containers:
+                break
+            if port.dtype is _STRINGS and not {str}.issuperset(map(type, ready[port.name].flat)):
                 break
         else:  # The usual call, which has nothing to convert.
             return ready

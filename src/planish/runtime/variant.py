@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from planish.executable.executable import Executable
-from planish.ir import dims
-from planish.ir.control import Loop
+from planish.ir import dims, host
+from planish.ir.control import HostCall, Loop
 from planish.ir.dims import Symbol
 from planish.ir.dtypes import Array
 from planish.ir.expr import Value
@@ -22,6 +22,7 @@ from planish.runtime.binding import Shapes
 from planish.runtime.cancellation import check_cancelled
 from planish.runtime.device import Device, DirectRunner, InPlaceRunner, LoopingRunner, Runner, Sizes
 from planish.runtime.state import Placement
+from planish.runtime.straight import StraightLine
 
 _FEWEST_NATIVE_TRIPS = 4
 """Fewer are quicker to step through than to lay out."""
@@ -33,7 +34,7 @@ class Binding(NamedTuple):
 
     sizes: Sizes
     direct: Callable[[Sequence[Any]], list[Any]] | None
-    """From the inputs to the outputs, if the host has no step to take between them."""
+    """From the inputs to the outputs, if the host has no decision to make between them."""
 
 
 class Variant:
@@ -54,7 +55,7 @@ class Variant:
         known = variables_of(*(dim for shape in executable.input_shapes for dim in shape))
         self._undecided = [x for x in graph.requirements if not x.condition.variables <= known]
         """The requirements on sizes that only a run can tell."""
-        made = {v for node in graph.nodes if isinstance(node, Segment) for v in node.outputs}
+        made = {v for node in graph.nodes if _makes_new(node) for v in node.outputs}
         self._aliased = [
             place
             for place, value in enumerate(graph.outputs)
@@ -80,12 +81,18 @@ class Variant:
 
     def _direct(self, sizes: Sizes) -> Callable[[Sequence[Any]], list[Any]] | None:
         if self._only_segment is None:
-            return None
+            return self._straight_line.for_sizes(sizes) if self._straight_line else None
         runner, inputs, outputs = self._only_segment
         run = runner.for_sizes(sizes)
         if inputs is None and outputs is None:
             return run
         return lambda given: _picked(run(_picked(given, inputs)), outputs)
+
+    @cached_property
+    def _straight_line(self) -> StraightLine | None:
+        if self._aliased or self._undecided or not StraightLine.suits(self.graph, self.runners):
+            return None
+        return StraightLine(self.graph, self.runners, self.weights, self.device)
 
     @cached_property
     def _only_segment(self) -> tuple[DirectRunner, list[int] | None, list[int] | None] | None:
@@ -122,6 +129,10 @@ class Variant:
         if isinstance(content, np.ndarray | dict):
             return content.copy()
         return None if content is None else self.device.copy(content)
+
+
+def _makes_new(node: Node) -> bool:
+    return isinstance(node, Segment) or (isinstance(node, HostCall) and node.function in host.FRESH)
 
 
 def _order(given: Sequence[Value], wanted: Sequence[Value]) -> list[int] | None:

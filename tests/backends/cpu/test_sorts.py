@@ -26,7 +26,7 @@ def test_all_some_and_one_rank(dtype):
     rng = np.random.default_rng(0)
     for length, k in [(1, 1), (13, 13), (17, 2), (1000, 1), (3001, 20), (3001, 2500)]:
         x = rng.choice([*awkward(dtype), *np.arange(99).astype(dtype)], (length, 2)).astype(dtype)
-        x[:, 1].sort()
+        x[:, 1] = np.sort(x[:, 1] if k % 2 else rng.integers(5, 99, length))
         results = program.run({"x": beside_guard_pages(x), "k": np.zeros(k, np.float32)})
         wanted = stable_order(x), stable_order(x, True)[:k], stable_order(x)[k - 1 : k]
         for got, want in zip(results.values(), wanted, strict=True):

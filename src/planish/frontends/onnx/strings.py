@@ -8,6 +8,7 @@ from typing import Any
 from planish.errors import ModelError
 from planish.frontends.decoders import Decoder
 from planish.frontends.onnx.model import Node
+from planish.frontends.varying_ranks import rank_varies
 from planish.ir.dtypes import DType
 from planish.ops.builder import Tensor
 from planish.ops.core import strings
@@ -18,6 +19,7 @@ _MOVERS = """
     TensorScatter Tile Transpose Trilu Unique Unsqueeze Where
 """
 
+_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _COMPARING = ("CenterCropPad", "Equal", "NonZero", "Pad", "Trilu", "Unique")
 """They compare strings, or need an index that stands for the empty one."""
 
@@ -39,5 +41,7 @@ def decode_on_strings(
     table, indices = (strings.encode if node.operator in _COMPARING else strings.positions)(given)
     coded: dict[Tensor | None, Tensor] = dict(zip(given, indices, strict=True))
     results = decoder.decode([coded.get(x, x) for x in inputs], attributes)
+    if node.operator in _RESHAPES and not rank_varies(results[0]):
+        return [strings.reshape(given[0], results[0].shape)]
     decoded = [strings.decode(table, x) for x in results[: _STRING_OUTPUTS[node.operator]]]
     return decoded + results[len(decoded) :]

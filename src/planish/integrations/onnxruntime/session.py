@@ -96,7 +96,7 @@ class InferenceSession(Partial):
         """Return the outputs that are named, or with None all of them."""
         if type(input_feed) is dict or isinstance(input_feed, Mapping):
             for fed in input_feed.values():
-                if type(fed) is not np.ndarray or self._strings:
+                if type(fed) is not np.ndarray or (self._strings and _has_other_objects(fed)):
                     input_feed = self._converted(input_feed)
                     break
         if run_options is None and self._profile is None:
@@ -220,10 +220,14 @@ class InferenceSession(Partial):
         return converted
 
 
+def _has_other_objects(array: Any) -> bool:
+    return bool(array.dtype.hasobject) and not {str}.issuperset(map(type, array.flat))
+
+
 def _as_strings(fed: Any) -> Any:
     """Any other object in a list or an object array, such as a table's NaN, stands for its text."""
     array = fed if isinstance(fed, np.ndarray) else np.array(fed, object)
-    if array.dtype != object or set(map(type, array.flat)) <= {str}:
+    if not _has_other_objects(array):
         return array
     items = [x if isinstance(x, str | bytes) else str(x) for x in array.flat]
     return np.array(items, object).reshape(array.shape)

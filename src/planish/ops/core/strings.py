@@ -61,6 +61,13 @@ def decode(table: Tensor, indices: Tensor) -> Tensor:
     return _Taken(graph, result.value, table, indices)
 
 
+def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """`shape` must have as many elements."""
+    source, places = _origin(x)
+    [result] = x.graph.call("reshape_strings", [x, *shape], tensor_form(DType.string, shape))
+    return _Taken(x.graph, result.value, source, views.reshape(places, shape))
+
+
 def positions(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
     """Like `encode`, but cheaper: equal strings may have different indices, in no order."""
     graph, taken = tensors[0].graph, [*map(_origin, tensors)]

@@ -12,7 +12,7 @@ from functools import partial
 
 from planish.backends.cpu.codegen.frame import Generated, KernelFrame, kernel_frame
 from planish.backends.cpu.codegen.llvm import I64, Module, Reg, Type, Variable, constant
-from planish.backends.cpu.codegen.scope import Scope, element
+from planish.backends.cpu.codegen.scope import Given, Scope, element
 from planish.backends.cpu.codegen.work import PlainWork
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.target import Target
@@ -20,6 +20,8 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Load, Value
+from planish.ir.reductions import Reduce
+from planish.ir.scalar import Op
 from planish.ir.terms import Term, substitute, swapped, walk
 from planish.numerics.ordering import sort_key
 
@@ -44,7 +46,16 @@ def generate(kernel: Kernel, target: Target) -> Generated:
     ):
         at = scope.spread(unit, rows)
         place, body = substitute(kernel.target, at), substitute(kernel.body, at)
-        kind(frame, root, scope, kernel, place, body).run()
+        if body.dtype.is_integer and body.dtype.bits == 64:  # Such as ids, which seldom spread far.
+            least, most = (Reduce(op, kernel.indices[-1:], body) for op in (Op.min, Op.max))
+            is_narrow = expr.cast(most - least, DType.uint64) <= _POSITION
+            scope.bind(offset := Given("least", body.dtype), scope[least])
+            narrowed = expr.cast(body - offset, DType.uint32)
+            with scope.block.either(scope[is_narrow]) as sides:
+                for side, key in zip(sides, (narrowed, body), strict=True):
+                    kind(frame, root, scope.inside(side), kernel, place, key).run()
+        else:
+            kind(frame, root, scope, kernel, place, body).run()
     elements = dims.extent_of(rows) * kernel.indices[-1].extent
     units = dims.extent_of(rows) * dims.minimum(elements, 1)
     return Generated(str(module), PlainWork(units, elements * _CYCLES_PER_ELEMENT))
