@@ -118,7 +118,7 @@ def simulated(launches, threads, barrier):
 def print_worst(program, serial, launches, seconds, threads):
     """List the kinds of kernel that lose the most time."""
     variant = program._variants[-1]
-    nodes = [s.nodes[x.node] for s in variant.runners for x in variant.code[s].launches]
+    nodes = [s.nodes[x.nodes[0]] for s in variant.runners for x in variant.code[s].launches]
     lost = collections.defaultdict(lambda: np.zeros(3))
     for node, one, tasks, many in zip(nodes, serial, launches, seconds, strict=True):
         kind = f"{type(anchor_of(node.body)).__name__} {node.output.shape}, {len(tasks)} tasks"

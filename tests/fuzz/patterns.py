@@ -137,7 +137,14 @@ def rotated_heads(g, x):
     return g.add("MatMul", scaled[0], swapped(g, scaled[1]))
 
 
+def inverted_residual(g, x):
+    wide = g.add("Conv", g.input("float32", [1, 2, 28, 28]), g.weight("float32", 32, 2, 1, 1))
+    mixed = g.add("Conv", wide, g.weight("float32", 32, 1, 3, 3), group=32, strides=[2, 2])
+    return g.add("Conv", mixed, g.weight("float32", 4, 32, 1, 1))
+
+
 PATTERNS = {
+    "fuse_depthwise": inverted_residual,
     "merge_sibling_maps": rotated_heads,
     "derive_key_ranges": masked_attention,
     "fuse_reshaped_epilogues": grouped_convolution,

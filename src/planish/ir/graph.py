@@ -265,6 +265,8 @@ class Segment(Node):
     offsets: Mapping[Value, Dim] = field(default_factory=dict)
     arena_bytes: Dim = 0
     states: tuple[State, ...] = ()
+    interleaved: tuple[range, ...] = ()
+    """Runs of nodes that may take turns on parts of their values, so all are alive at once."""
 
     @cached_property
     def inputs(self) -> tuple[Value, ...]:

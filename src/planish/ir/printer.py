@@ -83,6 +83,8 @@ class _Printer:
             yield f"{kind}, with an arena of {self.show(node.arena_bytes)} bytes:"
             for old, new in (pair for state in node.states for pair in state.pairs):
                 yield f"  state {self.name(old)} -> {self.name(new)}"
+            for group in node.interleaved:
+                yield f"  interleave {self.join([node.nodes[n].output for n in group])}"
             yield from (f"  {line}" for step in node.nodes for line in self.node(step))
             return
         self.local = {}

@@ -41,10 +41,13 @@ def _planned(segment: Segment) -> Segment:
     results = set(segment.results)
     slot_of: dict[Value, _Slot] = {}
     free: list[_Slot] = []
-    for node in segment.nodes:
+    dead: list[_Slot] = []
+    for place, node in enumerate(segment.nodes):
         if node.output not in results and node.output not in slot_of:
             slot_of[node.output] = _take(free, node.output.size * node.output.dtype.itemsize)
-        free += [slot_of[v] for v in node.inputs if v in slot_of and users[v][-1] is node]
+        dead += [slot_of[v] for v in node.inputs if v in slot_of and users[v][-1] is node]
+        if not any(place in group[:-1] for group in segment.interleaved):
+            free, dead = free + dead, []
     starts: dict[_Slot, Dim] = {}
     end: Dim = 0
     for slot in dict.fromkeys(slot_of.values()):

@@ -14,7 +14,7 @@ from planish.backends.cpu.codegen.entry import entry_function, guard_source
 from planish.backends.cpu.codegen.frame import Generated
 from planish.backends.cpu.codegen.linker import link
 from planish.backends.cpu.codegen.llvm import Module
-from planish.backends.cpu.schedules import generic
+from planish.backends.cpu.schedules import bands, generic
 from planish.backends.state import launches_of
 from planish.executable.cpu.code import CpuCode, GuardCode, Image, Launch
 from planish.executable.cpu.target import Target
@@ -30,10 +30,11 @@ def _pool_sources(target: Target) -> tuple[str, str]:
 
 
 class _Scheduled(NamedTuple):
-    place: int
+    places: range
+    """Of the nodes that it computes."""
     launch: kernels.Launch
-    constants: Mapping[Symbol, Dim]
-    """The fixed sizes that a generic kernel takes as arguments."""
+    sizes: tuple[Dim, ...]
+    """The kernel's arguments, among which are the fixed sizes of a generic kernel."""
     generated: Generated
 
 
@@ -56,9 +57,12 @@ def lower(segments: Sequence[Segment], target: Target) -> list[CpuCode]:
                     for new in generated[kernel]:
                         yield from filter(None, (new.helper, new.source))
                 launch = replace(launch, kernel=kernel)
-                each.scheduled += (
-                    _Scheduled(places[launch.node], launch, constants, x) for x in generated[kernel]
-                )
+                place = places[launch.node]
+                for made in generated[kernel]:
+                    made = replace(made, work=_with_constants(made.work, constants))
+                    sizes = tuple(constants.get(x, x) for x in kernel.symbols)
+                    each.scheduled.append(_Scheduled(range(place, place + 1), launch, sizes, made))
+            yield from each.interleave()
             yield each.write_entry()
 
     compiled = objects.compile_all(sources(), target)
@@ -80,6 +84,21 @@ class _Lowering:
         self.segment, self.symbols = segment, segment.parameters
         self.scheduled: list[_Scheduled] = []
 
+    def interleave(self) -> Iterator[str]:
+        """Put a driver before each group of interleaved kernels, and yield its source."""
+        for group in self.segment.interleaved:
+            found = [n for n, x in enumerate(self.scheduled) if x.places.start in group]
+            stages = self.scheduled[found[0] : found[-1] + 1]
+            made = bands.interleave([x.launch for x in stages], [x.generated.work for x in stages])
+            if made is not None:
+                driver, works = made
+                pairs = zip(stages, works, strict=True)
+                self.scheduled[found[0] : found[-1] + 1] = [
+                    _Scheduled(group, replace(stages[0].launch, values=()), (), driver),
+                    *(x._replace(generated=replace(x.generated, work=work)) for x, work in pairs),
+                ]
+                yield driver.source
+
     def write_entry(self) -> str:
         segment, module = self.segment, Module()
         with entry_function(module, self.symbols) as entry:
@@ -91,22 +110,20 @@ class _Lowering:
                     entry.append(entry.size(dim))
             self._offsets = {value: entry.word(at) for value, at in segment.offsets.items()}
             self._launches = []
-            for place, launch, constants, generated in self.scheduled:
-                work = _with_constants(generated.work, constants)
-                units, tasks, *settings = entry.partition(work)
-                sizes = [entry.word(constants.get(x, x)) for x in launch.kernel.symbols]
-                words = units, tasks, launch.values, (*sizes, *settings)
-                self._launches.append(Launch(0, None, *words, place, launch.node.origins))
+            for places, launch, sizes, generated in self.scheduled:
+                units, tasks, *settings = entry.partition(generated.work)
+                words = units, tasks, launch.values, (*map(entry.word, sizes), *settings)
+                self._launches.append(Launch(0, None, *words, tuple(places), launch.node.origins))
         self._entry, self._value_count = str(module), entry.value_count
         return self._entry
 
     def code(self, image: Image, places: Mapping[str, int], run: str, worker: Image) -> CpuCode:
         """`places` says where each source's function is in the image."""
         launches, sources = [], [""] * len(self.segment.nodes)
-        for launch, (place, _, _, made) in zip(self._launches, self.scheduled, strict=True):
+        for launch, (nodes, _, _, made) in zip(self._launches, self.scheduled, strict=True):
             helper = places[made.helper] if made.helper else None
             launches.append(launch._replace(kernel=places[made.source], helper=helper))
-            sources[place] += made.source
+            sources[nodes.start] += made.source
         return CpuCode(
             image=image,
             entry=places[self._entry],

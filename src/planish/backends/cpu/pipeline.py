@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from planish.backends.cpu.passes.depthwise import fuse_depthwise
 from planish.backends.cpu.passes.matmuls import pack_operands
 from planish.backends.cpu.passes.vectors import precompute_indices, transpose_gathered_operands
 from planish.backends.cpu.passes.widening import widen_activations
@@ -66,5 +67,6 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         cut_segments,
         update_in_place,
         find_state,
+        fuse_depthwise,
         plan_memory,
     ]

@@ -36,8 +36,8 @@ class Launch(NamedTuple):
     tasks: Word
     buffers: tuple[Value, ...]
     arguments: tuple[Word, ...]
-    node: int
-    """Its node's place in the segment."""
+    nodes: tuple[int, ...]
+    """The places in the segment of the nodes that it computes: one, unless it interleaves them."""
     origins: tuple[str, ...]
 
 

@@ -92,7 +92,8 @@ class SegmentRunner:
         self._launcher(sizes).run([_dense(tensors[x]) for x in self._fed], None, run_timed)
         seconds = [0.0] * len(self._segment.nodes)
         for launch, nanoseconds in zip(launches, np.diff(clock @ [10**9, 1]).tolist(), strict=True):
-            seconds[launch.node] += nanoseconds / 1e9
+            for node in launch.nodes:
+                seconds[node] += nanoseconds / 1e9 / len(launch.nodes)
         return seconds
 
     def _launcher(self, sizes: Sizes) -> Launcher:

@@ -62,6 +62,18 @@ class PlainWork:
 
 
 @dataclass(frozen=True)
+class WindowWork:
+    """Its units go through the lines of its images in order."""
+
+    lines: Dim
+    line_units: Dim
+    cycles: Dim
+
+    def partition(self, size: Size, threads: Int) -> Partition:
+        return Partition.of(size(self.lines * self.line_units), size(self.cycles), threads)
+
+
+@dataclass(frozen=True)
 class Alternative:
     """The work of one of a kernel's two schedules: that for at most `few` rows, or the other."""
 

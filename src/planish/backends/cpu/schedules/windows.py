@@ -12,7 +12,7 @@ from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module
 from planish.backends.cpu.codegen.reducing import reduce_together
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, is_contiguous
-from planish.backends.cpu.codegen.work import PlainWork
+from planish.backends.cpu.codegen.work import WindowWork
 from planish.backends.cpu.schedules.pixels import MOST_CHANNELS, PixelTable, slides_in
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.target import Target
@@ -87,7 +87,9 @@ def generate(kernel: Kernel, window: Reduce, target: Target) -> Generated:
                 with unit.when(is_narrow) as few, few.loop(x.extent) as (scope, n):
                     _outputs(scope, kernel, window, table, at | {x: n}, 1)
     vectors = dims.ceildiv(dims.minimum(channel.extent, MOST_CHANNELS), target.lanes())
-    return Generated(str(module), PlainWork(units, units * together * vectors * window.extent))
+    cycles = units * together * vectors * window.extent
+    work = WindowWork(dims.extent_of(outer), chunk.extent * block.extent, cycles)
+    return Generated(str(module), work)
 
 
 def outputs_together(width: Dim) -> int:
