@@ -115,7 +115,7 @@ def test_layers_that_share_a_mask_find_its_blind_rows_once():
     def layers(x, seen):
         for _ in range(3):
             mask = stored_mask(seen, score_shape(x, x))
-            x = attend(x, x, x, [mask], zero_blind=True).output
+            x = attend(x, x, x, [mask], zero_masked_rows=True).output
         return x
 
     source = Built(layers, x=[1, 2, 9, 8], seen=("bool", [1, 1, 1, 9]))

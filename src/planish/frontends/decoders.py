@@ -28,7 +28,7 @@ _ADMITTED = {
 
 
 _MISUSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-"""What a decoder raises on ranks, types and lengths that the specification rules out."""
+"""A decoder may raise these on invalid ranks, types or lengths."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The files of a model: its own, and those that hold its weights."""
+"""Opens a model's file and its weights files, and detects when they are overwritten."""
 
 from __future__ import annotations
 

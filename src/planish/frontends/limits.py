@@ -1,4 +1,4 @@
-"""What no model may exceed, and the error for one that is not supported."""
+"""The limits on a model's size, and the error for unsupported operators."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ MOST_NESTING = 30
 TOO_DEEP = f"graphs and functions are nested more than {MOST_NESTING} deep"
 
 MOST_NODES = 1_000_000
-"""With each call counted anew, for a few functions that call each other can stand for billions."""
+"""Functions count once for each call: a few that call each other can expand to billions."""
 
 
 def check_rank(rank: object) -> None:

@@ -1,4 +1,4 @@
-"""The wire format of protocol buffers, read in place."""
+"""Reads protobuf's wire format without copying."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Puts nodes in an order that can run."""
+"""Sorts nodes topologically."""
 
 from __future__ import annotations
 

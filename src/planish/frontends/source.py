@@ -1,4 +1,4 @@
-"""What the sources of ONNX's, TensorFlow's and MXNet's models share."""
+"""The base class of the ONNX, TensorFlow and MXNet sources."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What follows a tensor whose rank depends on data is built once for each rank that it may have."""
+"""Counts the copies of a graph that tensors of data-dependent rank call for, one for each rank."""
 
 from __future__ import annotations
 

@@ -138,7 +138,7 @@ def token_finder(pattern: str, separators: str, shortest: int) -> Callable[[str]
             raise ValueError(f"the pattern {pattern!r} is not valid: {error}") from None
 
         def runs(text: str) -> list[str]:
-            words = text.encode("ascii", "replace").translate(blanks).decode().split()
+            words = _utf8(text).translate(blanks).decode().split()
             return words if shortest == 1 else [word for word in words if len(word) >= shortest]
 
         return runs

@@ -1,4 +1,4 @@
-"""A graph under construction, and the tensors that builders hand to each other."""
+"""Builder, which collects a graph's nodes and guards, and Tensor, a value in it."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Tensor:
 
 
 class Builder:
-    """Collects nodes, and the guards under which they mean what the model means.
+    """Collects nodes, and the guards under which they are equivalent to the model.
 
     `example` is the inputs of the call that this graph is for, if there has been one.
     """
@@ -299,11 +299,11 @@ class Builder:
         return dims.is_nonnegative(substitute(b - a, nonempty)) and self.presume_nonnegative(b - a)
 
     def presume_nonnegative(self, dim: Dim) -> bool:
-        """Assume that a dim is not negative, where it would be odd if it were."""
+        """Assume that a dim is not negative, under a guard."""
         return bool(self.decide(expr.at_most(0, dim), likely=True))
 
     def clamp_size(self, dim: Dim) -> Dim:
-        """Return `max(dim, 0)`, spelled one way wherever it comes from."""
+        """Return `max(dim, 0)` in a canonical form."""
         return dim if self.presume_at_most(0, dim) else dims.maximum(dim, 0)
 
     def known_sizes(self, tensor: Tensor) -> list[Dim] | None:
@@ -330,7 +330,7 @@ class Builder:
         return [new if old is None else old for old, new in zip(traced, symbols, strict=True)]
 
     def _traced(self, element: Expr) -> Expr:
-        """Follow an element a few maps back: it may be known although its neighbours are not."""
+        """Inline a few of an element's producers: it may be known even if its tensor is not."""
         steps = iter(range(_MOST_TRACED_STEPS))
 
         def inlined(term: Term, visit: Visit) -> Any:

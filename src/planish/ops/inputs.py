@@ -1,4 +1,4 @@
-"""From a model's declared inputs to a graph's, and from a graph's outputs back."""
+"""Declares a graph's inputs from a model's ports, and infers the ports of its outputs."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ def as_size(x: Expr) -> Dim | None:
 
 
 def is_unwieldy(x: Expr) -> bool:
-    """Tell whether an expression is better left to run time: a chain can grow one without end."""
+    """Tell whether an expression is too large to fold: a chain can grow one without bound."""
     return sum(map(_weight, walk(x))) > _MOST_TERMS
 
 

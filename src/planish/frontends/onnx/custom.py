@@ -1,4 +1,4 @@
-"""Operators that a user defines in terms of standard ones."""
+"""Implements `planish.register_operator`."""
 
 from __future__ import annotations
 

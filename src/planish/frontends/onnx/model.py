@@ -1,4 +1,4 @@
-"""An ONNX model as plain data: only the nodes that its outputs need, in an order that can run."""
+"""Loads an ONNX model as plain data, pruned to its outputs and sorted topologically."""
 
 from __future__ import annotations
 

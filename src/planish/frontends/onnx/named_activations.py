@@ -1,4 +1,4 @@
-"""Activations that an attribute names, as those of recurrent and fused operators do."""
+"""Looks up the activations that recurrent and fused operators name in attributes."""
 
 from __future__ import annotations
 

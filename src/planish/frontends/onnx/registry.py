@@ -1,4 +1,4 @@
-"""Which function decodes which operator.
+"""Maps each operator and opset to its decoder.
 
 A decoder takes the node's inputs by position (None for one left out) and its attributes by
 keyword, with the specification's defaults. One that declares the keyword `node` gets a `Context`.

@@ -1,4 +1,4 @@
-"""An ONNX model in a saved program. The names here are the file format: add, but never change."""
+"""Serialises an ONNX model for a saved program. Its keys are the file format: never rename one."""
 
 from __future__ import annotations
 

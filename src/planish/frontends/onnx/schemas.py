@@ -1,4 +1,4 @@
-"""The bodies that onnx's schemas give some operators, for those that have no decoder.
+"""Expands an operator that has no decoder into the function body from onnx's schema.
 
 This is the only part of the front end that imports all of onnx, and few models need it.
 """

@@ -1,4 +1,4 @@
-"""What the predictors of ai.onnx.ml share: their input, their scores and their labels."""
+"""Helpers for the predictors of ai.onnx.ml: input rows, post-transforms and labels."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds, before anything is built, all that makes a model unsupported."""
+"""Checks up front for unsupported operators, recursive functions and too many nodes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The attributes that say how a convolution or a pool slides."""
+"""Decodes the kernel, stride, dilation and padding attributes of convolutions and pools."""
 
 from __future__ import annotations
 

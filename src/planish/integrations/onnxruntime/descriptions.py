@@ -1,4 +1,4 @@
-"""A model's ports and metadata, in ONNX Runtime's words."""
+"""NodeArg and ModelMetadata, which describe a session's model."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which of planish's devices stands for which execution provider."""
+"""Maps execution providers to planish's devices."""
 
 from __future__ import annotations
 

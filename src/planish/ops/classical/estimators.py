@@ -1,4 +1,4 @@
-"""Linear models and support vector machines, and what turns scores into probabilities."""
+"""Linear models, support vector machines and probability calibration."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ _TINY = 1e-7
 
 def affine(x: Tensor, rows: Array, offsets: Sequence[float]) -> Tensor:
     """Return each row of `x` times each of `rows`, plus its offset if there are any."""
-    product = linear.matmul(x, x.graph.weight(np.ascontiguousarray(rows.T, x.dtype.numpy)))
+    scores = linear.matmul(x, x.graph.weight(np.ascontiguousarray(rows.T, x.dtype.numpy)))
     if not offsets:
-        return product
-    return elementwise.apply(Op.add, product, x.graph.constant(offsets, x.dtype))
+        return scores
+    return elementwise.apply(Op.add, scores, x.graph.constant(offsets, x.dtype))
 
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def squared_distances(a: Tensor, b: Tensor) -> Tensor:
 
 
 def two_sided(score: Tensor, *, total: float) -> Tensor:
-    """Make the score of one class those of two: what it lacks of `total`, and itself."""
+    """Expand a binary score into two columns: `total` minus the score, and the score."""
     return score.graph.map(
         (score.shape[0], 2),
         score.dtype,
@@ -101,7 +101,7 @@ class Kernel:
         return x.graph.map((x.shape[0], columns.shape[1]), x.dtype, element)
 
 
-def duels(
+def pairwise_scores(
     kernels: Tensor, coefficients: Array, counts: Sequence[int], offsets: Sequence[float]
 ) -> Tensor:
     """Score each pair of classes, as libsvm does. Each class has `counts` of the vectors."""
@@ -117,7 +117,7 @@ def duels(
 
 
 def _against(first: Tensor, classes: int) -> Tensor:
-    """From each pair's share for its first class, give [row, i, j]: that of i against j, or 0."""
+    """Expand pairwise probabilities into a matrix [row, i, j] of i against j, 0 on the diagonal."""
     places = np.zeros((classes, classes), np.int64)
     places[np.triu_indices(classes, 1)] = range(classes * (classes - 1) // 2)
     pairs = first.graph.weight(places + places.T)
@@ -129,7 +129,7 @@ def _against(first: Tensor, classes: int) -> Tensor:
     return first.graph.map((first.shape[0], classes, classes), first.dtype, element)
 
 
-def wins(scores: Tensor, classes: int) -> Tensor:
+def votes(scores: Tensor, classes: int) -> Tensor:
     won = pointwise(lambda score: expr.cast(score > 0, score.dtype), scores)
     return reduction.reduce(Op.add, _against(won, classes), [2], keep=False)
 
@@ -137,7 +137,7 @@ def wins(scores: Tensor, classes: int) -> Tensor:
 def coupled_probabilities(
     scores: Tensor, classes: int, slopes: Sequence[float], offsets: Sequence[float]
 ) -> Tensor:
-    """Platt's scaling of each duel, then the second coupling method of Wu, Lin and Weng (2004)."""
+    """Platt scaling of each pair, then the second coupling method of Wu, Lin and Weng (2004)."""
     graph, real, shape = scores.graph, scores.dtype, (scores.shape[0], classes)
 
     def chance(score: Expr, slope: Expr, offset: Expr) -> Expr:

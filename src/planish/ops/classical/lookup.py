@@ -1,4 +1,4 @@
-"""Finding elements in tables that the model holds."""
+"""Lookups in constant tables: label encoding and n-gram counting."""
 
 from __future__ import annotations
 

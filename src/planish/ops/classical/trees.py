@@ -35,7 +35,7 @@ _LESS, _EQUAL, _GREATER, _MISSING = map(int, Outcome)
 
 @dataclass(frozen=True)
 class Fork:
-    """A row goes `then` on one of the `outcomes`. A way is a fork's place, or ~ that of a leaf."""
+    """An inner node. A row takes `then` on one of the `outcomes`. A child `~n` is leaf n."""
 
     feature: int
     threshold: float
@@ -54,15 +54,15 @@ class Forest:
     targets: int
 
     def depth(self) -> int:
-        """Return the most forks on a way from a root to a leaf, and check that all are there."""
+        """Return the depth of the deepest leaf, and check for missing nodes and cycles."""
         level = set(self.roots)
         for depth in range(len(self.forks) + 1):
-            if any(not -self.leaves <= way < len(self.forks) for way in level):
+            if any(not -self.leaves <= node < len(self.forks) for node in level):
                 raise ModelError("a tree leads to a node that does not exist")
-            forks = [self.forks[way] for way in level if way >= 0]
+            forks = [self.forks[node] for node in level if node >= 0]
             if not forks:
                 return depth
-            level = {way for fork in forks for way in (fork.then, fork.otherwise)}
+            level = {node for fork in forks for node in (fork.then, fork.otherwise)}
         raise ModelError("a tree has a cycle")
 
 
@@ -72,7 +72,7 @@ def predict(x: Tensor, forest: Forest, op: Op = Op.add) -> Tensor:
     require_rank(x, 2, 2)
     if any(not (0 <= n < forest.leaves and 0 <= t < forest.targets) for n, t, _ in forest.votes):
         raise ModelError("a vote is for a leaf or a target that does not exist")
-    forest.depth()  # It checks the ways, before any fork is added.
+    forest.depth()  # It checks the links, before any fork is added.
     no_vote = scalar.identity(op, dtype)
     table = np.full((forest.leaves + 1, forest.targets), no_vote, dtype.numpy)
     if forest.votes:

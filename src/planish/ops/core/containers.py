@@ -1,4 +1,4 @@
-"""Sequences, optionals and maps. One whose items are known while building costs nothing later."""
+"""Sequences, optionals and maps. Those whose items are known at build time are folded away."""
 
 from __future__ import annotations
 

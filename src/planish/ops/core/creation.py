@@ -1,4 +1,4 @@
-"""Tensors that are made from sizes and scalars."""
+"""Constant tensors, ranges, identity matrices and one-hot tensors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Einstein summation, as a chain of matrix products."""
+"""Einstein summation, as a chain of matmuls."""
 
 from __future__ import annotations
 

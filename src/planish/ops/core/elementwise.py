@@ -72,7 +72,7 @@ def _broadcast_at_run_time(graph: Builder, a: Dim, b: Dim) -> Dim:
 
 
 def _equal(a: Dim, b: Dim) -> Expr:
-    """One spelling for both orders, so that it is decided once."""
+    """A canonical equality, so that both orders share one guard."""
     return expr.equal(*sorted((a, b), key=str))
 
 

@@ -24,7 +24,7 @@ def determinant(x: Tensor) -> Tensor:
     if size == 0:
         return full(graph, batch, x.dtype, 1)
 
-    def eliminate(step: Dim, matrix: Tensor, product: Tensor) -> control.Step:
+    def eliminate(step: Dim, matrix: Tensor, so_far: Tensor) -> control.Step:
         pivots = _pivots(matrix, step)
 
         def in_pivot_row(item: tuple[Dim, ...], column: Dim) -> Expr:
@@ -39,11 +39,11 @@ def determinant(x: Tensor) -> Tensor:
             return matrix[*item, source, column] - factor * in_pivot_row(item, column)
 
         def multiplied(*item: Dim) -> Expr:
-            pivot = expr.cast(in_pivot_row(item, step), product.dtype)
-            return product[item] * expr.select(expr.equal(pivots[item], step), pivot, -pivot)
+            pivot = expr.cast(in_pivot_row(item, step), so_far.dtype)
+            return so_far[item] * expr.select(expr.equal(pivots[item], step), pivot, -pivot)
 
         return control.Step(
-            [graph.map(matrix.shape, wide, reduced), graph.map(batch, product.dtype, multiplied)]
+            [graph.map(matrix.shape, wide, reduced), graph.map(batch, so_far.dtype, multiplied)]
         )
 
     (_, result), _ = control.loop(

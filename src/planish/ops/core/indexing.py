@@ -1,4 +1,4 @@
-"""Reading at indices that are data. A negative index counts from the end."""
+"""Gathers. A negative index counts from the end."""
 
 from __future__ import annotations
 

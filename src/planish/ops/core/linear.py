@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Matmuls and convolutions."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ def matmul(a: Tensor, b: Tensor, *, may_round: bool = False) -> Tensor:
     """As NumPy's. `may_round` lets a back end quantise `a`, if `b` is quantised weights."""
     graph, dtype = a.graph, common_dtype(a, b)
     if a.rank == 0 or b.rank == 0:
-        raise ModelError("a matrix product does not take a scalar")
+        raise ModelError("a matmul does not take a scalar")
     if a.rank == 1:
         return squeeze(
             matmul(unsqueeze(a, [0]), b, may_round=may_round), [-2 if b.rank > 1 else -1]
         )
     if b.rank == 1:
         return squeeze(matmul(a, unsqueeze(b, [1])), [-1])
-    depth = same_size(graph, a.shape[-1], b.shape[-2], "the inner sizes of a matrix product")
+    depth = same_size(graph, a.shape[-1], b.shape[-2], "the inner sizes of a matmul")
     batch = broadcast_shapes(graph, a.shape[:-2], b.shape[:-2])
 
     def element(*index: Dim) -> Expr:
@@ -161,7 +161,7 @@ def conv(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int = 1) 
 
     group_size = dims.floordiv(filters, groups)
 
-    # The group has an axis of its own, so that it is the batch of a matrix product.
+    # The group has an axis of its own, so that it is the batch of a matmul.
     def element(item: Dim, group: Dim, member: Dim, *position: Dim) -> Expr:
         def factors(channel: Dim, *tap: Dim) -> tuple[Expr, Expr]:
             pixel = under_windows(x, windows, (item, group * depth + channel, *position), tap)
@@ -174,11 +174,11 @@ def conv(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int = 1) 
 
 
 def causal_conv(
-    x: Tensor, weight: Tensor, past: Tensor | None, dilation: int
+    x: Tensor, weight: Tensor, state: Tensor | None, dilation: int
 ) -> tuple[Tensor, Tensor]:
     """Convolve each channel of [batch, channels, time] with its own [channels, 1, taps] filter.
 
-    `past` is the samples before `x`, or else zeros. The second result is the next call's `past`.
+    `state` is the samples before `x`, or else zeros. The second result is the next call's `state`.
     """
     graph, dtype = x.graph, float_dtype(x, weight)
     require_rank(x, 3, 3)
@@ -186,10 +186,10 @@ def causal_conv(
     (batch, channels, length), window = x.shape, Window(weight.shape[2], 1, dilation)
     same_shape(graph, weight.shape[:2], (channels, 1), "the channels of input and weights")
     [history] = as_shape(graph, [window.span - 1])
-    if past is None:
-        past = graph.map((batch, channels, history), dtype, lambda *_: 0)
-    same_shape(graph, past.shape, (batch, channels, history), "the shapes of past and history")
-    whole = concat([past, x], 2)
+    if state is None:
+        state = graph.map((batch, channels, history), dtype, lambda *_: 0)
+    same_shape(graph, state.shape, (batch, channels, history), "the shapes of state and history")
+    whole = concat([state, x], 2)
 
     def element(item: Dim, channel: Dim, time: Dim) -> Expr:
         def factors(tap: Dim) -> tuple[Expr, Expr]:

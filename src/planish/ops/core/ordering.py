@@ -1,4 +1,4 @@
-"""Sorting, and finding the greatest and the least. Of equal elements, the first comes first."""
+"""Sorting, top-k, medians and argmax. Ties go to the lower index."""
 
 from __future__ import annotations
 

@@ -43,9 +43,9 @@ def with_slice(x: Tensor, new: Tensor, axis: int, start: Dim, step: Dim) -> Tens
     """Put the elements of `new` along `axis` at `start`, `start + step` and so on."""
 
     def element(*index: Dim) -> Expr:
-        past = index[axis] - start
-        at = dims.floordiv(past, step)
-        is_in = expr.in_range([at], [new.shape[axis]]) & expr.equal(dims.mod(past, step), 0)
+        offset = index[axis] - start
+        at = dims.floordiv(offset, step)
+        is_in = expr.in_range([at], [new.shape[axis]]) & expr.equal(dims.mod(offset, step), 0)
         return expr.select(is_in, expr.only_if(is_in, new[with_item(index, axis, at)]), x[index])
 
     return x.graph.map(x.shape, common_dtype(x, new), element)

@@ -1,4 +1,4 @@
-"""Random tensors. Each element is a hash of a key and of its position, so any order will do."""
+"""Counter-based random tensors: each element is a hash of a key and of its position."""
 
 from __future__ import annotations
 

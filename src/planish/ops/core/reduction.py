@@ -173,7 +173,7 @@ def softmax(x: Tensor, axes: Sequence[int], *, log: bool = False) -> Tensor:
 
 
 def _log_total(weights: Tensor, axes: Sequence[int]) -> Tensor:
-    """The peak's weight of 1 is kept apart, or small weights would vanish beside it."""
+    """The maximum's weight of 1 is summed apart, so that small weights are not rounded away."""
     ones = reduce(Op.add, weights, axes, before=partial(expr.apply, Op.floor))
     rest = reduce(Op.add, weights, axes, before=lambda w: w - expr.apply(Op.floor, w))
     return pointwise(lambda a, b: expr.apply(Op.log1p, a - 1 + b), ones, rest)

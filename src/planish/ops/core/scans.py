@@ -1,4 +1,4 @@
-"""Running totals along an axis."""
+"""Cumulative sums, products and extrema along an axis."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Writing at indices that are data. Of several writes to one element, the last wins."""
+"""Scatters and KV cache appends. Of several writes to one element, the last wins."""
 
 from __future__ import annotations
 
@@ -46,18 +46,18 @@ def scatter(
     return cast(result, dtype)
 
 
-def append(past: Tensor, new: Tensor, starts: Tensor, length: Dim, axis: int) -> Tensor:
-    """Return `length` rows along `axis`: each item's past up to its start, `new`, and then zeros.
+def append(cache: Tensor, new: Tensor, starts: Tensor, length: Dim, axis: int) -> Tensor:
+    """Return `length` rows along `axis`: each item's cache up to its start, `new`, and then zeros.
 
     Items are along the first axis. What does not fit is dropped.
     """
-    output = Value(common_dtype(past, new), with_item(new.shape, axis, length))
+    output = Value(common_dtype(cache, new), with_item(new.shape, axis, length))
     axes, index = dims.axes(output.shape), dims.fresh_indices(new.shape)
-    kept = expr.in_range(axes, past.shape) & (starts[axes[0]] > axes[axis])
+    kept = expr.in_range(axes, cache.shape) & (starts[axes[0]] > axes[axis])
     row = starts[index[0]] + index[axis]
     target, fits = resolve(with_item(index, axis, row), output.shape, from_end=False)
-    body, over = expr.only_if(kept, past[axes]), dims.indices_in(index)
-    return past.graph.emit(Append(output, body, over, target, new[index], fits, None, axis))[0]
+    body, over = expr.only_if(kept, cache[axes]), dims.indices_in(index)
+    return cache.graph.emit(Append(output, body, over, target, new[index], fits, None, axis))[0]
 
 
 def scatter_mean(x: Tensor, updates: Tensor, locate: Locate) -> Tensor:
@@ -90,8 +90,8 @@ def write_sequences(
     graph, axis = cache.graph, axis_of(axis, cache.rank)
     if axis == 0 or updates.rank != cache.rank:
         raise ModelError(f"cannot write {list(updates.shape)} along axis {axis} of a cache")
-    room = cache.shape[axis]
-    same_shape(graph, with_item(updates.shape, axis, room), cache.shape, "the other sizes")
+    capacity = cache.shape[axis]
+    same_shape(graph, with_item(updates.shape, axis, capacity), cache.shape, "the other sizes")
     if starts is not None:
         same_shape(graph, starts.shape, cache.shape[:1], "the batch sizes")
 
@@ -100,7 +100,7 @@ def write_sequences(
         if starts is not None:
             at += expr.cast(starts[index[0]], DType.int64)
         return with_item(
-            index, axis, floored_remainder(at, expr.position(room)) if circular else at
+            index, axis, floored_remainder(at, expr.position(capacity)) if circular else at
         )
 
     return scatter(cache, updates, locate, from_end=False)

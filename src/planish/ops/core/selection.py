@@ -1,4 +1,4 @@
-"""Operators whose result has a size that depends on data. The size is read, never assumed."""
+"""NonZero, Compress, Unique and other operators whose output size depends on data."""
 
 from __future__ import annotations
 

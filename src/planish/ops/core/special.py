@@ -1,4 +1,4 @@
-"""Functions of elements that are spelled in the primitive ones."""
+"""Special functions, built from the primitive scalar operations."""
 
 from __future__ import annotations
 

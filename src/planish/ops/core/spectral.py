@@ -52,7 +52,7 @@ def dft(
 
 
 def _with_mirror(spectrum: Tensor, half: Dim, length: Dim) -> Tensor:
-    """Count twice each frequency whose conjugate, which has the same real part, is left out."""
+    """Double each frequency that also stands for its omitted conjugate."""
 
     def element(*index: Dim) -> Expr:
         alone = expr.equal(index[-2], 0) | expr.equal(2 * index[-2], length)

@@ -61,7 +61,7 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 def reshape_by(x: Tensor, shape: Tensor, *, zero_copies: bool) -> Tensor:
     """Reshape to the elements of a tensor. With `zero_copies`, a 0 keeps that axis of `x`.
 
-    A computed 0 is taken at its word where the copy would not fit.
+    A computed 0 means 0 where the copied size would not fit.
     """
     graph = x.graph
     require_rank(shape, 1, 1)
@@ -85,7 +85,7 @@ def reshape_by(x: Tensor, shape: Tensor, *, zero_copies: bool) -> Tensor:
 
 
 def _copy_may_matter(x: Tensor, sizes: Sequence[Dim], axis: int) -> bool:
-    """Tell whether, should a size that data decides be 0, a copy might both differ and fit."""
+    """Tell whether a data-dependent size of 0 could mean a nonzero copy that fits."""
 
     def vanishes(dim: Dim) -> bool:
         return dims.divide(dim, sizes[axis])[1] == 0
@@ -118,7 +118,7 @@ def flatten(x: Tensor, axis: int) -> Tensor:
 
 
 def _matching_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
-    """Cut both shapes wherever they agree, so that axes that do not change stay apart."""
+    """Split two shapes into groups of axes of equal size, so that kept axes need no division."""
     new_ends = {dims.product(new[:end]): end for end in range(len(new), 0, -1)}
     cuts = [(0, 0)]
     for end in range(1, len(old)):

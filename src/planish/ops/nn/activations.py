@@ -1,4 +1,4 @@
-"""Activations, as functions of one element. None overflows on the way to a result that fits."""
+"""Scalar activation functions, written so that no intermediate value overflows."""
 
 from __future__ import annotations
 

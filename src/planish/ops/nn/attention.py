@@ -26,7 +26,7 @@ Mask: TypeAlias = Callable[[Dim, Dim, Dim, Dim], Expr]
 
 @dataclass(frozen=True)
 class Attention:
-    """The result, and the stages on the way to it; those that nothing uses cost nothing."""
+    """The output and the intermediate scores. Unused ones are never computed."""
 
     scores: Tensor
     capped: Tensor
@@ -45,12 +45,12 @@ def attend(
     softcap: float = 0,
     sinks: Tensor | None = None,
     precision: DType | None = None,
-    zero_blind: bool = False,
+    zero_masked_rows: bool = False,
 ) -> Attention:
     """Each head of `key` and `value` serves a run of the query's heads.
 
     `sinks` gives each head the score of one more key, whose value is zero. A query from which the
-    masks hide every key gives NaN, or with `zero_blind` zeros. The softmax is computed in
+    masks hide every key gives NaN, or with `zero_masked_rows` zeros. The softmax is computed in
     `precision` if that is wider than the compute type.
     """
     graph, dtype, shape = query.graph, query.dtype, score_shape(query, key)
@@ -73,20 +73,20 @@ def attend(
     weights = softmax(masked, [3])
     stages = [strided(x, {3: (0, keys, 1)}) for x in (scores, capped, masked, weights)]
     stages.append(mix(weights, value, dtype))
-    if zero_blind and masks:
+    if zero_masked_rows and masks:
         # Decided on the masks alone, so that a NaN in the data still shows.
-        blind = _blind_rows(query, masks, shape)
-        stages[3:] = [where(blind, full(graph, (), x.dtype, 0), x) for x in stages[3:]]
+        fully_masked = _fully_masked_rows(query, masks, shape)
+        stages[3:] = [where(fully_masked, full(graph, (), x.dtype, 0), x) for x in stages[3:]]
     return Attention(*(cast(stage, dtype) for stage in stages))
 
 
 def score(query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
-    """Return the scaled product of each query with each key, in the compute type."""
+    """Return the scaled dot product of each query with each key, in the compute type."""
     graph, dtype, shape = query.graph, float_dtype(query, key), score_shape(query, key)
     depth = same_size(graph, query.shape[3], key.shape[3], "the head sizes of queries and keys")
     group = _group_size(query, key)
 
-    def product(item: Dim, head: Dim, row: Dim, column: Dim) -> Expr:
+    def dot_product(item: Dim, head: Dim, row: Dim, column: Dim) -> Expr:
         shared = dims.floordiv(head, group)
         return reductions.dot(
             [depth], lambda i: (query[item, head, row, i], key[item, shared, column, i]), dtype
@@ -94,7 +94,7 @@ def score(query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
 
     root = expr.apply(Op.sqrt, expr.as_expr(depth, DType.float64))
     factor = expr.cast(1 / root, dtype.compute) if scale is None else scale
-    return pointwise(lambda x: x * factor, graph.map(shape, dtype.compute, product))
+    return pointwise(lambda x: x * factor, graph.map(shape, dtype.compute, dot_product))
 
 
 def mix(weights: Tensor, value: Tensor, dtype: DType) -> Tensor:
@@ -141,20 +141,20 @@ def _apply_masks(total: Expr, masks: Sequence[Mask], index: Shape) -> Expr:
     return expr.select(seen, total, -math.inf)
 
 
-def _blind_rows(query: Tensor, masks: Sequence[Mask], shape: Shape) -> Tensor:
+def _fully_masked_rows(query: Tensor, masks: Sequence[Mask], shape: Shape) -> Tensor:
     """Tell which queries see no key, once for all the items and heads that the masks share."""
     zero = expr.const(0, query.dtype)
     axes = dims.axes(shape)
     used = _apply_masks(zero, masks, axes).variables
     rows = [size if axis in used else 1 for axis, size in zip(axes[:3], shape, strict=False)]
 
-    def is_blind(item: Dim, head: Dim, row: Dim, _: Dim) -> Expr:
+    def is_fully_masked(item: Dim, head: Dim, row: Dim, _: Dim) -> Expr:
         best = reductions.reduce(
             Op.max, shape[3:], lambda column: _apply_masks(zero, masks, (item, head, row, column))
         )
         return expr.equal(best, -math.inf)
 
-    return query.graph.map((*rows, 1), DType.bool, is_blind)
+    return query.graph.map((*rows, 1), DType.bool, is_fully_masked)
 
 
 # Masks

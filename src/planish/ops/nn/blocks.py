@@ -1,4 +1,4 @@
-"""Moving blocks of an image that is [batch, *spatial, ...] to its batch or its channels."""
+"""SpaceToBatch, BatchToSpace and patch extraction, on images of [batch, *spatial, ...]."""
 
 from __future__ import annotations
 

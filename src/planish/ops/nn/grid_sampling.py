@@ -1,4 +1,4 @@
-"""Reading an image at coordinates that are data. Images are [batch, channels, *spatial]."""
+"""Grid sampling and deformable convolution. Images are [batch, channels, *spatial]."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Recurrent layers. The inputs' share of the gates is one product, made before the loop."""
+"""Recurrent layers. The input projection is one matmul, hoisted out of the loop."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Cell: TypeAlias = Callable[..., Sequence[Tensor]]
 
 @dataclass(frozen=True)
 class Recurrence:
-    """What the last output adds to the gates: `weight` is [hidden, gates * hidden]."""
+    """The recurrent projection of the hidden state: `weight` is [hidden, gates * hidden]."""
 
     weight: Tensor
     bias: Tensor | None

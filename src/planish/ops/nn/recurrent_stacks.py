@@ -25,7 +25,7 @@ class Direction(NamedTuple):
     bias: Tensor | None = None
     hidden_bias: Tensor | None = None
     projection: Tensor | None = None
-    """What narrows an LSTM's output."""
+    """Projects an LSTM's output to fewer features."""
 
 
 def run(

@@ -1,4 +1,4 @@
-"""Resampling, one axis at a time. Coordinates are exact fractions, so ties never go astray."""
+"""Resizing, one axis at a time. Coordinates are exact fractions, so ties round consistently."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""Transposed convolution, with no multiplies spent on the holes that strides leave.
+"""Transposed convolution, without multiplying by the zeros that strides insert.
 
-One product makes a plane for each phase of the result, and a second map overlaps the planes.
+One matmul makes a plane for each phase of the result, and a second map overlaps the planes.
 """
 
 from __future__ import annotations

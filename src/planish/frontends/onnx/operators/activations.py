@@ -1,4 +1,4 @@
-"""Activations."""
+"""Decoders of activations."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic, comparisons and logic."""
+"""Decoders of elementwise arithmetic, comparisons and logic."""
 
 from __future__ import annotations
 

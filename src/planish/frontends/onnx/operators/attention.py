@@ -1,4 +1,4 @@
-"""Attention and rotary embeddings."""
+"""Decoders of attention and rotary embeddings."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def attend(
         query = attention.split_heads(query, q_num_heads)
         key, value = (attention.split_heads(x, kv_num_heads) for x in (key, value))
     new_keys = attention.score_shape(query, key)[3]
-    key, value = with_past(past_key, past_value, key, value)
+    key, value = with_kv_cache(past_key, past_value, key, value)
     shape = batch, _, queries, keys = attention.score_shape(query, key)
 
     masks = [] if mask is None else [_padded_mask(mask, shape)]
@@ -59,7 +59,7 @@ def attend(
     if lengths is not None:
         masks.append(attention.length_mask(lengths, batch))
         first = pointwise(lambda end: end - queries, attention.per_item(lengths, batch))
-    may_be_blind = bool(masks) or left_window_size >= 0
+    may_mask_all = bool(masks) or left_window_size >= 0
     before, after = (None if size < 0 else size for size in (left_window_size, right_window_size))
     masks.append(attention.window_mask(first, before, 0 if is_causal else after))
 
@@ -71,20 +71,20 @@ def attend(
         scale=scale,
         softcap=max(softcap, 0),
         precision=dtype_of(softmax_precision) if softmax_precision else None,
-        zero_blind=may_be_blind,
+        zero_masked_rows=may_mask_all,
     )
     output = attention.merge_heads(result.output) if merged else result.output
     stages = [result.scores, result.capped, result.masked, result.weights]
     return [output, key, value, stages[qk_matmul_output_mode]]
 
 
-def with_past(
+def with_kv_cache(
     past_key: Tensor | None, past_value: Tensor | None, key: Tensor, value: Tensor
 ) -> tuple[Tensor, Tensor]:
     if past_key is None and past_value is None:
         return key, value
     if past_key is None or past_value is None:
-        raise ModelError("past keys and past values go together")
+        raise ModelError("past_key and past_value go together")
     return concat([past_key, key], 2), concat([past_value, value], 2)
 
 

@@ -1,4 +1,4 @@
-"""Conversions between element types."""
+"""Decoders of casts."""
 
 from __future__ import annotations
 

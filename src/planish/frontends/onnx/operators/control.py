@@ -1,4 +1,4 @@
-"""Branches and loops."""
+"""Decoders of If, Loop and Scan."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def loop(
 def _with_lists_for_appending(
     body: Subgraph, initial: Sequence[Tensor]
 ) -> tuple[Subgraph, dict[int, int]]:
-    """Carry as a sequence each tensor that is only appended to, lest every trip copy it whole.
+    """Carry as a sequence each tensor that is only appended to, so that no iteration copies it.
 
     Returns the new body, and for each such tensor its place and the axis that it grows along.
     """
@@ -95,12 +95,12 @@ def scan(
     scan_output_directions: Sequence[int] = (),
 ) -> list[Tensor]:
     initial, scanned = _states_and_scanned(inputs, num_scan_inputs)
-    ways = _ways(scanned, scan_input_axes, scan_input_directions)
-    scanned = [_directed(views.move_axis(x, axis, 0), backwards) for x, axis, backwards in ways]
+    layouts = _layouts(scanned, scan_input_axes, scan_input_directions)
+    scanned = [_directed(views.move_axis(x, axis, 0), backwards) for x, axis, backwards in layouts]
     carried, stacked = control.scan(initial, scanned, body)
-    ways = _ways(stacked, scan_output_axes, scan_output_directions)
+    layouts = _layouts(stacked, scan_output_axes, scan_output_directions)
     return carried + [
-        views.move_axis(_directed(x, backwards), 0, axis) for x, axis, backwards in ways
+        views.move_axis(_directed(x, backwards), 0, axis) for x, axis, backwards in layouts
     ]
 
 
@@ -119,7 +119,7 @@ def scan_batches(
         whole = scanned[0].shape[0]
         count = whole if lengths is None else only_size(items[-1])
         cut = partial(views.sliced, ranges={0: (0, count, 1)})
-        scanned = [_directed(cut(x), back) for x, _, back in _ways(scanned, (), directions)]
+        scanned = [_directed(cut(x), back) for x, _, back in _layouts(scanned, (), directions)]
         carried, stacked = control.scan(initial, scanned, body, count)
         return carried + [
             x.graph.map((whole, *x.shape[1:]), x.dtype, lambda *i: x.padded(i)) for x in stacked
@@ -134,7 +134,7 @@ def _states_and_scanned(inputs: Sequence[Tensor], count: int) -> tuple[list[Tens
     return [*inputs[:-count]], [*inputs[-count:]]
 
 
-def _ways(
+def _layouts(
     tensors: Sequence[Tensor], axes: Sequence[int], directions: Sequence[int]
 ) -> list[tuple[Tensor, int, int]]:
     if not {len(axes), len(directions)} <= {0, len(tensors)} or not {*directions} <= {0, 1}:

@@ -1,4 +1,4 @@
-"""Constants, and tensors that are made from sizes."""
+"""Decoders of constants, shapes, ranges and one-hot tensors."""
 
 from __future__ import annotations
 

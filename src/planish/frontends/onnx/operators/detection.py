@@ -1,4 +1,4 @@
-"""Operators on boxes."""
+"""Decoders of NonMaxSuppression, RoiAlign and MaxRoiPool."""
 
 from __future__ import annotations
 

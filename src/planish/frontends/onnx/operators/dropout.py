@@ -1,4 +1,4 @@
-"""Dropout, which at inference drops nothing."""
+"""Decoders of Dropout."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The linear models and support vector machines of ai.onnx.ml."""
+"""Decoders of the linear models and support vector machines of ai.onnx.ml."""
 
 from __future__ import annotations
 
@@ -100,8 +100,10 @@ def svm_classifier(
         return [best_label(scores, labels), transformed(scores, post_transform)]
     kernel = estimators.Kernel(kernel_type.lower(), *kernel_params)
     kernels = kernel.between(x, _matrix(support_vectors, sum(vectors_per_class)))
-    scores = estimators.duels(kernels, _matrix(coefficients, classes - 1), vectors_per_class, rho)
-    label = best_label(estimators.wins(scores, classes), labels)
+    scores = estimators.pairwise_scores(
+        kernels, _matrix(coefficients, classes - 1), vectors_per_class, rho
+    )
+    label = best_label(estimators.votes(scores, classes), labels)
     if prob_a:
         scores = estimators.coupled_probabilities(scores, classes, prob_a, prob_b)
     elif classes == 2:

@@ -1,4 +1,4 @@
-"""Operators that ONNX dropped after opset 9, but that the converters of that time wrote."""
+"""Decoders of the experimental operators that ONNX dropped after opset 9."""
 
 from __future__ import annotations
 

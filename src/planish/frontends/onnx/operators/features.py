@@ -1,4 +1,4 @@
-"""Operators that prepare features for classical models: those of ai.onnx.ml, and TF-IDF."""
+"""Decoders of the feature preprocessing of ai.onnx.ml, and of TfIdfVectorizer."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Gathers and scatters."""
+"""Decoders of gathers and scatters."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Decoders of matmuls and convolutions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Losses."""
+"""Decoders of losses."""
 
 from __future__ import annotations
 

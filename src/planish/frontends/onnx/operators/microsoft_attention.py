@@ -1,4 +1,4 @@
-"""The attention operators that ONNX Runtime's optimiser and its generative-model builder write."""
+"""Decoders of com.microsoft's multi-head attentions and rotary embeddings."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from planish.errors import ModelError
-from planish.frontends.onnx.operators.attention import rotary_embedding, with_past
+from planish.frontends.onnx.operators.attention import rotary_embedding, with_kv_cache
 from planish.frontends.onnx.operators.microsoft_fused import add_given, microsoft, refuse
 from planish.frontends.onnx.operators.microsoft_quantized import matmul_to_float
 from planish.frontends.onnx.registry import Context
@@ -75,11 +75,13 @@ def _attend(
     masks = [] if bias is None else [attention.stored_mask(bias, shape)]
     if mask is not None:
         masks.append(_padding_mask(mask, shape, mask_filter_value, query.dtype))
-    may_be_blind = bias is not None or (mask is not None and mask_filter_value == -math.inf)
+    may_mask_all = bias is not None or (mask is not None and mask_filter_value == -math.inf)
     if unidirectional:
         masks.append(_unidirectional_mask(query.graph, shape, past_length))
-    zero_blind = may_be_blind and bool(unidirectional)
-    return attention.attend(query, key, value, masks, scale=scale or None, zero_blind=zero_blind)
+    zero_masked_rows = may_mask_all and bool(unidirectional)
+    return attention.attend(
+        query, key, value, masks, scale=scale or None, zero_masked_rows=zero_masked_rows
+    )
 
 
 def _unidirectional_mask(graph: Builder, shape: Shape, past_length: Dim) -> Mask:
@@ -113,7 +115,7 @@ def _attend_projected(
     query, key, value = (split_heads(x, num_heads) for x in parts)
     if past is not None:
         past_key, past_value = _unstacked(past, 0, 2)
-        key, value = with_past(past_key, past_value, key, value)
+        key, value = with_kv_cache(past_key, past_value, key, value)
     past_length = key.shape[2] - query.shape[2]
     results = [merge_heads(_attend(query, key, value, mask, bias, past_length, **plain).output)]
     if any(node.outputs[1:]):
@@ -193,7 +195,7 @@ def multi_head_attention(
         for x, shift in zip(parts, biases, strict=True)
     )
     new_keys = key.shape[2]
-    key, value = with_past(past_key, past_value, key, value)
+    key, value = with_kv_cache(past_key, past_value, key, value)
     result = _attend(query, key, value, mask, attention_bias, key.shape[2] - new_keys, **plain)
     return [merge_heads(result.output), key, value, result.masked]
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's mixtures of experts."""
+"""Decoders of com.microsoft's mixtures of experts."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def quantized_mixture(
     accuracy_level: int = 0,  # Permission to be less exact, which is not taken.
     **plain: Any,
 ) -> Tensor:
-    """Each of three layers has codes, scales and biases; then come their zero points."""
+    """Each of three layers has quantised weights, scales and biases; zero points follow."""
     one_of("quant_type", quant_type, "int")
     one_of("weights_prepacked", weights_prepacked, -1, 0)
     if any(others[12:]):

@@ -1,4 +1,4 @@
-"""The fused activations, products and norms that ONNX Runtime's optimisers write."""
+"""Decoders of com.microsoft's fused activations, matmuls and norms."""
 
 from __future__ import annotations
 

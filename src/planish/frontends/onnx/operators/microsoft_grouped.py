@@ -30,7 +30,7 @@ from planish.ops.nn.normalization import rms_norm
 
 
 def _appended(past: Tensor | None, new: Tensor, starts: Tensor, length: Dim) -> Tensor:
-    """Return a cache of this length: each item's past up to its start, `new`, and then zeros."""
+    """Return a cache of this length: each item's rows up to its start, `new`, and then zeros."""
     graph, (batch, heads, _, width) = new.graph, new.shape
     past = past or full(graph, (batch, heads, 0, width), new.dtype, 0)
     same_shape(graph, (*past.shape[:2], *past.shape[3:]), (batch, heads, width), "a cache's sizes")
@@ -203,7 +203,7 @@ def group_query_attention(
         scale=scale or None,
         softcap=softcap,
         sinks=sinks,
-        zero_blind=before is not None or bias is not None,
+        zero_masked_rows=before is not None or bias is not None,
     )
     shown = choice("qk_output", qk_output, {0: [], 1: [result.masked], 2: [result.weights]})
     return [merge_heads(result.output), *present, *shown]

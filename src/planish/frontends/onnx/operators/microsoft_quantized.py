@@ -1,4 +1,4 @@
-"""The operators that ONNX Runtime's quantisers write."""
+"""Decoders of the com.microsoft operators that ONNX Runtime's quantisers write."""
 
 from __future__ import annotations
 
@@ -143,7 +143,7 @@ def quantized_lstm(x: Tensor, *others: Any, **plain: Any) -> list[Tensor]:
     return lstm(x, *weights, *optional, **plain)
 
 
-# Products of integers
+# Integer matmuls and convolutions
 
 
 @microsoft("QLinearConv")

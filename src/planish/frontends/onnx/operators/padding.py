@@ -1,4 +1,4 @@
-"""Padding, cropping and repeating."""
+"""Decoders of Pad, CenterCropPad, Tile and Trilu."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pools."""
+"""Decoders of pooling."""
 
 from __future__ import annotations
 

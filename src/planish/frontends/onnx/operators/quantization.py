@@ -1,4 +1,4 @@
-"""Quantisation, and the products of quantised tensors."""
+"""Decoders of quantisation, and of quantised matmuls and convolutions."""
 
 from __future__ import annotations
 

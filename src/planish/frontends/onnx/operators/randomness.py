@@ -1,4 +1,4 @@
-"""Random tensors."""
+"""Decoders of the random operators."""
 
 from __future__ import annotations
 

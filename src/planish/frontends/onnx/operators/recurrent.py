@@ -1,4 +1,4 @@
-"""Recurrent layers."""
+"""Decoders of RNN, GRU and LSTM."""
 
 from __future__ import annotations
 

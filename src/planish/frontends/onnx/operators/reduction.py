@@ -1,4 +1,4 @@
-"""Reductions, running totals and the softmax family."""
+"""Decoders of reductions, cumulative sums and the softmax family."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Resize, and the Upsample that it replaced."""
+"""Decoders of Resize and Upsample."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Operators that read or write an image in places that their inputs choose."""
+"""Decoders of GridSample, AffineGrid, DeformConv and Col2Im."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Operators that pick elements by their values."""
+"""Decoders of ArgMax, ArgMin, TopK, NonZero, Compress and Unique."""
 
 from __future__ import annotations
 

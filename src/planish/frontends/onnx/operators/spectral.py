@@ -1,4 +1,4 @@
-"""Fourier transforms, windows and mel filters."""
+"""Decoders of Fourier transforms, windows and mel filters."""
 
 from __future__ import annotations
 

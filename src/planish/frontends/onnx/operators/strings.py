@@ -1,4 +1,4 @@
-"""Strings, and images as encoded bytes."""
+"""Decoders of the string operators and ImageDecoder."""
 
 from __future__ import annotations
 

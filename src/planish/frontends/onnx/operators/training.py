@@ -1,4 +1,4 @@
-"""The optimisers of the training preview. Each updates any number of tensors."""
+"""Decoders of the optimisers of the training preview. Each updates any number of tensors."""
 
 from __future__ import annotations
 

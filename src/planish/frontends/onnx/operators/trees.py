@@ -1,4 +1,4 @@
-"""The tree ensembles of ai.onnx.ml."""
+"""Decoders of the tree ensembles of ai.onnx.ml."""
 
 from __future__ import annotations
 
@@ -73,8 +73,8 @@ def tree_ensemble(
         nodes_splits.tolist(),
         nodes_modes.tolist(),
         nodes_missing_value_tracks_true or [0] * len(nodes_featureids),
-        _ways(nodes_truenodeids, nodes_trueleafs),
-        _ways(nodes_falsenodeids, nodes_falseleafs),
+        _children(nodes_truenodeids, nodes_trueleafs),
+        _children(nodes_falsenodeids, nodes_falseleafs),
         strict=True,
     ):
         outcomes = 0 if mode == _MEMBER else _MODES[_named("mode", mode, _MODES)]
@@ -91,7 +91,7 @@ def tree_ensemble(
     return elementwise.cast(scores, x.dtype)
 
 
-def _ways(places: Sequence[int], are_leaves: Sequence[int]) -> list[int]:
+def _children(places: Sequence[int], are_leaves: Sequence[int]) -> list[int]:
     return [~place if is_leaf else place for place, is_leaf in zip(places, are_leaves, strict=True)]
 
 
@@ -135,19 +135,19 @@ def tree_ensemble_classifier(
 def _listed_forest(
     attributes: Mapping[str, Any], voted: str, targets: int
 ) -> tuple[Forest, list[float]]:
-    """Read nodes that are known by the ids of their tree and of themselves, and the base values."""
+    """Read the older, list-based format, whose nodes have tree and node ids, and base values."""
     unread = {name.removesuffix("_as_tensor"): list(each) for name, each in attributes.items()}
 
     def lists(prefix: str, *names: str) -> list[tuple[Any, ...]]:
         return list(zip(*(unread.pop(f"{prefix}_{name}", []) for name in names), strict=True))
 
     unread.setdefault("nodes_missing_value_tracks_true", [0] * len(unread["nodes_modes"]))
-    ways: dict[tuple[int, int], int] = {}
+    numbers: dict[tuple[int, int], int] = {}
     counts = {True: 0, False: 0}
     ids = lists("nodes", "treeids", "nodeids", "modes")
     for tree, node, mode in ids:
         is_leaf = mode == "LEAF"
-        ways[tree, node] = ~counts[is_leaf] if is_leaf else counts[is_leaf]
+        numbers[tree, node] = ~counts[is_leaf] if is_leaf else counts[is_leaf]
         counts[is_leaf] += 1
     fields = "featureids", "values", "missing_value_tracks_true", "truenodeids", "falsenodeids"
     forks = [
@@ -155,7 +155,7 @@ def _listed_forest(
             feature,
             value,
             choice("mode", mode, _MODES) | Outcome.missing * missing,
-            *(ways.get((tree, child), len(ids)) for child in children),
+            *(numbers.get((tree, child), len(ids)) for child in children),
         )
         for (tree, _, mode), (feature, value, missing, *children) in zip(
             ids, lists("nodes", *fields), strict=True
@@ -163,12 +163,12 @@ def _listed_forest(
         if mode != "LEAF"
     ]
     roots: dict[int, int] = {}
-    for (tree, _), way in ways.items():
-        roots.setdefault(tree, way)
+    for (tree, _), number in numbers.items():
+        roots.setdefault(tree, number)
     votes = [
-        (~ways[tree, node], target, weight)
+        (~numbers[tree, node], target, weight)
         for tree, node, target, weight in lists(voted, "treeids", "nodeids", "ids", "weights")
-        if ways[tree, node] < 0
+        if numbers[tree, node] < 0
     ]
     for name in unread.keys() - {"base_values", "nodes_hitrates"}:
         raise ModelError(f"attribute {name!r} is not supported")

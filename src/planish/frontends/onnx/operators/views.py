@@ -1,4 +1,4 @@
-"""Operators that only move elements."""
+"""Decoders of reshapes, transposes, slices, splits and concatenations."""
 
 from __future__ import annotations
 

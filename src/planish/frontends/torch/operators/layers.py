@@ -115,5 +115,7 @@ def attend(
         masks.append(attention.window_mask((key.shape[2] - query.shape[2]) * at_end, None, 0))
     if isinstance(mask, Tensor):
         masks.append(attention.stored_mask(mask, attention.score_shape(query, key)))
-    result = attention.attend(query, key, value, masks, scale=scale, zero_blind=mask is not None)
+    result = attention.attend(
+        query, key, value, masks, scale=scale, zero_masked_rows=mask is not None
+    )
     return [result.output]

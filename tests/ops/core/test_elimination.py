@@ -4,8 +4,6 @@ from support.arrays import assert_same, noise
 from support.one_node import OneNode
 from support.onnx_models import run
 
-from planish import PlanishError
-
 
 @pytest.mark.parametrize(
     "x",
@@ -23,14 +21,6 @@ from planish import PlanishError
 def test_determinants(x, free):
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(OneNode("Det", x, free=free).run()[0], np.linalg.det(x), 1e-4)
-
-
-def test_an_ignored_label_reads_no_score_and_a_bad_one_is_an_error():
-    scores, labels = np.float32([[-1, -2], [np.nan, -np.inf]]), np.int64([1, -100])
-    node = OneNode("NegativeLogLikelihoodLoss", scores, labels, fed=[0, 1], ignore_index=-100)
-    assert node.run()[0] == 2
-    with pytest.raises(PlanishError, match="out of range"):
-        OneNode("NegativeLogLikelihoodLoss", scores, labels, fed=[0, 1]).run()
 
 
 def test_a_determinant_does_not_overflow_on_the_way():

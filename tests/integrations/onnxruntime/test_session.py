@@ -298,7 +298,7 @@ def test_unknown_names(sessions):
 def test_magika_identifies_files_as_it_does_on_onnxruntime(monkeypatch):
     from magika import Magika
 
-    files = [Path(__file__), Path(__file__).parents[2] / "pyproject.toml", Path(sys.executable)]
+    files = [Path(__file__), Path(__file__).parents[3] / "pyproject.toml", Path(sys.executable)]
     want = Magika().identify_paths([path.resolve() for path in files])
     monkeypatch.setattr(onnxruntime, "InferenceSession", planish.InferenceSession)
     magika = Magika()
