@@ -92,6 +92,17 @@ def test_embeddings_output_layers_and_the_smallest_matrices_are_int8(is_tied):
         program.run({"ids": np.array([1024])})
 
 
+def test_down_projections_at_either_end_are_int8():
+    def blocks(x):
+        for seed in range(8):
+            for shape in ((32, 96), (96, 32)):
+                x = linear.matmul(x, x.graph.weight(noise(*shape, seed=seed)))
+        return x
+
+    types = stored_types(Built(blocks, x=[5, 32]), "int4")
+    assert types == ["uint4", "int8", *["uint4"] * 13, "int8"]
+
+
 def sliced(x):
     whole = x.graph.weight(noise(96, 64))
     return linear.matmul(x, views.strided(whole, {0: (16, 48, 1)}))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 from planish.errors import InputError
@@ -35,6 +36,8 @@ _SMALL_SHARE = 0.08
 
 They are routers, and the K and V projections of grouped heads, where an error costs the most.
 """
+_END_SHARE = 1 / 8
+"""So are the down projections in this much of either end, which make a model's huge activations."""
 _ROWS_PER_COLUMN, _NARROWEST_TABLE = 4, 129
 """The shape of a vocabulary's table, and not of one of positions or of rotary angles."""
 
@@ -97,21 +100,17 @@ class _Quantizer(Rewriter):
         spared = self.weights | rounding_sensitive_values(graph, self.weights)
         maps = [x for x in graph.nodes if isinstance(x, Map) and x.output not in spared]
         self._operands = {x.output: found for x in maps if (found := self._operand(x))}
-        matrices = {x.load.value for x in self._operands.values() if x.axis == 1}
+        by_rows = {x.load.value for x in self._operands.values() if x.axis == 1}
         self._tables = {
             load.value
             for node in maps
             for load in node.loads
-            if self._is_row(load) and (load.value in matrices or _is_vocabulary(load.value))
+            if self._is_row(load) and (load.value in by_rows or _is_vocabulary(load.value))
         }
         self._heads = self._tables | _output_layers(self._operands)
-        self._small = _smallest(
-            {
-                x.load.value: x.size
-                for x in self._operands.values()
-                if x.load.value not in self._heads
-            }
-        )
+        inner = {x.load.value: x for x in self._operands.values()}
+        matrices = [x for value, x in inner.items() if value not in self._heads]
+        self._sensitive = _smallest(matrices) | _down_projections_at_the_ends(matrices)
 
     def changed(self, node: Map) -> Map | None:
         if (operand := self._operands.get(node.output)) is not None:
@@ -176,7 +175,7 @@ class _Quantizer(Rewriter):
     def _sum(self, operand: _Operand, node: Map) -> Expr:
         total, factor, element, load, axis = operand
         is_head = load.value in self._heads
-        is_int8 = is_head or (self._dtype is DType.uint4 and load.value in self._small)
+        is_int8 = is_head or (self._dtype is DType.uint4 and load.value in self._sensitive)
         dtype = DType.int8 if is_int8 else self._dtype
         if axis is None:
             order = [i for i in (*dims.indices_in(node.axes), *total.over) if i in load.variables]
@@ -216,10 +215,21 @@ def _output_layers(operands: Mapping[Value, _Operand]) -> set[Value]:
     return {last.load.value} if is_wide else set()
 
 
-def _smallest(sizes: Mapping[Value, int]) -> set[Value]:
+def _smallest(matrices: Sequence[_Operand]) -> set[Value]:
     """Matrices of one size are all taken, or none."""
-    budget, limit = _SMALL_SHARE * sum(sizes.values()), 0
-    for size, count in sorted(Counter(sizes.values()).items()):
+    budget, limit = _SMALL_SHARE * sum(x.size for x in matrices), 0
+    for size, count in sorted(Counter(x.size for x in matrices).items()):
         if (budget := budget - size * count) >= 0:
             limit = size
-    return {value for value, size in sizes.items() if size <= limit}
+    return {x.load.value for x in matrices if x.size <= limit}
+
+
+def _down_projections_at_the_ends(matrices: Sequence[_Operand]) -> set[Value]:
+    """A down projection is at least twice as deep as it is wide."""
+    share = _END_SHARE * sum(x.size for x in matrices)
+    return {
+        x.load.value
+        for order in (matrices, matrices[::-1])
+        for x, reach in zip(order, accumulate(x.size for x in order), strict=True)
+        if reach <= share and dims.estimate(x.total.extent) ** 2 >= 2 * x.size
+    }
