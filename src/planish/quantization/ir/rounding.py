@@ -17,11 +17,13 @@ from planish.ir.expr import TRUE, Expr, Load, Value
 from planish.ir.reductions import reduce
 from planish.ir.scalar import Op
 from planish.numerics.quantized_weights import Quantized
+from planish.numerics.ranges import clamped
 from planish.ops.core.views import with_item
 from planish.rewrite.rewriter import Rewriter
 
 _TINY = 1e-30
-_CANDIDATES = 11
+_CANDIDATES = 16
+"""They lie along the lanes of a vector, whichever way the weights are laid out."""
 
 
 def largest(dtype: DType) -> float:
@@ -83,8 +85,8 @@ def in_blocks(
 ) -> Rounded:
     """Give each block of uint4 or float4 values the scale and zero point that lose least.
 
-    Several grids are tried, and each one's scale is refitted to the values that it gives. `energy`
-    is a vector along `axis`: the relative mean square of the input that each weight multiplies.
+    Several grids are tried, and the best one's scale is refitted to the values that it gives.
+    `energy` runs along `axis`: the relative mean square of the input that each weight multiplies.
     """
     length = weight.shape[axis]
     blocks = dims.axes(with_item(weight.shape, axis, dims.ceildiv(length, size)))
@@ -108,40 +110,45 @@ def in_blocks(
     def normal(member: Dim) -> Expr:
         return load(weight, member) * (1 / unit)
 
-    power = staged(over_block(Op.add, lambda k: normal(k) * normal(k)) / size)
+    usual = staged(over_block(Op.add, lambda k: abs(normal(k))) / size)
 
-    def importance(member: Dim) -> Expr:
+    def weighted_sum(term: Callable[[Expr], Expr]) -> Expr:
         """A large weight matters more than its share of the squared error."""
-        own = expr.apply(Op.sqrt, normal(member) * normal(member) + power)
-        return own if energy is None else own * load(energy, member)
 
-    def fit(candidate: Expr) -> tuple[Expr, Expr]:
-        """Return two sums, whose quotient is the best scale for this candidate's values."""
-        reach, zero = _grid(low / unit, high / unit, candidate, dtype)
+        def weighted(member: Dim) -> Expr:
+            own = abs(normal(member)) + usual
+            return (own if energy is None else own * load(energy, member)) * term(normal(member))
 
-        def steps(member: Dim) -> Expr:
-            return _nearest(normal(member) * reach, dtype, zero)
-
-        along = over_block(Op.add, lambda k: importance(k) * steps(k) * normal(k))
-        norm = over_block(Op.add, lambda k: importance(k) * steps(k) * steps(k))
-        return along, expr.maximum(norm, _TINY)
+        return over_block(Op.add, weighted)
 
     [number] = dims.fresh_indices([_CANDIDATES])
-    along, norm = fit(expr.as_expr(number, DType.float32))
-    # By so much the squared error falls.
-    gains = rewriter.store([*blocks, number], along * along / norm, DType.float32)
-    most = staged(reduce(Op.max, [_CANDIDATES], lambda n: expr.load(gains, [*blocks, n])))
+    reach, offset = _grid(low / unit, high / unit, expr.as_expr(number, DType.float32), dtype)
+
+    def squared_error(x: Expr) -> Expr:
+        miss = _nearest(x * reach, dtype, offset) - x * reach
+        return miss * miss
+
+    error = weighted_sum(squared_error) / (reach * reach)
+    errors = rewriter.store([*blocks, number], error, DType.float32)
+    least = staged(reduce(Op.min, [_CANDIDATES], lambda n: expr.load(errors, [*blocks, n])))
 
     def if_best(n: Dim) -> Expr:
-        is_best = expr.equal(expr.load(gains, [*blocks, n]), most)
+        is_best = expr.equal(expr.load(errors, [*blocks, n]), least)
         return expr.select(is_best, expr.as_expr(n, DType.float32), 0)
 
     best = staged(reduce(Op.max, [_CANDIDATES], if_best))
-    along, norm = fit(best)
+    best_reach, best_offset = _grid(low / unit, high / unit, best, dtype)
+
+    def steps(x: Expr) -> Expr:
+        return _nearest(x * best_reach, dtype, best_offset)
+
+    along = weighted_sum(lambda x: steps(x) * x)
+    norm = expr.maximum(weighted_sum(lambda x: steps(x) * steps(x)), _TINY)
     step = expr.maximum(along / norm * unit, least_scale(scale_type))
     scale = rewriter.store(blocks, step, scale_type)
-    offset = _grid(low / unit, high / unit, best, dtype)[1]
-    zeros = None if offset is None else rewriter.store(blocks, expr.cast(offset, dtype), dtype)
+    zeros = None
+    if best_offset is not None:
+        zeros = rewriter.store(blocks, expr.cast(best_offset, dtype), dtype)
 
     axes = dims.axes(weight.shape)
     own = with_item(axes, axis, axes[axis] // size)
@@ -156,7 +163,7 @@ def _grid(low: Expr, high: Expr, candidate: Expr, dtype: DType) -> tuple[Expr, E
     top, share = largest(dtype), candidate / (_CANDIDATES - 1)
     if dtype.is_float:  # The top values are far apart, so it may pay to leave the last unused.
         return (0.6 + 0.6 * share) * top, None
-    reach = (top - 1.5 + 3 * share) / expr.maximum(high - low, 1)
+    reach = (top - 1 + 3 * share) / expr.maximum(high - low, 1)
     return reach, expr.clip(expr.apply(Op.rint, (top - (high + low) * reach) / 2), 0, top)
 
 
@@ -164,6 +171,6 @@ def _nearest(steps: Expr, dtype: DType, zero: Expr | None) -> Expr:
     """Return the nearest quantised value, less the zero point, as a float32."""
     top = largest(dtype)
     if zero is not None:
-        return expr.clip(expr.apply(Op.rint, steps), -zero, top - zero)
+        return clamped(expr.apply(Op.rint, steps), -zero, top - zero)
     steps = expr.clip(steps, -top, top)
     return expr.cast(steps, dtype) if dtype.is_float else expr.apply(Op.rint, steps)
