@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.built import Built, assert_close
+from support.built import Built
 from support.kernels import between_layers, conv, relu, windows
 
 from planish.backends.cpu import pipeline
@@ -66,11 +66,21 @@ def test_same_bits_as_kernel_by_kernel(name, precision, monkeypatch):
             np.testing.assert_array_equal(program.run(feeds)["y0"], plain.run(feeds)["y0"])
 
 
+@pytest.mark.parametrize("shape", [[1, 8, 50, 47], [9, 8, 1, 300], [9, 8, 300, 1]])
+def test_fixed_shapes_with_axes_of_size_one(shape):
+    layer = inverted_residual(windows(3, pad=1))
+    program = Built(layer, x=shape).check(device=CpuDevice(1))
+    assert shape[0] > 1 or any(
+        len(x.nodes) > 1 for c in program._variants[0].code.values() for x in c.launches
+    )
+
+
 def test_large_images_take_the_driver(monkeypatch):
     source = Built(between_layers(LAYERS["stride 2"]), x=[1, "h", 64, 8])
     source.check({"h": 70}, device=CpuDevice(1))
     monkeypatch.setattr(bands._Driver, "_compute", lambda *_: None)
     source.check({"h": 3}, device=CpuDevice(1))
     feeds = source.feeds(seed=1, h=70)
-    with pytest.raises(AssertionError):
-        assert_close(source.program(CpuDevice(1)).run(feeds)["y0"], *source.expected(feeds), 1e-5)
+    got = source.program(CpuDevice(1)).run(feeds)["y0"]
+    with np.errstate(all="ignore"):
+        assert not np.allclose(got, *source.expected(feeds), atol=1)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from planish.backends.cpu.dots import PanelDot
 from planish.ir import dims
-from planish.ir.dims import Index
+from planish.ir.dims import Dim, Index, Shape
 from planish.ir.expr import Value
 from planish.ir.graph import Compute, Graph, Map, Segment
 from planish.ir.reductions import Reduce, anchor_of, reductions_in
@@ -55,42 +55,57 @@ def _with_groups(segment: Segment) -> Segment | None:
         is_free = not groups or place - 1 not in groups[-1]
         before = is_free and reach(place - 1) is not None and _is_convolution(nodes[place - 1])
         after = reach(place) == (1, 0, 0) and _is_convolution(nodes[place + 1])
-        after = after and nodes[place + 1].output.shape[1] == node.output.shape[1]
+        after = after and sides_of(nodes[place + 1].output)[1] == sides_of(node.output)[1]
         group = range(place - before, place + 1 + after)
         if any(_is_large(nodes[n].output) for n in group[:-1]):
             groups.append(group)
     return replace(segment, interleaved=tuple(groups)) if groups else None
 
 
+def _of_image(value: Value, items: Shape, missing: Dim) -> Shape:
+    """Drop the items for axes of size 1. An image that is left with three has a batch of one."""
+    kept = tuple(item for item, size in zip(items, value.shape, strict=True) if size != 1)
+    return (missing, *kept) if len(kept) == 3 else kept
+
+
+def sides_of(image: Value) -> Shape:
+    """Return the batch, height, width and channels."""
+    return _of_image(image, image.shape, 1)
+
+
 def _is_large(image: Value) -> bool:
-    size = dims.estimate(dims.product(image.shape[1:]), _TYPICAL_SIDE) * image.dtype.itemsize
-    return size >= _LEAST_BYTES and dims.estimate(image.shape[2], _TYPICAL_SIDE) >= NARROWEST_LINE
+    height, width, channels = (dims.estimate(x, _TYPICAL_SIDE) for x in sides_of(image)[1:])
+    return (
+        height * width * channels * image.dtype.itemsize >= _LEAST_BYTES and width >= NARROWEST_LINE
+    )
+
+
+def _is_image(node: Compute) -> bool:
+    return isinstance(node, Map) and len(sides_of(node.output)) == 4
 
 
 def _is_window(node: Compute) -> bool:
-    found = reductions_in(node.body)
-    return isinstance(node, Map) and len(node.axes) == 4 and [*map(type, found)] == [Reduce]
+    return _is_image(node) and [*map(type, reductions_in(node.body))] == [Reduce]
 
 
 def _is_convolution(node: Compute) -> bool:
     """Only a channels-last one, whose rows are the pixels."""
-    anchor = anchor_of(node.body)
-    if not isinstance(node, Map) or len(node.axes) != 4 or type(anchor) is not PanelDot:
-        return False
-    return anchor.roles(dims.indices_in(node.axes)) == (
-        (),
-        dims.indices_in(node.axes[:3]),
-        node.axes[3:],
+    anchor, axes = anchor_of(node.body), dims.indices_in(node.axes)
+    return (
+        _is_image(node)
+        and type(anchor) is PanelDot
+        and anchor.roles(axes) == ((), axes[:-1], axes[-1:])
     )
 
 
 def reach_of(node: Compute, image: Value) -> Reach | None:
     """Return which lines of a channels-last image a node reads, if they are of its own image."""
     loads = [load for load in node.loads if load.value is image]
-    if len(loads) != 1 or len(image.shape) != 4 or len(node.axes) != 4:
+    if len(loads) != 1 or len(sides_of(image)) != 4 or not _is_image(node):
         return None
-    (item, line, *_), y = loads[0].index, node.axes[1]
-    if item != node.axes[0] or not isinstance(y, Index) or image.shape[0] != node.output.shape[0]:
+    item, line, *_ = _of_image(image, loads[0].index, 0)
+    own, y, *_ = _of_image(node.output, node.axes, 0)
+    if item != own or not isinstance(y, Index) or sides_of(image)[0] != sides_of(node.output)[0]:
         return None
     steps = [dims.stride_along(line, index) for index in (y, *node.loops)]
     ends = dict.fromkeys(node.loops, 0), {tap: tap.extent - 1 for tap in node.loops}

@@ -22,7 +22,7 @@ from planish.backends.cpu.codegen.work import (
     WindowWork,
     Work,
 )
-from planish.backends.cpu.passes.depthwise import NARROWEST_LINE, Reach, reach_of
+from planish.backends.cpu.passes.depthwise import NARROWEST_LINE, Reach, reach_of, sides_of
 from planish.backends.kernel import Launch
 from planish.executable.cpu import abi
 from planish.executable.cpu.abi import CACHE_LINE, Base, LaunchWord
@@ -48,7 +48,7 @@ class _Stage(NamedTuple):
     """How it reads the stage before."""
 
     def line_bytes(self, size: Size) -> Int:
-        return size(dims.product(self.output.shape[2:])) * self.output.dtype.itemsize
+        return size(dims.product(sides_of(self.output)[2:])) * self.output.dtype.itemsize
 
     def line_units(self, size: Size) -> Int:
         return size(self.work.panels if isinstance(self.work, MatmulWork) else self.work.line_units)
@@ -81,17 +81,18 @@ class _DriverWork:
             ) <= _BUFFER_BYTES - CACHE_LINE
         for work, output, _ in self.stages:
             if isinstance(work, MatmulWork):
-                width, weights = size(output.shape[2]), work.taps * work.depth * work.panels
+                width, weights = size(sides_of(output)[2]), work.taps * work.depth * work.panels
                 pays &= (width >= NARROWEST_LINE) & (width <= MOST_BLOCK_ROWS - work.tile_rows)
                 pays &= size(weights) * work.panel_bytes <= _MOST_WEIGHT_BYTES
         return where(pays, lines, 0)
 
     def partition(self, size: Size, threads: Int) -> Partition:
         band = self.band(size, threads)
-        units = where(band, size(dims.product(self.stages[-1].output.shape[:2])), 0)
+        units = where(band, size(dims.product(sides_of(self.stages[-1].output)[:2])), 0)
         each = where(threads > 1, least(16, ceil(units, threads * _LINES_PER_TASK)), 1)
         sizes = (
-            (size(x.output.shape[1]), x.line_bytes(size), x.line_units(size)) for x in self.stages
+            (size(sides_of(x.output)[1]), x.line_bytes(size), x.line_units(size))
+            for x in self.stages
         )
         return Partition(
             units, least(units, threads * each), (band, *(n for x in sizes for n in x))
@@ -109,7 +110,7 @@ class _StageWork:
         units, tasks, settings = self.stage.work.partition(size, threads)
         band = self.driver.band(size, threads)
         if settings:
-            by_lines = size(self.stage.output.shape[2]), 1, 0
+            by_lines = size(sides_of(self.stage.output)[2]), 1, 0
             settings = tuple(where(band, *pair) for pair in zip(by_lines, settings, strict=True))
         return Partition(where(band, 0, units), where(band, 0, tasks), settings)
 
@@ -121,7 +122,9 @@ def interleave(
     stages: list[_Stage] = []
     for launch, work in zip(launches, works, strict=True):
         output = launch.node.output
-        is_window = isinstance(work, WindowWork) and work.lines == dims.product(output.shape[:2])
+        is_window = isinstance(work, WindowWork) and work.lines == dims.product(
+            sides_of(output)[:2]
+        )
         if not (isinstance(work, MatmulWork) or (isinstance(work, WindowWork) and is_window)):
             return None
         stages.append(
