@@ -247,3 +247,17 @@ def test_a_saved_program_keeps_its_choice_and_inspect_lists_it(gpu, cli, save, m
     loaded = planish.load("model.planish")
     np.testing.assert_array_equal(loaded.run({"x": w * 2})["y"], w * 2)
     assert libraries_in(loaded) == [MATMUL]
+
+
+def test_pytorchs_switch_for_cudnn_may_change_after_the_choice(card):
+    source = Built(lambda x: attending()(x, x, x), x=("float16", [1, 2, 64, 32]))
+    program, feeds = source.check(device=card, tolerance=2e-3), source.feeds(1)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert_close(program.run(feeds)["y0"], source.expected(feeds)[0], 2e-3)
+    assert libraries_in(program) == [ATTENTION]
+
+
+def test_dynamic_attention(gpu):
+    source = Built(lambda x: attending()(x, x, x), x=("float16", ["b", 2, "n", 32]))
+    calls = {"b": 2, "n": 5}, {"b": 1, "n": 65}, {"b": 1, "n": 70}
+    assert libraries_in(source.check(*calls, device=gpu, tolerance=2e-3)) == [ATTENTION]

@@ -31,15 +31,23 @@ def convolve(call: Convolution, tensors: list[Any]) -> None:
     torch.ops.aten.cudnn_convolution.out(image, filters, *window, **options, out=out)
 
 
-def attend(call: Attention, tensors: list[Any]) -> None:
-    q, k, v = (viewed(view, tensors) for view in (call.query, call.key, call.value))
-    if any(x.data_ptr() % 16 or any(n % 8 for n in x.stride()[:-1]) for x in (q, k, v)):
-        raise RuntimeError("an operand is not aligned")
-    if not can_use_cudnn_attention(
-        SDPAParams(q, k, v, None, 0, call.causal, k.size(1) < q.size(1))
-    ):
-        raise RuntimeError("PyTorch does not trust cuDNN with this attention")
-    result, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-        q, k, v, None, False, is_causal=call.causal, scale=call.scale
-    )
-    deliver(result, call.out, tensors)
+class AttentionStep:
+    """It is checked once, for a call must not fail if PyTorch's switches have changed since."""
+
+    def __init__(self, call: Attention) -> None:
+        self._call, self._is_checked = call, False
+
+    def __call__(self, tensors: list[Any]) -> None:
+        call = self._call
+        q, k, v = (viewed(view, tensors) for view in (call.query, call.key, call.value))
+        if not self._is_checked:
+            if any(x.data_ptr() % 16 or any(n % 8 for n in x.stride()[:-1]) for x in (q, k, v)):
+                raise RuntimeError("an operand is not aligned")
+            shares_heads = k.size(1) < q.size(1)
+            if not can_use_cudnn_attention(SDPAParams(q, k, v, None, 0, call.causal, shares_heads)):
+                raise RuntimeError("PyTorch does not trust cuDNN with this attention")
+            self._is_checked = True
+        result, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+            q, k, v, None, False, is_causal=call.causal, scale=call.scale
+        )
+        deliver(result, call.out, tensors)

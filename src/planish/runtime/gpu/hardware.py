@@ -136,7 +136,7 @@ class Card(Hardware):
         if isinstance(call, Convolution):
             return partial(cudnn.convolve, call)
         assert isinstance(call, Attention)
-        return partial(cudnn.attend, call)
+        return cudnn.AttentionStep(call)
 
     def seconds(self, trials: Sequence[Sequence[Work]]) -> list[float]:
         """Each time is the least of several, which leaves out the GPU's other users.

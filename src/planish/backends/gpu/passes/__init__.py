@@ -1,1 +1,1 @@
-"""The passes that only a GPU needs. `GpuDevice` lists them in order."""
+"""The passes that only a GPU needs. `pipeline.py` lists them in order."""
