@@ -184,6 +184,7 @@ class Engine:
         from models import export
 
         model = case.model()
+        model.module.requires_grad_(False)
         torch.save(model.work(), case.folder / "work.pt")
         export(model, case.folder / "model.onnx", dynamic=case.name.endswith(":dynamic"))
         gc.collect()

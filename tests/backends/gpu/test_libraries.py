@@ -18,6 +18,7 @@ from planish.ir.scalar import Op
 from planish.ops.core import elementwise, linear, views
 from planish.ops.nn import activations, attention
 from planish.runtime.gpu.autotune import Autotuner
+from planish.runtime.gpu.hardware import Hardware
 
 BF16 = ml_dtypes.bfloat16
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, BF16: 2e-2}
@@ -27,13 +28,14 @@ EPILOGUE = " and an epilogue"
 
 @pytest.fixture(autouse=True)
 def libraries_win(monkeypatch, tmp_path):
-    """At any size. The candidates are still timed, which captures them."""
+    """At any size. On a GPU the candidates are still timed, which captures them."""
     for module in (epilogue, convolution, attention_calls):
         monkeypatch.setattr(module, "LEAST_WORK", 0)
     for module in (epilogue, attention_calls):
         monkeypatch.setattr(module, "LEAST_DYNAMIC_WORK", 0)
     monkeypatch.setattr(matmul, "_LEAST_DEPTH", 0)
     monkeypatch.setattr("planish.runtime.gpu.autotune._LIBRARY_SECONDS", -1000)
+    monkeypatch.setattr(Hardware, "seconds", lambda _, trials: [0] * len(trials))
     monkeypatch.setenv("PLANISH_CACHE", str(tmp_path))
 
 

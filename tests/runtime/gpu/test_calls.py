@@ -195,7 +195,7 @@ def test_autotuning_does_not_repeat_the_scatter_before_it(card):
 def test_sizes_choose_between_32_and_64_bit_offsets(gpu, monkeypatch):
     monkeypatch.setattr("planish.backends.gpu.offsets.NARROW_LIMIT", 1000)
     program = Built(outer_sum, x=["n", 1], y=[1, "n"]).check({"n": 3}, {"n": 40}, device=gpu)
-    loaded = runner_of(program).autotuner._launchers
+    loaded = runner_of(program).launches.autotuner._launchers
     assert [{*routine.source.sizes} for routine in loaded] == [{DType.int32}, {DType.int64}]
 
 
@@ -216,7 +216,7 @@ def test_modules_graphs_and_arenas_go_with_their_last_program(card, monkeypatch)
 
     gc.collect()
     before, first, second = torch.cuda.memory_allocated(), compiled(23), compiled(23)
-    module = weakref.ref([*runner_of(first).autotuner._launchers.values()][-1])
+    module = weakref.ref([*runner_of(first).launches.autotuner._launchers.values()][-1])
     del first
     gc.collect()
     kernel = module()._kernel

@@ -41,8 +41,9 @@ class AttentionStep:
         call = self._call
         q, k, v = (viewed(view, tensors) for view in (call.query, call.key, call.value))
         if not self._is_checked:
-            if any(x.data_ptr() % 16 or any(n % 8 for n in x.stride()[:-1]) for x in (q, k, v)):
-                raise RuntimeError("an operand is not aligned")
+            strides = [n for x in (q, k, v) for n in x.stride()[:-1]]
+            if any(x.data_ptr() % 16 for x in (q, k, v)) or any(n % 8 or not n for n in strides):
+                raise RuntimeError("an operand is broadcast, or is not aligned")
             shares_heads = k.size(1) < q.size(1)
             if not can_use_cudnn_attention(SDPAParams(q, k, v, None, 0, call.causal, shares_heads)):
                 raise RuntimeError("PyTorch does not trust cuDNN with this attention")

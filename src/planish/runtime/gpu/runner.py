@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,19 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from planish.errors import ExecutionError
-from planish.executable.gpu.candidates import AHEAD, LENGTH
-from planish.executable.gpu.code import GpuCode, GpuLaunch
+from planish.executable.gpu.code import GpuCode
 from planish.executable.gpu.libraries import Matmul
 from planish.ir import dims
 from planish.ir.dtypes import DType
-from planish.ir.expr import Fault, Value
 from planish.ir.graph import Segment
-from planish.numerics.precision import NarrowingOverflowError
 from planish.runtime.device import Sizes, Tensors
 from planish.runtime.gpu import tensors
-from planish.runtime.gpu.autotune import Autotuner, Choice, Trial
+from planish.runtime.gpu.autotune import Choice
 from planish.runtime.gpu.hardware import Hardware, Work
+from planish.runtime.gpu.launches import Launches, shape_of
 from planish.runtime.state import when_copied
 
 MOST_SHAPES = 32
@@ -35,10 +32,7 @@ SMALL_ARENA = 64 << 20
 """One of fewer bytes is always kept."""
 _FEWEST_LAUNCHES = 3
 """For fewer, a graph saves less than its copies of inputs and results cost."""
-_LAUNCHES_BEFORE_TRIAL = 2
-_REPEATS = 8
 _ALIGNMENT = 256
-_MOST_BYTES_AHEAD = 12 << 20
 
 
 @dataclass
@@ -78,38 +72,15 @@ class GpuRunner:
     def __init__(self, segment: Segment, code: GpuCode, weights: Tensors, gpu: Hardware) -> None:
         self.segment, self.code, self.hardware = segment, code, gpu
         self.place = place = gpu.place
-        self.autotuner = Autotuner(code, gpu)
-        inputs = segment.inputs
-        self.weights = {v: tensors.on_device(weights[v], place) for v in inputs if v in weights}
-        self.fed = [value for value in inputs if value not in weights]
+        self.launches = Launches(segment, code, weights, gpu)
+        self.fed = self.launches.fed
         self.shapes: OrderedDict[tuple[int, ...], _Shape] = OrderedDict()
         self.arena, self.small_calls = tensors.empty(DType.uint8, [0], place), 0
-        self.ahead = self._weights_ahead()
-        last_use = {value: n for n, launch in enumerate(code.launches) for value in launch.values}
-        self.dying = [
-            {value for value in launch.values if last_use[value] == n}.difference(segment.results)
-            for n, launch in enumerate(code.launches)
-        ]
-        """What each launch is the last to need."""
-        failing = (n for n, launch in enumerate(code.launches, 1) if launch.kernel.can_fail)
-        self.fallible = len(code.launches) if segment.prepares else max(failing, default=0)
-        """A call waits for this many launches, to hear of faults. The rest run on after it."""
-        self.faults = gpu.words_on_host(len(code.launches))
-        self.faults_on_host = self.faults.numpy()
-        self.lock, self.timeline, self.checkpoint = threading.Lock(), gpu.timeline(), gpu.timeline()
+        self.fallible = self.launches.fallible
+        self.lock, self.timeline = threading.Lock(), gpu.timeline()
+        self.checkpoint = self.launches.checkpoint
         types = enumerate(value.dtype for value in segment.results)
         self.host_results = [(n, dtype) for n, dtype in types if dtype not in tensors.TORCH_TYPES]
-
-    def _weights_ahead(self) -> list[Any]:
-        """Return for each launch the bytes that it should prefetch for the next."""
-        nothing = tensors.empty(DType.uint8, [0], self.place)
-        result = []
-        for launch in self.code.launches[1:]:
-            used = [self.weights[v] for v in launch.values if v in self.weights]
-            biggest = max(used * launch.kernel.is_dense, key=lambda x: x.nbytes, default=nothing)
-            count = min(biggest.nbytes // 16 * 16, _MOST_BYTES_AHEAD)
-            result.append(biggest.view(-1).view(torch.uint8)[:count] if count else nothing)
-        return [*result, nothing]
 
     def __call__(self, given: Tensors, sizes: Sizes) -> Sequence[Any]:
         return self.for_sizes(sizes)([given[value] for value in self.fed])
@@ -141,7 +112,7 @@ class GpuRunner:
             except torch.OutOfMemoryError as error:
                 self.checkpoint.mark()
                 self.checkpoint.wait()
-                self.faults_on_host[:] = 0
+                self.launches.clear_faults()
                 raise tensors.out_of_memory(error) from None
             finally:
                 self.timeline.mark()
@@ -149,28 +120,14 @@ class GpuRunner:
                 results[place] = tensors.on_host(results[place], dtype)
             if self.fallible:
                 self.checkpoint.wait()
-                self._raise_any_fault(results)
+                self.launches.raise_any_fault(results)
         return results
 
     def time_nodes(self, given: Tensors, sizes: Sizes) -> list[float]:
-        seconds: dict[int, float] = {}
-
-        def timed(launch: GpuLaunch, work: Work) -> Any:
-            output = work()
-            [time] = self.hardware.seconds([[work] * _REPEATS])
-            seconds[launch.node] = seconds.get(launch.node, 0) + time / _REPEATS
-            return output
-
         with self.lock, tensors.reporting_memory():
             self.timeline.follow(self._memory())
-            sizes = when_copied(self.segment.states, sizes)
-            self._step_through([], [given[value] for value in self.fed], sizes, {}, timed)
-            self.faults_on_host[:] = 0  # A scatter that is repeated may add up to a bad index.
-        result: list[float] = []
-        for node, time in seconds.items():  # One kernel may make the nodes before its own too.
-            count = node + 1 - len(result)
-            result += [time / count] * count
-        return result
+            inputs = [given[value] for value in self.fed]
+            return self.launches.time_nodes(inputs, when_copied(self.segment.states, sizes))
 
     def choices(self, sizes: Sizes) -> list[str]:
         names = [""] * (self.code.launches[-1].node + 1)
@@ -180,7 +137,7 @@ class GpuRunner:
         return names
 
     def _memory(self) -> Iterator[Any]:
-        yield from (self.arena, *self.weights.values())
+        yield from (self.arena, *self.launches.weights.values())
 
     def _run(
         self, key: tuple[int, ...], inputs: Sequence[Any], sizes: Sizes, placed: Tensors
@@ -191,7 +148,7 @@ class GpuRunner:
             results = self._replay(shape, inputs, sizes, placed)
         else:
             shape = shape or _Shape([])
-            results = self._step_through(shape.choices, inputs, sizes, placed)
+            results = self.launches.step_through(shape.choices, inputs, sizes, placed)
             shape.addresses, shape.thread.has_run = _addresses(inputs), True
             self.shapes[key] = shape
             if len(self.shapes) > MOST_SHAPES:
@@ -199,49 +156,6 @@ class GpuRunner:
         if len(self.shapes) > 1:
             self._shrink(shape.captured.arena_bytes if shape.captured else 0)
         return results
-
-    def _step_through(
-        self,
-        choices: list[Choice],
-        inputs: Sequence[Any],
-        sizes: Sizes,
-        placed: Tensors,
-        run: Callable[[GpuLaunch, Work], Any] = lambda _, work: work(),
-    ) -> list[Any]:
-        """Each tensor lives only while it is needed. Fills `choices` if it is empty."""
-        live = {**self.weights, **dict(zip(self.fed, inputs, strict=True)), **placed}
-        latest: deque[Work] = deque(maxlen=0 if self.segment.prepares else _LAUNCHES_BEFORE_TRIAL)
-        for number, launch in enumerate(self.code.launches):
-            for value in launch.values:
-                if value not in live:
-                    live[value] = tensors.empty(value.dtype, _shape(value, sizes), self.place)
-                live[value] = tensors.on_device(live[value], self.place)
-            bound = partial(self._bound, number, live, None)
-            if not launch.kernel.is_repeatable:
-                latest.clear()  # Those launches may read what this one changes.
-            if number == len(choices):
-                own = {LENGTH: live[launch.values[0]].numel(), AHEAD: len(self.ahead[number])}
-                trial = Trial(bound, tuple(latest))
-                known = {**sizes, **own, **launch.arguments}
-                choices.append(self.autotuner.choose(launch.kernel, known, trial))
-            live[launch.values[0]] = run(launch, work := bound(choices[number]))
-            if launch.kernel.is_repeatable:
-                latest.append(work)
-            if number + 1 == self.fallible:
-                self.checkpoint.mark()
-            for value in self.dying[number]:
-                del live[value]
-        return [live[value] for value in self.segment.results]
-
-    def _bound(self, number: int, live: Mapping[Value, Any], scratch: Any, choice: Choice) -> Work:
-        count = choice.scratch_bytes
-        scratch = (
-            tensors.empty(DType.uint8, [count], self.place) if scratch is None else scratch[:count]
-        )
-        launch = self.code.launches[number]
-        pairs = zip(launch.values, launch.starts, strict=True)
-        buffers = [live[v].view(-1)[start:] if start else live[v] for v, start in pairs]
-        return partial(choice.launch, [*buffers, scratch, self.ahead[number], self.faults[number:]])
 
     def _replay(
         self, shape: _Shape, inputs: Sequence[Any], sizes: Sizes, placed: Tensors
@@ -276,17 +190,17 @@ class GpuRunner:
         needed = end + _padded(max(choice.scratch_bytes for choice in shape.choices))
         if needed > len(self.arena):
             self._replace_arena(needed)
-        planned = {**self.weights, **dict(zip(self.fed, inputs, strict=True)), **placed}
+        planned = self.launches.given(inputs, placed)
         for value, offset in offsets.items():
-            planned[value] = tensors.carve(self.arena, offset, value.dtype, _shape(value, sizes))
+            planned[value] = tensors.carve(self.arena, offset, value.dtype, shape_of(value, sizes))
         live, scratch, results = dict(planned), self.arena[end:], list[Any]()
 
         def launch(numbers: range) -> None:
             """An output that a library allocates is in the graph's own memory while it lives."""
             for n in numbers:
                 output = self.code.launches[n].values[0]
-                live[output] = self._bound(n, live, scratch, shape.choices[n])()
-                live.update({value: planned[value] for value in self.dying[n]})
+                live[output] = self.launches.bound(n, live, scratch, shape.choices[n])()
+                live.update({value: planned[value] for value in self.launches.dying[n]})
             results[:] = [None if x in placed else live[x] for x in self.segment.results]
 
         def graph_of(numbers: range) -> list[Work]:
@@ -311,17 +225,6 @@ class GpuRunner:
         self.arena = self.arena.new_empty(0)  # Free the old one first.
         self.arena = self.arena.new_empty(count)
 
-    def _raise_any_fault(self, results: Sequence[Any]) -> None:
-        """The first one decides, for it may have caused the rest."""
-        words, launches = self.faults_on_host, self.code.launches
-        faults = [(Fault(words[n]), launches[n].origins) for n in words.nonzero()[0]]
-        for fault, origins in faults[:1]:
-            words[:] = 0
-            if fault is not Fault.overflow:
-                raise ExecutionError(fault.describe(origins))
-            flagged = [name for kind, names in faults if kind is fault for name in names]
-            raise NarrowingOverflowError(flagged, results)
-
 
 def _addresses(inputs: Sequence[Any]) -> list[int | None]:
     """A NumPy array has none on the GPU."""
@@ -329,10 +232,6 @@ def _addresses(inputs: Sequence[Any]) -> list[int | None]:
 
 
 _ON_HOST = np.ndarray, np.generic
-
-
-def _shape(value: Value, sizes: Sizes) -> list[int]:
-    return [dims.evaluate(dim, sizes) for dim in value.shape]
 
 
 def _padded(count: int) -> int:

@@ -1,0 +1,144 @@
+"""Launches a segment's kernels one by one, and reads the faults that they report."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from planish.errors import ExecutionError
+from planish.executable.gpu.candidates import AHEAD, LENGTH
+from planish.executable.gpu.code import GpuCode, GpuLaunch
+from planish.ir import dims
+from planish.ir.dtypes import DType
+from planish.ir.expr import Fault, Value
+from planish.ir.graph import Segment
+from planish.numerics.precision import NarrowingOverflowError
+from planish.runtime.device import Sizes, Tensors
+from planish.runtime.gpu import tensors
+from planish.runtime.gpu.autotune import Autotuner, Choice, Trial
+from planish.runtime.gpu.hardware import Hardware, Work
+
+_LAUNCHES_BEFORE_TRIAL = 2
+_REPEATS = 8
+_MOST_BYTES_AHEAD = 12 << 20
+
+
+class Launches:
+    def __init__(self, segment: Segment, code: GpuCode, weights: Tensors, gpu: Hardware) -> None:
+        self.segment, self.code, self.hardware = segment, code, gpu
+        self.place = place = gpu.place
+        self.autotuner = Autotuner(code, gpu)
+        inputs = segment.inputs
+        self.weights = {v: tensors.on_device(weights[v], place) for v in inputs if v in weights}
+        self.fed = [value for value in inputs if value not in weights]
+        self.ahead = self._weights_ahead()
+        last_use = {value: n for n, launch in enumerate(code.launches) for value in launch.values}
+        self.dying = [
+            {value for value in launch.values if last_use[value] == n}.difference(segment.results)
+            for n, launch in enumerate(code.launches)
+        ]
+        """What each launch is the last to need."""
+        failing = (n for n, launch in enumerate(code.launches, 1) if launch.kernel.can_fail)
+        self.fallible = len(code.launches) if segment.prepares else max(failing, default=0)
+        """A call waits for this many launches, to hear of faults. The rest run on after it."""
+        self.faults = gpu.words_on_host(len(code.launches))
+        self.faults_on_host = self.faults.numpy()
+        self.checkpoint = gpu.timeline()
+        """It is marked after the last launch that may fail."""
+
+    def _weights_ahead(self) -> list[Any]:
+        """Return for each launch the bytes that it should prefetch for the next."""
+        nothing = tensors.empty(DType.uint8, [0], self.place)
+        result = []
+        for launch in self.code.launches[1:]:
+            used = [self.weights[v] for v in launch.values if v in self.weights]
+            biggest = max(used * launch.kernel.is_dense, key=lambda x: x.nbytes, default=nothing)
+            count = min(biggest.nbytes // 16 * 16, _MOST_BYTES_AHEAD)
+            result.append(biggest.view(-1).view(torch.uint8)[:count] if count else nothing)
+        return [*result, nothing]
+
+    def given(self, inputs: Sequence[Any], placed: Tensors) -> dict[Value, Any]:
+        """Return the tensors that are there before the first launch."""
+        return {**self.weights, **dict(zip(self.fed, inputs, strict=True)), **placed}
+
+    def step_through(
+        self,
+        choices: list[Choice],
+        inputs: Sequence[Any],
+        sizes: Sizes,
+        placed: Tensors,
+        run: Callable[[GpuLaunch, Work], Any] = lambda _, work: work(),
+    ) -> list[Any]:
+        """Each tensor lives only while it is needed. Fills `choices` if it is empty."""
+        live = self.given(inputs, placed)
+        latest: deque[Work] = deque(maxlen=0 if self.segment.prepares else _LAUNCHES_BEFORE_TRIAL)
+        for number, launch in enumerate(self.code.launches):
+            for value in launch.values:
+                if value not in live:
+                    live[value] = tensors.empty(value.dtype, shape_of(value, sizes), self.place)
+                live[value] = tensors.on_device(live[value], self.place)
+            bound = partial(self.bound, number, live, None)
+            if not launch.kernel.is_repeatable:
+                latest.clear()  # Those launches may read what this one changes.
+            if number == len(choices):
+                own = {LENGTH: live[launch.values[0]].numel(), AHEAD: len(self.ahead[number])}
+                trial = Trial(bound, tuple(latest))
+                known = {**sizes, **own, **launch.arguments}
+                choices.append(self.autotuner.choose(launch.kernel, known, trial))
+            live[launch.values[0]] = run(launch, work := bound(choices[number]))
+            if launch.kernel.is_repeatable:
+                latest.append(work)
+            if number + 1 == self.fallible:
+                self.checkpoint.mark()
+            for value in self.dying[number]:
+                del live[value]
+        return [live[value] for value in self.segment.results]
+
+    def bound(self, number: int, live: Mapping[Value, Any], scratch: Any, choice: Choice) -> Work:
+        """Return one launch on these tensors. If `scratch` is None, it gets its own."""
+        if scratch is None:
+            scratch = tensors.empty(DType.uint8, [choice.scratch_bytes], self.place)
+        scratch = scratch[: choice.scratch_bytes]
+        launch = self.code.launches[number]
+        pairs = zip(launch.values, launch.starts, strict=True)
+        buffers = [live[v].view(-1)[start:] if start else live[v] for v, start in pairs]
+        return partial(choice.launch, [*buffers, scratch, self.ahead[number], self.faults[number:]])
+
+    def time_nodes(self, inputs: Sequence[Any], sizes: Sizes) -> list[float]:
+        seconds: dict[int, float] = {}
+
+        def timed(launch: GpuLaunch, work: Work) -> Any:
+            output = work()
+            [time] = self.hardware.seconds([[work] * _REPEATS])
+            seconds[launch.node] = seconds.get(launch.node, 0) + time / _REPEATS
+            return output
+
+        self.step_through([], inputs, sizes, {}, timed)
+        self.clear_faults()  # A scatter that is repeated may add up to a bad index.
+        result: list[float] = []
+        for node, time in seconds.items():  # One kernel may make the nodes before its own too.
+            count = node + 1 - len(result)
+            result += [time / count] * count
+        return result
+
+    def clear_faults(self) -> None:
+        self.faults_on_host[:] = 0
+
+    def raise_any_fault(self, results: Sequence[Any]) -> None:
+        """The first one decides, for it may have caused the rest."""
+        words, launches = self.faults_on_host, self.code.launches
+        faults = [(Fault(words[n]), launches[n].origins) for n in words.nonzero()[0]]
+        for fault, origins in faults[:1]:
+            self.clear_faults()
+            if fault is not Fault.overflow:
+                raise ExecutionError(fault.describe(origins))
+            flagged = [name for kind, names in faults if kind is fault for name in names]
+            raise NarrowingOverflowError(flagged, results)
+
+
+def shape_of(value: Value, sizes: Sizes) -> list[int]:
+    return [dims.evaluate(dim, sizes) for dim in value.shape]
