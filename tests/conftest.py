@@ -19,6 +19,13 @@ class Outcome:
     err: str
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_programs(request, monkeypatch):
+    """Tests look inside what they compile, and a program from the cache has no nodes to see."""
+    if request.module.__name__.rpartition(".")[2] != "test_file_cache":
+        monkeypatch.setattr("planish.jit.file_cache.OnnxFile._key", lambda *_: None)
+
+
 @pytest.fixture
 def cli(capfd, tmp_path, monkeypatch):
     """Run the command line in a folder of its own."""

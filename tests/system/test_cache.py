@@ -27,6 +27,8 @@ def test_corrupt_entries_are_made_again(layers, folder, python):
     python(RUN)
     entries = sorted(folder.iterdir())
     whole = [path.read_bytes() for path in entries]
+    [program] = folder.with_name("executables").iterdir()
+    program.write_bytes(program.read_bytes()[:-9])
     damaged = [b"", whole[1][:100], whole[2][:-1] + b"?", whole[0]]
     for path, content in zip(entries, damaged, strict=False):
         path.write_bytes(content)

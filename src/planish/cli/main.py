@@ -18,7 +18,17 @@ from planish.cli.status import Status
 from planish.errors import PlanishError, without_controls
 from planish.tools.engines.job import EngineError
 
-COMMANDS = ("run", "compile", "verify", "bench", "inspect", "quantize", "generate", "serve")
+COMMANDS = (
+    "run",
+    "compile",
+    "verify",
+    "bench",
+    "inspect",
+    "quantize",
+    "generate",
+    "serve",
+    "cache",
+)
 """Each is a module of `planish.cli.commands`."""
 
 _EPILOG = """\

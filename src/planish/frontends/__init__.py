@@ -17,10 +17,7 @@ def read(
     model: object, shapes: Mapping[str, Sequence[int]] | None, outputs: Sequence[str] | None
 ) -> Source:
     """Read a model with the front end for its format, which is imported only now."""
-    if outputs is not None and not (outputs := listed_names(outputs, "outputs")):
-        raise InputError("outputs must be a list of names, not an empty one")
-    if not isinstance(shapes, Mapping | None):
-        raise InputError(f"shapes must be a dict of shapes by input, not {shapes!r}")
+    outputs = checked_options(shapes, outputs)
     if isinstance(model, str | os.PathLike) and (framework := framework_of(model)):
         if framework == "saved":
             if shapes or outputs is not None:
@@ -37,3 +34,13 @@ def read(
     from planish.frontends.onnx.source import OnnxSource
 
     return OnnxSource(model, shapes or {}, outputs)
+
+
+def checked_options(shapes: object, outputs: object) -> list[str] | None:
+    """Return `outputs` as a list."""
+    names = None if outputs is None else listed_names(outputs, "outputs")
+    if names == []:
+        raise InputError("outputs must be a list of names, not an empty one")
+    if not isinstance(shapes, Mapping | None):
+        raise InputError(f"shapes must be a dict of shapes by input, not {shapes!r}")
+    return names

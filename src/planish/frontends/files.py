@@ -23,6 +23,8 @@ class Files:
         self._model = model
         self.in_memory: dict[str, memoryview] = {}
         """Contents that stand in for weights files, by location."""
+        self.locations: dict[str, memoryview] = {}
+        """The weights files that have been read, by what the model calls them."""
         self._contents: dict[Path, memoryview] = {}
         self._mapped: dict[Path, os.stat_result] = {}
 
@@ -56,6 +58,8 @@ class Files:
         """Return a weights file, which must be in the model's folder or below it."""
         if (given := self.in_memory.get(os.path.normpath(location))) is not None:
             return given
+        if location in self.locations:
+            return self.locations[location]
         if self._model is None:
             raise ModelError(
                 f"its data is in the file {location!r}; give the model's path, not its contents"
@@ -69,7 +73,7 @@ class Files:
         climbs = os.path.isabs(location) or os.pardir in Path(os.path.normpath(location)).parts
         if climbs or not any(target.is_relative_to(home) for home in homes):
             raise ModelError(f"its data is in {location!r}, outside the model's folder")
-        return self.read(target, "weights file")
+        return self.locations.setdefault(location, self.read(target, "weights file"))
 
     def check_unchanged(self) -> None:
         for path, before in self._mapped.items():

@@ -75,6 +75,14 @@ class DType(enum.Enum):
         scalar_type: type[np.generic] = getattr(ml_dtypes, self.numpy_name)
         return np.dtype(scalar_type)
 
+    @cached_property
+    def info(self) -> Any:
+        """NumPy's `finfo` of a float type, or its `iinfo` of an integer one."""
+        library: Any = np
+        if self.numpy.type.__module__ != "numpy":
+            import ml_dtypes as library
+        return (library.finfo if self.is_float else library.iinfo)(self.numpy)
+
     @property
     def limits(self) -> tuple[int, int]:
         """The least and the greatest value of an integer type."""

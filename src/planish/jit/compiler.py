@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from planish.executable.signature import Source
-from planish.frontends import read
+from planish.frontends import checked_options, read
+from planish.frontends.formats import framework_of
 from planish.frontends.saved import SavedSource
 from planish.jit.devices import open_device
+from planish.jit.file_cache import OnnxFile
 from planish.jit.program import Program
 from planish.jit.quantizing import quantized
 from planish.numerics.precision import Precision
@@ -41,7 +45,17 @@ def compile(
     """
     target = open_device(device, threads)
     with default_floating_point():
-        return compile_source(read(model, shapes, outputs), target, precision, quantize)
+        return compile_source(open_source(model, shapes, outputs), target, precision, quantize)
+
+
+def open_source(
+    model: object, shapes: Mapping[str, Sequence[int]] | None, outputs: Sequence[str] | None
+) -> Source:
+    """Like `read`, but an ONNX file is not parsed until the cache has missed."""
+    if isinstance(model, str | os.PathLike) and framework_of(model) is None:
+        path, names = Path(os.fsdecode(model)).absolute(), checked_options(shapes, outputs)
+        return OnnxFile(path, shapes or {}, names)
+    return read(model, shapes, outputs)
 
 
 def compile_source(

@@ -176,16 +176,12 @@ class Program:
             self._precision = precision
 
     def _first_variant(self) -> Variant:
-        source: Any = self._source
-        device, precision = self._device, self._precision
-        # With a 16-bit precision, the weights' values decide which of them are narrowed.
-        is_cached = precision is None or precision.is_tf32
-        key = cache.key_for(source, device, "tf32" * bool(precision)) if is_cached else None
-        if not key or not (executable := cache.load(key, source.weights, device)):
-            executable = backend_for(device).build(*self._source.build(None), precision)
-            if key:
-                cache.store(key, executable, source.weights, device)
-        return self._load(executable)
+        source, device, precision = self._source, self._device, self._precision
+
+        def build() -> Executable:
+            return backend_for(device).build(*source.build(None), precision)
+
+        return self._load(cache.executable_of(source, device, precision, build))
 
     def _compile(self, graph: Graph, guards: Guards, precision: Precision | None) -> Variant:
         return self._load(backend_for(self._device).build(graph, guards, precision))

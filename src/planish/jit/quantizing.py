@@ -8,11 +8,10 @@ from typing import Any
 from planish.errors import InputError
 from planish.executable.guards import Guards
 from planish.executable.saved.schema import too_new
-from planish.executable.signature import Cacheable, Describable, FileBacked, Port, Source
+from planish.executable.signature import Describable, FileBacked, Port, Source
 from planish.frontends.saved import SavedSource
-from planish.ir.dtypes import Array
 from planish.ir.graph import Graph
-from planish.quantization.ir.weights import SCHEMES, quantize_weights, scheme_named
+from planish.quantization.ir.schemes import SCHEMES, scheme_named
 
 
 def quantized(source: Source, scheme: object = None) -> Source:
@@ -41,16 +40,10 @@ class QuantizedSource:
         return self.original.outputs
 
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
+        from planish.quantization.ir.weights import quantize_weights  # A cached start needs none.
+
         graph, guards = self.original.build(example)
         return quantize_weights(graph, self.scheme), guards
-
-    @property
-    def weights(self) -> Mapping[str, Array]:
-        return self.original.weights if isinstance(self.original, Cacheable) else {}
-
-    def cache_key(self) -> str | None:
-        own = self.original.cache_key() if isinstance(self.original, Cacheable) else None
-        return own and f"{own}+{self.scheme}"
 
     def describe(self) -> tuple[str, Any]:
         """The scheme joins the front end's name, so a reader that lacks it refuses the file."""

@@ -7,8 +7,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
-
 from planish.errors import ExecutionError, InputError
 from planish.ir import expr
 from planish.ir.dtypes import DType
@@ -55,7 +53,7 @@ class Precision:
 
 def saturated(x: Expr, dtype: DType) -> Expr:
     """Clip a finite value to the range of `dtype`, for a matmul. A subnormal one may become 0."""
-    largest = float(ml_dtypes.finfo(dtype.numpy).max)
+    largest = float(dtype.info.max)
     return expr.select(abs(x) < math.inf, expr.clip(x, -largest, largest), x)
 
 

@@ -16,8 +16,15 @@ from planish.system.disk import replacing
 
 _MOST_BYTES = 512 << 20
 """For each folder."""
-_FOLDERS = ("cpu", "executables", "gpu", "torch", "triton")
-_ENTRY = re.compile(r"[0-9a-f]{40}|\.[0-9a-f]+\.partial|[A-Z2-7]{52}")
+_LARGE_ENTRY = 1 << 20
+_FOLDERS = {
+    "executables": "whole programs",
+    "cpu": "CPU kernels",
+    "gpu": "GPU kernels and autotuning",
+    "triton": "Triton's files",
+    "programs": "programs sent by pickle",
+}
+_ENTRY = re.compile(r"[0-9a-f]{40}(\.planish)?|\.[0-9a-f]+\.partial|[A-Z2-7]{52}")
 """Ours, one whose writer was killed, or a folder of Triton's. Nothing else is ever deleted."""
 _DIGEST_BYTES = 32
 
@@ -66,29 +73,40 @@ class Cache:
     def writing(self, key: str) -> Iterator[Path]:
         """Yield where an entry goes, for a caller that checksums it and writes it atomically."""
         with contextlib.suppress(OSError):
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        yield self.path_of(key)
-        # Keys are uniform, so one write in 256 pays for a look at the whole cache.
-        if key.startswith("00"):
-            for name in _FOLDERS:
-                _trim(self._folder.with_name(name))
+            for folder in (self._folder.parent, self._folder):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        yield (path := self.path_of(key))
+        with contextlib.suppress(OSError):
+            path.chmod(0o600)
+            # Keys are uniform, so one small write in 256 pays for a look at the whole cache.
+            if key.startswith("00") or path.stat().st_size > _LARGE_ENTRY:
+                trim(_MOST_BYTES, spared="programs")
 
 
-def _trim(folder: Path) -> None:
-    """Delete the oldest entries until the rest fit."""
-    entries = []
-    for path in folder.glob("*"):
+def contents() -> dict[str, list[int]]:
+    """Return the size of every entry, by what kind it is."""
+    return {what: [size for _, size, _ in _entries(name)] for name, what in _FOLDERS.items()}
+
+
+def trim(most_bytes: int, spared: str = "") -> None:
+    """Delete the oldest entries of each folder until the rest fit."""
+    for name in _FOLDERS.keys() - {spared}:
+        budget = most_bytes
+        for _, size, path in sorted(_entries(name), reverse=True):
+            budget -= size or 1
+            if budget < 0:
+                with contextlib.suppress(OSError):
+                    (shutil.rmtree if path.is_dir() else os.unlink)(path)
+
+
+def _entries(folder: str) -> Iterator[tuple[float, int, Path]]:
+    """Yield each one's age, size and path."""
+    for path in (cache_folder() / folder).glob("*"):
         with contextlib.suppress(OSError):  # Another process may have taken it away.
             if _ENTRY.fullmatch(path.name):
                 parts = [each.stat() for each in (path, *path.glob("*"))]
-                size = sum(max(part.st_size, part.st_blocks * 512) for part in parts)
-                entries.append((parts[0].st_mtime, size, path))
-    budget = _MOST_BYTES
-    for _, size, path in sorted(entries, reverse=True):
-        budget -= size
-        if budget < 0:
-            with contextlib.suppress(OSError):
-                (shutil.rmtree if path.is_dir() else os.unlink)(path)
+                size = sum(max(x.st_size, getattr(x, "st_blocks", 0) * 512) for x in parts)
+                yield parts[0].st_mtime, size, path
 
 
 def _digest(key: str, blob: bytes) -> bytes:

@@ -5,13 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-import llvmlite.binding as llvm
-
 from planish.errors import InputError
 from planish.executable.cpu.matmul_units import FMA, MatmulUnit, Shape, units_of
 from planish.ir.dtypes import DType
-from planish.system.forks import no_fork
-from planish.system.processor import arm_features, request_amx
+from planish.system.processor import arm_features, llvm_names, request_amx
 
 
 @dataclass(frozen=True)
@@ -84,9 +81,7 @@ def _system(triple: str) -> tuple[str, bool]:
 
 @cache
 def host_target() -> Target:
-    with no_fork:
-        features = llvm.get_host_cpu_features().flatten()
-        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    triple, cpu, features = llvm_names()
     if triple.startswith("aarch64"):
         features = ",".join([features, *(f"+{name}" for name in arm_features())])
     if "+amx-tile" in features and not request_amx():

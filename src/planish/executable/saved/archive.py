@@ -38,14 +38,14 @@ def is_archive(model: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(model, str | os.PathLike) and os.fsdecode(model).lower().endswith(".planish")
 
 
-def write(path: str | os.PathLike[str], sections: Mapping[str, Any]) -> None:
+def write(path: str | os.PathLike[str], sections: Mapping[str, Any], durable: bool = True) -> None:
     """A section is JSON's kinds of data, with arrays and bytes among them."""
     name = _name_of(path)
     try:
         real = os.path.realpath(name)
         if os.path.exists(real) and not os.path.isfile(real):
             raise InputError(f"cannot write {name!r}: it is not a regular file")
-        with replacing(real) as file:
+        with replacing(real, durable) as file:
             _Writer(file).finish(sections)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot write {name!r}: {getattr(error, 'strerror', error)}") from None

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from planish.errors import InputError, ModelError
+from planish.frontends import custom_operators
 from planish.frontends.onnx import registry
 from planish.frontends.onnx.importer import Scope
 from planish.frontends.onnx.model import Node
@@ -48,6 +49,7 @@ def register_operator(
         vars(decoder)["__signature__"] = inspect.Signature(parameters)
         registry.import_all()  # A user's decoder comes last.
         registry.operator(name, since=since, domain=domain)(decoder)
+        custom_operators.registered.add((domain, name))
         return function
 
     return register

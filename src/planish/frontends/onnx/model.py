@@ -103,12 +103,12 @@ def load(model: Any, outputs: Sequence[str] | None = None) -> Model:
     return convert(*parse(model), outputs)
 
 
-def parse(model: Any) -> tuple[onnx.ModelProto, Files, memoryview]:
+def parse(model: Any, opened: Files | None = None) -> tuple[onnx.ModelProto, Files, memoryview]:
     """Return a model's message, its files, and the bytes that its large tensors point into."""
     files, data, what = Files(None), memoryview(b""), "the model"
     if isinstance(model, str | os.PathLike):
         path = Path(os.fsdecode(model)).absolute()
-        files, what = Files(path), f"the model file {str(path)!r}"
+        files, what = opened or Files(path), f"the model file {str(path)!r}"
         data = files.read(path, "model file")
         model = wire.parse(data, what)
     elif isinstance(model, bytes | bytearray | memoryview):

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from planish.errors import ModelError
+from planish.frontends.files import Files
 from planish.frontends.onnx import operators, saved  # noqa: F401 - registers the decoders
 from planish.frontends.onnx.importer import Scope, present
-from planish.frontends.onnx.model import Model, load
+from planish.frontends.onnx.model import Model, convert, parse
 from planish.frontends.onnx.support import check_support
 from planish.frontends.source import FileSource
 from planish.ops.builder import Builder, Tensor
@@ -18,10 +19,17 @@ from planish.ops.inputs import pin_shapes
 
 class OnnxSource(FileSource):
     def __init__(
-        self, model: Any, shapes: Mapping[str, Sequence[int]], outputs: Sequence[str] | None
+        self,
+        model: Any,
+        shapes: Mapping[str, Sequence[int]],
+        outputs: Sequence[str] | None,
+        files: Files | None = None,
     ) -> None:
+        """`files` are the model's, if they are open already."""
         try:
-            self._model = model if isinstance(model, Model) else load(model, outputs)
+            self._model = (
+                model if isinstance(model, Model) else convert(*parse(model, files), outputs)
+            )
         except MemoryError as error:
             raise ModelError(f"there is not enough memory to read the model: {error}") from None
         check_support(self._model)

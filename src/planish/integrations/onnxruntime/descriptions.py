@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from planish.executable.signature import Port, Source
-from planish.frontends.onnx.source import OnnxSource
 from planish.frontends.saved import SavedSource
 from planish.ir.dtypes import Container, DType
+from planish.jit.file_cache import OnnxFile
 from planish.jit.quantizing import QuantizedSource
 
 _ELEMENT_NAMES = {
@@ -58,6 +58,8 @@ def node_arg(port: Port) -> NodeArg:
 def metadata_of(source: Source) -> ModelMetadata:
     """Only an ONNX model has any."""
     source = source.original if isinstance(source, QuantizedSource) else source
-    if isinstance(source, SavedSource) and source.front_end == "onnx":
+    if isinstance(source, OnnxFile) or (
+        isinstance(source, SavedSource) and source.front_end == "onnx"
+    ):
         source = source.original
-    return ModelMetadata(**source.about if isinstance(source, OnnxSource) else {})
+    return ModelMetadata(**getattr(source, "about", {}))

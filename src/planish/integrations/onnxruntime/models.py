@@ -11,7 +11,6 @@ from planish.errors import InputError
 from planish.executable.saved.archive import is_archive
 from planish.frontends.files import Files
 from planish.frontends.formats import framework_of
-from planish.frontends.onnx.model import convert, parse
 from planish.frontends.onnx.tensors import dtype_of
 from planish.frontends.onnx.wire import IN_PLACE
 from planish.integrations.onnxruntime import probes
@@ -39,6 +38,8 @@ def with_options(model: Any, options: Any) -> Any:
         if has_weights or copy_path:
             raise InputError("added initializers and optimized_model_filepath need an ONNX model")
         return model
+    from planish.frontends.onnx.model import convert, parse  # A cached start needs no reader.
+
     proto, files, data = parse(model)
     tensors = {tensor.name: tensor for tensor in _initializers(proto.graph)}
     has_files = any(map(_is_external, tensors.values()))

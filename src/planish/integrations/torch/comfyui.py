@@ -8,7 +8,7 @@ from typing import Any
 from planish.integrations.torch.backend import backend
 from planish.integrations.torch.options import Options
 from planish.integrations.torch.pipelines import allow_many_graphs
-from planish.quantization.ir.weights import SCHEMES
+from planish.quantization.ir.schemes import SCHEMES
 
 _UNQUANTIZED = "none"
 

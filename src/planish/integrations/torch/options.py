@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from planish.errors import InputError, ModelError
-from planish.quantization.ir.weights import scheme_named
+from planish.quantization.ir.schemes import scheme_named
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch._dynamo.external_utils import wrap_inline
 from planish.integrations.torch.backend import backend
 from planish.integrations.torch.frozen import modules_of
 from planish.integrations.torch.options import Options
-from planish.quantization.ir.weights import scheme_named
+from planish.quantization.ir.schemes import scheme_named
 
 Model = TypeVar("Model")
 

@@ -22,9 +22,7 @@ def full(graph: Builder, shape: Sequence[Dim], dtype: DType, element: Operand) -
 def finite_limits(dtype: DType) -> tuple[float, float]:
     if not dtype.is_float:
         return dtype.limits
-    import ml_dtypes  # Slow to import, and most models never need it.
-
-    info = ml_dtypes.finfo(dtype.numpy)
+    info = dtype.info
     return float(info.min), float(info.max)
 
 

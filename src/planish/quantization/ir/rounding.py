@@ -8,8 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import ml_dtypes
-
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Shape
 from planish.ir.dtypes import DType
@@ -27,12 +25,12 @@ _CANDIDATES = 16
 
 
 def largest(dtype: DType) -> float:
-    return float((ml_dtypes.finfo if dtype.is_float else ml_dtypes.iinfo)(dtype.numpy).max)
+    return float(dtype.info.max)
 
 
 def least_scale(dtype: DType) -> float:
     """Dividing by a scale of this type does not overflow from here on."""
-    return max(float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal), _TINY)
+    return max(float(dtype.info.smallest_subnormal), _TINY)
 
 
 @dataclass(frozen=True)

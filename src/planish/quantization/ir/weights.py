@@ -10,7 +10,6 @@ from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
-from planish.errors import InputError
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
@@ -24,10 +23,9 @@ from planish.passes.exactness import integer_derived_values, rounding_sensitive_
 from planish.passes.simplify import simplify
 from planish.quantization.ir import rounding
 from planish.quantization.ir.rounding import Rounded
+from planish.quantization.ir.schemes import SCHEMES
 from planish.rewrite.driver import optimise
 from planish.rewrite.rewriter import Rewriter, replace_loads
-
-SCHEMES = {"int8": DType.int8, "int4": DType.uint4, "fp8": DType.float8_e4m3fn}
 
 _BLOCK = 32
 _LEAST_DEPTH = 16
@@ -40,12 +38,6 @@ _END_SHARE = 1 / 8
 """So are the down projections in this much of either end, which make a model's huge activations."""
 _ROWS_PER_COLUMN, _NARROWEST_TABLE = 4, 129
 """The shape of a vocabulary's table, and not of one of positions or of rotary angles."""
-
-
-def scheme_named(name: object) -> str:
-    if not isinstance(name, str) or name not in SCHEMES:
-        raise InputError(f"quantize must be None, 'int8', 'int4' or 'fp8', not {name!r}")
-    return name
 
 
 def quantize_weights(graph: Graph, scheme: str) -> Graph:

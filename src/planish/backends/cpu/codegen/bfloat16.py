@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import ml_dtypes
-
 from planish.backends.cpu.codegen.llvm import I32, Block, Reg, Type, constant
 from planish.ir.dtypes import DType
 from planish.ir.expr import Apply, Bitcast, Cast, Expr, Select, bitcast, cast
 from planish.numerics import narrow
 from planish.numerics.precision import saturated
 
-_LARGEST = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+_LARGEST = float.fromhex("0x1.fep127")
 _RESTORE_NON_FINITE = 0x00110011
 """For `vfixupimmps`: take the second operand where it is a NaN or an infinity."""
 _SUBNORMAL = 0x20
