@@ -31,6 +31,7 @@ def test_a_folder_with_no_model_is_bad_input(cli, tmp_path, llama):
     assert outcome.status == 2 and "cannot read" in outcome.err
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Of plain completions.
 def test_serve_listens_on_loopback_until_interrupted(folder, generator):
     openai = pytest.importorskip("openai")
     command = [sys.executable, "-m", "planish", "serve", folder, "--port", "0", "--name", "m"]

@@ -58,9 +58,14 @@ class Step(torch.nn.Module):  # type: ignore[misc]
         return torch.func.functional_call(self.model, wide, (), arguments).logits
 
 
+class _NoLayers(list[Any]):
+    def __getitem__(self, _: Any) -> Any:
+        raise ModelError("its state is not a KV cache")
+
+
 class _PagedCache(transformers.Cache):  # type: ignore[misc]
     def __init__(self, positions: Any, pages: Any, tensors: Sequence[Any]) -> None:
-        super().__init__(layers=[])
+        super().__init__(layers=_NoLayers())
         self._positions, self._pages, self.tensors = positions, pages, [*tensors]
         self._updates, self.has_made_mask = 0, False
 

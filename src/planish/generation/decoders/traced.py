@@ -163,8 +163,6 @@ class TracedSource:
     @contextmanager
     def _refusing(self) -> Iterator[None]:
         name = type(self._model).__name__
-        if getattr(self._model, "_is_stateful", False):
-            raise ModelError(f"cannot generate with {name}: its state is not a KV cache")
         try:
             with exportable(self._model):
                 yield

@@ -139,6 +139,8 @@ class _Answer(Response):
             await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
         try:
+            if self._reply.query.is_chat:
+                await event(json.dumps(self._reply.first_chunk()))
             async for chunk in self._chunks():
                 await event(json.dumps(chunk))
             if self._reply.query.wants_usage:

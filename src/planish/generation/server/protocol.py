@@ -12,6 +12,7 @@ from typing import Any
 from planish.generation.request import Request
 
 _MOST_PROMPTS = 64
+_ROLE = {"role": "assistant"}
 _OPTIONS = ("temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop", "ignore_eos")
 _LENGTHS = ("max_completion_tokens", "max_tokens")
 _READ = {"model", "stream", "stream_options", *_OPTIONS, *_LENGTHS}
@@ -126,22 +127,26 @@ class Reply:
 
     def whole(self) -> dict[str, Any]:
         choices = [
-            self._choice(index, "message", request.completion().text, request.finish_reason)
+            self._choice(index, "message", request.completion().text, request.finish_reason, _ROLE)
             for index, request in enumerate(self.requests)
         ]
         return self._body("chat.completion", choices) | {"usage": self._usage()}
 
+    def first_chunk(self) -> dict[str, Any]:
+        """A client joins every field of the deltas, so a chat's role is sent once."""
+        return self._body("chat.completion.chunk", [self._choice(0, "delta", "", None, _ROLE)])
+
     def chunk(self, index: int, text: str, finish_reason: str | None) -> dict[str, Any]:
-        choice = self._choice(index, "delta", text, finish_reason)
+        choice = self._choice(index, "delta", text, finish_reason, {})
         return self._body("chat.completion.chunk", [choice])
 
     def last_chunk(self) -> dict[str, Any]:
         return self._body("chat.completion.chunk", []) | {"usage": self._usage()}
 
-    def _choice(self, index: int, key: str, text: str, reason: str | None) -> dict[str, Any]:
-        said = (
-            {key: {"role": "assistant", "content": text}} if self.query.is_chat else {"text": text}
-        )
+    def _choice(
+        self, index: int, key: str, text: str, reason: str | None, more: dict[str, str]
+    ) -> dict[str, Any]:
+        said = {key: more | {"content": text}} if self.query.is_chat else {"text": text}
         return {"index": index, **said, "logprobs": None, "finish_reason": reason}
 
     def _body(self, chat_kind: str, choices: list[Any]) -> dict[str, Any]:
