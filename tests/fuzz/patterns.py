@@ -143,8 +143,25 @@ def inverted_residual(g, x):
     return g.add("Conv", mixed, g.weight("float32", 4, 32, 1, 1))
 
 
+def relative_positions(g, x):
+    query, key, value = (g.input("float32", [2, 6, 4]) for _ in range(3))
+    table = g.add("Reshape", g.add("Tanh", g.weight("float32", 36, 2)), [6, 6, 2])
+    scores = g.add(
+        "Add", g.add("MatMul", query, swapped(g, key)), g.add("Transpose", table, perm=[2, 0, 1])
+    )
+    return g.add("MatMul", g.add("Softmax", scores), value)
+
+
+def scaled_rows(g, x):
+    y = g.add("Neg", g.input("float32", [5, 16]), exact=True)
+    peak = g.add("ReduceMax", y, [1], keepdims=0, exact=True)
+    return [peak, cast(g, g.add("Sub", y, g.add("Unsqueeze", peak, [1]), exact=True), "int8")]
+
+
 PATTERNS = {
     "fuse_depthwise": inverted_residual,
+    "pack_biases": relative_positions,
+    "fuse_row_scales": scaled_rows,
     "merge_sibling_maps": rotated_heads,
     "derive_key_ranges": masked_attention,
     "fuse_reshaped_epilogues": grouped_convolution,

@@ -12,7 +12,7 @@ from planish.ops.core.elementwise import pointwise
 from planish.ops.nn import attention
 
 
-def _by_positions(q, k, seen, fill):
+def by_positions(q, k, seen, fill):
     """A stored mask, made of ranges as transformers makes it."""
     graph, past = q.graph, k.shape[2] - q.shape[2]
     keys = graph.map([k.shape[2]], DType.int64, expr.position)
@@ -40,10 +40,10 @@ MASKS = {
     "causal": lambda q, k: [_causal(q, k)],
     "window": lambda q, k: [attention.window_mask(0, 100, 20)],
     "alibi": lambda q, k: [_causal(q, k), _alibi],
-    "positions": lambda q, k: [_by_positions(q, k, lambda i, j: (j <= i) & (i - j < 150), None)],
-    "strict": lambda q, k: [_by_positions(q, k, lambda i, j: ~(j >= i - 40), -math.inf)],
-    "strict finite": lambda q, k: [_by_positions(q, k, lambda i, j: j < i - 40, None)],
-    "chunks": lambda q, k: [_by_positions(q, k, lambda i, j: expr.equal(i / 96, j / 96), None)],
+    "positions": lambda q, k: [by_positions(q, k, lambda i, j: (j <= i) & (i - j < 150), None)],
+    "strict": lambda q, k: [by_positions(q, k, lambda i, j: ~(j >= i - 40), -math.inf)],
+    "strict finite": lambda q, k: [by_positions(q, k, lambda i, j: j < i - 40, None)],
+    "chunks": lambda q, k: [by_positions(q, k, lambda i, j: expr.equal(i / 96, j / 96), None)],
     "lengths": lambda q, k, lengths: [attention.length_mask(lengths, q.shape[0])],
     "fed": lambda q, k, mask: [_fed(q, k, mask)],
     "causal fed": lambda q, k, mask: [_causal(q, k), _fed(q, k, mask)],

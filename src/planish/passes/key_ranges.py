@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import FALSE, TRUE, Apply, Cast, Check, Const, Expr, Load, Position, Select
-from planish.ir.graph import Graph
-from planish.ir.reductions import Attend, Dot, Reduce
+from planish.ir.graph import Graph, Map
+from planish.ir.reductions import Attend, Dot, Reduce, anchor_of
 from planish.ir.scalar import Op
 from planish.ir.terms import Term, Visit, rewrite, substitute, swapped, walk
 from planish.rewrite.analysis import cost_of, has_checks
@@ -30,28 +31,58 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 
 def derive_key_ranges(graph: Graph) -> Graph:
-    deriver = _Deriver(graph)
-    return deriver.replace_anchors(Attend, deriver.ranged)
+    anchors = (anchor_of(node.body) for node in graph.nodes if isinstance(node, Map))
+    gaps = [_hiding_gap(anchor) for anchor in anchors if isinstance(anchor, Attend)]
+    if not gaps:
+        return graph
+    deriver = _Deriver(graph, max(gaps))
+    return deriver.replace_maps(deriver.changed)
 
 
 def _hiding_gap(attend: Attend) -> float:
-    """A finite fill hides a key if it is this far below the highest bias of its row."""
-    return 2.0**15 if attend.precision is DType.float16 else 2.0**29
+    """A finite fill hides a key if it is this far below the highest bias of its row.
+
+    For cuDNN, PyTorch fills with -65504 in bfloat16 too.
+    """
+    return 2.0**15 if attend.precision.bits == 16 else 2.0**29
 
 
 class _Deriver(Rewriter):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, gap: float) -> None:
         super().__init__(graph)
+        self._gap = gap
         self._scanning: dict[Dim, tuple[Index, Index]] = {}
         """The indices of a scan, by its count of keys. Equal masks must give equal scans."""
 
-    def ranged(self, attend: Attend, axes: tuple[Index, ...]) -> Attend | None:
+    def changed(self, node: Map) -> Map | None:
+        anchor, axes = anchor_of(node.body), dims.indices_in(node.axes)
+        if isinstance(anchor, Attend) and not anchor.bounds:
+            new = self._ranged(anchor, axes)
+            return None if new is None else replace(node, body=swapped(node.body, anchor, new))
+        match node.body:
+            case Apply(op=Op.eq, operands=(Reduce(op=Op.max) as peak, Const(value=fill))):
+                is_blind = self._is_empty(peak, axes) if fill == -math.inf else None
+                return None if is_blind is None else replace(node, body=is_blind)
+        return None
+
+    def _is_empty(self, peak: Reduce, axes: tuple[Index, ...]) -> Expr | None:
+        """PyTorch and ONNX zero the rows that see no key. A row's range tells which those are."""
+        key, *others = peak.over
+        if others or peak.dtype is not DType.float32:
+            return None
+        bias = self._expanded_if_cheap(peak.body, key)
+        first, stop, rest = _solved(bias, bias, key, -math.inf)
+        if not _is_zero(rest):
+            if not self._is_worth_scanning(rest, key, self._gap):
+                return None
+            first, stop, _ = self._scanned(bias, key, axes, self._gap)
+        return stop <= first
+
+    def _ranged(self, attend: Attend, axes: tuple[Index, ...]) -> Attend | None:
         [key], gap = attend.over, _hiding_gap(attend)
-        score = self._expanded(attend.score, key, _MOST_STEPS_BACK)
-        if cost_of(score) - cost_of(attend.score) > _MOST_COST_OF_MASK:
-            score = attend.score
+        score = self._expanded_if_cheap(attend.score, key)
         plain, bias = _split(score, -gap)
-        if attend.bounds or key not in bias.variables:
+        if key not in bias.variables:
             return None
         if key in swapped(plain, attend.product, expr.const(0, plain.dtype)).variables:
             gap = math.inf  # What is left of the score may hide keys too.
@@ -63,11 +94,18 @@ class _Deriver(Rewriter):
         first, stop, rest = _solved(bias, bias, key, -math.inf)
         if _is_zero(rest):
             return attend.within(first, stop, plain)
-        is_long = not dims.at_most(key.extent + 1, _FEWEST_KEYS_SCANNED)
-        if is_long and self._may_hide(rest, key, -gap, _MOST_STEPS_BACK):
+        if self._is_worth_scanning(rest, key, gap):
             first, stop, is_clear = self._scanned(bias, key, axes, gap)
             return attend.within(first, stop, expr.select(is_clear, plain, score))
         return None if rest is bias else attend.within(*_solved(bias, score, key, -math.inf))
+
+    def _is_worth_scanning(self, bias: Expr, key: Index, gap: float) -> bool:
+        is_long = not dims.at_most(key.extent + 1, _FEWEST_KEYS_SCANNED)
+        return is_long and self._may_hide(bias, key, -gap, _MOST_STEPS_BACK)
+
+    def _expanded_if_cheap(self, x: Expr, key: Index) -> Expr:
+        expanded = self._expanded(x, key, _MOST_STEPS_BACK)
+        return expanded if cost_of(expanded) - cost_of(x) <= _MOST_COST_OF_MASK else x
 
     def _expanded(self, x: Expr, key: Index, steps: int) -> Expr:
         """Inline arithmetic on positions, and the maps that combine masks."""
@@ -92,7 +130,9 @@ class _Deriver(Rewriter):
         """Tell a mask from a bias that the model computes, such as ALiBi, which is not scanned."""
         if any(isinstance(term, Const) and _is_at_most(term, fill) for term in walk(x)):
             return True
-        loads = [load for load in expr.loads_in(x) if load.dtype.is_float and key in load.variables]
+        # A scalar may be a fill.
+        floats = (load for load in expr.loads_in(x) if load.dtype.is_float)
+        loads = [load for load in floats if key in load.variables or not load.variables]
         return any(
             inner is load
             or (steps and not inner.loops and self._may_hide(inner, key, fill, steps - 1))
@@ -100,23 +140,12 @@ class _Deriver(Rewriter):
         )
 
     def _scanned(self, bias: Expr, key: Index, axes: tuple[Index, ...], gap: float) -> list[Expr]:
-        """Return each row's first key, its stop, and whether the bias is zero between them.
-
-        A row of equal finite fills keeps all its keys. One of -inf keeps none.
-        """
+        """Return each row's first key, its stop, and whether the bias is zero between them."""
         if key.extent not in self._scanning:
             a, b = dims.indices_in(dims.fresh_indices([key.extent] * 2))
             self._scanning[key.extent] = a, b
-        other, at = self._scanning[key.extent]
-        peak = Reduce(Op.max, (other,), substitute(bias, {key: other}))
-        bias = substitute(bias, {key: at})
-        is_hidden = bias < expr.maximum(peak - gap, _LOWEST)
-        place, count = (expr.as_expr(x, DType.int32) for x in (at, key.extent))
-        first = Reduce(Op.min, (at,), expr.select(is_hidden, count, place))
-        stop = Reduce(Op.max, (at,), expr.select(is_hidden, 0, place + 1))
-        zeros = Reduce(Op.add, (at,), expr.cast(expr.equal(bias, 0), DType.int32))
-        is_clear = expr.cast((peak <= 0) & (stop - first <= zeros), DType.int32)
-
+        first, stop, is_clear = _row_facts(bias, key, *self._scanning[key.extent], gap)
+        count = expr.as_expr(key.extent, DType.int32)
         rows, which = [index for index in axes if index in bias.variables], Index(-1, 3)
         # With no keys at all, the reductions give their identities.
         facts = expr.select(expr.equal(which, 1), expr.maximum(stop, 0), is_clear)
@@ -124,6 +153,30 @@ class _Deriver(Rewriter):
         table = self.store([*rows, which], facts, DType.int32)
         found = [expr.load(table, [*rows, number]) for number in range(3)]
         return [*(expr.cast(x, DType.int64) for x in found[:2]), found[2] > 0]
+
+
+def _row_facts(bias: Expr, key: Index, at: Index, other: Index, gap: float) -> list[Expr]:
+    """A row of equal finite fills keeps all its keys, and one of -inf keeps none."""
+    match bias:
+        case Apply(op=Op.add, operands=(Const(value=0), mask)):
+            bias = mask
+    place, count = (expr.as_expr(x, DType.int32) for x in (at, key.extent))
+    peak, bias = (
+        Reduce(Op.max, (other,), substitute(bias, {key: other})),
+        substitute(bias, {key: at}),
+    )
+    is_seen, is_zero = ~(bias < expr.maximum(peak - gap, _LOWEST)), expr.equal(bias, 0)
+    is_plain, may_be_filled = peak <= 0, False
+    match bias:
+        case Select(then=Const(value=0), otherwise=Const(value=fill)) if fill <= -gap:
+            # With only two values it needs no peak, and so takes one pass.
+            is_seen = is_zero = bias.condition
+            is_plain, may_be_filled = TRUE, fill > -math.inf
+    zeros = Reduce(Op.add, (at,), expr.cast(is_zero, DType.int32))
+    is_filled = expr.equal(zeros, 0) if may_be_filled else FALSE
+    first = expr.select(is_filled, 0, Reduce(Op.min, (at,), expr.select(is_seen, place, count)))
+    stop = expr.select(is_filled, count, Reduce(Op.max, (at,), expr.select(is_seen, place + 1, 0)))
+    return [first, stop, expr.cast(is_plain & (stop - first <= zeros), DType.int32)]
 
 
 def _with_constants_cast(x: Expr) -> Expr:

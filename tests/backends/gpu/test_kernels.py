@@ -11,14 +11,15 @@ from support.attention import softmax
 from support.awkward import INTEGERS, awkward
 from support.built import Built, weight
 
-from planish.backends.gpu.schedules import depthwise, tilings
+from planish.backends.gpu.schedules import depthwise, gemv, tilings
 from planish.ir import scalar
 from planish.ir.dtypes import DType
-from planish.ir.reductions import Zeroed
+from planish.ir.reductions import Zeroed, reductions_in
 from planish.ir.scalar import Op
 from planish.ops.core import elementwise, linear, reduction, scans, scatter, views
 from planish.ops.nn import activations
 from planish.ops.nn.attention import attend, rotate
+from planish.ops.nn.pooling import average_pool
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 BITWISE = [Op.and_, Op.or_, Op.xor, Op.shl, Op.shr]
@@ -203,6 +204,32 @@ def test_neighbours_are_swapped_in_registers(gpu, dtype):
 
     [text] = listing(Built(swapped, x=(dtype, ["n", 42])).check({"n": 5}, device=gpu, tolerance=0))
     assert "tl.split" in text
+
+
+def test_a_window_far_longer_than_its_input_takes_few_steps(gpu):
+    windows = [linear.Window(1280, 1280, before=before, overhang=True) for before in (0, 2)]
+    source = Built(lambda x: average_pool(x, windows, count_padding=False), x=[2, 3, 7, 5])
+    x = source.feeds()["x"]
+    [got] = source.program(gpu).run({"x": x}).values()
+    np.testing.assert_allclose(got, x.mean((2, 3), keepdims=True), atol=1e-6)
+    assert [r.extent for node in source.kernels() for r in reductions_in(node.body)] == [49]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_one_row_of_any_number_is_a_gemv(gpu, monkeypatch, dtype):
+    monkeypatch.setattr(gemv, "_FEWEST_PLAIN_WEIGHTS", 0)
+    outputs = 4 * gpu.target.processors + 1
+
+    def dense(x, y):
+        return elementwise.apply(Op.add, linear.matmul(x, weight(x, 2100, outputs)), y)
+
+    source = Built(dense, x=(dtype, ["b", "n", 2100]), y=(dtype, ["b", "n", outputs]))
+    calls = {"b": 1, "n": 1}, {"b": 2, "n": 1}
+    [runner] = (
+        source.check(*calls, device=gpu, tolerance=TOLERANCES[dtype])._variants[0].runners.values()
+    )
+    texts = [x.choices[0].candidate.routines[0].source.text for x in runner.shapes.values()]
+    assert ["tl.dot" in text for text in texts] == [False, True]
 
 
 @pytest.mark.parametrize(("taps", "side", "kernels"), [(3, 8, 3), (1, 8, 2), (3, 4, 2)])

@@ -4,19 +4,18 @@ import numpy as np
 import pytest
 from support.arrays import noise
 from support.built import Built, weight
+from support.gpus import A100
 from support.quantizing import relative_error
 
 from planish.backends.gpu.pipeline import pipeline
-from planish.executable.gpu.target import H100, Target
+from planish.executable.gpu.target import H100
 from planish.ir.dtypes import DType
 from planish.ir.graph import Segment
 from planish.ir.reductions import Dot, reductions_in
 from planish.ir.scalar import Op
-from planish.ops.core import elementwise, linear
+from planish.ops.core import elementwise, linear, reduction
 from planish.quantization.ir.weights import quantize_weights
 from planish.rewrite.driver import optimise
-
-A100 = Target("cuda", 80, warp_size=32, processors=108, shared_bytes=163 << 10)
 
 
 def projections(x):
@@ -59,3 +58,16 @@ def test_results_are_close(gpu, scheme, most, rows):
     got, [want] = source.program(gpu, quantize=scheme).run(feeds)["y0"], source.expected(feeds)
     assert 0.002 < relative_error(got, want) < most
     assert max(map(relative_error, got, want)) < 3 * most
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_norm_is_quantised_by_row_in_its_own_kernel(gpu, dtype):
+    def block(x):
+        normal = elementwise.cast(reduction.standardize(x, [1], 1e-5), x.dtype)
+        return linear.matmul(elementwise.apply(Op.tanh, normal), weight(x, 96, 32))
+
+    source = Built(block, x=(dtype, ["n", 96]))
+    program, feeds = source.program(gpu, quantize="fp8"), source.feeds(n=41)
+    assert relative_error(program.run(feeds)["y0"], source.expected(feeds)[0]) < 0.06
+    [runner] = program._variants[0].runners.values()
+    assert len(runner.code.launches) == 2

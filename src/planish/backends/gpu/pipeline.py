@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from planish.backends.gpu.passes.biases import pack_biases
 from planish.backends.gpu.passes.copies import fuse_narrow_copies, quantize_before_views
 from planish.backends.gpu.passes.epilogues import fuse_reshaped_epilogues
 from planish.backends.gpu.passes.float8 import quantize_activations
@@ -13,6 +14,7 @@ from planish.backends.gpu.passes.keys import transpose_keys
 from planish.backends.gpu.passes.moments import fuse_mean_and_variance
 from planish.backends.gpu.passes.packing import pack_weights
 from planish.backends.gpu.passes.residuals import fuse_residual_norms
+from planish.backends.gpu.passes.row_scales import fuse_row_scales
 from planish.backends.gpu.passes.sibling_maps import merge_sibling_maps
 from planish.backends.gpu.passes.siblings import merge_sibling_matmuls
 from planish.backends.gpu.passes.tf32 import allow_tf32
@@ -74,12 +76,14 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         pack_quantized_weights,
         partial(allow_tf32, precision=precision),
         partial(pack_weights, target=target),
+        pack_biases,
         partial(transpose_keys, target=target),
         fuse_gates,
         partial(split_reductions, enough_results=64),
         fuse_mean_and_variance,
         inline_into_only_user,
         merge_sibling_maps,
+        fuse_row_scales,
         fuse_residual_norms,
         fuse_narrow_copies,
         # Decide when each kernel runs, and where its result is stored.

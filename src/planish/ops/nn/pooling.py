@@ -32,13 +32,20 @@ def pool(
     counts = [w.count(x.graph, size) for w, size in zip(windows, x.shape[2:], strict=True)]
     fill = scalar.identity(op, x.dtype)
 
+    taps = [*map(_taps_that_reach, windows, x.shape[2:])]
+
     def element(*index: Dim) -> Expr:
-        taps = [window.size for window in windows]
         return reductions.reduce(
             op, taps, lambda *tap: before(under_windows(x, windows, index, tap, fill))
         )
 
     return x.graph.map((*x.shape[:2], *counts), dtype or x.dtype, element)
+
+
+def _taps_that_reach(window: Window, length: Dim) -> Dim:
+    """An overhanging window may be far longer than the input, as in EfficientNet's last pool."""
+    reach = dims.ceildiv(length + window.before, window.dilation)
+    return dims.minimum(window.size, reach) if isinstance(reach, int) and reach > 0 else window.size
 
 
 def average_pool(x: Tensor, windows: Sequence[Window], *, count_padding: bool) -> Tensor:

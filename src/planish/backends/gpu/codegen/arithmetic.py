@@ -166,9 +166,12 @@ def hides_last_bits(kernel: Kernel) -> bool:
     body = without_bfloat16(body) if stored.bits == 16 else body
     is_half, anchor = stored.bits == 16 and body.dtype.is_float, anchor_of(body)
     result = body if is_half else before_quantizing(body) if stored.bits == 8 else None
+    if result is not None and not is_half and any(isinstance(x, Kept) for x in walk(result)):
+        result = without_bfloat16(result)
     operands = anchor.children if isinstance(anchor, Dot) else ()  # They are decoded exactly.
     terms = list(walk(result, enter=lambda term: term not in operands))
-    if any(isinstance(x, Kept) and x.target.value.dtype.bits != 16 for x in terms):
+    kept = (x for x in terms if isinstance(x, Kept) and x.variables >= {*kernel.indices})
+    if any(x.target.value.dtype.bits != 16 for x in kept):  # A row's scale may be a little off.
         return False
     return any(_is_inexact(x, is_half) for x in terms) and not any(map(_jumps, terms))
 

@@ -36,6 +36,7 @@ from planish.ir.terms import Term, substitute, variables_of, walk
 from planish.numerics import narrow
 
 MOST_UNROLLED = 32
+_LOADS_IN_FLIGHT = 8
 _LONGEST_FLOAT32_SUM = 64
 """A loop of more steps adds in float64: a long running sum of similar numbers drifts."""
 _LONGEST_FLOAT8_SUM = 128
@@ -206,7 +207,8 @@ class Emitter:
                 bits = let("{}.to(tl.int32)", self.writer.size(x.symbol))
                 return let(arithmetic.reinterpretation(x.dtype), bits)
             case Kept():
-                self.store(x.target, self.of(x.bits))
+                own = {i: mask for i, mask in self.masks.items() if i in x.variables}
+                replace(self, masks=own).store(x.target, self.of(x.bits))
                 return self.of(x.result)
             case Position():
                 return let("tl.cast({}, tl.int64)", self.dim(x.dim))
@@ -388,7 +390,15 @@ class Emitter:
         dtype = DType.float64 if x.dtype.is_float and x.op is Op.add and not is_short else x.dtype
         start = self.writer.broadcast(self.of(expr.cast(identity, dtype)), shape)
         total = self.writer.variable(block, start.name, shape)
-        with self.writer.loop(block, 0, self.dim(steps)) as step:
+        # One load to a step would leave each lane waiting for memory.
+        is_thin = (
+            count == 1
+            and isinstance(steps, int)
+            and len(expr.loads_in(body)) == 1
+            and not body.loops
+        )
+        options = {"loop_unroll_factor": _LOADS_IN_FLIGHT} if is_thin else {}
+        with self.writer.loop(block, 0, self.dim(steps), **options) as step:
             inner = self.spanning(index, 1, count, step) if count > 1 else self.given(index, step)
             terms = self.convert(inner.or_else(inner.of(body), index, identity), x.dtype, dtype)
             step.block.do(

@@ -145,14 +145,10 @@ class Writer:
         return self.let("tl.cast({}, {})", x, self.index_type)
 
     @contextmanager
-    def loop(self, block: Block, start: object, stop: object, stages: int = 0) -> Iterator[Tile]:
-        """With `stages`, it is pipelined to that depth, and not to the routine's."""
-        name = next(self._names)
-        steps = (
-            f"tl.range({start}, {stop}, num_stages={stages})"
-            if stages
-            else f"range({start}, {stop})"
-        )
+    def loop(self, block: Block, start: object, stop: object, **options: int) -> Iterator[Tile]:
+        """The options are those of `tl.range`."""
+        name, settings = next(self._names), "".join(f", {k}={v}" for k, v in options.items())
+        steps = f"{'tl.' * bool(options)}range({start}, {stop}{settings})"
         with block.nested("for {} in {}", name, steps) as body:
             yield self.as_index(Tile(name, (), body))
 

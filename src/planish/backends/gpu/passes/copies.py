@@ -77,7 +77,7 @@ def fuse_narrow_copies(graph: Graph) -> Graph:
 
 
 def paired_launches(nodes: Sequence[Compute]) -> Iterator[Launch]:
-    """Yield the launches of these nodes. A value shares one with its narrow copy or its norm."""
+    """Yield the launches of these nodes. One that computes the node before it stores that too."""
     sources = {second: first for first, second in pairwise(nodes) if _computes_again(second, first)}
     sources = {copy: source for copy, source in sources.items() if source not in sources}
     covered = set(sources.values())
@@ -102,7 +102,8 @@ def _computes_again(node: Compute, source: Compute) -> bool:
     x, reductions = source.body, reductions_in(node.body)
     is_norm = bool(reductions) and anchor_of(node.body) is None and x not in walk(*reductions)
     is_norm &= not x.loops and node.output.shape == source.output.shape
-    if not (is_norm or _is_narrower(node, source)):
+    is_scale = x.loops and anchor_of(node.body) is None and source.axes == node.axes[:-1]
+    if not (is_norm or is_scale or _is_narrower(node, source)):
         return False
     on_top = walk(node.body, enter=lambda t: t is x or not isinstance(t, Reduction | Load))
     return x.reads_memory and x in on_top and source.output not in node.inputs

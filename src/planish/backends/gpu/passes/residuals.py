@@ -38,7 +38,7 @@ def fuse_residual_norms(graph: Graph) -> Graph:
     for node in graph.nodes:
         if isinstance(node, Map) and node.body.loops and anchor_of(node.body) is None:
             for source in [*filter(None, (residual(node, value) for value in node.inputs))][:1]:
-                pairs[source], pairs[node] = [], [source, _inlined(source, node)]
+                pairs[source], pairs[node] = [], [source, inlined(source, node)]
     return graph.with_nodes(x for node in graph.nodes for x in pairs.get(node, [node]))
 
 
@@ -56,6 +56,6 @@ def _reads_rows(norm: Map, value: Value) -> bool:
     )
 
 
-def _inlined(source: Map, norm: Map) -> Map:
-    node = replace_loads(norm, lambda x: source.inlined(x) if x.value is source.output else None)
-    return replace(node, origins=source.origins + norm.origins)
+def inlined(source: Map, user: Map) -> Map:
+    node = replace_loads(user, lambda x: source.inlined(x) if x.value is source.output else None)
+    return replace(node, origins=tuple(dict.fromkeys(source.origins + user.origins)))

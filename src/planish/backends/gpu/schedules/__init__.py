@@ -21,7 +21,7 @@ from planish.ir.reductions import Attend, Dot, anchor_of
 
 
 def candidates_for(job: Job) -> list[Candidate]:
-    """Return the candidates that are worth compiling. Each is right for every size."""
+    """Return the candidates that are worth compiling. Each is right within its guards."""
     match job.kernel.kind, anchor_of(job.kernel.body):
         case "scan", _:
             return [scan.candidate(job)]
@@ -35,7 +35,7 @@ def candidates_for(job: Job) -> list[Candidate]:
             return [scatter.candidate(job)]
         case _, Dot() as anchor if matmul.suits(job.kernel, anchor):
             gemm = grouped.merged_groups(job, anchor) or matmul.Matmul(job, anchor)
-            gemvs = gemv.candidates(gemm) if gemm.fields > 1 else []
+            gemvs = gemv.candidates(gemm)
             return gemvs + (matmul.candidates(gemm) if gemm.row.extent != 1 else [])
         case _, Dot() as anchor:
             return rows.candidates(job) + depthwise.candidates(job, anchor)

@@ -1,6 +1,7 @@
-"""GEMV: a few rows times packed weights, with FMAs. Reading the weights bounds its speed.
+"""GEMV: a few rows times weights, with FMAs. Reading the weights bounds its speed.
 
-A program takes one row and some columns. Each lane takes a run of depth that shares a scale.
+With packed weights, a program takes one row and some columns, and each lane a run of depth that
+shares a scale.
 """
 
 from __future__ import annotations
@@ -8,12 +9,14 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from planish.backends.gpu.codegen.emitter import Emitter
 from planish.backends.gpu.codegen.writer import Tile, Writer, power_of_two
 from planish.backends.gpu.passes.words import depth_multiple, place_of
+from planish.backends.gpu.schedules import rows
 from planish.backends.gpu.schedules.matmul import Matmul
+from planish.backends.kernel import offset_of
 from planish.executable.gpu.candidates import Candidate, Routine
 from planish.ir import dims, expr
 from planish.ir.dims import Index
@@ -43,11 +46,33 @@ _TILINGS = (
 )
 """The first three are the defaults for many, some and few columns."""
 _MOST_ROWS = 16
+_FEWEST_PLAIN_WEIGHTS = 1 << 21
 _WORTH_TUNING = 1 << 20
 """Weights."""
 
 
 def candidates(matmul: Matmul) -> list[Candidate]:
+    return _packed(matmul) if matmul.fields > 1 else _of_one_row(matmul)
+
+
+def _of_one_row(matmul: Matmul) -> list[Candidate]:
+    """Where the count of rows varies, decoding one token takes the schedule of plain reductions."""
+    job, problem, dot = matmul.job, matmul.problem, matmul.dots[0]
+    if job.wide or isinstance(problem.rows, int) or problem.batch != 1 or len(dot.over) > 1:
+        return []
+    weights = expr.loads_in(*matmul.rights)
+    is_along = all(dims.stride_along(offset_of(x), matmul.depth) == 1 for x in weights)
+    if not (is_along and dims.at_most(_FEWEST_PLAIN_WEIGHTS, problem.columns * problem.depth)):
+        return []
+    target, body = (
+        substitute(x, {matmul.row: 0, matmul.batch: 0}) for x in (matmul.target, matmul.body)
+    )
+    kernel = replace(job.kernel, indices=(matmul.column,), target=target, body=body)
+    first, *_ = rows.candidates(replace(job, kernel=kernel))
+    return [replace(first, cost=0, guards=(1 - problem.rows,))]
+
+
+def _packed(matmul: Matmul) -> list[Candidate]:
     problem = matmul.problem
     if isinstance(problem.rows, int) and problem.rows > _MOST_ROWS:
         return []

@@ -64,8 +64,8 @@ class KeyBlocks:
             yield Keys(step, True)
         count = let("{} - {}", high, low)
         # With as many stages, the loads of a mask would take more shared memory than the interior.
-        stages = 0 if is_clear is expr.TRUE else min(stages, 2)
-        with writer.loop(block, self.start, let("{} - {}", self.stop, count), stages) as step:
+        options = {} if is_clear is expr.TRUE else {"num_stages": min(stages, 2)}
+        with writer.loop(block, self.start, let("{} - {}", self.stop, count), **options) as step:
             is_before = writer.condition("{} < {}", step, low)
             yield Keys(let("tl.where({0}, {1}, {1} + {2})", is_before, step, count), False)
 

@@ -13,7 +13,7 @@ from planish.executable.gpu.candidates import Candidate
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import Expr
-from planish.ir.reductions import Reduction, reductions_in
+from planish.ir.reductions import Dot, Reduction, anchor_of, reductions_in
 from planish.ir.terms import substitute
 
 _LONGEST_ROW_IN_REGISTERS = 1 << 14
@@ -38,9 +38,16 @@ def candidates(job: Job) -> list[Candidate]:
     return [_by_rows(job, outer, inner, length, *tile) for tile in tiles]
 
 
-def _is_worth_tuning(job: Job) -> bool:
+def _is_worth_tuning(job: Job, rows: Dim, length: int) -> bool:
     outputs = dims.extent_of(job.kernel.indices)
-    return isinstance(outputs, int) and outputs >= 1 << 20
+    is_large = dims.at_most(1 << 20, outputs) or dims.at_most(1 << 24, rows * length)
+    return is_large and not job.kernel.symbols
+
+
+def _is_gemv(job: Job) -> bool:
+    """Tell whether it is one with enough rows to fill the GPU."""
+    outputs = dims.estimate(dims.extent_of(job.kernel.indices))
+    return isinstance(anchor_of(job.kernel.body), Dot) and outputs >= 4 * job.target.processors
 
 
 def _only_needs(reduction: Reduction, indices: Sequence[Index]) -> bool:
@@ -117,17 +124,14 @@ def _row_tiles(job: Job, rows: Dim, length: Dim, across: bool) -> list[tuple[int
         return [(height, width, each) for each in (16, 64, 128)[: 3 if is_big else 1]]
     if not isinstance(length, int):
         return [(min(most_rows, 4), 128, 8), (1, 2048, 8)]
-    is_only_reduced = dims.at_most(dims.extent_of(job.kernel.indices), 4 * rows)
-    if is_only_reduced and length >= 2048 and dims.estimate(rows) >= 8 * job.target.processors:
-        # A GEMV or the like. Few threads to a row keep the last step, across lanes, cheap.
-        width = 2048 if len(reductions_in(job.kernel.body)) <= 2 else power_of_two(length)
-        if width <= _LONGEST_ROW_IN_REGISTERS:
-            return [(max(4096 // width, 1), width, max(32, width // 128))]
+    if _is_gemv(job) and length >= 2048:
+        return [(2, 2048, 32)]  # Few threads to a row keep the last step, across lanes, cheap.
     width = power_of_two(length) if length <= _LONGEST_ROW_IN_REGISTERS else 4096
     height = max(1, min(most_rows, 2048 // width, max(busy, 256 // width)))
     # With a warp to itself, a row needs no barriers.
-    alone = [(1, width, width // 32)] if _is_worth_tuning(job) and 1024 <= width <= 2048 else []
-    deeper = [(max(height, 2048 // width), width, 32)] if _is_worth_tuning(job) else []
+    is_tuned = _is_worth_tuning(job, rows, length)
+    alone = [(1, width, width // 32)] if is_tuned and 1024 <= width <= 2048 else []
+    deeper = [(max(height, 2048 // width), width, 32)] if is_tuned else []
     return [(height, width, 8), *alone, *deeper]
 
 
@@ -158,4 +162,6 @@ def _by_rows(
     waves = dims.ceildiv(programs * height * width, job.target.processors << 13)
     cost = waves * (1 + dims.ceildiv(length, width))
     warps = max(1, min(height * width // (32 * each), 512 // job.target.warp_size))
-    return Candidate((emitter.writer.finish(programs, warps),), cost)
+    # A GEMV keeps memory busy, so a prefetch for the next kernel would only get in its way.
+    routine = emitter.writer.finish(programs, warps, prefetches=not _is_gemv(job))
+    return Candidate((routine,), cost)
