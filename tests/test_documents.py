@@ -15,8 +15,10 @@ from support.pages import blocks, commands, prose, run, runnable
 
 import planish
 from planish.backends.cpu.backend import CpuBackend
+from planish.backends.gpu.pipeline import pipeline as gpu_pipeline
 from planish.cli import main as cli
 from planish.executable.cpu.target import named_target
+from planish.executable.gpu.target import H100
 from planish.frontends.onnx import registry
 from planish.ir.printer import format_graph
 from planish.rewrite.driver import name_of, stages
@@ -109,6 +111,11 @@ def test_the_architecture_page_shows_what_the_passes_make():
         assert text in format_graph(graphs[stage])
     table = page.partition("## The passes")[2].partition("\n## ")[0]
     assert re.findall(r"^\| `(\w+)`", table, re.M) == [*map(name_of, backend.pipeline())]
+
+
+def test_every_pass_of_a_gpu_is_described():
+    described = {*spans(ARCHITECTURE), *spans(ROOT / "docs/gpu.md")}
+    assert {*map(name_of, gpu_pipeline(H100))} <= described
 
 
 def test_ci_runs_the_test_command_of_the_readme():
