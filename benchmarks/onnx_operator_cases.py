@@ -1,0 +1,241 @@
+"""A case of realistic size for each ONNX operator, for onnx_operators.py."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+RNG = np.random.default_rng(0)
+i32, i64, f32, u8 = np.int32, np.int64, np.float32, np.uint8
+
+
+@dataclass
+class Case:
+    """The first `data` inputs are always fed. The others are parameters, or None if left out."""
+
+    operator: str
+    inputs: tuple
+    attributes: dict
+    data: int
+    outputs: int
+    label: str
+
+
+def case(name, *inputs, data=1, outputs=1, **attributes):
+    return Case(name.split()[0], inputs, attributes, data, outputs, name)
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape, f32)
+
+
+def uniform(*shape):
+    return RNG.uniform(0.1, 0.9, shape).astype(f32)
+
+
+def integers(high, *shape, dtype=i64):
+    return RNG.integers(0, high, shape).astype(dtype)
+
+
+def elementwise(n):
+    x, y, share = normal(n * 256, 1024), normal(n * 256, 1024), uniform(n * 256, 1024)
+    ids = integers(1000, n * 256, 1024, dtype=i32)
+    unary = """Abs Neg Ceil Floor Round Sign Erf Exp Sin Cos Tan Atan Sinh Cosh Tanh Asinh IsNaN IsInf
+        Relu LeakyRelu ThresholdedRelu Elu Selu Celu Sigmoid HardSigmoid HardSwish Softplus Softsign
+        Mish Gelu Shrink Identity Dropout RandomUniformLike RandomNormalLike"""
+    yield from (case(name, x) for name in unary.split())
+    for name in ("Sqrt", "Log", "Reciprocal", "Asin", "Acos", "Atanh", "Bernoulli"):
+        yield case(name, share)
+    yield case("Acosh", share + 1)
+    binary = "Add Sub Mul Div Equal Less LessOrEqual Greater GreaterOrEqual Min Max Sum Mean"
+    yield from (case(name, x, y, data=2) for name in binary.split())
+    yield from (case(name, x > 0, y > 0, data=2) for name in ("And", "Or", "Xor"))
+    yield from (
+        case(f"Bitwise{name}", ids, ids[::-1].copy(), data=2) for name in ("And", "Or", "Xor")
+    )
+    yield case("Not", x > 0)
+    yield case("BitwiseNot", ids)
+    yield case("BitShift", ids.astype(np.uint32), np.uint32(3), direction="LEFT")
+    yield case("Pow", share, f32(1.5))
+    yield case("Pow square", x, f32(2))
+    yield case("Pow of integers", ids, i32(2))
+    yield case("Div of integers", ids, i32(7))
+    yield case("Mod", ids, i32(7))
+    yield case("Mod of floats", x, f32(0.3), fmod=1)
+    yield case("Clip", x, f32(-1), f32(1))
+    yield case("PRelu", x, uniform(1024))
+    yield case("Where", x > 0, x, y, data=3)
+    yield case("Cast", x, to=TensorProto.FLOAT16)
+    yield case("Cast to int64", x, to=TensorProto.INT64)
+    yield case("Exp of doubles", np.float64(x))
+    yield case("Add of bytes", ids.astype(u8), ids.astype(u8), data=2)
+
+
+def reductions(n):
+    x, image = normal(n * 256, 1024), normal(n, 64, 56, 56)
+    for kind in "Sum Prod Min Max Mean SumSquare L1 L2 LogSum LogSumExp".split():  # noqa: SIM905
+        yield case(f"Reduce{kind}", 1 + x / 64, i64([1]))
+    yield case("ReduceSum of columns", x, i64([0]))
+    yield case("ReduceMax of triples", normal(n * 65536, 3), i64([1]))
+    yield from (case(name, x, axis=1) for name in ("ArgMax", "ArgMin", "Softmax", "LogSoftmax"))
+    yield case("ArgMax of channels", image, axis=1)
+    yield case("Softmax of pairs", normal(n * 65536, 2))
+    yield case("Hardmax", x)
+    yield case("CumSum", x, i64(1))
+    yield case("CumSum of columns", x, i64(0))
+    yield case("LayerNormalization", x, normal(1024), normal(1024))
+    yield case("LpNormalization", x)
+    yield case("InstanceNormalization", image, normal(64), normal(64))
+    yield case("GroupNormalization", image, normal(64), normal(64), num_groups=8)
+    yield case("BatchNormalization", image, *(uniform(64) for _ in range(4)))
+    yield case("MeanVarianceNormalization", image)
+    yield case("LRN", image, size=5)
+    labels = integers(1024, n * 256)
+    yield case("SoftmaxCrossEntropyLoss", x, labels, data=2)
+    yield case("NegativeLogLikelihoodLoss", x, labels, data=2)
+
+
+def movement(n):
+    x, image, rows = normal(n * 256, 1024), normal(n, 64, 56, 56), integers(256, n * 256)
+    yield case("Transpose", x)
+    yield case("Transpose to channels last", image, perm=[0, 2, 3, 1])
+    yield case("Reshape", x, i64([-1, 32, 32]))
+    yield case("Flatten", image)
+    yield case("Squeeze", x[:, None], i64([1]))
+    yield case("Unsqueeze", x, i64([1]))
+    yield case("Expand", x[:, :1].copy(), i64([1, 1024]))
+    yield case("Tile", x[:, :100].copy(), i64([1, 10]))
+    yield case("Concat", x, x, x, data=3, axis=1)
+    yield case("Split", x, i64([1000, 24]), axis=1, outputs=2)
+    yield case("Slice", x, i64([3]), i64([1000]), i64([1]), i64([2]))
+    for mode in ("constant", "reflect", "edge", "wrap"):
+        yield case(f"Pad {mode}", image, i64([0, 0, 2, 2] * 2), mode=mode)
+    yield case("CenterCropPad", image, i64([48, 64]), axes=[2, 3])
+    yield case("Trilu", normal(n, 512, 512), i64(1))
+    yield from (case(name, image, blocksize=2) for name in ("DepthToSpace", "SpaceToDepth"))
+    yield case("Gather", x, rows, data=2)
+    yield case("Gather of columns", x, integers(1024, 512), axis=1)
+    yield case("GatherElements", x, integers(1024, n * 256, 512), data=2, axis=1)
+    yield case("GatherND", x, rows[:, None], data=2)
+    places, few = integers(1024, n * 256, 64), normal(n * 256, 64)
+    yield case("ScatterElements", x, places, few, data=3, axis=1, reduction="add")
+    yield case("ScatterND", x, rows[:, None], x, data=3, reduction="add")
+    yield case("ReverseSequence", normal(64, n * 16, 256), integers(64, n * 16) + 1, data=2)
+    yield case("OneHot", rows, i64(1024), f32([0, 1]))
+    yield case("EyeLike", x)
+    yield case("ConstantOfShape", i64([n * 256, 1024]))
+    yield case("Range", i64(0), i64(n << 17), i64(1), data=3)
+    yield case("SplitToSequence", x)
+
+
+def selection(n):
+    x = normal(n * 64, 1024)
+    yield case("TopK", normal(n * 4, 50257), i64([50]), outputs=2)
+    yield case("TopK of all", x, i64([1024]), outputs=2)
+    yield case("TopK of experts", normal(n * 2048, 64), i64([4]), outputs=2)
+    yield case("NonZero", x > 1)
+    yield case("Compress", x.ravel(), x.ravel() > 1, data=2)
+    yield case("Unique", integers(30000, n * 20000), outputs=4)
+    yield case("Unique of rows", integers(2, n * 2000, 24), axis=0)
+    yield case("Multinomial", normal(n * 4, 32000), sample_size=64)
+    corners = uniform(1, n * 2000, 2) * 600
+    boxes, scores = np.concatenate([corners, corners + 60], 2), uniform(1, 20, n * 2000) ** 8
+    limits = i64([100]), f32([0.5]), f32([0.2])
+    yield case("NonMaxSuppression", boxes, scores, *limits, data=2)
+
+
+def images(n):
+    image, photo = normal(n, 64, 56, 56), normal(n, 3, 224, 224)
+    yield case("Conv", image, normal(64, 64, 3, 3), pads=[1] * 4)
+    yield case("Conv depthwise", image, normal(64, 1, 3, 3), group=64, pads=[1] * 4)
+    yield case("Conv in 3-D", normal(n, 16, 16, 28, 28), normal(16, 16, 3, 3, 3))
+    yield case("Conv in 1-D", normal(n, 1, 48000), normal(1, 1, 101))
+    yield case("ConvTranspose", image, normal(64, 32, 4, 4), strides=[2, 2], pads=[1] * 4)
+    offsets = normal(n, 18, 54, 54)
+    yield case("DeformConv", image, normal(64, 64, 3, 3), offsets)
+    window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
+    yield from (case(name, image, **window) for name in ("MaxPool", "AveragePool", "LpPool"))
+    yield case("MaxPool with indices", image, outputs=2, **window)
+    yield case("MaxPool of 13", image, kernel_shape=[13, 13], pads=[6] * 4)
+    yield from (case(f"Global{kind}Pool", image) for kind in ("Average", "Max"))
+    places = np.arange(image.size).reshape(image.shape) * 4
+    yield case("MaxUnpool", image, places, data=2, kernel_shape=[2, 2], strides=[2, 2])
+    for mode in ("nearest", "linear", "cubic"):
+        yield case(f"Resize {mode}", photo, None, f32([1, 1, 2, 2]), mode=mode)
+    yield case("Resize smoothly", photo, None, f32([1, 1, 0.3, 0.3]), mode="linear", antialias=1)
+    yield case("GridSample", image, uniform(n, 56, 56, 2), data=2)
+    yield case("AffineGrid", normal(n, 2, 3), i64([n, 3, 224, 224]), data=2)
+    yield case("Col2Im", normal(n, 32 * 9, 54 * 54), i64([56, 56]), i64([3, 3]))
+    corners = uniform(n * 100, 2) * 40
+    regions, items = np.hstack([corners, corners + uniform(n * 100, 2) * 20]), i64([0] * n * 100)
+    bins = {"output_height": 7, "output_width": 7, "data": 3}
+    yield case("RoiAlign", image[:1], regions, items, sampling_ratio=2, **bins)
+    yield case("RoiAlign adaptive", image[:1], regions, items, **bins)
+    rois = np.hstack([f32(items[:, None]), regions])
+    yield case("MaxRoiPool", image[:1], rois, data=2, pooled_shape=[7, 7])
+
+
+def algebra(n):
+    x, weight, heads = normal(n * 64, 768), normal(768, 768), normal(n, 12, 128, 64)
+    yield case("MatMul", x, weight)
+    yield case("MatMul of 4 x 4", normal(n * 8192, 4, 4), normal(n * 8192, 4, 4), data=2)
+    yield case("MatMul of a vector", normal(n * 1024, 768), normal(768))
+    yield case("Gemm", x, weight, normal(768), transB=1)
+    yield case("Einsum", heads, heads, data=2, equation="bhqd,bhkd->bhqk")
+    yield case("Det", normal(n * 1024, 4, 4))
+    yield case("Det of 128", normal(n, 128, 128) / 8)
+    for name, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4)):
+        weights = (normal(1, gates * 128, 128) / 16 for _ in range(2))
+        yield case(name, normal(n * 50, 4, 128), *weights, hidden_size=128)
+    yield case("DFT", normal(n * 16, 1024, 1), onesided=1)
+    yield case("DFT long", normal(1, n * 10000, 1), onesided=1)
+    yield case("STFT", normal(1, n * 16000, 1), i64(160), f32(np.hanning(400)))
+    yield from (case(f"{kind}Window", i64(n * 4096)) for kind in ("Hann", "Hamming", "Blackman"))
+    yield case("MelWeightMatrix", i64(80), i64(n * 512), i64(16000), f32(0), f32(8000), data=2)
+
+
+def quantized(n):
+    x, codes = normal(n * 256, 1024), integers(256, n * 256, 1024, dtype=u8)
+    scale, weight = (f32(0.02), u8(128)), integers(64, 1024, 256, dtype=np.int8)
+    yield case("QuantizeLinear", x, *scale)
+    yield case("DequantizeLinear", codes, *scale)
+    yield case("DynamicQuantizeLinear", x, outputs=3)
+    yield case("MatMulInteger", codes, weight, u8(128))
+    yield case("QLinearMatMul", codes, *scale, weight, f32(0.01), np.int8(0), *scale)
+    image, filters = integers(256, n, 64, 28, 28, dtype=u8), integers(64, 64, 64, 3, 3, dtype=u8)
+    yield case("ConvInteger", image, filters)
+    yield case("QLinearConv", image, *scale, filters, *scale, *scale)
+
+
+def tables(n):
+    x, ids = normal(n * 1000, 32), integers(1000, n * 10000)
+    words = np.array([f"word {i}" for i in ids], object)
+    known, numbers = [f"word {i}" for i in range(1000)], [*range(1000)]
+    ml = "ai.onnx.ml."
+    yield case(ml + "Scaler", x, offset=[1.0] * 32, scale=[2.0] * 32)
+    yield case(ml + "Normalizer", x, norm="L2")
+    yield case(ml + "Binarizer", x)
+    yield case(ml + "Imputer", x, imputed_value_floats=[1.0], replaced_value_float=0.0)
+    yield case(ml + "ArrayFeatureExtractor", x, i64([1, 5, 7]))
+    yield case(ml + "LabelEncoder", ids, keys_int64s=numbers, values_int64s=numbers)
+    yield case(ml + "LabelEncoder of strings", words, keys_strings=known, values_int64s=numbers)
+    yield case(ml + "CategoryMapper", ids, cats_strings=known, cats_int64s=numbers)
+    yield case(ml + "OneHotEncoder", ids[:, None], cats_int64s=numbers[:50])
+    yield case(ml + "LinearRegressor", x, coefficients=normal(32).tolist(), intercepts=[1.0])
+    yield case(ml + "ZipMap", x, classlabels_int64s=numbers[:32])
+    vectors = {"support_vectors": normal(200 * 32).tolist(), "coefficients": normal(200).tolist()}
+    rbf = {"kernel_type": "RBF", "kernel_params": [0.1, 0.0, 3.0], "rho": [0.0]}
+    yield case(ml + "SVMRegressor", x, n_supports=200, **vectors, **rbf)
+    grams = {"min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0, "ngram_counts": [0]}
+    pool = {"pool_int64s": numbers, "ngram_indexes": numbers, "mode": "TF"}
+    yield case("TfIdfVectorizer", ids.reshape(-1, 100), **grams, **pool)
+    yield case("StringConcat", words, words, data=2)
+    yield case("StringSplit", words, outputs=2)
+    yield case("StringNormalizer", words, case_change_action="UPPER", locale="C")
+    yield case("RegexFullMatch", words, pattern=r"\w+ \d\d")
+    yield case("Equal of strings", words, np.array("word 7", object))
+    yield case("Cast to strings", ids, to=TensorProto.STRING)
+    yield case("com.microsoft.CDist", x, normal(500, 32))
+
+
+FAMILIES = [elementwise, reductions, movement, selection, images, algebra, quantized, tables]
