@@ -40,9 +40,9 @@ def integers(high, *shape, dtype=i64):
 def elementwise(n):
     x, y, share = normal(n * 256, 1024), normal(n * 256, 1024), uniform(n * 256, 1024)
     ids = integers(1000, n * 256, 1024, dtype=i32)
-    unary = """Abs Neg Ceil Floor Round Sign Erf Exp Sin Cos Tan Atan Sinh Cosh Tanh Asinh IsNaN IsInf
+    unary = """Abs Neg Ceil Floor Round Sign Erf Exp Sin Cos Tan Atan Sinh Cosh Tanh Asinh IsNaN
         Relu LeakyRelu ThresholdedRelu Elu Selu Celu Sigmoid HardSigmoid HardSwish Softplus Softsign
-        Mish Gelu Shrink Identity Dropout RandomUniformLike RandomNormalLike"""
+        IsInf Mish Gelu Shrink Identity Dropout RandomUniformLike RandomNormalLike"""
     yield from (case(name, x) for name in unary.split())
     for name in ("Sqrt", "Log", "Reciprocal", "Asin", "Acos", "Atanh", "Bernoulli"):
         yield case(name, share)

@@ -2,8 +2,8 @@
 
     python benchmarks/onnx_operators.py [NAME ...] [--data nan|inf|subnormal] [--over RATIO]
 
-Each runs at a realistic size and at ten times that, with its parameters fixed and then fed. A figure
-is planish's best time over ONNX Runtime's, or with --data over its own on ordinary numbers.
+Each runs at a realistic size and at ten times that, with its parameters fixed and then fed. A
+figure is planish's best time over ONNX Runtime's, or with --data over its own on ordinary numbers.
 """
 
 import argparse

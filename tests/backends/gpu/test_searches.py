@@ -7,7 +7,10 @@ from support.forests import check_forest
 
 from planish.backends.gpu.schedules import suppress
 from planish.ir import expr
-from planish.ops.core import ordering
+from planish.ir.dtypes import DType
+from planish.ir.scalar import Op
+from planish.ops.core import ordering, reduction
+from planish.ops.core.elementwise import pointwise
 
 
 @pytest.mark.parametrize("width", [16, 1024])
@@ -30,6 +33,15 @@ def test_suppression(gpu, monkeypatch, width):
 @pytest.mark.parametrize(("count", "dtype"), [(1, "float32"), (5, "float64")])
 def test_trees(gpu, count, dtype):
     check_forest(count, dtype, gpu)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("op", [Op.min, Op.max])
+def test_extreme_of_negated_integers(gpu, op, dtype):
+    def extreme(x):
+        return reduction.reduce(op, pointwise(lambda a: -expr.cast(a * 99, DType(dtype)), x), [1])
+
+    Built(extreme, x=[2, 4096]).check({}, device=gpu)
 
 
 def test_top_k_of_a_symbolic_count(gpu):

@@ -49,7 +49,8 @@ def candidate(job: Job) -> Candidate:
             chunk.block.do("{0} = tl.where({1}, {2}, {0})", best, is_better, keys)
         block.do("tl.debug_barrier()")
         is_best = let("({0} == {1}) & ({0} != {2})", best, emitter.across(Op.min, best), none)
-        return let("-lanes.highest(-{})", emitter.choose(is_best, places, count), shape=())
+        first = emitter.across(Op.min, emitter.choose(is_best, places, count))
+        return let("lanes.highest({})", first, shape=())
 
     taken = writer.variable(writer.body, sweep(writer.body, None).name, ())
     needed = length if kernel.needed is None else dims.minimum(kernel.needed, length)
