@@ -142,3 +142,37 @@ def test_an_index_that_eager_mode_refuses_is_an_error(name):
                 function(x, bad)
             with pytest.raises(planish.PlanishError):
                 fast(x, bad)
+
+
+@pytest.mark.filterwarnings("error:planish")
+def test_a_branch_on_sizes_is_refused_where_it_would_go_the_other_way(tmp_path):
+    def function(x, y):
+        is_usual = x.shape[0] % 2 == 0 and max(x.shape[0], y.shape[0]) < 1.5 * y.shape[0]
+        return x + y.sum() if is_usual else x
+
+    auto = {"x": ({0: Dim.AUTO},) * 2}
+    model = export(Function(function), (torch.ones(4), torch.ones(5)), dynamic_shapes=auto)
+    planish.compile(model).save(tmp_path / "model.planish")
+    program = planish.load(tmp_path / "model.planish")
+
+    def run(*sizes):
+        arrays = (torch.ones(size).numpy() for size in sizes)
+        return program.run(dict(zip([x.name for x in program.inputs], arrays, strict=True)))
+
+    assert [y.tolist() for y in run(6, 7).values()] == [[8] * 6]
+    for sizes in [(5, 7), (8, 3)]:
+        with pytest.raises(planish.PlanishError, match="exported for sizes"):
+            run(*sizes)
+
+
+def test_derived_dimensions_are_checked():
+    half = Dim("half")
+    shapes = {"x": ({0: 2 * half + 1}, {0: half})}
+    model = Function(lambda x, y: x + y.sum() if x.shape[0] % 2 else x)
+    program = planish.compile(export(model, (torch.ones(7), torch.ones(3)), dynamic_shapes=shapes))
+    x, y = (port.name for port in program.inputs)
+    ones = torch.ones(9).numpy()
+    assert [z.tolist() for z in program.run({x: ones, y: ones[:4]}).values()] == [[5] * 9]
+    for long, short in [(8, 3), (9, 3)]:
+        with pytest.raises(planish.PlanishError, match="exported for"):
+            program.run({x: ones[:long], y: ones[:short]})

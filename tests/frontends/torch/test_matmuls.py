@@ -75,6 +75,8 @@ def test_int4_weights_stay_packed(outputs, codes_kept):
     for freeze in (False, True):
         assert_same(compiled(model, freeze=freeze)(x), model(x))
     assert codes_kept == ["uint4"]
+    with pytest.warns(match="stay packed only with the option 'freeze'"):
+        assert_same(compiled(model, fallback=True)(x), model(x))
 
 
 def _gguf_q4_1(x, blocks):

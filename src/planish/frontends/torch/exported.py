@@ -14,6 +14,7 @@ from torch.export.graph_signature import OutputKind
 from planish.errors import InputError, ModelError
 from planish.frontends.torch.corrections import corrected_decompositions
 from planish.frontends.torch.decompositions import decompositions
+from planish.frontends.torch.export_guards import add_guards
 from planish.frontends.torch.tensors import as_array, as_reals, declared_shape, declared_size
 from planish.ir.dtypes import Array
 
@@ -37,6 +38,7 @@ class Exported:
     ) -> Exported:
         """Weights are copied, but for those that `shared` has, by their names in the module."""
         program = _functional(model)
+        add_guards(model, program)
         held, given = held_values(program), program.graph.find_nodes(op="placeholder")
         fed = [node for node in given if node.name not in held and _is_variable(node)]
         results, places = _results(program), output_places(model, outputs)

@@ -7,6 +7,7 @@ program does not depend on where it is loaded.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch
 aten = torch.ops.aten
 
 
+@cache
 def packed_matmuls() -> dict[Any, Callable[..., Any]]:
     return {
         aten._weight_int8pack_mm.default: _int8_matmul,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from planish.frontends.torch.exported import Exported, load
 from planish.frontends.torch.reader import NodeError, check_node, from_reals, read_nodes
 from planish.frontends.torch.registry import Call
 from planish.frontends.torch.tensors import check_tensor, declared_shape, dtype_of
-from planish.ir import expr
+from planish.ir import dims, expr
 from planish.ir.dtypes import DType
 from planish.ir.graph import Graph
 from planish.ops.builder import Builder, Tensor
@@ -82,13 +83,23 @@ class ExportedSource:
                 if not isinstance(name, str):
                     continue
                 message = f"input {node.name!r} has a size of {{}}, but was exported for"
-                same = first.setdefault(name, dim)
-                graph.require(expr.equal(dim, same), message + " that of another, {}", dim, same)
+                root, scale, offset = _derivation(name)
+                same = first.setdefault(root, dims.floordiv(dim - offset, scale)) * scale + offset
+                needed = " that of another, {}" if root == name else f" {name}, such as {{}}"
+                graph.require(expr.equal(dim, same), message + needed, dim, same)
                 low, high = self._model.ranges.get(name, (None, None))
                 if low is not None and low > _LEAST_TRACED_SIZE:
                     graph.require(expr.at_most(low, dim), f"{message} at least {low}", dim)
                 if high is not None:
                     graph.require(expr.at_most(dim, high), f"{message} at most {high}", dim)
+
+
+def _derivation(size: str) -> tuple[str, int, int]:
+    """A derived dimension is a multiple of another plus a number, such as `2*s0 + 1`."""
+    found = re.fullmatch(r"(?:(\d+)\*)?(\w+)(?: ([+-] \d+))?", size)
+    if found is None:
+        return size, 1, 0
+    return found[2], int(found[1] or 1), int((found[3] or "0").replace(" ", ""))
 
 
 def read(

@@ -58,9 +58,10 @@ def _context_for(example_inputs: Sequence[Any]) -> TracingContext:
 
 
 def _traced(graph: Any, example_inputs: Sequence[Any], options: Options) -> Run:
-    entry, compile_trace = TraceCache(graph, example_inputs), partial(_compiled_lazily, options)
+    entry = TraceCache(graph, example_inputs, options)
+    compile_trace = partial(_compiled_lazily, options)
     if (found := entry.get()) is None:
-        made = trace(graph, example_inputs, compile_trace)
+        made = trace(graph, example_inputs, options, compile_trace)
         if not isinstance(made, Trace):
             return made
         entry.put(found := made)

@@ -35,6 +35,11 @@ class Options:
                 raise InputError("'quantize' rounds the weights once, so it needs freeze=True")
         return Options(**given)
 
+    @property
+    def reads_packed_weights(self) -> bool:
+        """Unfrozen, they would be unpacked on each call, which PyTorch's own kernels avoid."""
+        return self.freeze or not self.fallback
+
     def fall_back(self, reason: str, cause: BaseException | None = None) -> None:
         """Say that PyTorch is about to run something, or refuse to let it."""
         if not self.fallback:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from planish.frontends.torch.decompositions import draws_random_numbers
+from planish.frontends.torch.packed_matmuls import packed_matmuls
 from planish.frontends.torch.reader import NodeError, check_node, tensors_of
 from planish.frontends.torch.tensors import declared_shape, traced_size
 from planish.integrations.torch.options import Options, describe
@@ -128,6 +129,8 @@ class _Cutter:
         if _is_pytorchs_job(node):
             return None
         try:
+            if node.target in packed_matmuls() and not self._options.reads_packed_weights:
+                raise NodeError(node, "its weights stay packed only with the option 'freeze'")
             check_node(node)
         except NodeError as error:
             self._note(error)

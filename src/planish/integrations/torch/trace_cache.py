@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import SymExprPrinter
 from planish.executable.saved.objects import fingerprint
 from planish.frontends.torch import saved
 from planish.frontends.torch.comfy_kitchen import definition_of
+from planish.integrations.torch.options import Options
 from planish.integrations.torch.tracing import Trace
 from planish.system.cache import Cache, key_of
 from planish.system.versions import version_of
@@ -42,11 +43,13 @@ class _UncacheableError(Exception):
 class TraceCache:
     """The entry for one graph. Make it before tracing, which changes what is known of sizes."""
 
-    def __init__(self, graph: Any, example_inputs: Sequence[Any]) -> None:
+    def __init__(self, graph: Any, example_inputs: Sequence[Any], options: Options) -> None:
         self._mode = TracingContext.get().fake_mode
         self._sizes, self._disk, self._key = self._mode.shape_env, Cache("torch"), None
         with suppress(_UncacheableError):
-            self._key = key_of(*_settings(), *_graph_text(graph, example_inputs, self._sizes))
+            self._key = key_of(
+                *_settings(options), *_graph_text(graph, example_inputs, self._sizes)
+            )
             self._first_new_guard = len(self._sizes.guards)
 
     def get(self) -> Trace | None:
@@ -91,13 +94,13 @@ class TraceCache:
             return memory.as_strided(shape, strides, offset)
 
 
-def _settings() -> list[str]:
-    """Return all the global state that decides how a function is taken apart."""
+def _settings(options: Options) -> list[str]:
+    """Return all the settings that decide how a function is taken apart."""
     backends, kinds = torch.backends, ("cpu", "cuda")
     attention = ("flash", "mem_efficient", "math", "cudnn")
     settings = [
         (fingerprint(), torch.__version__, torch.version.git_version, torch.get_default_dtype()),
-        (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), options.reads_packed_weights),
         [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in kinds],
         [getattr(backends.cuda, f"{kind}_sdp_enabled")() for kind in attention],
         (torch._C._get_sdp_priority_order(), backends.cuda.fp16_bf16_reduction_math_sdp_allowed()),

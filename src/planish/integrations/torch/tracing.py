@@ -20,6 +20,8 @@ from torch._guards import TracingContext
 from planish.frontends.torch.comfy_kitchen import float8_decompositions
 from planish.frontends.torch.corrections import correct_calls
 from planish.frontends.torch.decompositions import decompositions
+from planish.frontends.torch.packed_matmuls import packed_matmuls
+from planish.integrations.torch.options import Options
 
 Run = Callable[..., Any]
 
@@ -42,7 +44,10 @@ class Trace:
 
 
 def trace(
-    graph: Any, example_inputs: Sequence[Any], compile_trace: Callable[[Trace], Run]
+    graph: Any,
+    example_inputs: Sequence[Any],
+    options: Options,
+    compile_trace: Callable[[Trace], Run],
 ) -> Trace | Run:
     """Return a trace that can be called directly, or else a compiled one in its wrappers."""
     made: list[tuple[Trace, Any]] = []
@@ -55,13 +60,16 @@ def trace(
         return _Boxed(compile_trace(made[-1][0]))
 
     correct_calls(graph)
+    table = decompositions() | float8_decompositions()
+    for target in () if options.reads_packed_weights else packed_matmuls():
+        del table[target]
     context = TracingContext.get()
     # Dynamo leaves tensors where a function takes sizes, and so their values are read.
     context.fake_mode.allow_scalar_outputs = True
     wrapped: Run = aot_autograd(
         fw_compiler=_refuse_training,
         inference_compiler=compiler,
-        decompositions=decompositions() | float8_decompositions(),
+        decompositions=table,
         keep_inference_input_mutations=True,
     )(graph, example_inputs)
     count = len(held_weights()) + len(example_inputs)
