@@ -77,6 +77,16 @@ def test_views_as_types_of_other_widths():
     assert_same(compiled(function)(x), function(x), error=0)
 
 
+def test_fourier_transforms_of_any_length():
+    def function(x):
+        return torch.fft.irfft(torch.fft.rfft(x, norm="ortho") * 1j, x.shape[1])
+
+    fast = compiled(function, dynamic=True)
+    for length in (12, 1031):
+        x = torch.randn(2, length)
+        assert_same(fast(x), function(x))
+
+
 def test_attention():
     def function(query, key, mask):
         attend = F.scaled_dot_product_attention

@@ -1,7 +1,7 @@
 """Adds to an exported graph the conditions on sizes under which it was traced.
 
-With `Dim.AUTO`, a branch such as `if x.shape[0] % 2` leaves no trace in the graph. PyTorch keeps its
-condition apart, as a line of Python, which is parsed here and never run.
+With `Dim.AUTO`, a branch such as `if x.shape[0] % 2` leaves no trace in the graph. PyTorch keeps
+its condition apart, as a line of Python, which is parsed here and never run.
 """
 
 from __future__ import annotations

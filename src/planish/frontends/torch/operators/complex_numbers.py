@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,18 +9,16 @@ from typing import Any
 from planish.errors import ModelError
 from planish.frontends.torch.operators.scalars import settled_by_tracing
 from planish.frontends.torch.pairs import Pair
-from planish.frontends.torch.registry import Call, decoder_for, reads_complex
+from planish.frontends.torch.registry import Call, decoder_for, reads_complex, scalar
 from planish.ir import expr
 from planish.ir.dims import Dim
+from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.core import linear, special, spectral, views
 from planish.ops.core.creation import full
 from planish.ops.core.elementwise import apply, pointwise
-
-_LARGEST_FACTOR = 1024
-"""Of a transform's length. Each factor costs a matrix of its square."""
 
 _ON_EACH_PART = """
     _to_copy _unsafe_view alias clone detach diagonal.default embedding expand flip gather.default
@@ -179,18 +176,10 @@ def _transform(
     x: Tensor, axis: int, length: Dim, scaling: int, *, inverse: bool, onesided: bool = False
 ) -> Tensor:
     """`scaling` is how many times the result is divided by the root of the length."""
-    if not isinstance(length, int) or not _has_small_factors(length):
-        raise ModelError(f"its length must be fixed, with no prime factor over {_LARGEST_FACTOR}")
     result = spectral.dft(x, axis, length, inverse=inverse, onesided=onesided)
-    factor = math.sqrt(length) ** (2 * inverse - scaling)
-    return pointwise(lambda a: a * factor, result)
-
-
-def _has_small_factors(length: int) -> bool:
-    for factor in range(2, _LARGEST_FACTOR + 1):
-        while length > 1 and length % factor == 0:
-            length //= factor
-    return length == 1
+    power = expr.apply(Op.pow, scalar(length, DType.float64), inverse - scaling / 2)
+    factor = x.graph.map((), x.dtype.compute, lambda: expr.cast(power, x.dtype.compute))
+    return pointwise(lambda a: a * factor[()], result)
 
 
 def _along(x: Tensor, axes: Sequence[int], scaling: int, *, inverse: bool) -> Tensor:
