@@ -9,9 +9,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from planish import progress
+from planish.frontends.torch.region import RegionSource
 from planish.integrations.torch.backend import backend
 from planish.integrations.torch.part import Part
-from planish.jit import cache
 
 
 def compiled(function, *, dynamic=None, fallback=False, freeze=False):
@@ -56,7 +56,7 @@ def fresh_inference():
     """Every graph is compiled, whatever earlier runs left in the cache."""
     torch._dynamo.reset()
     torch.manual_seed(0)
-    with torch.no_grad(), mock.patch.object(cache, "load", lambda *_: None):
+    with torch.no_grad(), mock.patch.object(RegionSource, "cache_key", lambda _: None):
         yield
 
 
