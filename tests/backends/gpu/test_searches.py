@@ -35,11 +35,12 @@ def test_trees(gpu, count, dtype):
     check_forest(count, dtype, gpu)
 
 
-@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("dtype", [DType.int32, DType.int64])
 @pytest.mark.parametrize("op", [Op.min, Op.max])
 def test_extreme_of_negated_integers(gpu, op, dtype):
     def extreme(x):
-        return reduction.reduce(op, pointwise(lambda a: -expr.cast(a * 99, DType(dtype)), x), [1])
+        negated = pointwise(lambda a: -expr.cast(a * 99, dtype), x, dtype=dtype)
+        return reduction.reduce(op, negated, [1])
 
     Built(extreme, x=[2, 4096]).check({}, device=gpu)
 
