@@ -112,6 +112,7 @@ def test_error_is_bounded_by_each_output_s_own_terms(shape, taps):
     axes, rng = range(1, len(shape)), np.random.default_rng(0)
     filters = rng.standard_normal((48, channels, *[taps] * len(sides)), np.float32)
     filters[:, 5] *= 1e-5  # A channel in other units must not hide the others' outliers.
+    filters[7] *= np.float32(1e-40)  # Weight decay leaves those of dead channels subnormal.
 
     def layer(x):
         window = [linear.Window(taps, 1, 1, 0, 0)] * len(sides)
@@ -134,6 +135,6 @@ def test_error_is_bounded_by_each_output_s_own_terms(shape, taps):
             np.inner(f(terms).reshape(*got.shape[1:-1], -1), f(filters).reshape(48, -1))
             for f in (np.positive, np.abs)
         )
-        assert (abs(got[0] - exact) <= 1e-4 * size).all()
+        assert (abs(got[0] - exact) <= 1e-4 * size + 1e-42).all()
         if (x[1] == plain[1]).all():
             np.testing.assert_array_equal(got[1], untouched)

@@ -14,6 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 OUTPUTS = 4
+FILTER_SCALE = 2.0**32
+"""Transformed filters are stored times this. Those of dead channels would be subnormal, and so lose
+digits, and be a hundred times slower on Intel's processors."""
 
 
 class Method(NamedTuple):

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 
 from planish.backends.cpu.dots import PanelDot, WinogradDot
-from planish.backends.cpu.interpolation import OUTPUTS, Method
+from planish.backends.cpu.interpolation import FILTER_SCALE, OUTPUTS, Method
 from planish.executable.cpu.matmul_units import FMA, MatmulUnit, Shape
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
@@ -119,7 +119,7 @@ def _transformed(packed: Load, window: Sequence[int], rewriter: Rewriter) -> Exp
         weight = expr.cast(expr.load(packed.value, place, expr.less(last, length)), DType.float64)
         shares = (_picked(method.shares(tap), at) for tap, at in zip(taps, points, strict=True))
         total = weight * math.prod(shares) + total
-    element = expr.cast(expr.as_expr(total, DType.float64), DType.float32)
+    element = expr.cast(expr.as_expr(total, DType.float64) * FILTER_SCALE, DType.float32)
     value = rewriter.store([panel, *points, group, channel, slot], element, DType.float32)
     return expr.load(value, [packed.index[0], *[0] * (len(points) + 1), *packed.index[-2:]])
 

@@ -19,7 +19,7 @@ from planish.backends.cpu.codegen.llvm import PTR, Block, Reg, Type, Variable, c
 from planish.backends.cpu.codegen.scope import Places, Scope, element
 from planish.backends.cpu.codegen.work import WinogradWork
 from planish.backends.cpu.dots import WinogradDot
-from planish.backends.cpu.interpolation import OUTPUTS, Method, vanishing_at
+from planish.backends.cpu.interpolation import FILTER_SCALE, OUTPUTS, Method, vanishing_at
 from planish.backends.cpu.schedules.panels import PanelSchedule
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.abi import LINE_FLOATS
@@ -148,7 +148,7 @@ class Winograd(PanelSchedule):
                 squares.append(b.fma(x, x, squares.pop(0)))
                 return x
 
-            for point, value in enumerate(self._transformed(b, _evaluate, read)):
+            for point, value in enumerate(self._transformed(b, _evaluate, _evaluate, read)):
                 offset = point * self.input_stride + slot * self.channels + channel
                 scope.store(element(self.inputs, offset), value)
             gains = self._gains(scope, channel, active)
@@ -225,15 +225,16 @@ class Winograd(PanelSchedule):
         return reduce(partial(b.binary, "and"), (b.compare("ugt", count, 1) for count in lanes))
 
     def _transformed(
-        self, b: Block, transform: _Transform, read: Callable[[int], Reg]
+        self, b: Block, first: _Transform, last: _Transform, read: Callable[[int], Reg]
     ) -> list[Reg]:
-        """Transform the columns of a patch and then any rows; return it in row-major order."""
-        step = self.points // self.method.side
-        lines = (range(first, self.points, step) for first in range(step))
-        columns = [transform(b, self.method, [*map(read, line)]) for line in lines]
+        """Transform a line, or a patch's columns and then its rows, which come out row-major."""
+        side = self.method.side
         if len(self.axes) == 1:
-            return columns[0]
-        return [x for row in zip(*columns, strict=True) for x in transform(b, self.method, row)]
+            return last(b, self.method, [*map(read, range(side))])
+        columns = [
+            first(b, self.method, [*map(read, range(n, side**2, side))]) for n in range(side)
+        ]
+        return [x for row in zip(*columns, strict=True) for x in last(b, self.method, row)]
 
     def _multiply_points(self, outer: Scope, panel: Dim, count: Dim) -> None:
         tile = self.tile
@@ -263,7 +264,9 @@ class Winograd(PanelSchedule):
                 offset = point * self.sum_stride + slot * width + column
                 return scope.load(element(self.sums, offset))
 
-            for place, value in enumerate(self._transformed(scope.block, _interpolate, read)):
+            unscaled = partial(_interpolate, scale=1 / FILTER_SCALE)
+            values = self._transformed(scope.block, _interpolate, unscaled, read)
+            for place, value in enumerate(values):
                 scope.store(element(self.outputs, place * width + column), value)
         with self._places(patch, corner, OUTPUTS, self._counts(corner)) as (scope, at, number):
             at |= {axis: scope.fixed(at[axis], axis.extent) for axis in self.axes}
@@ -331,15 +334,15 @@ def _evaluate(b: Block, method: Method, inputs: Sequence[Reg]) -> list[Reg]:
     return [*values, by_roots(method.pairs, method.has_zero)]
 
 
-def _interpolate(b: Block, method: Method, values: Sequence[Reg]) -> list[Reg]:
+def _interpolate(b: Block, method: Method, values: Sequence[Reg], scale: float = 1) -> list[Reg]:
     *finite, infinite = values[method.has_zero :]
     pairs = list(zip(finite[::2], finite[1::2], strict=True))
     even, odd = ([combine(*pair) for pair in pairs] for combine in (b.add, b.sub))
     ends = {0: values[: method.has_zero], OUTPUTS - 1: [infinite]}
 
     def output(power: int) -> Reg:
-        factors = (point**power for point in method.pairs)
+        factors = (point**power * scale for point in method.pairs)
         terms = zip(factors, odd if power % 2 else even, strict=True)
-        return _weighted(b, [*((1, x) for x in ends.get(power, ())), *terms])
+        return _weighted(b, [*((scale, x) for x in ends.get(power, ())), *terms])
 
     return [*map(output, range(OUTPUTS))]
