@@ -8,7 +8,7 @@ import pytest
 from support import bfloat16_models
 from support.arrays import noise
 from support.built import Built, assert_close
-from support.kernels import MODELS, dense
+from support.kernels import MODELS, conv, dense
 
 from planish.backends.cpu.codegen import amx, self_check
 from planish.executable.cpu import target as targets
@@ -81,6 +81,15 @@ def test_winograd_keeps_an_infinity_in_its_windows():
     feeds["x"][0, 5, 5, 3] = np.inf
     with np.errstate(invalid="ignore"):
         source.check(feeds, device=CpuDevice(1, target), tolerance=1e-2)
+
+
+@on_each_unit
+@pytest.mark.parametrize(("channels", "groups"), [(1, 1), (3, 1), (10, 2), (32, 8)])
+def test_filling_up_a_step_reads_nothing_outside_the_window(device, channels, groups):
+    source = bfloat16_models.built(lambda x: conv(x, 40, groups=groups), x=[1, channels, 9, 11])
+    feeds = source.feeds()
+    feeds["x"][0, channels // 2, 4, 5] = np.nan
+    source.check(feeds, device=device, tolerance=1e-2)
 
 
 def test_rounding_to_bfloat16_is_exact():

@@ -95,6 +95,9 @@ class Operands:
         *order, last = by_falling_stride(over, left if copy is None else copy)
         whole = Index(last.number, dims.ceildiv(last.extent, group) * group)
         order.append(whole)
+        # A zero weight cancels any integer that the added steps read, but not a NaN.
+        if whole is not last and dtype.is_float and not _ends_with_tensor(left, last):
+            copy = None
         left = substitute(left, {last: whole})
         if isinstance(left, Load) and copy is not None:
             copy = self._padded_copy(left, order, fill, dtype)
@@ -150,6 +153,12 @@ def is_read_in_place(x: Expr, over: Sequence[Index], dtype: DType) -> bool:
     if not isinstance(x, Load) or x.value.dtype is not dtype or not x.variables.issuperset(over):
         return False
     return _suits(x, by_falling_stride(over, x))
+
+
+def _ends_with_tensor(x: Expr, index: Index) -> bool:
+    """Tell whether one more step of an index would leave the tensor that `x` loads."""
+    pairs = zip(x.index, x.value.shape, strict=True) if isinstance(x, Load) else ()
+    return any(at is index and size == index.extent for at, size in pairs)
 
 
 def _filled(x: Expr, fill: Expr | None) -> Expr:
