@@ -26,14 +26,14 @@ from planish.system.timing import SETTLING_SECONDS, take_turns
 PAST, PRESENT = "past_key_values", "present"
 
 
-def empty_caches(model, room=0):
+def empty_caches(model, capacity=0):
     """An exporter may leave a head's size symbolic. It is then that of the rotary tables."""
     tables = [2 * x.dims[-1] for x in model.graph.initializer if "cos_cache" in x.name]
     caches = {}
     for port in model.graph.input:
         if port.name.startswith(PAST):
             _, heads, _, size = (dim.dim_value for dim in port.type.tensor_type.shape.dim)
-            caches[port.name] = np.zeros((1, heads, room, size or tables[0]), np.float32)
+            caches[port.name] = np.zeros((1, heads, capacity, size or tables[0]), np.float32)
     return caches
 
 
@@ -42,7 +42,7 @@ class Engine:
         self.model = onnx.load(path, load_external_data=False)
         self.takes_positions = "position_ids" in [port.name for port in self.model.graph.input]
 
-    def restart(self, room):
+    def restart(self, capacity):
         self.caches, self.length = empty_caches(self.model), 0
 
     def feed(self, ids):
@@ -86,10 +86,13 @@ class OnnxRuntime(Engine):
         self.shares = any(node.op_type == "GroupQueryAttention" for node in whole.graph.node)
         self.outputs = ["logits", *(x.replace(PAST, PRESENT) for x in empty_caches(self.model))]
 
-    def restart(self, room):
-        super().restart(room)
+    def restart(self, capacity):
+        super().restart(capacity)
         if self.shares:
-            self.binding, self.caches = self.session.io_binding(), empty_caches(self.model, room)
+            self.binding, self.caches = (
+                self.session.io_binding(),
+                empty_caches(self.model, capacity),
+            )
             self.binding.bind_output("logits")
             for name, cache in self.caches.items():
                 value = onnxruntime.OrtValue.ortvalue_from_numpy(cache)

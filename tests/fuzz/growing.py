@@ -89,7 +89,7 @@ def model_of(nodes, inputs, outputs, weights=()):
 
 class Grower:
     def __init__(self, seed, moves, sizes):
-        """`sizes` are for the axes that moves add, such as a product's columns."""
+        """`sizes` are for the axes that moves add, such as a matmul's columns."""
         self.rng, self.moves, self.sizes = random.Random(seed), moves, sizes
         self.nodes, self.tensors, self.inputs = [], [], {}
         self.weights, self.samples = {}, {}

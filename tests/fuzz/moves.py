@@ -292,7 +292,7 @@ def order(g, x):
     return g.add("TopK", x, count, axis=axis, largest=largest, outputs=2, exact=True)
 
 
-# Reductions and products
+# Reductions and matmuls
 
 
 @move
@@ -358,7 +358,7 @@ def dense(g, x):
 
 
 def projections(g, x, count):
-    """Products of one input, whose results are about as large as it is."""
+    """Matmuls of one input, whose results are about as large as it is."""
     require(x.rank and is_float(x) and x.shape[-1])
     shape = x.shape[-1], g.rng.choice(g.sizes)
     weights = [g.constant(data(g.rng, x.dtype, shape) / 16) for _ in range(count)]
@@ -481,7 +481,7 @@ def quantised(g, x):
 
 @move
 @move
-def integer_product(g, x):
+def integer_matmul(g, x):
     codes, scale, zero = quantised(g, x)
     require(x.rank > 1)
     is_conv = x.rank > 2 and g.rng.random() < 0.5
@@ -549,7 +549,7 @@ def loop(g, x):
     return [g.with_error(y, 8 * results[1].error) for y in made]
 
 
-_PRODUCTS = [dense, project, gate, attend, attend_in_heads, convolve, integer_product]
+_MATMULS = [dense, project, gate, attend, attend_in_heads, convolve, integer_matmul]
 _BETWEEN = [smooth, binary, transpose, concat, softmax, normalise, normalise_groups, pool, resize]
-LAYERS = [*_PRODUCTS * 2, blocked_weights, *_BETWEEN]
+LAYERS = [*_MATMULS * 2, blocked_weights, *_BETWEEN]
 ALONG_ROWS = [order, scan, reduce, softmax, by_elements]

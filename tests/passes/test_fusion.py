@@ -20,11 +20,11 @@ PADDED = [linear.Window(3, before=1, after=1)] * 2
 
 
 def dense(x, width):
-    product = linear.matmul(x, weight(x, x.shape[-1], width))
-    return elementwise.apply(Op.add, product, weight(x, width))
+    matmul = linear.matmul(x, weight(x, x.shape[-1], width))
+    return elementwise.apply(Op.add, matmul, weight(x, width))
 
 
-def test_bias_activation_and_residual_join_the_product_across_reshapes():
+def test_bias_activation_and_residual_join_the_matmul_across_reshapes():
     def block(x):
         hidden = views.reshape(dense(views.reshape(x, [-1, 32]), 64), [*x.shape[:2], 64])
         return elementwise.apply(
@@ -35,7 +35,7 @@ def test_bias_activation_and_residual_join_the_product_across_reshapes():
     assert [type(anchor_of(kernel.body)) for kernel in kernels] == [Dot, Dot]
 
 
-def test_each_of_two_added_products_keeps_its_own_scale():
+def test_each_of_two_added_matmuls_keeps_its_own_scale():
     def scaled(x):
         return elementwise.apply(Op.mul, linear.matmul(x, weight(x, 32, 64)), weight(x, 64))
 
@@ -54,7 +54,7 @@ def test_a_row_operation_is_one_kernel(rowwise):
     assert len(Built(rowwise, x=["b", "s", 768]).kernels()) == 1
 
 
-def test_a_product_with_two_users_is_computed_once():
+def test_a_matmul_with_two_users_is_computed_once():
     def both(x):
         shared = dense(x, 16)
         return elementwise.apply(Op.exp, shared), elementwise.apply(Op.tanh, shared)

@@ -90,7 +90,7 @@ def test_a_fill_that_is_a_tensor_is_scanned():
 def test_one_scan_finds_the_rows_to_be_zeroed_too(dtype):
     def function(q, k, v, mask):
         masks = [attention.stored_mask(mask, attention.score_shape(q, k))]
-        return attention.attend(q, k, v, masks, zero_blind=True).output
+        return attention.attend(q, k, v, masks, zero_masked_rows=True).output
 
     shape = [1, 2, 250, 4]
     source = Built(function, q=shape, k=shape, v=shape, mask=(dtype, [250, 250]))

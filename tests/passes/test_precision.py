@@ -101,7 +101,7 @@ def test_a_weight_is_judged_after_the_work_on_it():
 
 
 def types_on_a_gpu(function, **inputs):
-    """Return the type in which each product multiplies, where activations are narrowed too."""
+    """Return the type in which each matmul multiplies, where activations are narrowed too."""
     graph, _ = Built(function, **inputs).build()
     passes = dict(stages(graph, precision=Precision(DType.float16, activations=True)))
     nodes = [node for node in all_nodes(passes["narrow_matmuls"]) if isinstance(node, Map)]
@@ -136,7 +136,7 @@ def dequantized(x):
     ],
     ids=["plain", "float64", "bfloat16", "positions", "int8", "float8", "bool", "angles", "index"],
 )
-def test_which_products_are_narrowed(function, dtype, expected):
+def test_which_matmuls_are_narrowed(function, dtype, expected):
     assert types_on_a_gpu(function, x=(dtype, [5, 32])) == [expected]
 
 

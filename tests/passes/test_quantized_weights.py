@@ -8,7 +8,7 @@ from support.built import assert_close
 from support.onnx_models import make_model
 from support.onnx_text import evaluated, read
 from support.passes import stages
-from support.quantized_weights import PRODUCTS, check_product, codes, model
+from support.quantized_weights import MATMULS, check_matmul, codes, model
 
 import planish
 from planish.ir.evaluator import evaluate
@@ -20,26 +20,26 @@ def fused(made):
     return next(graph for name, graph in stages(read(made).build(None)[0]) if name == "fuse")
 
 
-def product_in(graph):
+def matmul_in(graph):
     [dot] = reductions_in(*(node.body for node in graph.nodes))
     return dot
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
-def test_a_product_reads_codes(name):
-    made, bits, block = PRODUCTS[name]
+@pytest.mark.parametrize("name", MATMULS)
+def test_a_matmul_reads_codes(name):
+    made, bits, block = MATMULS[name]
     graph = fused(made)
-    dot = product_in(graph)
+    dot = matmul_in(graph)
     weight = Quantized.of(dot.right)
     assert (weight.codes.value.dtype.bits, weight.block(*dot.over)) == (bits, block)
-    check_product(made, noise(3, dot.extent), lambda x: evaluate(graph, [x])[0])
+    check_matmul(made, noise(3, dot.extent), lambda x: evaluate(graph, [x])[0])
 
 
 def test_a_rounding_that_the_model_wrote_is_kept():
     nodes = """w = DequantizeLinear(q, s)  half = Cast <to=10> (w)  single = Cast <to=1> (half)
         y = MatMul(x, single)"""
     graph = fused(model(nodes, 40, q=codes(np.int8, 40, 20), s=0.37))
-    assert Quantized.of(product_in(graph).right) is None
+    assert Quantized.of(matmul_in(graph).right) is None
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.float4_e2m1fn, np.int8])

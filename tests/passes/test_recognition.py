@@ -31,7 +31,9 @@ def test_attention_with_its_mask_is_one_kernel(zeroed):
 def test_widened_attention_is_narrow_if_its_result_is(half, is_rounded):
     def widened(**operands):
         q, k, v = (elementwise.cast(x, DType.float32) for x in operands.values())
-        result = attention(elementwise.pointwise(lambda x: x * 0.3, q), k, v, zeroed=Zeroed.blind)
+        result = attention(
+            elementwise.pointwise(lambda x: x * 0.3, q), k, v, zeroed=Zeroed.masked_row
+        )
         return elementwise.cast(result, half) if is_rounded else result
 
     source = Built(widened, **dict.fromkeys("qkv", (half.numpy, HEADS)))
@@ -111,7 +113,7 @@ def test_attention_whose_scores_turn_out_the_same_for_the_whole_batch():
     Built(shared, x=[9, 8], v=["b", 9, 8]).check({"b": 3}, {"b": 40})
 
 
-def test_layers_that_share_a_mask_find_its_blind_rows_once():
+def test_layers_that_share_a_mask_find_its_fully_masked_rows_once():
     def layers(x, seen):
         for _ in range(3):
             mask = stored_mask(seen, score_shape(x, x))

@@ -19,16 +19,16 @@ def layer(x):
     return reduction.standardize(elementwise.apply(Op.add, x, dense(mixed, 4)), [-1], 1e-5)
 
 
-def whole_products(built):
-    products = [kernel for kernel in built.kernels() if anchor_of(kernel.body) is not None]
-    return sum(dims.estimate(kernel.output.size) > 16 * 32 for kernel in products)
+def whole_matmuls(built):
+    matmuls = [kernel for kernel in built.kernels() if anchor_of(kernel.body) is not None]
+    return sum(dims.estimate(kernel.output.size) > 16 * 32 for kernel in matmuls)
 
 
 @pytest.mark.parametrize("length", ["s", 9])
 @pytest.mark.parametrize("token", [0, -1])
 def test_one_token_of_a_layer_needs_only_the_keys_and_values_of_all(token, length):
     built = Built(lambda x: views.item_at(layer(x), 1, token), x=["b", length, 16])
-    assert whole_products(built) == 2
+    assert whole_matmuls(built) == 2
     built.check({"b": 2, "s": 9}, {"b": 1, "s": 1}, {"b": 0, "s": 3}, tolerance=1e-4)
 
 
@@ -40,7 +40,7 @@ def test_one_token_of_each_sequence_in_flattened_rows(token, length):
         return views.item_at(views.reshape(rows, x.shape), 1, token)
 
     built = Built(pooled, x=["b", length, 16])
-    assert length == "s" or whole_products(built) == 0
+    assert length == "s" or whole_matmuls(built) == 0
     built.check({"b": 3, "s": 9}, {"b": 1, "s": 1}, {"b": 0, "s": 3})
 
 

@@ -17,8 +17,8 @@ def softmax(scores, zeroed):
     if zeroed is Zeroed.every_nan:
         return pointwise(lambda p: expr.select(expr.is_nan(p), 0, p), weights)
     is_hidden = pointwise(lambda x: expr.equal(x, -math.inf), scores, dtype=DType.bool)
-    is_blind = reduction.reduce(Op.min, is_hidden, [-1], keep=True)
-    return pointwise(lambda b, p: expr.select(b, 0, p), is_blind, weights, dtype=weights.dtype)
+    is_masked = reduction.reduce(Op.min, is_hidden, [-1], keep=True)
+    return pointwise(lambda b, p: expr.select(b, 0, p), is_masked, weights, dtype=weights.dtype)
 
 
 def attention_weights(q, k, mask=None, *, zeroed=Zeroed.none):

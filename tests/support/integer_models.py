@@ -1,4 +1,4 @@
-"""Small models of 8-bit codes that between them take every way through an integer product."""
+"""Small models of 8-bit codes that between them take every way through an integer matmul."""
 
 import numpy as np
 from support.built import Built

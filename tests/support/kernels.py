@@ -30,8 +30,8 @@ def relu(x):
 
 
 def dense(x, width, seed=1):
-    product = linear.matmul(x, weight(x, x.shape[-1], width, seed=seed))
-    return elementwise.apply(Op.add, product, weight(x, width, seed=seed))
+    matmul = linear.matmul(x, weight(x, x.shape[-1], width, seed=seed))
+    return elementwise.apply(Op.add, matmul, weight(x, width, seed=seed))
 
 
 def conv(x, filters, windows=SAME, groups=1, seed=1):

@@ -14,8 +14,8 @@ def rounded(array, precision):
     return array.astype(DType[precision].numpy).astype(np.float64)
 
 
-def product_types(program):
-    """Return the name of the type in which each product or attention of a call multiplies."""
+def matmul_types(program):
+    """Return the name of the type in which each matmul or attention of a call multiplies."""
     [variant] = program._variants
     segments = [node for node in all_nodes(variant.graph) if isinstance(node, Segment)]
     found = [reductions_in(*node.terms)[:1] for segment in segments for node in segment.nodes]

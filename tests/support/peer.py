@@ -6,7 +6,7 @@ from support.arrays import assert_same
 
 import planish
 
-_INTEGER_PRODUCTS = {
+_INTEGER_MATMULS = {
     *("MatMulInteger", "QLinearMatMul", "QLinearConv", "QGemm", "QAttention"),
     *("MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
 }
@@ -17,7 +17,7 @@ def _least_exact_level(model):
     if not isinstance(model, onnx.ModelProto):
         model = onnx.load(model, load_external_data=False)
     levels = onnxruntime.GraphOptimizationLevel
-    may_saturate = any(node.op_type in _INTEGER_PRODUCTS for node in model.graph.node)
+    may_saturate = any(node.op_type in _INTEGER_MATMULS for node in model.graph.node)
     return levels.ORT_ENABLE_EXTENDED if may_saturate else levels.ORT_DISABLE_ALL
 
 
@@ -29,7 +29,7 @@ def peer(model, *, optimise=False):
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
-    # Without this, its products of uint8 and int8 saturate on AVX2.
+    # Without this, its matmuls of uint8 and int8 saturate on AVX2.
     options.add_session_config_entry("session.x64quantprecision", "1")
     is_message = isinstance(model, onnx.ModelProto)
     return onnxruntime.InferenceSession(model.SerializeToString() if is_message else model, options)

@@ -1,4 +1,4 @@
-"""The ways in which models spell a product with narrow weights. Each maps `x` to `y`."""
+"""The ways in which models spell a matmul with narrow weights. Each maps `x` to `y`."""
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +10,7 @@ from support.onnx_text import evaluated, read
 from planish.jit.compiler import compile_source
 
 
-def check_product(made, x, run):
+def check_matmul(made, x, run):
     """Compare with the model's own graph. It rounds float16 weights, which a kernel need not."""
     x = x.astype(read(made).inputs[0].dtype)
     tolerance = 2e-6 if x.dtype == np.float32 else 2e-3
@@ -21,7 +21,7 @@ def check(made, device, *row_counts):
     program = compile_source(read(made), device)
     for rows in row_counts:
         x = noise(rows, program.inputs[0].shape[1])
-        check_product(made, x, lambda x: program.run({"x": x})["y"])
+        check_matmul(made, x, lambda x: program.run({"x": x})["y"])
 
 
 def codes(dtype, *shape):
@@ -88,7 +88,7 @@ def transposed_gemm(depth, width):
     return model(nodes, depth, q=codes(np.int8, width, depth), s=noise(width))
 
 
-PRODUCTS = {
+MATMULS = {
     # Each with the bits of a code, and the steps of depth that share a scale.
     "int4": (dequantized(ml_dtypes.int4, 1120, 83, 32), 4, 32),
     "uint4 with a short last block": (dequantized(ml_dtypes.uint4, 75, 40, 16, zero=True), 4, 16),

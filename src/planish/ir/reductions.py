@@ -98,7 +98,7 @@ class Zeroed(enum.Enum):
     """Which of a softmax's weights count as zero, where they would be NaN."""
 
     none = enum.auto()
-    blind = enum.auto()
+    masked_row = enum.auto()
     """Those of a row whose scores are all -inf."""
     every_nan = enum.auto()
 
@@ -165,7 +165,7 @@ class Attend(Reduction):
         weight = apply(Op.exp, score(key) - peak) / total
         if self.zeroed is Zeroed.every_nan:
             weight = select(is_nan(weight), 0, weight)
-        elif self.zeroed is Zeroed.blind:
+        elif self.zeroed is Zeroed.masked_row:
             weight = select(equal(peak, -math.inf), 0, weight)
         return Dot(self.over, weight, self.value, self.precision)
 

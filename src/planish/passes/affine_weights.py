@@ -1,4 +1,4 @@
-"""Recognise weights that a model dequantises with arithmetic of its own, as GGUF loaders do.
+"""Recognises weights that a model dequantises with arithmetic of its own, as GGUF loaders do.
 
 Such a weight is `integer * scale + offset`, however it is spelled. It is rewritten in the form of
 `numerics/quantized_weights.py`, with codes of the fewest bits that hold the integers, so that

@@ -73,7 +73,7 @@ class _AttentionRewriter(Rewriter):
             return Zeroed.every_nan
         of_each = self._reduced(condition, Op.min, key)
         masked = of_each is not None and self.definition(of_each) is expr.equal(score, -math.inf)
-        return Zeroed.blind if masked else None
+        return Zeroed.masked_row if masked else None
 
     def _softmax_input(self, weight: Expr, key: Index) -> Expr | None:
         quotient = self.operands(weight, Op.div)

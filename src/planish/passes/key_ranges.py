@@ -61,8 +61,8 @@ class _Deriver(Rewriter):
             return None if new is None else replace(node, body=swapped(node.body, anchor, new))
         match node.body:
             case Apply(op=Op.eq, operands=(Reduce(op=Op.max) as peak, Const(value=fill))):
-                is_blind = self._is_empty(peak, axes) if fill == -math.inf else None
-                return None if is_blind is None else replace(node, body=is_blind)
+                is_masked = self._is_empty(peak, axes) if fill == -math.inf else None
+                return None if is_masked is None else replace(node, body=is_masked)
         return None
 
     def _is_empty(self, peak: Reduce, axes: tuple[Index, ...]) -> Expr | None:

@@ -1,4 +1,4 @@
-"""Round 16-bit values wherever the model tests them.
+"""Rounds 16-bit values wherever the model tests them.
 
 Kernels keep a 16-bit value in float32 when they can, so it may be finite where the stored value
 is infinite, or just below a bound that the stored value equals. Arithmetic only gains by that,

@@ -15,14 +15,14 @@ from planish.ops.quant.integer_matmul import Codes
 from planish.ops.quant.quantization import dequantize, quantize
 
 
-def product_types(source):
+def matmul_types(source):
     found = (r for node in source.kernels() for r in reductions_in(node.body))
     return [r.dtype for r in found if isinstance(r, Dot)]
 
 
-def test_a_quantised_network_is_all_integer_products_and_stores_only_codes():
+def test_a_quantised_network_is_all_integer_matmuls_and_stores_only_codes():
     source, _ = MODELS["network"]
-    assert product_types(source) == [DType.int32] * 3
+    assert matmul_types(source) == [DType.int32] * 3
     assert [node.output.dtype for node in source.kernels()] == [DType.int8] * 4 + [DType.float32]
 
 
@@ -75,7 +75,7 @@ def test_padding_with_the_code_zero_is_not_padding_with_the_number(pads_codes):
         return linear.conv(image, weights(x, 6, 8, 3, 3), windows(3, pad=1))
 
     source = Built(layer, x=("uint8", [1, 8, 5, 6]))
-    assert product_types(source) == [DType.int32]
+    assert matmul_types(source) == [DType.int32]
     source.check(feeds(source), tolerance=0)
 
 
@@ -84,11 +84,11 @@ def test_a_scale_that_varies_along_the_sum_leaves_it_in_floats():
         return linear.matmul(scaled(x, [1, 2, 3], [0.5, 1, 2], axis=1), weights(x, 3, 4))
 
     source = Built(layer, x=("uint8", [5, 3]))
-    assert product_types(source) == [DType.float32]
+    assert matmul_types(source) == [DType.float32]
     source.check(feeds(source), tolerance=0)
 
 
-def test_a_float_product_too_long_for_int32_does_not_wrap():
+def test_a_float_matmul_too_long_for_int32_does_not_wrap():
     def layer(x):
         return linear.matmul(
             scaled(x, 0), scaled(x.graph.weight(np.full((70000, 2), 255, "u1")), 0)

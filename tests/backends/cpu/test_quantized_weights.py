@@ -6,7 +6,7 @@ import pytest
 from support.arrays import noise
 from support.built import Built, assert_close
 from support.onnx_text import evaluated, read
-from support.quantized_weights import PRODUCTS, check, codes, dequantized, n_bits
+from support.quantized_weights import MATMULS, check, codes, dequantized, n_bits
 
 import planish
 from planish.ops.core import linear, views
@@ -15,9 +15,9 @@ from planish.ops.quant.quantization import dequantize
 from planish.runtime.cpu.device import CpuDevice
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", MATMULS)
 def test_every_spelling(name):
-    check(PRODUCTS[name][0], CpuDevice(2), 0, 1, 3, 4, 19)
+    check(MATMULS[name][0], CpuDevice(2), 0, 1, 3, 4, 19)
 
 
 @pytest.mark.parametrize(

@@ -48,10 +48,10 @@ def test_few_filters_share_their_vectors_with_taps(filters, windows):
     spoilt = source.feeds(h=6, w=7)
     spoilt["x"][1, 5, 0, 6] = np.nan
     program = source.check(*SIZES, spoilt)
-    [product] = (node for node in kernels(program) if isinstance(anchor_of(node.body), Dot))
+    [matmul] = (node for node in kernels(program) if isinstance(anchor_of(node.body), Dot))
     taps = windows[0].size * windows[1].size
     is_worth_it = 4 * filters <= program._device.target.lanes()
-    assert anchor_of(product.body).extent < 96 * taps or not is_worth_it
+    assert anchor_of(matmul.body).extent < 96 * taps or not is_worth_it
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def test_integer_matmuls_are_exact(device, name):
 
 @pytest.mark.parametrize("name", ["int4", "uint4 with a short last block", "NF4"])
 def test_quantised_weights(device, name):
-    quantized_weights.check(quantized_weights.PRODUCTS[name][0], device, 2, 19)
+    quantized_weights.check(quantized_weights.MATMULS[name][0], device, 2, 19)
 
 
 @pytest.mark.parametrize("name", MODELS)

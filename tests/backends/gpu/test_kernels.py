@@ -103,8 +103,8 @@ def test_persistent_matmuls(gpu, check_every_candidate, monkeypatch, dtype):
     rows = 128 * gpu.hardware.target.processors + 50
 
     def dense(x):
-        product = linear.matmul(x, weight(x, 136, 264))
-        return elementwise.apply(Op.add, product, weight(x, 264))
+        matmul = linear.matmul(x, weight(x, 136, 264))
+        return elementwise.apply(Op.add, matmul, weight(x, 264))
 
     source = Built(dense, x=(dtype, [rows, 136]))
     assert check_every_candidate(source, tolerance=TOLERANCES[dtype]) == len(persistent)
@@ -124,7 +124,7 @@ def test_convolutions(check_every_candidate, dtype, channels):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "shape", "window", "plans"),
+    ("dtype", "shape", "window", "candidates"),
     [
         ("float16", [2, 5, 14, 72], linear.Window(7, before=3, after=3), 3),
         ("float32", ["n", 6, 16, 40], linear.Window(3, 2, after=1), 2),
@@ -133,7 +133,9 @@ def test_convolutions(check_every_candidate, dtype, channels):
         ("float16", [2, 6, 11, 24], linear.Window(3, before=1, after=1), 1),
     ],
 )
-def test_depthwise_convolutions(check_every_candidate, monkeypatch, dtype, shape, window, plans):
+def test_depthwise_convolutions(
+    check_every_candidate, monkeypatch, dtype, shape, window, candidates
+):
     monkeypatch.setattr(depthwise, "_FEWEST_OUTPUTS", 0)
     channels, windows = shape[-1], [window] * (len(shape) - 2)
 
@@ -144,7 +146,7 @@ def test_depthwise_convolutions(check_every_candidate, monkeypatch, dtype, shape
         return views.transpose(y, [0, *range(2, x.rank), 1])
 
     source = Built(channels_last, x=(dtype, shape))
-    assert check_every_candidate(source, {"n": 3}, tolerance=TOLERANCES[dtype]) == plans
+    assert check_every_candidate(source, {"n": 3}, tolerance=TOLERANCES[dtype]) == candidates
 
 
 @pytest.mark.parametrize(
@@ -245,9 +247,9 @@ def test_fed_filters_are_packed_if_many_rows_would_gather_them(gpu, taps, side, 
 
 def test_matmuls_with_one_input_become_one(gpu):
     def siblings(x):
-        products = [linear.matmul(x, weight(x, 24, n, seed=n)) for n in (8, 16, 40)]
-        products[1] = elementwise.apply(Op.add, products[1], weight(x, 16))
-        return views.concat(products, -1)
+        matmuls = [linear.matmul(x, weight(x, 24, n, seed=n)) for n in (8, 16, 40)]
+        matmuls[1] = elementwise.apply(Op.add, matmuls[1], weight(x, 16))
+        return views.concat(matmuls, -1)
 
     program = Built(siblings, x=["n", 24]).check({"n": 5}, {"n": 0}, device=gpu)
     assert sum("tl.dot" in text for text in listing(program)) == 1
@@ -309,11 +311,13 @@ def test_attention_in_one_step(check_every_candidate, head, width):
     check_every_candidate(source, tolerance=4 * TOLERANCES["float16"])
 
 
-@pytest.mark.parametrize(("head", "width", "plans"), [(256, 256, 2), (200, 32, 2), (320, 512, 6)])
-def test_attention_with_wide_heads(check_every_candidate, head, width, plans):
+@pytest.mark.parametrize(
+    ("head", "width", "candidates"), [(256, 256, 2), (200, 32, 2), (320, 512, 6)]
+)
+def test_attention_with_wide_heads(check_every_candidate, head, width, candidates):
     shapes = {"q": [2, 140, head], "k": [2, 150, head], "v": [2, 150, width], "bias": [140, 150]}
     source = Built(attention, **{name: ("float16", shape) for name, shape in shapes.items()})
-    assert check_every_candidate(source, tolerance=4 * TOLERANCES["float16"]) == plans
+    assert check_every_candidate(source, tolerance=4 * TOLERANCES["float16"]) == candidates
 
 
 @pytest.mark.parametrize(("dtype", "kernels"), [("float16", 1), ("float32", 2)])

@@ -1,4 +1,4 @@
-"""Products of 8-bit codes, and of packed weights, and the conversions around them."""
+"""Matmuls of 8-bit codes, and of packed weights, and the conversions around them."""
 
 import re
 
@@ -10,7 +10,7 @@ from support.arrays import noise
 from support.built import Built, assert_close, weight
 from support.onnx_models import make_model
 from support.onnx_text import read
-from support.quantized_weights import PRODUCTS, codes
+from support.quantized_weights import MATMULS, codes
 
 import planish
 from planish.backends.gpu import backend, build, lowering
@@ -34,7 +34,7 @@ from planish.tools.inspection.profile import profile
 
 MI300 = Target("hip", "gfx942", warp_size=64, processors=304, shared_bytes=64 << 10)
 E4M3, E4M3_FNUZ, E5M2, _ = FLOAT8
-QUICK_PRODUCTS = (
+QUICK_MATMULS = (
     "uint4 with a short last block",
     "int8 in a Gemm",
     "FP4 in blocks that span columns",
@@ -69,8 +69,8 @@ def in_blocks(x, dtype, depth, width, seed=0):
 def dense(x, dtype, width=64, scale=1 / 8, seed=0):
     signed = DType.int8 if dtype is DType.uint8 else dtype
     weights = by_channel(x, signed, x.shape[-1], width, seed=seed)
-    product = linear.matmul(rounded(x, dtype, scale), weights)
-    return elementwise.apply(Op.add, product, weight(x, width, seed=seed))
+    matmul = linear.matmul(rounded(x, dtype, scale), weights)
+    return elementwise.apply(Op.add, matmul, weight(x, width, seed=seed))
 
 
 def convolution(x, dtype):
@@ -119,31 +119,31 @@ def precisions(launches):
 
 
 @pytest.mark.parametrize("name", integer_models.MODELS)
-def test_integer_products_are_exact(gpu, name):
+def test_integer_matmuls_are_exact(gpu, name):
     skip_in_interpreter(gpu, name == "matmuls")
     source, calls = integer_models.MODELS[name]
     source.check(*calls[-1 if gpu.hardware.target.interpreted else 0 :], device=gpu)
 
 
-def test_every_integer_plan_is_exact(check_every_candidate):
-    def product(x):
+def test_every_integer_candidate_is_exact(check_every_candidate):
+    def matmul(x):
         right = (
             x.graph.weight(integer_models.codes(np.uint8, *shape)) for shape in ([800, 40], [40])
         )
         return integer_matmul.matmul(Codes(x, x.graph.constant(77, x.dtype)), Codes(*right))
 
-    source = Built(product, x=("uint8", ["n", 800]))
+    source = Built(matmul, x=("uint8", ["n", 800]))
     assert check_every_candidate(source, integer_models.feeds(source, n=9), tolerance=0) > 3
 
 
 @pytest.mark.parametrize("dtype", [DType.int8, E4M3])
-def test_every_plan_of_a_large_product(card, check_every_candidate, dtype):
+def test_every_candidate_of_a_large_matmul(card, check_every_candidate, dtype):
     source = Built(lambda x: [rounded(dense(x, dtype, 1040), dtype, 1)], x=[2000, 400])
     assert check_every_candidate(source, tolerance=0.07 * dtype.is_float) > 1
 
 
 @pytest.mark.parametrize("dtype", FLOAT8)
-def test_float8_products(gpu, dtype):
+def test_float8_matmuls(gpu, dtype):
     skip_in_interpreter(gpu, dtype is not E4M3)
 
     def both(x, image):
@@ -164,10 +164,10 @@ def test_float8_of_two_kinds(gpu):
 def test_a_long_float8_sum_does_not_drift(card, check_every_candidate):
     """With no term to cancel another, tensor cores alone would lose several percent."""
 
-    def product(x, y):
+    def matmul(x, y):
         return linear.matmul(elementwise.cast(x, DType.float32), elementwise.cast(y, DType.float32))
 
-    source = Built(product, x=(E4M3.numpy, [256, 4096]), y=(E4M3.numpy, [4096, 256]))
+    source = Built(matmul, x=(E4M3.numpy, [256, 4096]), y=(E4M3.numpy, [4096, 256]))
     feeds = {x.name: np.abs(noise(*x.shape)).astype(x.dtype) for x in source.inputs}
     assert precisions(launches_of(source))[-1] is E4M3
     check_every_candidate(source, feeds, tolerance=3e-3)
@@ -200,8 +200,8 @@ def test_quantising_is_exact(gpu, dtype, scales):
 @pytest.mark.parametrize(("floats", "precision"), [("float16", None), ("float32", "float16")])
 def test_an_encoder_layer_is_seven_kernels(dtype, floats, precision):
     source = Built(lambda x: encoder(x, dtype, 3), x=(floats, ["n", 64]))
-    launches, product = launches_of(source, precision), dtype if dtype is E4M3 else DType.int8
-    layer = [product, DType.float16, product, None, product, product, None]
+    launches, matmul = launches_of(source, precision), dtype if dtype is E4M3 else DType.int8
+    layer = [matmul, DType.float16, matmul, None, matmul, matmul, None]
     assert precisions(launches) == [None, *layer * 3]
     assert [x.kernel for x in launches[8:14]] == [x.kernel for x in launches[15:21]]
 
@@ -217,10 +217,10 @@ def test_an_encoder_is_right(gpu, dtype):
         assert np.median(errors) < (1e-5 if dtype.is_integer else 0.05)
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", MATMULS)
 def test_packed_weights(gpu, monkeypatch, name):
-    skip_in_interpreter(gpu, name not in QUICK_PRODUCTS)
-    source = read(PRODUCTS[name][0])
+    skip_in_interpreter(gpu, name not in QUICK_MATMULS)
+    source = read(MATMULS[name][0])
     [port] = source.inputs
     for which, rows in ((0, 1), (-1, 19)):  # One row to a program, and tiles.
         monkeypatch.setattr(
@@ -230,7 +230,7 @@ def test_packed_weights(gpu, monkeypatch, name):
         [want] = evaluate(source.build(None)[0], [x])
         assert_close(program.run({"x": x})["y"], want, 1e-5 if x.itemsize == 4 else 2e-3)
     [words] = (x for x in program._variants[0].weights if x.dtype is DType.uint32)
-    assert words.size * 32 <= PRODUCTS[name][1] * (x.shape[1] + 64) * want.shape[1]
+    assert words.size * 32 <= MATMULS[name][1] * (x.shape[1] + 64) * want.shape[1]
 
 
 @pytest.mark.parametrize(
@@ -242,7 +242,7 @@ def test_packed_weights(gpu, monkeypatch, name):
         (DType.int4, "float32", 1),
     ],
 )
-def test_every_plan_of_a_packed_gate(gpu, check_every_candidate, dtype, floats, rows):
+def test_every_candidate_of_a_packed_gate(gpu, check_every_candidate, dtype, floats, rows):
     skip_in_interpreter(gpu, rows == "n")
     source = Built(lambda x: gate(x, dtype), x=(floats, [rows, 160]))
     assert len(launches_of(source)) == 1
@@ -254,12 +254,12 @@ def test_every_plan_of_a_packed_gate(gpu, check_every_candidate, dtype, floats, 
     ("scale", "narrow"), [(0.01, "float16"), (1e4, "float32"), (1e-7, "float32")]
 )
 def test_precision_narrows_packed_weights_that_suit_it(scale, narrow):
-    def product(x):
+    def matmul(x):
         levels = x.graph.weight(codes(ml_dtypes.int4, 64, 40))
         scales = x.graph.weight(np.full(40, scale, np.float32))
         return linear.matmul(x, dequantize(levels, scales))
 
-    assert precisions(launches_of(Built(product, x=[20, 64]), "float16"))[-1] is DType[narrow]
+    assert precisions(launches_of(Built(matmul, x=[20, 64]), "float16"))[-1] is DType[narrow]
 
 
 @pytest.mark.parametrize("scheme", ["int8", "fp8", "int4"])
@@ -291,8 +291,10 @@ def test_a_kernel_that_makes_a_copy_too_is_timed_for_both(gpu):
 
 def assembly(source, target):
     [launch] = (x for x in launches_of(source) if anchor_of(x.kernel.body) is not None)
-    plans = [x for x in candidates_for(Job(launch.kernel, target, wide=False)) if x.splits == 1]
-    kernel = build.compiled(plans[-1].routines[0].source, target)
+    candidates = [
+        x for x in candidates_for(Job(launch.kernel, target, wide=False)) if x.splits == 1
+    ]
+    kernel = build.compiled(candidates[-1].routines[0].source, target)
     assert kernel.metadata.shared <= target.shared_bytes
     return kernel.asm["ptx" if target is H100 else "amdgcn"]
 
@@ -322,10 +324,10 @@ def test_codes_use_matrix_instructions(target, dtype, instruction):
     ids=["sm_90", "gfx942"],
 )
 def test_packed_weights_compile(target, instruction, dtype):
-    def product(rows):
+    def matmul(rows):
         return Built(
             lambda x: linear.matmul(x, in_blocks(x, dtype, 64, 64)), x=("float16", [rows, 64])
         )
 
-    assert instruction in assembly(product(64), target)
-    assert instruction not in assembly(product(1), target)
+    assert instruction in assembly(matmul(64), target)
+    assert instruction not in assembly(matmul(1), target)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.arrays import noise
 from support.built import assert_close
-from support.narrowing import loud_t5, product_types, rounded
+from support.narrowing import loud_t5, matmul_types, rounded
 from support.onnx_text import parse
 from support.pytorch import counting_compiles
 
@@ -40,7 +40,7 @@ def two_layers(x):
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 def test_operands_are_rounded_and_the_residual_is_not(compiled, precision):
-    text = "g (float[n, 32] x) => (float[n, 32] y) { product = MatMul(x, w)  y = Add(product, x) }"
+    text = "g (float[n, 32] x) => (float[n, 32] y) { matmul = MatMul(x, w)  y = Add(matmul, x) }"
     expected = rounded(X, precision) @ rounded(W, precision) + X
     assert_close(compiled(text, precision).run({"x": X})["y"], expected.astype(np.float32), 2e-6)
 
@@ -55,7 +55,7 @@ def test_a_convolution_is_narrowed_in_the_kernel_before_it(compiled):
     assert_close(
         program.run(feeds)["y"], compiled(text, None, filters=filters).run(feeds)["y"], 2e-3
     )
-    assert product_types(program) == [HALF, HALF]
+    assert matmul_types(program) == [HALF, HALF]
     kernels = program._variants[0].graph.nodes[0].nodes
     assert sum(node.output.dtype.bits == 16 and node.body.loops for node in kernels) == 1
 
@@ -69,7 +69,7 @@ def test_faint_rows_and_columns_of_a_weight_keep_their_digits(compiled):
     program, want = compiled(DENSE, w=weight), x.astype(np.float64) @ weight
     error = np.abs(program.run({"x": x})["y"] - want)
     assert (error <= 2e-3 * np.abs(want).max(axis=0)).all()
-    assert product_types(program) == [HALF]
+    assert matmul_types(program) == [HALF]
 
 
 def test_faint_filters_keep_their_digits(compiled):
@@ -81,7 +81,7 @@ def test_faint_filters_keep_their_digits(compiled):
         compiled(text, None, filters=filters).run(feeds),
     )
     assert_close(program.run(feeds)["y"] / gains, want["y"] / gains, 2e-3)
-    assert product_types(program) == [HALF]
+    assert matmul_types(program) == [HALF]
 
 
 def test_an_overflow_is_redone_and_remembered(compiled, monkeypatch):
@@ -90,7 +90,7 @@ def test_an_overflow_is_redone_and_remembered(compiled, monkeypatch):
         for x in (X, X, X, X * 1e6, X * 1e7, X):  # The third replays a CUDA graph.
             assert_close(program.run({"x": x})["y"], two_layers(x), 2e-3)
     assert len(compiles) == 1
-    assert product_types(program) == [WIDE, HALF]
+    assert matmul_types(program) == [WIDE, HALF]
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_only_a_finite_value_that_becomes_infinite_overflows(compiled, precision
     program, x = compiled(DENSE, precision), X.copy()
     x[2, 3] = value
     got = program.run({"x": x})["y"]
-    assert product_types(program) == [expected]
+    assert matmul_types(program) == [expected]
     np.testing.assert_allclose(got, x @ W, rtol=2e-2, atol=2e-2)
 
 
@@ -116,17 +116,17 @@ def test_t5_needs_no_redo_for_its_residual_stream_or_its_mask(gpu):
     model, feeds, expected = loud_t5(layers=1, hidden_gain=100)
     program = compile_source(read(model, None, None), gpu, HALF)
     assert_close(*program.run(feeds).values(), expected, 3e-3)
-    assert set(product_types(program)) == {HALF}
+    assert set(matmul_types(program)) == {HALF}
 
 
 def test_many_overflows_take_few_compiles_and_widen_nothing_else(gpu, monkeypatch):
     model, feeds, expected = loud_t5(layers=4, hidden_gain=5e4)
     program = compile_source(read(model, None, None), gpu, HALF)
-    assert set(product_types(program)) == {HALF}
+    assert set(matmul_types(program)) == {HALF}
     with counting_compiles(monkeypatch) as compiles:
         assert_close(*program.run(feeds).values(), expected, 3e-3)
     assert len(compiles) == 3
-    assert product_types(program) == [HALF, HALF, HALF, HALF, WIDE] * 4
+    assert matmul_types(program) == [HALF, HALF, HALF, HALF, WIDE] * 4
 
 
 def test_overflows_in_and_after_a_loop_are_found_together(compiled, monkeypatch):
@@ -146,14 +146,14 @@ def test_overflows_in_and_after_a_loop_are_found_together(compiled, monkeypatch)
 
 def test_a_bad_index_is_still_an_error(compiled):
     program = compiled("""g (float[n, 32] x, int64[2] rows) => (float[2, 32] y) {
-        product = MatMul(x, w)  y = Gather(product, rows)
+        matmul = MatMul(x, w)  y = Gather(matmul, rows)
     }""")
     with pytest.raises(planish.PlanishError, match="index out of range"):
         program.run({"x": X * 1e6, "rows": np.array([0, 9])})
 
 
 def test_a_donated_input_outlasts_a_redo(compiled, gpu):
-    text = "g (float[n, 32] x) => (float[n, 32] y) { product = MatMul(x, w)  y = Add(product, x) }"
+    text = "g (float[n, 32] x) => (float[n, 32] y) { matmul = MatMul(x, w)  y = Add(matmul, x) }"
     got = compiled(text).run({"x": gpu.upload(X * 1e6)}, donate=["x"])["y"]
     assert_close(gpu.download(got), X * 1e6 @ W + X * 1e6, 1e-5)
 
@@ -173,4 +173,4 @@ def test_what_overflowed_is_saved(compiled, gpu, tmp_path, monkeypatch):
     program.save(tmp_path / "model.planish")
     monkeypatch.setattr("planish.jit.saving.open_device", lambda *_: gpu)
     monkeypatch.setattr("planish.executable.saved.objects.fingerprint", lambda: "another release")
-    assert product_types(planish.load(tmp_path / "model.planish")) == [WIDE, HALF]
+    assert matmul_types(planish.load(tmp_path / "model.planish")) == [WIDE, HALF]

@@ -28,14 +28,14 @@ on_each_target = pytest.mark.parametrize("target", [H100, MI300], ids=["sm_90", 
 
 
 def assembly(function, target, dtype="float32", shape=("n", 512)):
-    """Return that of each kernel's last plan, which for a product is one that splits its sums."""
+    """Return that of each kernel's last candidate, which for a matmul uses split-K."""
     texts = []
     for node in Built(function, x=(dtype, shape)).kernels():
         for launch in launches(node):
-            plan = max(
+            candidate = max(
                 candidates_for(Job(launch.kernel, target, wide=False)), key=lambda p: p.splits
             )
-            for routine in plan.routines:
+            for routine in candidate.routines:
                 kernel = build.compiled(routine.source, target)
                 assert kernel.metadata.shared <= target.shared_bytes
                 texts.append(kernel.asm["amdgcn" if target is MI300 else "ptx"])
@@ -78,8 +78,11 @@ def test_float32_attention_uses_no_tf32(target):
 def test_wide_heads_fit_in_little_shared_memory(target, head):
     inputs = dict.fromkeys("qkv", ("float16", [1, 512, 2, head]))
     [node] = Built(support.attention.attention, **inputs).kernels()
-    plans = candidates_for(Job(launches(node)[0].kernel, target, wide=False))
-    needs = [build.compiled(plan.routines[0].source, target).metadata.shared for plan in plans]
+    candidates = candidates_for(Job(launches(node)[0].kernel, target, wide=False))
+    needs = [
+        build.compiled(candidate.routines[0].source, target).metadata.shared
+        for candidate in candidates
+    ]
     assert max(needs) <= target.shared_bytes
 
 
@@ -99,8 +102,10 @@ def test_depthwise_convolutions_compile(target):
 def test_persistent_matmuls_use_matrix_instructions(target, monkeypatch):
     monkeypatch.setattr("planish.backends.gpu.schedules.tilings._MOST_TUNED", None)
     [node] = Built(dense, x=("float16", [1 << 16, 512])).kernels()
-    plans = candidates_for(Job(launches(node)[0].kernel, target, wide=False))
-    persistent = next(plan for plan in plans if "tl.range" in plan.routines[0].source.text)
+    candidates = candidates_for(Job(launches(node)[0].kernel, target, wide=False))
+    persistent = next(
+        candidate for candidate in candidates if "tl.range" in candidate.routines[0].source.text
+    )
     code = build.compiled(persistent.routines[0].source, target).asm
     assert MATRIX_INSTRUCTIONS[target] in code["ptx" if target is H100 else "amdgcn"]
 
@@ -111,8 +116,10 @@ def test_images_from_a_worker_open_as_kernels(target, monkeypatch):
     monkeypatch.setattr(build, "_cores", lambda: 2)
     monkeypatch.setattr(build, "_image", None)
     nodes = Built(lambda x: [dense(x), reduction.softmax(x, [1])], x=[4, 512]).kernels()
-    plans = [candidates_for(Job(launches(node)[0].kernel, target, wide=False))[0] for node in nodes]
-    sources = [plan.routines[0].source for plan in plans]
+    candidates = [
+        candidates_for(Job(launches(node)[0].kernel, target, wide=False))[0] for node in nodes
+    ]
+    sources = [candidate.routines[0].source for candidate in candidates]
     for source, image in zip(sources, build.compile_all(sources, target), strict=True):
         kernel = opened(image, target)
         assert kernel.kernel.startswith(b"\x7fELF")

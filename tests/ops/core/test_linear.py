@@ -21,7 +21,7 @@ def test_matmul_of_every_rank(shapes):
     assert_same(run("y = MatMul(a, b)", {"a": a, "b": b}), [a @ b])
 
 
-def test_integer_products_are_exact():
+def test_integer_matmuls_are_exact():
     a, b = np.array([[2**31 + 1, 3]]), np.array([[2**30 + 1], [-5]])
     assert_same(run("y = MatMul(a, b)", {"a": a, "b": b}), [a @ b])
 
@@ -128,23 +128,23 @@ def test_a_causal_conv_carries_its_state_with_every_size_symbolic(length, taps):
     assert_same(got, [z / (1 + np.exp(-z)), whole[..., length:]])
 
 
-def test_a_product_that_divides_is_checked_only_where_it_has_elements():
+def test_a_matmul_that_divides_is_checked_only_where_it_has_elements():
     nodes = "p = MatMul(x, w) divisor = Cast<to=7>(p) y = Mod(c, divisor)"
     ones = np.ones((50, 7), np.float32)
     assert_same(run(nodes, {"x": ones}, w=ones.T, c=100), [np.full((50, 50), 2)])
 
 
-def test_a_very_long_product_does_not_drift():
+def test_a_very_long_matmul_does_not_drift():
     feeds = {"x": np.full((2, 300_000), 0.1, np.float32), "w": np.ones((300_000, 3), np.float32)}
     assert_same(run("y = MatMul(x, w)", feeds), [np.full((2, 3), 30_000, np.float32)], 5e-5)
 
 
-def test_an_empty_slice_of_a_product():
+def test_an_empty_slice_of_a_matmul():
     nodes = "p = Conv(x, w) y = Slice(p, zero, zero, last)"
     got = run(nodes, {"x": noise(2, 8, 5)}, fixed=["x"], w=noise(34, 8, 3), zero=[0], last=[2])
     assert_same(got, [np.zeros((2, 34, 0), np.float32)])
 
 
-def test_a_product_of_integers_with_fractional_factors_truncates_once():
+def test_a_matmul_of_integers_with_fractional_factors_truncates_once():
     feeds = {"a": [[1]], "b": [[3]], "c": [1]}
     assert_same(run("y = Gemm<alpha=0.5, beta=0.5>(a, b, c)", feeds), [[[2]]])

@@ -91,7 +91,7 @@ def test_scales_of_the_wrong_shape_are_named():
     ("left", "right", "free"),
     [((3, 1001), (1001, 5), []), ((2, 3, 777), (777, 4), [2]), ((600,), (2, 600, 3), [])],
 )
-def test_long_integer_products_are_exact(left, right, free):
+def test_long_integer_matmuls_are_exact(left, right, free):
     a, b = codes(np.uint8, *left) | 0xF1, codes(np.int8, *right) | np.int8(0x71)
     b_zero = np.full(right[-1], -128, np.int8)
     b = np.maximum(b, 113)

@@ -203,11 +203,11 @@ def test_a_grown_cache_that_is_made_read_only_is_copied(concat):
 
 
 def test_few_spare_rows_are_reserved_if_they_are_large():
-    text = """step (float[2, p, d] past, float[2, 1, d] new) => (float[2, t, d] out) {
-        out = Concat <axis=1> (past, new)
+    text = """step (float[2, p, d] cache, float[2, 1, d] new) => (float[2, t, d] out) {
+        out = Concat <axis=1> (cache, new)
     }"""
     new = np.ones((2, 1, 1 << 20), np.float32)
-    out = planish.compile(parse(text)).run({"past": new * 2, "new": new}, ["past"])["out"]
+    out = planish.compile(parse(text)).run({"cache": new * 2, "new": new}, ["cache"])["out"]
     np.testing.assert_array_equal(out, np.concatenate([new * 2, new], 1))
     assert out.nbytes < len(out) * out.strides[0] <= 256 << 20
 

@@ -10,7 +10,7 @@ from support.onnx_text import parse
 import planish
 from planish.cli.main import main
 
-# On a card, the product is big enough to be raced.
+# On a card, the matmul is big enough to be autotuned.
 WIDTH = 256 if torch.cuda.is_available() else 16
 TABLE, W = np.random.default_rng(0).standard_normal((2, WIDTH, WIDTH)).astype(np.float16) / 4
 IDS = np.arange(WIDTH // 2)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from planish.errors import ModelError
+from planish.ir.dims import with_item
 from planish.ir.dtypes import DType
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, choice
@@ -45,7 +46,7 @@ def restated(
             inputs, attributes["split"] = [x], sizes.graph.ints(sizes)
         case "Tile", [Tensor() as x, Tensor() as times, Tensor() as along]:
             axis = axis_of(x.graph.ints(along)[0], x.rank)
-            repeats = views.with_item([1] * x.rank, axis, x.graph.ints(times)[0])
+            repeats = with_item([1] * x.rank, axis, x.graph.ints(times)[0])
             inputs = [x, x.graph.constant(repeats, DType.int64)]
         case "Upsample", _ if "height_scale" in given:
             scales = attributes.pop("height_scale"), attributes.pop("width_scale")

@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 
 from planish.errors import ModelError
 from planish.ir import expr, row_major
-from planish.ir.dims import Dim, Shape
+from planish.ir.dims import Dim, Shape, with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Fault
 from planish.ops.builder import Tensor
 from planish.ops.checks import axes_of, axis_of, require_rank, same_shape
 from planish.ops.core.elementwise import broadcast_index, broadcast_shapes
-from planish.ops.core.views import with_item
 
 Locate = Callable[..., Sequence["Dim | Expr"]]
 """From an index of the elements that are read or written to where they are in the data."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from planish.ir import dims, expr, reductions
-from planish.ir.dims import Dim, Index, Shape
+from planish.ir.dims import Dim, Index, Shape, with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Value
 from planish.ir.graph import Sort, Suppress
@@ -18,7 +18,7 @@ from planish.ops.core.elementwise import pointwise, same_value
 from planish.ops.core.indexing import gather_elements
 from planish.ops.core.reduction import reduce
 from planish.ops.core.scans import cumulative
-from planish.ops.core.views import reshape, squeeze, strided, with_item
+from planish.ops.core.views import reshape, squeeze, strided
 
 _LONGEST_SORTED = 1 << 32
 """The CPU packs a position into 32 bits."""

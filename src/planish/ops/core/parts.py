@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from planish.ir import dims, expr
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, with_item
 from planish.ir.expr import Expr
 from planish.ops.builder import Tensor
 from planish.ops.checks import axes_of, axis_of, common_dtype, same_shape
-from planish.ops.core.views import with_item
 
 
 def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:

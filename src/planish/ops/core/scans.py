@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from planish.ir import dims, expr
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, with_item
 from planish.ir.expr import Expr, Value
 from planish.ir.graph import Scan
 from planish.ir.scalar import Op, identity
@@ -13,7 +13,7 @@ from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, float_dtype
 from planish.ops.core.elementwise import cast
 from planish.ops.core.reduction import log_sum_exp
-from planish.ops.core.views import flip, with_item
+from planish.ops.core.views import flip
 
 _BLOCK = 16
 _LEVELS = 3

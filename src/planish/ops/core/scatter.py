@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from planish.errors import ModelError
 from planish.ir import dims, expr
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Fault, Value
 from planish.ir.graph import Append, Scatter
@@ -15,7 +15,6 @@ from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, common_dtype, same_shape
 from planish.ops.core.elementwise import cast, floored_remainder, pointwise
 from planish.ops.core.indexing import Locate, resolve
-from planish.ops.core.views import with_item
 
 
 def scatter(

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from planish.errors import ModelError
 from planish.ir import dims, expr
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
@@ -17,7 +17,7 @@ from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import as_shape, axis_of, float_dtype, only_element, same_size
 from planish.ops.core.elementwise import cast, pointwise
 from planish.ops.core.fft import cosine, fft
-from planish.ops.core.views import reshape, transpose, with_item
+from planish.ops.core.views import reshape, transpose
 
 
 def dft(

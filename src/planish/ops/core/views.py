@@ -5,18 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import TypeVar
 
 from planish.errors import ModelError
 from planish.ir import dims, expr, row_major
-from planish.ir.dims import Dim, Shape
+from planish.ir.dims import Dim, Shape, with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ops.builder import Builder, Tensor
 from planish.ops.checks import as_shape, axes_of, axis_of, common_dtype, require_rank, same_size
 from planish.ops.core.creation import vector
-
-T = TypeVar("T")
 
 _MOST_CONCATENATED = 16
 """Each element of a concatenation costs a test per part, so a longer one is built in stages."""
@@ -24,10 +21,6 @@ _MOST_CONCATENATED = 16
 # Exporters spell "to the end" as 10**9, or as the greatest int32 or int64.
 _MEANT_AS_INFINITE = 10**9
 _BEYOND_ANY_SIZE = 1 << 60
-
-
-def with_item(items: Sequence[T], position: int, item: T) -> tuple[T, ...]:
-    return (*items[:position], item, *items[position + 1 :])
 
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from planish.errors import ModelError
 from planish.ir import dims, expr, reductions
-from planish.ir.dims import Dim, Shape
+from planish.ir.dims import Dim, Shape, with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
@@ -18,7 +18,7 @@ from planish.ops.checks import float_dtype, require_rank, same_shape, same_size
 from planish.ops.core.creation import full
 from planish.ops.core.elementwise import broadcast_index, broadcast_to, cast, pointwise, where
 from planish.ops.core.reduction import softmax
-from planish.ops.core.views import reshape, strided, transpose, with_item
+from planish.ops.core.views import reshape, strided, transpose
 
 Mask: TypeAlias = Callable[[Dim, Dim, Dim, Dim], Expr]
 """From item, head, query and key to whether the key is seen, or to a number to add to its score."""

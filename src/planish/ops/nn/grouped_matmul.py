@@ -47,11 +47,11 @@ def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     ends = cumulative(Op.max, ends, 0)
     owners = _owners(ends, rows)
     if height == 1:
-        products = multiplied(graph.map((rows, 1, depth), dtype, lambda r, _, k: x[r, k]), owners)
+        results = multiplied(graph.map((rows, 1, depth), dtype, lambda r, _, k: x[r, k]), owners)
         return graph.map(
             (rows, width),
             dtype,
-            lambda r, c: expr.select(ends[groups - 1] > r, products[r, 0, c], 0),
+            lambda r, c: expr.select(ends[groups - 1] > r, results[r, 0, c], 0),
         )
 
     count = dims.floordiv(rows, height) + groups
@@ -68,12 +68,12 @@ def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         source = tile * height + row - padding[expr.computed(tile_owners[tile], groups)]
         return x[expr.computed(expr.minimum(source, rows - 1), rows), k]
 
-    products = multiplied(graph.map((count, height, depth), dtype, gathered), tile_owners)
+    results = multiplied(graph.map((count, height, depth), dtype, gathered), tile_owners)
 
     def scattered(row: Dim, column: Dim) -> Expr:
         place = padding[expr.computed(owners[row], groups)] + row
         at = expr.computed(place, count * height)
-        found = products[dims.floordiv(at, height), dims.mod(at, height), column]
+        found = results[dims.floordiv(at, height), dims.mod(at, height), column]
         return expr.select(ends[groups - 1] > row, found, 0)
 
     return graph.map((rows, width), dtype, scattered)

@@ -11,7 +11,7 @@ import numpy as np
 
 from planish.errors import ModelError
 from planish.ir import dims, expr, reductions
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr
 from planish.ir.scalar import Op
@@ -20,7 +20,6 @@ from planish.ops.checks import as_shape
 from planish.ops.core.creation import vector
 from planish.ops.core.elementwise import cast, pointwise
 from planish.ops.core.reduction import reduce
-from planish.ops.core.views import with_item
 
 FIXED_POINT_ONE = 1 << 24
 """The denominator of a fraction that is known only as a float, at run time."""

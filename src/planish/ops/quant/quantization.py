@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from planish.errors import ModelError
 from planish.ir import dims, expr
-from planish.ir.dims import Shape
+from planish.ir.dims import Shape, with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
@@ -18,7 +18,7 @@ from planish.ops.checks import axis_of, float_dtype
 from planish.ops.core.elementwise import broadcast_to, cast, pointwise
 from planish.ops.core.reduction import reduce
 from planish.ops.core.special import round_half_away
-from planish.ops.core.views import reshape, with_item
+from planish.ops.core.views import reshape
 from planish.ops.quant.rounding import saturated
 
 

@@ -9,14 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from planish.ir import dims, expr
-from planish.ir.dims import Dim, Shape
+from planish.ir.dims import Dim, Shape, with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Load, Value
 from planish.ir.reductions import reduce
 from planish.ir.scalar import Op
 from planish.numerics.quantized_weights import Quantized
 from planish.numerics.ranges import clamped
-from planish.ops.core.views import with_item
 from planish.rewrite.rewriter import Rewriter
 
 _TINY = 1e-30

@@ -66,7 +66,7 @@ def kernel_frame(
         frame.zeros = b.word(frame.bases, Base.zeros, PTR)
         frame.rounds_bfloat16 = target.has("avx512bf16")
         if target.has("avx") and not target.has("avx512vl"):
-            frame.veil = b.compare("ne", b.word(frame.bases, Base.absolute), 0)
+            frame.opaque_false = b.compare("ne", b.word(frame.bases, Base.absolute), 0)
         for buffer in kernel.buffers:
             frame.pointers[buffer] = b.offset(b.word(frame.bases, next(words), PTR), next(words))
         for symbol in kernel.symbols:

@@ -55,7 +55,7 @@ class Frame:
         self.lane = Index(next(self.numbers), lanes)
         self.pointers: dict[Value, Reg] = {}
         self.zeros = Reg("null", PTR)
-        self.veil: Reg | None = None
+        self.opaque_false: Reg | None = None
         """False, though LLVM cannot tell. Only some targets need it."""
         self.rounds_bfloat16 = False
         """Whether one instruction rounds a vector to bfloat16."""
@@ -364,13 +364,17 @@ class Scope:
         if mask is not None and mask.type.lanes == pointer.type.lanes == 1:
             pointer, mask = b.select(mask, pointer, self.frame.zeros), None
         if mask is not None and place.mask.variables <= {self.lane}:
-            mask = self.veiled(mask)
+            mask = self.opaque_mask(mask)
         return arithmetic.widen(b, b.load(type_, pointer, mask), place.value.dtype)
 
-    def veiled(self, mask: Reg) -> Reg:
+    def opaque_mask(self, mask: Reg) -> Reg:
         """Hide that a load's mask is constant. Without AVX-512, LLVM takes an unused lane of one to
         be on, and if the first and the last are on it loads them all: past the end of a buffer."""
-        return mask if self.frame.veil is None else self.block.binary("xor", mask, self.frame.veil)
+        return (
+            mask
+            if self.frame.opaque_false is None
+            else self.block.binary("xor", mask, self.frame.opaque_false)
+        )
 
     def load_from(self, pointer: Reg, place: Load) -> Reg:
         """Load from a buffer that starts wherever `pointer` says."""

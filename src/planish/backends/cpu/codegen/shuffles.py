@@ -28,7 +28,7 @@ def load_strided(scope: Scope, place: Load, stride: int) -> Reg:
     mask = b.shuffle(wanted, off, [spots.index(n) if n in spots else lanes for n in span])
     start = scope.address(place.value, place.index[0] - stride * scope.lane + lowest)
     type_ = Type(arithmetic.stored_element_of(place.value.dtype), len(span))
-    whole = b.load(type_, start, scope.veiled(mask))
+    whole = b.load(type_, start, scope.opaque_mask(mask))
     return arithmetic.widen(b, b.shuffle(whole, whole, spots), place.value.dtype)
 
 
@@ -47,7 +47,7 @@ def load_repeated(scope: Scope, place: Load, spots: Sequence[int]) -> Reg:
     b, lanes, [offset] = scope.block, range(scope.lanes), place.index
     is_on = [substitute(place.mask, {scope.lane: n}) is TRUE for n in lanes]
     picks = [spot if on else scope.lanes for spot, on in zip(spots, is_on, strict=True)]
-    mask = scope.veiled(sequence([int(n in picks) for n in lanes], "i1"))
+    mask = scope.opaque_mask(sequence([int(n in picks) for n in lanes], "i1"))
     start = scope.address(place.value, offset - terms_in(offset, scope.lane))
     whole = b.load(Type("float", scope.lanes), start, mask)
     return b.shuffle(whole, constant(0, whole.type), picks)
@@ -82,7 +82,7 @@ def load_scattered(scope: Scope, place: Load) -> Reg:
     picks, reach = (b.convert("trunc", b.sub(x, first), "i32") for x in (spots, last))
     is_upper, picks = b.compare("uge", picks, lanes), b.binary("and", picks, lanes - 1)
     wanted = {
-        n: home.veiled(b.compare("ule", sequence(range(n, n + lanes), "i32"), reach))
+        n: home.opaque_mask(b.compare("ule", sequence(range(n, n + lanes), "i32"), reach))
         for n in (0, lanes)
     }
     type_ = Type("float", lanes)

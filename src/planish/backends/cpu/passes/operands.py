@@ -6,7 +6,7 @@ a map of its own, and those that read only weights run once.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from planish.backends.cpu.codegen.self_check import checked
 from planish.backends.cpu.passes import sliding
@@ -17,9 +17,8 @@ from planish.executable.cpu.target import Target
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import TRUE, Apply, Expr, Load
+from planish.ir.expr import TRUE, Expr, Load
 from planish.ir.reductions import Dot, Roles
-from planish.ir.scalar import Op
 from planish.ir.terms import substitute, variables_of
 from planish.rewrite.rewriter import Rewriter
 
@@ -131,7 +130,7 @@ class Operands:
         """Copy a window's source with its padding, channels last: a row of taps is then one run."""
         inside = expr.in_range(load.index, load.value.shape)
         spans = [_span(i) for i in load.index]
-        if not set(_conjuncts(load.mask)) <= set(_conjuncts(inside)) or None in spans:
+        if not set(expr.conjuncts(load.mask)) <= set(expr.conjuncts(inside)) or None in spans:
             return None
         starts, extents = zip(*(span for span in spans if span is not None), strict=True)
         copy = dims.fresh_indices(extents)
@@ -176,14 +175,6 @@ def _suits(load: Load, over: Sequence[Index], shortest: int = _SHORTEST_RUN) -> 
         run *= index.extent
     is_whole = run == dims.extent_of(over)
     return is_whole or (run != 1 and dims.estimate(run) >= shortest)
-
-
-def _conjuncts(condition: Expr) -> Iterator[Expr]:
-    if isinstance(condition, Apply) and condition.op is Op.and_:
-        for operand in condition.operands:
-            yield from _conjuncts(operand)
-    elif condition is not TRUE:
-        yield condition
 
 
 def _span(position: Dim) -> tuple[Dim, Dim] | None:

@@ -1,5 +1,8 @@
-"""Walks, such as those down decision trees. Several scalar walks are interleaved, so that their
-loads overlap; that is about twice as fast as gathers are."""
+"""Walks through a table, such as those down decision trees.
+
+Several scalar walks are interleaved so that their loads overlap, which is about twice as fast as
+gathers are.
+"""
 
 from __future__ import annotations
 

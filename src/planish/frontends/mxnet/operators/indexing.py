@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from planish.frontends.mxnet.registry import never_scalar, operator
 from planish.ir import expr
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, with_item
 from planish.ir.dtypes import DType
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, one_of, same_shape
@@ -41,7 +41,7 @@ def pick(
     x: Tensor, indices: Tensor, *, axis: int = -1, keepdims: bool = False, mode: str = "clip"
 ) -> Tensor:
     axis = axis_of(axis, x.rank)
-    indices = views.reshape(indices, views.with_item(x.shape, axis, 1))
+    indices = views.reshape(indices, with_item(x.shape, axis, 1))
     picked = indexing.gather_elements(x, _positions(indices, x.shape[axis], mode), axis)
     return picked if keepdims else never_scalar(views.squeeze(picked, [axis]))
 

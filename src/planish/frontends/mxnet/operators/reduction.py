@@ -8,7 +8,7 @@ from functools import partial
 
 from planish.frontends.mxnet.registry import Ints, dtype_named, family, ints, never_scalar, operator
 from planish.ir import expr
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
@@ -114,11 +114,11 @@ def softmax(
         x = pointwise(lambda a: a / temperature, x)
     if lengths is None:
         return reduction.softmax(x, [axis], log=log)
-    ends = views.reshape(cast(lengths, DType.int64), views.with_item(x.shape, axis, 1))
+    ends = views.reshape(cast(lengths, DType.int64), with_item(x.shape, axis, 1))
 
     def masked(y: Tensor, fill: float) -> Tensor:
         def element(*index: Dim) -> Expr:
-            return expr.select(ends[views.with_item(index, axis, 0)] > index[axis], y[index], fill)
+            return expr.select(ends[with_item(index, axis, 0)] > index[axis], y[index], fill)
 
         return y.graph.map(y.shape, y.dtype, element)
 

@@ -9,7 +9,7 @@ from planish.errors import ModelError
 from planish.frontends.limits import check_part_count
 from planish.frontends.mxnet.registry import Ints, family, ints, never_scalar, operator
 from planish.ir import dims, expr
-from planish.ir.dims import Dim, Shape
+from planish.ir.dims import Dim, Shape, with_item
 from planish.ops.builder import Tensor
 from planish.ops.checks import axes_of, axis_of, one_of, require_rank
 from planish.ops.core import elementwise, padding, views
@@ -191,7 +191,7 @@ def repeat(x: Tensor, *, repeats: int, axis: int | None = None) -> Tensor:
         x, axis = views.reshape(x, [-1]), 0
     axis = axis_of(axis, x.rank)
     spread = broadcast_axis(views.unsqueeze(x, [axis + 1]), axis=axis + 1, size=repeats)
-    return views.reshape(spread, views.with_item(x.shape, axis, x.shape[axis] * repeats))
+    return views.reshape(spread, with_item(x.shape, axis, x.shape[axis] * repeats))
 
 
 def _broadcast(x: Tensor, axes: Sequence[int], sizes: Sequence[Dim]) -> Tensor:

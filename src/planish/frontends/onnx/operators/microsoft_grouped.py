@@ -8,7 +8,7 @@ from planish.errors import ModelError
 from planish.frontends.onnx.operators.microsoft_attention import counting_from
 from planish.frontends.onnx.operators.microsoft_fused import microsoft, refuse
 from planish.ir import dims, expr
-from planish.ir.dims import Dim, Shape
+from planish.ir.dims import Dim, Shape, with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Fault
 from planish.ir.reductions import reduce
@@ -22,7 +22,6 @@ from planish.ops.core.scatter import append, scatter
 from planish.ops.core.views import (
     split,
     strided,
-    with_item,
 )
 from planish.ops.nn import attention
 from planish.ops.nn.attention import Mask, merge_heads, split_heads

@@ -17,6 +17,7 @@ from planish.frontends.onnx.operators.pooling import average_pool, global_averag
 from planish.frontends.onnx.operators.quantization import matmul_integer, quantized_conv
 from planish.frontends.onnx.operators.recurrent import lstm
 from planish.ir import expr
+from planish.ir.dims import with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Fault
 from planish.ir.scalar import Op
@@ -298,12 +299,12 @@ def gather_blocks(
             codes = packed.unpack(codes, bits)
             middle = graph.constant(1 << bits - 1, DType.uint8)
             zero = middle if zero is None else packed.unpack(zero, bits, steps.shape[-1])
-        steps = broadcast_to(steps, views.with_item(codes.shape, axis, steps.shape[axis]))
+        steps = broadcast_to(steps, with_item(codes.shape, axis, steps.shape[axis]))
         return dequantize(codes, steps, zero, axis=axis, block_size=block_size)
 
     if along in (across, data.rank - 1):
         return rows(decoded(data, scales, zeros, across))
     # Rows are taken first, so that the table is never dequantised whole.
-    scales = broadcast_to(scales, views.with_item(scales.shape, along, data.shape[along]))
+    scales = broadcast_to(scales, with_item(scales.shape, along, data.shape[along]))
     moved = across + (indices.rank - 1) * (across > along)
     return decoded(rows(data), rows(scales), zeros and rows(zeros), moved)

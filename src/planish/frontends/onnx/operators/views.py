@@ -8,7 +8,7 @@ from planish.errors import ModelError
 from planish.frontends.limits import check_rank
 from planish.frontends.onnx.registry import Context, operator
 from planish.ir import dims, expr
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, with_item
 from planish.ops.builder import Tensor
 from planish.ops.checks import axes_of, axis_of, choice, common_dtype
 from planish.ops.core import control, elementwise, views
@@ -71,7 +71,7 @@ def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
     if any(x.rank != parts[0].rank for x in parts):
         return views.concat(parts, axis)
     parts = [x for x in parts if x.shape[along] != 0] or parts[:1]
-    shapes = [views.with_item(x.shape, along, 0) for x in parts]
+    shapes = [with_item(x.shape, along, 0) for x in parts]
     agree = expr.all_of([same for shape in shapes for same in map(expr.equal, shapes[0], shape)])
     if graph.decide(agree, likely=True) is False:
         empty = [graph.decide(expr.equal(x.shape[along], 0), likely=False) for x in parts]

@@ -9,7 +9,7 @@ from typing import Any
 from planish.frontends.torch.operators.windows import windows_of
 from planish.frontends.torch.registry import Call, reads
 from planish.ir import dims, expr, reductions
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, with_item
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
@@ -132,8 +132,8 @@ def _shared_out(x: Tensor, axis: int, length: Dim) -> Tensor:
             start = dims.floordiv(window * length, count)
             width = dims.ceildiv((window + 1) * length, count) - start
             covers = expr.in_range([index[axis] - start], [width])
-            return expr.select(covers, x[views.with_item(index, axis, window)] / width, 0)
+            return expr.select(covers, x[with_item(index, axis, window)] / width, 0)
 
         return reductions.reduce(Op.add, [count], share)
 
-    return x.graph.map(views.with_item(x.shape, axis, length), x.dtype, element)
+    return x.graph.map(with_item(x.shape, axis, length), x.dtype, element)

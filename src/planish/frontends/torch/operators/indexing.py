@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from planish.errors import ModelError
 from planish.frontends.torch.registry import Argument, Call, reads, with_axis
 from planish.ir import dims, expr, reductions, scalar
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
@@ -180,9 +180,9 @@ def _slices(x: Tensor, axis: int, indices: Tensor, source: Tensor) -> tuple[Tens
     """Each slice of `source` along `axis` goes to the slice of `x` that its index names."""
     x, indices, source = map(with_axis, (x, indices, source))
     axis = axis_of(axis, x.rank)
-    expected = views.with_item(x.shape, axis, indices.size)
+    expected = with_item(x.shape, axis, indices.size)
     same_shape(x.graph, source.shape, expected, "the shapes of a source and of its destination")
-    return x, source, lambda *i: views.with_item(i, axis, indices[i[axis]])
+    return x, source, lambda *i: with_item(i, axis, indices[i[axis]])
 
 
 @reads("max_unpool2d.default", "max_unpool3d.default")

@@ -8,7 +8,7 @@ from functools import partial
 from planish.errors import ModelError
 from planish.frontends.torch.registry import Argument, Call, reads, with_axis
 from planish.ir import expr
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
@@ -64,7 +64,7 @@ def mode(call: Call, x: Tensor, axis: int = -1, keep: bool = False) -> list[Tens
     ordered = gather_elements(x, order, axis)
 
     def starts_run(*i: Dim) -> Expr:
-        return ~expr.equal(ordered[i], ordered.padded(views.with_item(i, axis, i[axis] - 1)))
+        return ~expr.equal(ordered[i], ordered.padded(with_item(i, axis, i[axis] - 1)))
 
     starts = _latest(x, axis, starts_run)
     lengths = call.graph.map(x.shape, DType.int64, lambda *i: i[axis] - starts[i])
