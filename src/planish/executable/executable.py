@@ -34,7 +34,7 @@ class Executable:
 
     @cached_property
     def input_shapes(self) -> list[Shape]:
-        """Of the inputs that are plain tensors. Each dimension is a number or a symbol."""
+        """The shapes of the inputs that are plain tensors, in numbers and symbols."""
         return [value.shape for value in self.graph.inputs if not isinstance(value, Boxed)]
 
     @property

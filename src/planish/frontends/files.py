@@ -30,7 +30,7 @@ class Files:
 
     @property
     def paths(self) -> list[Path]:
-        """Those that have been read."""
+        """The paths of the files that have been read."""
         return list(self._contents)
 
     def read(self, path: Path, what: str) -> memoryview:

@@ -68,7 +68,7 @@ class PageAllocator:
             self._page_of[key], self._key_of[page] = page, key
 
     def forget(self, pages: Iterable[int]) -> list[int]:
-        """Of one request's pages, withdraw those that it alone uses, and return them."""
+        """Withdraw and return the pages that one request alone uses."""
         own = [page for page in pages if self._users[page] == 1]
         for page in own:
             if page in self._key_of:

@@ -317,7 +317,7 @@ def _simplify_unary(op: Op, x: Expr) -> Expr | None:
 
 
 def _simplify_binary(op: Op, a: Expr, b: Expr) -> Expr | None:
-    """Only what holds for NaN, infinities and -0 too: x*0, x-x and x+0.0 stay."""
+    """Apply the identities that hold for NaN, infinities and -0 too: x*0, x-x and x+0.0 stay."""
     left, right = as_dim(a), as_dim(b)
     if left is not None and right is not None:
         return _simplify_dims(op, left, right)

@@ -40,7 +40,7 @@ class Node:
 
     @property
     def graphs(self) -> list[Graph]:
-        """Those that are nested in it."""
+        """The graphs that are nested in this node."""
         found: list[Graph] = []
 
         def note(graph: Graph) -> Graph:

@@ -66,7 +66,7 @@ def _store(key: str, executable: Executable, weights: Mapping[str, Array], devic
 
 
 def _digests(executable: Executable, weights: Mapping[str, Array]) -> list[str]:
-    """Of the weights whose values decided the graph's structure."""
+    """Return digests of the weights whose values decided the graph's structure."""
     return [
         digest_of(weights[name]).hex() for name in sorted(executable.guards.weights & {*weights})
     ]

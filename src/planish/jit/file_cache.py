@@ -154,7 +154,7 @@ def _place_of(array: Array, contents: Sequence[Array]) -> tuple[int, int] | None
 
 
 def _onnx_release() -> str:
-    """It defines the operators that are functions. Importing it would take half a second."""
+    """Identify the installed onnx, whose functions define operators, without its slow import."""
     spec = importlib.util.find_spec("onnx")
     status = os.stat(spec.origin) if spec and spec.origin else None
     return f"{spec and spec.origin} {status and status.st_mtime_ns}"

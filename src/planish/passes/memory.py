@@ -58,7 +58,7 @@ def _planned(segment: Segment) -> Segment:
 
 
 def _take(free: list[_Slot], size: Dim) -> _Slot:
-    """Of the slots that look big enough take the last one freed, which is likeliest in cache."""
+    """Take the last freed slot that looks big enough, which is the likeliest to be in cache."""
     wanted = dims.estimate(size, _TYPICAL_SIZE)
     fitting = [slot for slot in free if wanted <= slot.typical <= wanted * _MOST_WASTE]
     smaller = [slot for slot in free if slot.typical < wanted]

@@ -145,7 +145,7 @@ def _picked(items: Any, order: list[int] | None) -> Any:
 
 
 class _Tensors(dict[Value, Any]):
-    """Those of one run. It finds weights too, without a copy of their hundreds of entries."""
+    """The tensors of one run. It finds weights too, without a copy of their hundreds of entries."""
 
     __slots__ = ("weights",)
     weights: Mapping[Value, Any]

@@ -14,7 +14,7 @@ from planish.ir.reductions import Dot
 
 
 class PanelDot(Dot):
-    """Its right operand lies in panels as wide as `tile`."""
+    """A `Dot` whose right operand is packed in panels as wide as `tile`."""
 
     def __init__(
         self, over: tuple[Index, ...], left: Expr, right: Expr, precision: DType, tile: Tile
@@ -49,7 +49,7 @@ class WinogradDot(PanelDot):
 
 
 class FedDot(Dot):
-    """Its right operand is one load, and is not packed. It runs along the depth or the columns."""
+    """A `Dot` whose right operand is one unpacked load, along the depth or the columns."""
 
     def __init__(
         self, over: tuple[Index, ...], left: Expr, right: Expr, precision: DType, tile: Tile,
@@ -73,7 +73,7 @@ class Packing(NamedTuple):
 
 
 class UnpackingDot(Dot):
-    """Its right operand is computed from packed words."""
+    """A `Dot` whose right operand is dequantised from packed words."""
 
     def __init__(
         self, over: tuple[Index, ...], left: Expr, right: Expr, precision: DType, packing: Packing
@@ -103,7 +103,7 @@ class BlockOperands(NamedTuple):
 
 
 class BlockDot(Dot):
-    """Its activations are int8 by block, so it runs on the integer units."""
+    """A `Dot` whose activations are int8 by block, so that it runs on the integer units."""
 
     def __init__(
         self, over: tuple[Index, ...], left: Expr, right: Expr, parts: BlockOperands, unit: ByteUnit

@@ -18,7 +18,7 @@ AMX_SIDE = 16
 
 @dataclass(frozen=True)
 class Tile:
-    """Its width is that of a packed panel."""
+    """The block of a matmul's sums that stays in registers. It is as wide as a packed panel."""
 
     rows: int
     vectors: int

@@ -131,7 +131,7 @@ def _is_hidden(path: Path) -> bool:
 
 
 def _is_bookkeeping(path: Path, kind: str | None) -> bool:
-    """Such as `_SUCCESS`, `.DS_Store`, and the `._NAME` that macOS leaves beside a file."""
+    """Tell whether a file is no data: `_SUCCESS`, `.DS_Store`, or macOS's `._NAME`."""
     if path.name in _PARQUET_SUMMARIES or path.name.startswith("._"):
         return True
     return path.name.startswith((".", "_")) and kind is None and not path.is_dir()

@@ -10,7 +10,7 @@ from planish.ops.core.elementwise import pointwise
 
 
 def without_nan(op: Op, x: Tensor) -> Tensor:
-    """Such a loop starts from the type's finite limit, and takes only what is strictly beyond."""
+    """Replace all that is not beyond the finite limit that a search starts from, NaN included."""
     if not x.dtype.is_float:
         return x
     least, most = finite_limits(x.dtype)

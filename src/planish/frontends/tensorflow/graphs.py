@@ -169,7 +169,7 @@ class Body:
             raise type(error)(f"node {name!r} ({node.operator}): {error}") from None
 
     def _guards(self, node: NodeDef) -> list[Use]:
-        """Of control edges, keep those that put a node on one side of a Switch."""
+        """Return the control edges that put a node on one side of a Switch."""
 
         def is_pivot(other: NodeDef) -> bool:
             return other.operator == "Identity" and not self._switches.isdisjoint(other.sources[:1])
@@ -181,7 +181,7 @@ class Body:
         return [Use(name) for name in sorted(earlier) if is_pivot(self.nodes[name])]
 
     def _assertion(self, node: NodeDef) -> Node:
-        """Of its data, only the constant text is kept.
+        """Read an Assert, keeping only the constant text of its message.
 
         TensorFlow puts an Assert on the branch on which its own condition is false. That Switch is
         left out, as its condition may be any data.

@@ -56,7 +56,7 @@ def node_arg(port: Port) -> NodeArg:
 
 
 def metadata_of(source: Source) -> ModelMetadata:
-    """Only an ONNX model has any."""
+    """Return a model's metadata, which only an ONNX model has."""
     source = source.original if isinstance(source, QuantizedSource) else source
     if isinstance(source, OnnxFile) or (
         isinstance(source, SavedSource) and source.front_end == "onnx"

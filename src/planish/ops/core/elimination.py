@@ -17,7 +17,7 @@ from planish.ops.core.views import concat, strided
 
 
 def determinant(x: Tensor) -> Tensor:
-    """Of each matrix in the last two axes."""
+    """Return the determinant of each matrix in the last two axes."""
     require_rank(x, 2)
     graph, wide, batch = x.graph, float_dtype(x).compute, x.shape[:-2]
     size = same_size(graph, x.shape[-2], x.shape[-1], "the sides of the matrix")
@@ -53,7 +53,7 @@ def determinant(x: Tensor) -> Tensor:
 
 
 def inverse(x: Tensor) -> Tensor:
-    """Of each matrix in the last two axes. That of a singular one is not finite."""
+    """Invert each matrix in the last two axes. A singular one's inverse is not finite."""
     require_rank(x, 2)
     graph, wide, batch = x.graph, float_dtype(x).compute, x.shape[:-2]
     size = same_size(graph, x.shape[-2], x.shape[-1], "the sides of the matrix")

@@ -42,7 +42,7 @@ def _half_turns(x: Expr) -> Expr:
 
 @_in_float64
 def log_gamma(x: Expr) -> Expr:
-    """Of the magnitude of the gamma function."""
+    """Return the logarithm of the magnitude of the gamma function."""
     y = expr.select(x < 0, 1 - x, x)
     z, passed = expr.select(y < _SERIES_START, y + _SERIES_START, y), y
     for step in range(1, _SERIES_START):

@@ -74,7 +74,7 @@ def logarithm(x: Expr, base: float) -> Expr:
 
 
 def _smaller_over_larger(a: Expr, b: Expr) -> Expr:
-    """Of two magnitudes. Two zeros give 0, and two infinities 1."""
+    """Return the ratio of two magnitudes. Two zeros give 0, and two infinities 1."""
     ratio = expr.minimum(a, b) / expr.maximum(a, b)
     return expr.select(expr.equal(a, b), expr.cast(a > 0, a.dtype), ratio)
 

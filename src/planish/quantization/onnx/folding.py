@@ -82,7 +82,7 @@ def _fold_work_on_weights(draft: Draft, device: Device) -> Draft:
 
 
 def _parameters_of(node: NodeProto) -> list[str]:
-    """Its weights and bias; for a recurrent layer, its two matrices."""
+    """Return a layer's weights and bias or, for a recurrent layer, its two matrices."""
     return list(node.input[1:3]) if operator_of(node) in (*WEIGHTED, *_RECURRENT) else []
 
 

@@ -183,7 +183,7 @@ def blocked(nodes: Nodes, layer: Layer, dtype: DType, size: int, energy: Array |
 
 
 def _operands(nodes: Nodes, layer: Layer) -> tuple[str, Array]:
-    """Those of a MatMul, which is the operator that engines have low-precision kernels for."""
+    """Return a layer's operands as a MatMul's, which engines have low-precision kernels for."""
     x = layer.inputs[0]
     x = nodes.add("Transpose", x, perm=[1, 0]) if layer.is_transposed else x
     return x, np.moveaxis(layer.weight, layer.channel_axis, -1)

@@ -16,7 +16,7 @@ _SHRINKAGES = 2 ** -np.linspace(0, 6, 61)
 
 
 class Range(NamedTuple):
-    """It includes zero."""
+    """A range of values to quantise. It includes zero."""
 
     low: float
     high: float

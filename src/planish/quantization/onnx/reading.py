@@ -125,7 +125,7 @@ def _sort(graph: GraphProto) -> None:
 
 
 def _mark_last_axes(graph: GraphProto, original: Original) -> None:
-    """Not knowing its rank, the converter would flatten a softmax, and so hide an attention."""
+    """Write a softmax's last axis as -1, or the converter would flatten it, hiding attention."""
     nodes = [node for node in graph.node if operator_of(node) in ("Softmax", "LogSoftmax")]
     with contextlib.suppress(NeedsExampleError, PlanishError):
         source = read(original.given, None, [node.output[0] for node in nodes])

@@ -114,7 +114,7 @@ def moments(tensor: str, channels: int) -> Statistic:
 
 
 class Moments(NamedTuple):
-    """Of each channel of a tensor, over so many `rows`."""
+    """The mean and the RMS of each channel of a tensor, over so many `rows`."""
 
     mean: Array
     rms: Array

@@ -13,7 +13,7 @@ from planish.runtime.cpu.memory import address_of
 
 
 class _Block(mmap.mmap):
-    """Its pages take no memory until they are written."""
+    """An anonymous mapping, whose pages take no memory until they are written."""
 
 
 class HostMemory:

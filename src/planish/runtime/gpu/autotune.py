@@ -107,7 +107,7 @@ class Autotuner:
     def _usable(
         self, candidate: Candidate, sizes: Sizes, trial: Trial, loaded: dict[Routine, Launcher]
     ) -> Choice | None:
-        """Only a call shows whether a library refuses. It plans then, as it cannot in a capture."""
+        """Try a candidate once. A library may refuse it, and must plan it outside a capture."""
         if not candidate.call:
             return self._readied(candidate, sizes, loaded)
         try:

@@ -30,7 +30,7 @@ class Errors:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Of one tensor, which is `output` or is in it."""
+    """The comparison of one tensor, which is `output` or is in it."""
 
     output: str
     name: str

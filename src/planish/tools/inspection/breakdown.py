@@ -34,7 +34,7 @@ class Step:
 
     @property
     def family(self) -> str:
-        """Its kind, in a word that can name a colour."""
+        """The step's kind, in a word that can name a colour."""
         return self.kind if self.is_kernel else "host"
 
     @property

@@ -40,7 +40,7 @@ class Span:
 
 @dataclass
 class Cost:
-    """Of all the spans of a node in one run."""
+    """The cost of a node, over all its spans in one run."""
 
     seconds: float = 0
     operations: int = 0

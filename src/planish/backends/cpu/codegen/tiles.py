@@ -92,7 +92,7 @@ def transpose(b: Block, vectors: Sequence[Reg]) -> list[Reg]:
 
 
 def sum_of_each(b: Block, vectors: list[Reg]) -> Reg:
-    """Of as many vectors as each has lanes, return one that holds their sums."""
+    """Take as many vectors as each has lanes, and return one vector of their sums."""
     evens, odds = (range(first, 2 * len(vectors), 2) for first in (0, 1))
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)

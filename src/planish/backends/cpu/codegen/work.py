@@ -63,7 +63,7 @@ class PlainWork:
 
 @dataclass(frozen=True)
 class WindowWork:
-    """Its units go through the lines of its images in order."""
+    """The work of a sliding window, whose units go through the lines of the images in order."""
 
     lines: Dim
     line_units: Dim

@@ -89,7 +89,7 @@ def _is_window(node: Compute) -> bool:
 
 
 def _is_convolution(node: Compute) -> bool:
-    """Only a channels-last one, whose rows are the pixels."""
+    """Tell whether a node is a channels-last convolution, whose rows are the pixels."""
     anchor, axes = anchor_of(node.body), dims.indices_in(node.axes)
     return (
         _is_image(node)

@@ -55,7 +55,7 @@ def _copy(kernel: Kernel) -> Generalised:
 
 
 def _matmul(kernel: Kernel, dot: PanelDot) -> Generalised:
-    """Only a plain float32 matmul in whole panels."""
+    """Generalise a matmul, if it is a plain float32 one in whole panels."""
     batch, rows, columns = dot.roles(kernel.indices)
     right, depth = dot.right, dot.over[-1]
     if batch or len(columns) != 1 or len(dot.over) != 1 or not isinstance(right, Load):

@@ -259,7 +259,7 @@ class _Suppression(_Quicksort):
             scope.store(self.slot(at), scope[-1])
 
     def _terms_of_earlier(self) -> list[Expr]:
-        """Such as a box's corners. They are copied side by side, so that tests need no gather."""
+        """Return what to copy side by side, such as a box's corners, so tests need no gather."""
 
         def is_one(x: Term) -> bool:
             is_number = isinstance(x, Expr) and x.dtype.bits >= 32 and x.reads_memory

@@ -42,7 +42,7 @@ class _Slide:
 
 
 def candidates(job: Job, dot: Dot) -> list[Candidate]:
-    """Only for fixed sizes: cuDNN plans afresh for each new one."""
+    """Offer cuDNN if the sizes are fixed: it plans afresh for each new one."""
     kernel, dtype = job.kernel, dot.precision
     if kernel.symbols or dtype not in HALVES or reductions_in(kernel.body) != [dot]:
         return []

@@ -91,7 +91,7 @@ class _Pass:
         return self.writer.finish(programs, warps=4)
 
     def merge(self) -> Routine:
-        """Of each run, only as many take part as are needed of the whole."""
+        """Merge sorted runs, taking from each only as many elements as the whole sort needs."""
         writer, let = self.writer, self.writer.let
         needed = power_of_two(self.needed) if isinstance(self.needed, int) else self.needed
         kept = _RUN if needed is None else dims.minimum(_RUN, dims.maximum(needed, 1))

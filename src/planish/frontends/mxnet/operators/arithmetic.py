@@ -66,7 +66,7 @@ def of_elements(function: Callable[[Expr], Expr], x: Tensor) -> Tensor:
 
 @operator("sign")
 def sign(x: Tensor) -> Tensor:
-    """That of NaN is 0."""
+    """The sign of NaN is 0."""
     return pointwise(lambda a: expr.cast(a > 0, a.dtype) - expr.cast(a < 0, a.dtype), x)
 
 

@@ -58,7 +58,7 @@ def _writable(x: Tensor) -> Variable:
 
 @operator(*REFERENCE_WRITES)
 def write_reference(x: Tensor, *_: Tensor, **__: object) -> Tensor:
-    """Such a variable is a temporary only if nothing reads it."""
+    """Accept a write to a reference variable, which must be one that nothing reads."""
     return _writable(x)
 
 
