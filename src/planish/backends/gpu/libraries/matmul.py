@@ -70,7 +70,7 @@ def candidates(job: Job, anchor: Dot) -> list[Candidate]:
         return []
     options["tf32"] = isinstance(anchor, Tf32Dot)
     call = Matmul(epilogue.out([*outer, wide]), left, right, **options)
-    ranks = range(1 if kernel.symbols else _RANKS)
+    ranks = range(1 if kernel.symbols or dtype is _FLOAT8 else _RANKS)
     return [epilogue.after(replace(call, rank=rank), guard) for rank in ranks]
 
 
