@@ -67,6 +67,7 @@ def test_a_cached_program_outlives_its_files(tmp_path, external):
     check(planish.load(tmp_path / "m.planish"), 0)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
 def test_entries_are_private_and_hold_no_large_weight(tmp_path):
     planish.compile(write(tmp_path / "m.onnx", 0))
     planish.compile(parse(TEXT, w=noise(64, 600, seed=5)).SerializeToString())

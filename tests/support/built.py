@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 from support.passes import optimise
@@ -13,8 +14,6 @@ from planish.jit.compiler import compile_source
 from planish.jit.devices import open_device
 from planish.ops.builder import Builder
 from planish.ops.inputs import declare_inputs
-
-_LIBC = ctypes.CDLL(None)
 
 
 class Built:
@@ -75,7 +74,11 @@ def beside_guard_pages(array, at_end=True):
     pages = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for guard in (0, page + size):
         address = ctypes.c_void_p(pages.ctypes.data + guard)
-        assert _LIBC.mprotect(address, ctypes.c_size_t(page), 0) == 0
+        if sys.platform == "win32":
+            old = ctypes.byref(ctypes.c_ulong())
+            assert ctypes.windll.kernel32.VirtualProtect(address, ctypes.c_size_t(page), 1, old)
+        else:
+            assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
     start = page + (size - array.nbytes if at_end else 0)
     copy = pages[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array

@@ -2,8 +2,9 @@
 
 import contextlib
 import gc
-import os
 from collections.abc import Iterator
+
+from planish.system.forks import at_fork
 
 _pauses: list[None] = []
 
@@ -28,4 +29,4 @@ def _resume() -> None:
 
 
 # A forked child lacks the thread that would have ended the pause.
-os.register_at_fork(after_in_child=_resume)
+at_fork(after_in_child=_resume)

@@ -8,8 +8,6 @@ they share the weights.
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import mmap
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,6 +24,7 @@ from planish.jit.saving import restore
 from planish.system.cache import cache_folder, key_of
 from planish.system.cores import usable_cores
 from planish.system.disk import replacing
+from planish.system.host import host
 
 _MOST_KEPT = 4
 """How many programs a process keeps loaded, and a machine keeps in its cache."""
@@ -40,7 +39,7 @@ def pack(save: Callable[[Path], None]) -> Array:
     with tempfile.TemporaryDirectory() as folder:
         save(path := Path(folder, "sent.planish"))
         with path.open("rb") as file:
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return np.frombuffer(host.map_doomed(file), np.uint8)
 
 
 def unpack(kind: Callable[..., P], packed: Array, device: str | None = None) -> P:
@@ -64,26 +63,23 @@ def _received(kind: Callable[..., P], packed: Array, device: str | None) -> P:
             _evict(path.parent)
             return _shared(kind, _written(packed, path), device)
     except OSError:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             return kind(*restore(_written(packed, Path(folder, path.name)), device, mmap=True))
 
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:  # Closing is not enough, for a child that was forked meanwhile has the file too.
-            fcntl.flock(lock, fcntl.LOCK_UN)
+    with open(folder / "lock", "a") as lock, host.locked(lock):
+        yield
 
 
 def _evict(folder: Path) -> None:
     """Whoever has mapped a file goes on using it."""
     by_age = sorted(folder.glob("*.planish"), key=lambda path: path.stat().st_mtime_ns)
     for path in [*by_age[: 1 - _MOST_KEPT], *folder.glob(".*.partial")]:
-        path.unlink()
+        with contextlib.suppress(PermissionError):  # Windows keeps a file that is mapped.
+            path.unlink()
 
 
 def _written(packed: Array, path: Path) -> Path:

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from planish.system.host import host
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Return how many physical cores CPU affinity, every enclosing cgroup's quota and Ray allow."""
@@ -34,7 +36,7 @@ def _grant() -> Iterator[int]:
 def usable_memory(root: Path = Path("/")) -> int:
     """Return the machine's bytes, or fewer if an enclosing cgroup has a limit."""
     limits = _limits(root, "memory", ["memory.max"], ["memory.limit_in_bytes"])
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(x for [x] in limits)])
+    return min([host.physical_memory(), *(x for [x] in limits)])
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -1,25 +1,11 @@
 """Runs Python code in IEEE 754's default mode, whatever a library has set for the thread."""
 
-import ctypes
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 
-_ENVIRONMENT_BYTES = 64
-"""More than any system's fenv_t."""
-_FE_DFL_ENV = ctypes.c_void_p(-1)
+from planish.system.host import host
 
 
-@contextmanager
-def default_floating_point() -> Iterator[None]:
+def default_floating_point() -> AbstractContextManager[None]:
     """Under flush-to-zero, a subnormal constant would be folded into the program as zero."""
-    if sys.float_info.min / 2 > 0:
-        yield
-        return
-    libm, saved = ctypes.CDLL(None), ctypes.create_string_buffer(_ENVIRONMENT_BYTES)
-    libm.fegetenv(saved)
-    libm.fesetenv(_FE_DFL_ENV)
-    try:
-        yield
-    finally:
-        libm.fesetenv(saved)
+    return nullcontext() if sys.float_info.min / 2 > 0 else host.default_environment()

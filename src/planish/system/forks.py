@@ -4,13 +4,18 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 no_fork = threading.RLock()
 """A fork waits for it. Hold it briefly, and import nothing meanwhile."""
 
-os.register_at_fork(
-    before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release
-)
+
+def at_fork(**handlers: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):  # Windows has no fork.
+        os.register_at_fork(**handlers)
+
+
+at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release)
 
 
 def _renew_property_locks() -> None:
@@ -22,4 +27,4 @@ def _renew_property_locks() -> None:
 
 
 if sys.version_info < (3, 12):  # Until then, all instances share a cached property's lock.
-    os.register_at_fork(after_in_child=_renew_property_locks)
+    at_fork(after_in_child=_renew_property_locks)

@@ -6,6 +6,7 @@ import ctypes
 import sys
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import llvmlite
 import numpy as np
@@ -31,11 +32,18 @@ def llvm_names() -> list[str]:
         names = [
             llvm.get_process_triple(),
             llvm.get_host_cpu_name(),
-            llvm.get_host_cpu_features().flatten(),
+            _features(llvm),
         ]
     if _first_core():
         cache.put(key, "\n".join(names).encode())
     return names
+
+
+def _features(llvm: Any) -> str:
+    try:
+        return str(llvm.get_host_cpu_features().flatten())
+    except RuntimeError:  # LLVM cannot list those of every Arm host.
+        return "+neon"
 
 
 def _first_core() -> str:
@@ -50,6 +58,8 @@ def _first_core() -> str:
 
 def arm_features() -> list[str]:
     """Return the matmul extensions of an Arm host, which LLVM may leave out of its list."""
+    if sys.platform == "darwin":  # Every Apple silicon has these.
+        return ["neon", "dotprod"]
     try:
         listed = Path("/proc/cpuinfo").read_text().split()
     except OSError:

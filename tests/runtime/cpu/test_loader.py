@@ -8,7 +8,7 @@ from support.onnx_text import parse
 
 import planish
 from planish.errors import DeviceError
-from planish.system import native
+from planish.system import posix
 
 RUN = 'print(planish.compile("model.onnx").run({"x": np.ones((2, 96), "f")})["y"].sum().round(3))\n'
 
@@ -51,6 +51,7 @@ def test_a_policy_against_all_generated_code_is_an_error(monkeypatch):
     def refuse(*_):
         raise PermissionError
 
-    monkeypatch.setattr(native, "_mmap", refuse)
+    monkeypatch.setattr(posix, "_map_memory", refuse)
+    monkeypatch.setattr(posix, "_map_file", refuse)
     with pytest.raises(DeviceError, match="security policy"):
         doubling(77)

@@ -34,6 +34,7 @@ from planish.executable.gpu.target import Target
 from planish.ir.dtypes import DType
 from planish.runtime.gpu.triton_cache import triton_cache
 from planish.system.cache import key_of
+from planish.system.cores import usable_cores
 
 _SOURCES_PER_WORKER = 3
 """A worker takes about as long to start as this many take to compile."""
@@ -135,7 +136,7 @@ def _compile_elsewhere(sources: Sequence[Source], target: Target, folder: str) -
 
 
 def _cores() -> int:
-    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    return min(usable_cores(), _MOST_WORKERS)
 
 
 def _work() -> None:

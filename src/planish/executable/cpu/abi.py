@@ -46,7 +46,7 @@ class Header(enum.IntEnum):
     """Where a frame's `Base` words start."""
     launches = 8
     clock = 9
-    """Null, or a timespec for the start and one for the end of each launch."""
+    """Null, or two words of time for the start and for the end of each launch."""
     handles = 10
     """How many `Base` words, from the arena's on, are handles that `run` turns into addresses."""
     data_field = 11

@@ -9,6 +9,7 @@ from planish.errors import InputError
 from planish.executable.cpu.matmul_units import FMA, MatmulUnit, Shape, units_of
 from planish.ir.dtypes import DType
 from planish.system.processor import arm_features, llvm_names, request_amx
+from planish.system.targets import System, system_of
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class Target:
     def without(self, shape: Shape) -> Target:
         return replace(self, units=tuple(unit for unit in self.units if unit.shape is not shape))
 
+    @property
+    def system(self) -> System:
+        return system_of(self.triple)
+
     def has(self, feature: str) -> bool:
         return feature in _enabled(self.features)
 
@@ -60,7 +65,7 @@ class Target:
         host = host_target()
         # LLVM lists every feature of an x86, but a named ARM core implies more than it lists.
         is_listed = self.triple.startswith("x86_64") or self.cpu in (_PLAIN_ARM, host.cpu)
-        same_system = _system(self.triple) == _system(host.triple)
+        same_system = _system(self.triple) == _system(host.triple) and self.system is host.system
         return same_system and is_listed and _enabled(self.features) <= _enabled(host.features)
 
     def on_host(self) -> Target:
@@ -82,6 +87,7 @@ def _system(triple: str) -> tuple[str, bool]:
 @cache
 def host_target() -> Target:
     triple, cpu, features = llvm_names()
+    triple = triple.replace("arm64", "aarch64")
     if triple.startswith("aarch64"):
         features = ",".join([features, *(f"+{name}" for name in arm_features())])
     if "+amx-tile" in features and not request_amx():
@@ -123,6 +129,9 @@ def named_target(name: str) -> Target:
     architecture, is_linux = _system(name)
     for description, names in _NAMED.items():
         if (architecture if is_linux else name) in names.split():
-            return Target.describe(*description)
+            triple, *rest = description
+            # A level or a processor means this machine's system, if it is of that architecture.
+            is_here = not is_linux and _system(triple)[0] == _system(host_target().triple)[0]
+            return Target.describe(host_target().triple if is_here else triple, *rest)
     known = ", ".join(" ".join(_NAMED.values()).split())
     raise InputError(f"unknown target {name!r}; expected native, a Linux triple, or one of {known}")

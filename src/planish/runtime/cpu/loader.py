@@ -9,7 +9,7 @@ from typing import Any
 
 from planish.errors import DeviceError
 from planish.executable.cpu.code import Image
-from planish.system.native import address_of_function, map_code, unmap_code
+from planish.system.host import host
 
 
 class ForeignCodeError(DeviceError):
@@ -22,10 +22,10 @@ class LoadedImage:
             raise ForeignCodeError(f"this machine cannot run code for {image.target}")
         content = bytearray(image.content)
         for name, offset in image.imports:
-            content[offset : offset + 8] = address_of_function(name).to_bytes(8, "little")
-        self.address = map_code(bytes(content))
+            content[offset : offset + 8] = host.address_of_function(name).to_bytes(8, "little")
+        self.address = host.map_code(bytes(content))
         # At exit a daemon thread may still be inside it.
-        weakref.finalize(self, unmap_code, self.address, len(content)).atexit = False
+        weakref.finalize(self, host.unmap_code, self.address, len(content)).atexit = False
 
     def function(self, offset: int, arguments: int, *, releases_gil: bool = False) -> Any:
         """Return a function of so many addresses or integers, which keeps the image loaded."""

@@ -61,7 +61,7 @@ def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
 def pages(size: int) -> Array:
     """Return zeroed bytes of their own mapping, in huge pages where the system has them."""
     try:
-        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        mapping = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError):
         raise MemoryError(f"no room for {size} bytes") from None
     if size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE"):

@@ -19,6 +19,7 @@ from planish.runtime.cpu.launcher import Launcher, LoadedSegment
 from planish.runtime.cpu.memory import Allocator, address_of
 from planish.runtime.device import Sizes, Tensors
 from planish.runtime.state import when_copied
+from planish.system.host import host
 
 _REMEMBERED_SIZES = 64
 
@@ -91,9 +92,11 @@ class SegmentRunner:
 
         self._launcher(sizes).run([_dense(tensors[x]) for x in self._fed], None, run_timed)
         seconds = [0.0] * len(self._segment.nodes)
-        for launch, nanoseconds in zip(launches, np.diff(clock @ [10**9, 1]).tolist(), strict=True):
+        for launch, taken in zip(
+            launches, np.diff(clock, axis=0) @ host.clock_units(), strict=True
+        ):
             for node in launch.nodes:
-                seconds[node] += nanoseconds / 1e9 / len(launch.nodes)
+                seconds[node] += float(taken) / len(launch.nodes)
         return seconds
 
     def _launcher(self, sizes: Sizes) -> Launcher:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
-import os
 
 from planish.executable.cpu import abi
 from planish.executable.cpu.abi import (
@@ -18,27 +16,19 @@ from planish.executable.cpu.abi import (
 )
 from planish.executable.cpu.code import Image
 from planish.runtime.cpu.loader import LoadedImage
-from planish.system.forks import no_fork
+from planish.system.forks import at_fork, no_fork
+from planish.system.host import host
 
 
 class _Pool:
     def __init__(self) -> None:
-        self._libc = ctypes.CDLL(None)
-        self._libc.aligned_alloc.restype = ctypes.c_void_p
-        self.address = self._allocate(POOL_BYTES)
+        self.address = host.allocate(POOL_BYTES)  # Never freed, as the threads never end.
         self._worker: LoadedImage | None = None
         self.clear()
 
     def clear(self) -> None:
         self.threads = 1
         ctypes.memset(self.address, 0, POOL_BYTES)
-
-    def _allocate(self, size: int) -> int:
-        """Return memory that is never freed, as the threads never end."""
-        address = self._libc.aligned_alloc(ctypes.c_size_t(mmap.PAGESIZE), ctypes.c_size_t(size))
-        if not address:
-            raise MemoryError(f"no room for {size} bytes")
-        return int(address)
 
     def grow(self, threads: int, worker: Image) -> int:
         """Start threads that run `worker`; return how many a call can have, with its own."""
@@ -52,12 +42,10 @@ class _Pool:
         address = self.address + (SEATS + self.threads * LINE) * 8
         seat = (ctypes.c_int64 * LINE).from_address(address)
         seat[NUMBER] = self.threads
-        seat[SCRATCH] = seat[SCRATCH] or self._allocate(abi.SCRATCH_BYTES)
-        self._libc.sem_init(ctypes.c_void_p(address + SEMAPHORE * 8), 0, 0)
-        handle, start, argument = map(ctypes.c_void_p, (None, worker, address))
-        return not self._libc.pthread_create(ctypes.byref(handle), None, start, argument)
+        seat[SCRATCH] = seat[SCRATCH] or host.allocate(abi.SCRATCH_BYTES)
+        return host.start_thread(worker, address, address + SEMAPHORE * 8)
 
 
 POOL = _Pool()
 # A forked child has none of the threads.
-os.register_at_fork(after_in_child=POOL.clear)
+at_fork(after_in_child=POOL.clear)

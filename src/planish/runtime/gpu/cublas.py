@@ -18,6 +18,7 @@ import torch
 from planish.executable.gpu.candidates import ALIGNMENT
 from planish.executable.gpu.libraries import Matmul
 from planish.ir.dtypes import DType
+from planish.system.host import host
 
 # The numbers are those of cublasLt.h.
 _TYPES = {DType.float32: 0, DType.float16: 2, DType.bfloat16: 14, DType.float8_e4m3fn: 28}
@@ -44,7 +45,7 @@ class _Suggestion(ctypes.Structure):
 @cache
 def _library() -> Any:
     try:
-        return ctypes.CDLL(f"libcublasLt.so.{torch.version.cuda.partition('.')[0]}")
+        return ctypes.CDLL(host.CUBLAS_LT.format(torch.version.cuda.partition(".")[0]))
     except OSError as error:
         raise RuntimeError(error) from None
 

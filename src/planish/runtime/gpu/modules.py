@@ -23,6 +23,7 @@ from planish.executable.gpu.candidates import Matrix, Source
 from planish.executable.gpu.target import Target
 from planish.runtime.gpu.triton_cache import our_cache
 from planish.system.cache import key_of
+from planish.system.host import host
 
 _launchers: set[object] = set()
 """The signatures whose launchers this process has built."""
@@ -72,7 +73,7 @@ def opened(image: bytes, target: Target, *, alone: bool = False) -> Any:
 def unload(kernel: Any) -> None:
     """Later releases of Triton do it when the kernel is collected."""
     if not hasattr(kernel, "__del__") and kernel.metadata.target.backend == "cuda":
-        ctypes.CDLL("libcuda.so.1").cuModuleUnload(ctypes.c_void_p(kernel.module))
+        ctypes.CDLL(host.CUDA_DRIVER).cuModuleUnload(ctypes.c_void_p(kernel.module))
 
 
 def build_launchers(images: Mapping[Source, bytes], target: Target) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
-from multiprocessing import Pipe
 from typing import Any, Self
 
 from planish.executable.signature import Feeds
@@ -72,9 +72,8 @@ class EngineProcess:
     def _ask(self, method: str, *arguments: Any) -> Any:
         child = self._child = self._child or _Child(self._environment)
         try:
-            child.connection.send((method, arguments))
-            answer, error = child.connection.recv()
-        except (EOFError, OSError):
+            answer, error = child.ask((method, arguments))
+        except (EOFError, OSError, pickle.UnpicklingError):
             answer, error = None, RuntimeError(child.last_words())
             self.__exit__()
         if error is None:
@@ -87,17 +86,19 @@ class EngineProcess:
 
 class _Child:
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self.connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "planish.tools.engines.worker", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, **environment},
-            )
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-P", "-m", "planish.tools.engines.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={**os.environ, **environment},
+        )
+
+    def ask(self, request: object) -> Any:
+        pickle.dump(request, self._process.stdin, pickle.HIGHEST_PROTOCOL)
+        self._process.stdin.flush()
+        return pickle.load(self._process.stdout)
 
     def last_words(self) -> str:
         code = self._process.wait()
@@ -108,6 +109,5 @@ class _Child:
 
     def stop(self) -> None:
         self._process.kill()
-        self._process.wait()
-        self.connection.close()
+        self._process.communicate()
         self._log.close()

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import re
-import resource
+import os
+import pickle
 import signal
 import sys
 import time
-from multiprocessing.connection import Connection
-from pathlib import Path
+from typing import BinaryIO
 
 from planish.errors import PlanishError
 from planish.executable.signature import Feeds
+from planish.system.host import host
 from planish.system.timing import rounds_for, seconds_of
 from planish.tools.engines.catalogue import ENGINES
 from planish.tools.engines.job import Job, Result
@@ -35,29 +35,30 @@ class Worker:
         return [seconds_of(self._session, self._feeds) for _ in rounds]
 
     def peak_bytes(self) -> int:
-        """On Linux `getrusage` would count what the parent held when it started this process."""
-        status = Path("/proc/self/status")
-        peak = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
-        return int(peak[1]) << 10 if peak else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return host.peak_memory()
 
 
-def serve(parent: Connection) -> None:
+def serve(requests: BinaryIO, answers: BinaryIO) -> None:
     """Answer each request with a result and None, or None and an error."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    host.quiet_crashes()
     worker = Worker()
     while True:
         try:
-            method, arguments = parent.recv()
+            method, arguments = pickle.load(requests)
         except EOFError:
             return
         try:
-            parent.send((getattr(worker, method)(*arguments), None))
+            answer = pickle.dumps((getattr(worker, method)(*arguments), None))
         except PlanishError as error:
-            parent.send((None, error))
+            answer = pickle.dumps((None, error))
         except Exception as error:  # An engine's own errors may not survive pickling.
-            parent.send((None, RuntimeError(f"{type(error).__name__}: {error}".strip())))
+            answer = pickle.dumps((None, RuntimeError(f"{type(error).__name__}: {error}".strip())))
+        answers.write(answer)
+        answers.flush()
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    with open(os.dup(1), "wb") as pipe:
+        os.dup2(2, 1)  # What an engine prints goes to the log.
+        serve(sys.stdin.buffer, pipe)

@@ -15,6 +15,7 @@ from planish.executable.cpu.code import Image
 from planish.executable.cpu.target import Target
 from planish.system.cache import Cache, cache_folder, key_of
 from planish.system.cores import usable_cores
+from planish.system.targets import llvm_target
 
 _WARM_WORKERS, _MOST_WORKERS = 2, 16
 _SWITCH_SECONDS = 1e-4
@@ -26,9 +27,8 @@ def _object_code(key: str, source: str, target: Target, batch: workers.Batch) ->
     cache = Cache("cpu")
     code = cache.get(key)
     if code is None:
-        code = batch.compile(
-            "\n".join([target.triple, target.cpu, target.features, source]).encode()
-        )
+        triple, features = llvm_target(target.triple, target.features)
+        code = batch.compile("\n".join([triple, target.cpu, features, source]).encode())
         if code:
             cache.put(key, code)
     return code

@@ -42,9 +42,9 @@ from planish.executable.cpu.abi import (
     LaunchWord,
 )
 from planish.executable.cpu.target import Target
+from planish.system.targets import Call
 
 _DEFAULT_MXCSR = 0x1F80
-_CLOCK_MONOTONIC = 1
 _SPINS = 20_000
 """A few hundred microseconds: longer than the gap between calls in a loop."""
 NEIGHBOURS = 8
@@ -72,6 +72,16 @@ def _swap(b: Block, address: Reg, old: Reg, new: Reg) -> Reg:
     """Return whether `old` was there, and so was replaced."""
     pair = b.emit(Type("{i64, i1}"), f"cmpxchg {address}, {old}, {new} acq_rel acquire")
     return b.emit(Type("i1"), f"extractvalue {pair}, 1")
+
+
+def _call_system(b: Block, call: Call, argument: Reg) -> None:
+    before, after = ([constant(x, I64) for x in each] for each in (call.before, call.after))
+    b.call(call.name, I32, *before, argument, *after)
+
+
+def _on_semaphore(b: Block, seat: Reg, target: Target, call: Call) -> None:
+    word = _at(b, seat, SEMAPHORE)
+    _call_system(b, call, b.load(PTR, word) if target.system.has_handles else word)
 
 
 def _relax(b: Block, target: Target) -> None:
@@ -137,7 +147,7 @@ def worker_source(target: Target) -> str:
             idle.set(wait, wait.add(idle.get(wait), 1))
             with wait.when(wait.compare("sgt", idle.get(wait), _SPINS)) as rest:
                 _write(rest, _at(rest, seat, ASLEEP), 1)
-                rest.call("sem_wait", I32, _at(rest, seat, SEMAPHORE))
+                _on_semaphore(rest, seat, target, target.system.wait)
                 idle.set(rest, 0)
     return str(module)
 
@@ -160,12 +170,12 @@ def run_source(target: Target) -> str:
             bases = _at(b, frame, b.word(header, Header.first_base))
             _resolve_handles(b, header, bases)
             cursor = b.variable(table)
-            _read_clock(b, header, constant(0, I64))
+            _read_clock(b, target, header, constant(0, I64))
             with b.loop(0, b.word(header, Header.launches)) as (each, number):
                 launch = cursor.get(each)
                 cursor.set(each, _at(each, launch, each.word(launch, LaunchWord.length)))
                 _launch(each, team, launch, bases, target)
-                _read_clock(each, header, each.add(number, 1))
+                _read_clock(each, target, header, each.add(number, 1))
         team.disband(top)
         _set_float_mode(top, target, callers_mode)
     return str(module)
@@ -200,10 +210,10 @@ def _resolve_handles(outer: Block, header: Reg, bases: Reg) -> None:
         b.store(b.load(PTR, b.offset(b.load(PTR, word), b.word(header, Header.data_field))), word)
 
 
-def _read_clock(outer: Block, header: Reg, number: Reg) -> None:
+def _read_clock(outer: Block, target: Target, header: Reg, number: Reg) -> None:
     with outer.when(outer.compare("ne", outer.word(header, Header.clock), 0)) as b:
         timespec = _at(b, b.word(header, Header.clock, PTR), b.mul(number, 2))
-        b.call("clock_gettime", I32, constant(_CLOCK_MONOTONIC, I32), timespec)
+        _call_system(b, target.system.read_clock, timespec)
 
 
 class _Team:
@@ -277,7 +287,7 @@ def _launch(b: Block, team: _Team, launch: Reg, bases: Reg, target: Target) -> N
         team.rebalance(parallel)
     takers = b.intrinsic("smin", team.size.get(b), tasks)
     with b.either(b.compare("sgt", takers, 1)) as (together, alone):
-        _publish(together, team, launch, bases, takers)
+        _publish(together, team, launch, bases, takers, target)
         with together.loop(0, takers) as (each, rank):
             seat = _seat(each, team.pool, team.number(each, rank))
             _drain(each, seat, each.compare("eq", rank, 0), scratch)
@@ -289,7 +299,9 @@ def _launch(b: Block, team: _Team, launch: Reg, bases: Reg, target: Target) -> N
             some.call(function, VOID, launch, bases, zero, units, scratch)
 
 
-def _publish(outer: Block, team: _Team, launch: Reg, bases: Reg, takers: Reg) -> None:
+def _publish(
+    outer: Block, team: _Team, launch: Reg, bases: Reg, takers: Reg, target: Target
+) -> None:
     tasks = outer.word(launch, LaunchWord.tasks)
     with outer.loop(0, takers) as (b, rank):
         seat = _seat(b, team.pool, team.number(b, rank))
@@ -303,7 +315,7 @@ def _publish(outer: Block, team: _Team, launch: Reg, bases: Reg, takers: Reg) ->
         # A thread that is just falling asleep is missed here, and woken for the next kernel.
         with b.when(b.compare("ne", _read(b, _at(b, seat, ASLEEP)), 0)) as wake:
             _write(wake, _at(wake, seat, ASLEEP), 0)
-            wake.call("sem_post", I32, _at(wake, seat, SEMAPHORE))
+            _on_semaphore(wake, seat, target, target.system.post)
 
 
 def _join(outer: Block, seat: Reg, target: Target) -> None:
@@ -313,5 +325,5 @@ def _join(outer: Block, seat: Reg, target: Target) -> None:
         spins.set(b, b.add(spins.get(b), 1))
         is_overdue = b.compare("sgt", spins.get(b), _SPINS)
         with b.when(again.get(b)) as wait, wait.either(is_overdue) as (long, short):
-            long.call("sched_yield", I32)
+            long.call(target.system.yield_thread, I32)
             _relax(short, target)

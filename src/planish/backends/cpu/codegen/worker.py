@@ -5,10 +5,9 @@ in the caller's if it can be helped. Messages are prefixed with their length.
 """
 
 import os
-import select
+import queue
 import sys
 import threading
-import time
 from functools import cache
 from typing import IO, Any
 
@@ -16,7 +15,6 @@ import llvmlite.binding as llvm
 
 _IDLE_SECONDS = 10
 _NICENESS = 3
-_WATCH_SECONDS = 0.5
 
 
 def send(pipe: IO[bytes], message: bytes) -> None:
@@ -31,11 +29,11 @@ def receive(pipe: IO[bytes]) -> bytes:
     return message if len(message) == length else b""
 
 
-def _end_with(parent: int) -> None:
-    """A parent that is killed cannot say so, and LLVM reads no pipe while it works."""
-    while os.getppid() == parent:
-        time.sleep(_WATCH_SECONDS)
-    os._exit(1)
+def _listen(requests: queue.SimpleQueue[bytes]) -> None:
+    """LLVM reads no pipe while it works, so a thread does, and ends this if the caller has gone."""
+    while request := receive(sys.stdin.buffer):
+        requests.put(request)
+    os._exit(0)
 
 
 @cache
@@ -64,14 +62,16 @@ def object_code(request: bytes) -> bytes:
 
 
 def _serve() -> None:
-    # Workers wait for the caller's sources, so it should not have to share its core with them.
-    os.nice(_NICENESS)
-    while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]:
-        if not (request := receive(sys.stdin.buffer)):
-            return
-        send(sys.stdout.buffer, object_code(request))
+    if hasattr(os, "nice"):  # Workers wait for the caller's sources, so it should come first.
+        os.nice(_NICENESS)
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    try:
+        while True:
+            send(sys.stdout.buffer, object_code(requests.get(timeout=_IDLE_SECONDS)))
+    finally:
+        os._exit(1)  # Python's own exit would wait for the listener's lock on the pipe.
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     _serve()

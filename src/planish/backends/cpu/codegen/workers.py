@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import atexit
 import os
-import signal
 import subprocess
 
 import llvmlite
 
 from planish.backends.cpu.codegen import worker
 from planish.errors import PlanishError
-from planish.system.forks import no_fork
+from planish.system.forks import at_fork, no_fork
+from planish.system.host import host
 from planish.system.interpreter import python_executable
 
 _MOST_DEATHS = 3
@@ -28,14 +28,14 @@ class _Worker:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 env=os.environ | {"PYTHONPATH": home},
-                process_group=0,  # Ctrl-C is for the caller, which may want to go on.
+                **host.DETACHED,  # Ctrl-C is for the caller, which may want to go on.
             )
 
     def compile(self, request: bytes) -> bytes:
         assert self.process.stdin is not None and self.process.stdout is not None
         try:
             worker.send(self.process.stdin, request)
-        except BrokenPipeError:
+        except OSError:  # It has gone. Windows calls that an invalid argument.
             return b""
         return worker.receive(self.process.stdout)
 
@@ -78,10 +78,10 @@ class Batch:
             complaint = chosen.process.communicate()[1].decode(errors="replace")
             if self._is_abandoned:
                 return b""
+            if host.crash_of(chosen.process.returncode):
+                raise RuntimeError(f"LLVM could not compile a kernel:\n{complaint}")
             if is_new and chosen.process.returncode >= 0:
                 return _compile_here(request)  # It could not start, or raised what this will.
-            if -chosen.process.returncode in (signal.SIGABRT, signal.SIGSEGV):
-                raise RuntimeError(f"LLVM could not compile a kernel:\n{complaint}")
             deaths += is_new
         raise PlanishError("the processes that run LLVM keep being killed; memory may be short")
 
@@ -103,4 +103,4 @@ def _stop() -> None:
         idle.pop().process.kill()
 
 
-os.register_at_fork(after_in_child=idle.clear)
+at_fork(after_in_child=idle.clear)

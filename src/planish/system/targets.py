@@ -1,0 +1,61 @@
+"""What generated code must know of the operating system that it is for."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Call(NamedTuple):
+    """A function of the system, and its constant arguments around the one that varies."""
+
+    name: str
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+
+
+class System(NamedTuple):
+    object_triple: str
+    """Code is always ELF, which planish links itself, in the system's calling convention."""
+    features: str
+    has_handles: bool
+    """Whether a semaphore's word holds a handle, and not the semaphore itself."""
+    wait: Call
+    post: Call
+    yield_thread: str
+    read_clock: Call
+
+
+_RAW_CLOCK = Call("clock_gettime", before=(4,))
+"""CLOCK_MONOTONIC_RAW has this number on both Linux and macOS."""
+
+LINUX = System("", "", False, Call("sem_wait"), Call("sem_post"), "sched_yield", _RAW_CLOCK)
+MACOS = System(
+    # With no system named, LLVM calls no function that only glibc has, such as sincos.
+    "{}-unknown-none-elf",
+    ",+reserve-x18",
+    True,
+    Call("dispatch_semaphore_wait", after=(-1,)),
+    Call("dispatch_semaphore_signal"),
+    "sched_yield",
+    _RAW_CLOCK,
+)
+WINDOWS = System(
+    "{}-pc-windows-elf",
+    "",
+    True,
+    Call("WaitForSingleObject", after=(-1,)),
+    Call("ReleaseSemaphore", after=(1, 0)),
+    "SwitchToThread",
+    Call("QueryPerformanceCounter"),
+)
+
+
+def system_of(triple: str) -> System:
+    return WINDOWS if "windows" in triple else MACOS if "apple" in triple else LINUX
+
+
+def llvm_target(triple: str, features: str) -> tuple[str, str]:
+    """Return the triple and the features that LLVM is given."""
+    system, architecture = system_of(triple), triple.partition("-")[0]
+    more = system.features if architecture == "aarch64" else ""
+    return system.object_triple.format(architecture) or triple, features + more
