@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from fuzz import graphs
@@ -83,6 +84,11 @@ def test_a_partial_vector_of_short_rows_is_not_read_whole(device, width):
         return x.graph.map(x.shape, x.dtype, lambda row, at: x[row, at] + expr.as_expr(at, x.dtype))
 
     Built(layer, x=[33, width]).check(device=device)
+
+
+def test_a_last_lone_lane_is_stored_at_its_own_size(device):
+    source = Built(lambda x: dense(x, 129), x=(ml_dtypes.bfloat16, [5, 8]))
+    source.check(device=device, tolerance=1e-2)
 
 
 def test_tiny_matrices_in_two_lanes():

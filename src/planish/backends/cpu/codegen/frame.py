@@ -65,7 +65,8 @@ def kernel_frame(
         words = (b.word(frame.launch, number) for number in range(LaunchWord.arguments, 1 << 30))
         frame.zeros = b.word(frame.bases, Base.zeros, PTR)
         frame.rounds_bfloat16 = target.has("avx512bf16")
-        if target.has("avx") and not target.has("avx512vl"):
+        frame.has_avx512 = target.has("avx512vl")
+        if target.has("avx"):
             frame.opaque_false = b.compare("ne", b.word(frame.bases, Base.absolute), 0)
         for buffer in kernel.buffers:
             frame.pointers[buffer] = b.offset(b.word(frame.bases, next(words), PTR), next(words))

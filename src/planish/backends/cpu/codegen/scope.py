@@ -56,7 +56,8 @@ class Frame:
         self.pointers: dict[Value, Reg] = {}
         self.zeros = Reg("null", PTR)
         self.opaque_false: Reg | None = None
-        """False, though LLVM cannot tell. Only some targets need it."""
+        """False, though LLVM cannot tell. It hides constant masks from two bugs of LLVM's."""
+        self.has_avx512 = False
         self.rounds_bfloat16 = False
         """Whether one instruction rounds a vector to bfloat16."""
 
@@ -370,11 +371,11 @@ class Scope:
     def opaque_mask(self, mask: Reg) -> Reg:
         """Hide that a load's mask is constant. Without AVX-512, LLVM takes an unused lane of one to
         be on, and if the first and the last are on it loads them all: past the end of a buffer."""
-        return (
-            mask
-            if self.frame.opaque_false is None
-            else self.block.binary("xor", mask, self.frame.opaque_false)
-        )
+        return mask if self.frame.has_avx512 else self._hidden(mask)
+
+    def _hidden(self, mask: Reg) -> Reg:
+        false = self.frame.opaque_false
+        return mask if false is None else self.block.binary("xor", mask, false)
 
     def load_from(self, pointer: Reg, place: Load) -> Reg:
         """Load from a buffer that starts wherever `pointer` says."""
@@ -384,7 +385,11 @@ class Scope:
     def store(self, place: Load, x: Reg) -> None:
         b, (pointer, type_) = self.block, self._access(place)
         stored = b.splat(arithmetic.narrow(b, x, place.value.dtype), type_.lanes)
-        b.store(stored, pointer, None if place.mask is TRUE else self[place.mask])
+        mask = None if place.mask is TRUE else self[place.mask]
+        # With AVX-512 and one lane on, LLVM stores a truncated integer at its old, wider size.
+        if mask is not None and self.frame.has_avx512 and not type_.is_float:
+            mask = self._hidden(mask)
+        b.store(stored, pointer, mask)
 
 
 def _fits_int32(x: expr.Cast) -> bool:
