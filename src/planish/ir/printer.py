@@ -46,6 +46,10 @@ def format_graph(graph: Graph) -> str:
     return "\n".join(_Printer().graph(graph))
 
 
+def format_term(term: Any) -> str:
+    return _Printer().show(term)
+
+
 class _Printer:
     def __init__(self) -> None:
         self.values: dict[Value, str] = {}

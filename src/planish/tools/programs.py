@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import planish
 from planish.data.feeds.files import read_inputs
@@ -42,3 +43,22 @@ def compile_for_target(
     if example:
         program._compile_for(read_inputs(example, source.inputs, source.overridable))
     return program, str(device.target if isinstance(device, CpuDevice) else device.name)
+
+
+def compile_to_library(
+    job: Job,
+    path: Path,
+    targets: Sequence[str],
+    shapes: Mapping[str, Sequence[int]],
+    example: Sequence[str],
+) -> tuple[Path, str]:
+    """Write a C library. Return its header, and what it is for."""
+    from planish.export.library import write_library
+
+    if job.device != "cpu":
+        raise InputError(f"a C library is for the CPU, so it cannot go with --device {job.device}")
+    chosen = [*map(named_target, targets or ["native"])]
+    source = read(job.model, shapes, None)
+    feeds = read_inputs(example, source.inputs, source.overridable) if example else None
+    header = write_library(path, source, chosen, feeds, job.precision, job.quantize)
+    return header, ", ".join(map(str, chosen))

@@ -88,7 +88,9 @@ LINE = 16
 CALLERS, OWNERS, SEATS = 0, LINE, LINE + MOST_THREADS
 """A bit for each caller; for each worker, its caller's seat or 0; a line for each worker from
 number 1 on, and then one for each caller."""
-TICKET, PENDING, LAUNCH, BASES, CALLER, THREADS, ASLEEP, NUMBER, SCRATCH, SEMAPHORE = range(10)
+TICKET, PENDING, LAUNCH, BASES, CALLER, THREADS, ASLEEP, NUMBER, SCRATCH = range(9)
 """Within a seat. A ticket is the next task plus the end shifted left by 32. The words after it say
 how many of its tasks have not finished, and whose they are."""
+STOP, SEMAPHORE = 9, 10
+"""A worker ends if it is woken with `STOP` set. The semaphore takes the rest of the seat."""
 POOL_BYTES = (SEATS + (MOST_THREADS + MOST_CALLERS) * LINE) * 8

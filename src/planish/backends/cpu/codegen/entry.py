@@ -20,7 +20,7 @@ _TOO_LARGE = 1 << 62
 _DOUBLE = Type("double")
 
 
-class _Sizes(Scope):
+class SizeScope(Scope):
     """Its sums saturate, where a kernel's wrap: no huge tensor may pass for a small one."""
 
     def _sum(self, dim: dims.Sum) -> Reg:
@@ -40,7 +40,7 @@ class EntryFunction:
 
     def __init__(self, block: Block, frame: Reg, values: Reg, symbols: Sequence[Symbol]) -> None:
         self._block, self._values = block, values
-        self._sizes = _Sizes(Frame(frame, frame, 2), block)
+        self._sizes = SizeScope(Frame(frame, frame, 2), block)
         for number, symbol in enumerate(symbols, 1):
             self._sizes.bind(symbol, block.word(frame, number))
         self._threads = Runtime(block, block.word(frame, 0))
@@ -97,7 +97,7 @@ def guard_source(
     module = Module()
     symbols = tuple(dict.fromkeys(dim for dim in declared if isinstance(dim, Symbol)))
     with module.function(abi.KERNEL_NAME, PTR, PTR) as (b, (dimensions, values)):
-        sizes = _Sizes(Frame(dimensions, values, 2), b)
+        sizes = SizeScope(Frame(dimensions, values, 2), b)
         for number, symbol in enumerate(symbols, 1):
             sizes.bind(symbol, b.word(dimensions, declared.index(symbol)))
             b.store(sizes[symbol], b.offset(values, number, "i64"))

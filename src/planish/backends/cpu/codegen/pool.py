@@ -36,6 +36,7 @@ from planish.executable.cpu.abi import (
     SCRATCH,
     SEATS,
     SEMAPHORE,
+    STOP,
     THREADS,
     Base,
     Header,
@@ -140,7 +141,7 @@ def worker_source(target: Target) -> str:
         _set_float_mode(top, target, None)  # A thread inherits its creator's.
         pool = _at(top, seat, top.sub(-SEATS, top.mul(top.word(seat, NUMBER), LINE)))
         idle = top.variable(constant(0, I64))
-        with top.repeat() as (b, _), b.either(_has_tasks(b, _read(b, seat))) as (work, wait):
+        with top.repeat() as (b, again), b.either(_has_tasks(b, _read(b, seat))) as (work, wait):
             _work(work, pool, seat)
             idle.set(work, 0)
             _relax(wait, target)
@@ -149,6 +150,7 @@ def worker_source(target: Target) -> str:
                 _write(rest, _at(rest, seat, ASLEEP), 1)
                 _on_semaphore(rest, seat, target, target.system.wait)
                 idle.set(rest, 0)
+                again.set(rest, rest.compare("eq", _read(rest, _at(rest, seat, STOP)), 0))
     return str(module)
 
 

@@ -1,0 +1,1 @@
+"""All of a C library that depends on the operating system."""
