@@ -57,7 +57,7 @@ def map_code(code: bytes) -> int:
     except PermissionError:
         raise DeviceError("this system's security policy forbids running generated code") from None
     except OSError as error:
-        raise MemoryError(f"no room for generated code: {error.strerror}") from None
+        raise MemoryError(f"cannot allocate generated code: {error.strerror}") from None
 
 
 def unmap_code(address: int, size: int) -> None:
@@ -69,7 +69,7 @@ def allocate(size: int) -> int:
     try:
         return _mmap(size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1)
     except OSError:
-        raise MemoryError(f"no room for {size} bytes") from None
+        raise MemoryError(f"cannot allocate {size} bytes") from None
 
 
 def start_thread(function: int, argument: int, semaphore: int) -> bool:

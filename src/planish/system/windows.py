@@ -58,7 +58,7 @@ def unmap_code(address: int, size: int) -> None:
 
 def allocate(size: int) -> int:
     if not (address := _kernel32.VirtualAlloc(None, size, _COMMIT, _READ_WRITE)):
-        raise MemoryError(f"no room for {size} bytes")
+        raise MemoryError(f"cannot allocate {size} bytes")
     return int(address)
 
 

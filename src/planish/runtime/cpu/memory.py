@@ -63,7 +63,7 @@ def pages(size: int) -> Array:
     try:
         mapping = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError):
-        raise MemoryError(f"no room for {size} bytes") from None
+        raise MemoryError(f"cannot allocate {size} bytes") from None
     if size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)

@@ -23,12 +23,12 @@ _RECIPE = f"llvmlite {llvmlite.__version__}, recipe 2"
 """Part of each cache key. Change it when the worker compiles differently."""
 
 
-def _object_code(key: str, source: str, target: Target, batch: workers.Batch) -> bytes:
+def _object_code(key: str, source: str, target: Target, compilation: workers.Compilation) -> bytes:
     cache = Cache("cpu")
     code = cache.get(key)
     if code is None:
         triple, features = llvm_target(target.triple, target.features)
-        code = batch.compile("\n".join([triple, target.cpu, features, source]).encode())
+        code = compilation.compile("\n".join([triple, target.cpu, features, source]).encode())
         if code:
             cache.put(key, code)
     return code
@@ -49,7 +49,7 @@ def _completed(source: str, target: Target) -> str:
 def compile_all(sources: Iterable[str], target: Target) -> dict[str, bytes]:
     """Return each source's object code. Each is compiled while the next is made."""
     pending: dict[str, Future[bytes]] = {}
-    batch, code = workers.Batch(), {}
+    compilation, code = workers.Compilation(), {}
     executor = ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS))
     # Or each step of a thread that feeds a worker waits 5 ms for the one that makes sources.
     interval = sys.getswitchinterval()
@@ -59,7 +59,7 @@ def compile_all(sources: Iterable[str], target: Target) -> dict[str, bytes]:
             if source not in pending:
                 whole = _completed(source, target)
                 key = key_of(_RECIPE, target.triple, target.cpu, target.features, whole)
-                pending[source] = executor.submit(_object_code, key, whole, target, batch)
+                pending[source] = executor.submit(_object_code, key, whole, target, compilation)
         for number, (source, future) in enumerate(pending.items(), 1):
             progress.report(f"compiling kernel {number} of {len(pending)}")
             code[source] = future.result()
@@ -67,7 +67,7 @@ def compile_all(sources: Iterable[str], target: Target) -> dict[str, bytes]:
         if interval > _SWITCH_SECONDS:
             sys.setswitchinterval(interval)
         executor.shutdown(wait=False, cancel_futures=True)
-        batch.abandon()
+        compilation.abandon()
     return code
 
 

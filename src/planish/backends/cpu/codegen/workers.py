@@ -53,7 +53,7 @@ def start() -> _Worker | None:
         return None
 
 
-class Batch:
+class Compilation:
     """One caller's requests, which it may abandon."""
 
     def __init__(self) -> None:
