@@ -1,6 +1,6 @@
-"""Measure what `planish.quantize` loses, on pretrained weights and inputs that it has not seen.
+"""Measure what quantising loses, on pretrained weights and inputs that it has not seen.
 
-    python benchmarks/quantization_accuracy.py [minilm] [resnet50] [smollm2] [t5]
+    python benchmarks/quantization_accuracy.py [minilm] [resnet50] [distilgpt2] [smollm2] [t5]
 
 Text models are calibrated on this project's licence and judged on Python's reference manual.
 The models come from the Hugging Face hub. Needs the `test` extra and scikit-image.
@@ -75,8 +75,8 @@ def sentences(text):
     return [each for each in re.split(r"(?<=[.;]) ", text) if 60 < len(each) < 500]
 
 
-def outputs(path, samples):
-    program = planish.compile(path)
+def outputs(path, samples, quantize=None):
+    program = planish.compile(path, quantize=quantize)
     return (next(iter(program.run(feeds).values()))[0].astype(np.float64) for feeds in samples)
 
 
@@ -176,9 +176,9 @@ def t5(out):
     return cosines(title, model, [{"to": "float16"}], unseen, out)
 
 
-def perplexity(path, samples):
+def perplexity(path, samples, quantize=None):
     losses = []
-    for feeds, logits in zip(samples, outputs(path, samples), strict=True):
+    for feeds, logits in zip(samples, outputs(path, samples, quantize), strict=True):
         logits = logits[:-1] - logits[:-1].max(1, keepdims=True)
         right = np.take_along_axis(logits, feeds["input_ids"].T[1:], 1)[:, 0]
         losses += [*(np.log(np.exp(logits).sum(1)) - right)]
@@ -199,8 +199,7 @@ def quantize_with_onnxruntime(model, out, is_symmetric):
     onnx.save(quantizer.model.model, out)
 
 
-def smollm2(out):
-    repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
+def perplexities(name, repo, settings, out):
     encode = tokeniser(repo)
 
     def feeds(ids):
@@ -213,23 +212,31 @@ def smollm2(out):
     def load(hub):
         return hub.AutoModelForCausalLM.from_pretrained(repo, dtype="float32", use_cache=False)
 
-    model = exported("smollm2", load, "logits", unseen[0])
-    yield f"SmolLM2-135M, {len(unseen)} passages of 256 tokens", "MiB", "perplexity"
+    model = exported(name, load, "logits", unseen[0])
+    yield f"{name}, {len(unseen)} passages of 256 tokens", "MiB", "perplexity"
     yield "float32", mebibytes(model), perplexity(model, unseen)
-    for kind in ("symmetric", "asymmetric"):
-        quantize_with_onnxruntime(model, out, kind == "symmetric")
-        yield f"ONNX Runtime's int4, {kind}", mebibytes(out), perplexity(out, unseen)
-    for options in (
-        {"to": "int4"},
-        {"to": "int4", "calibration": seen},
-        {"to": "fp4", "calibration": seen},
-    ):
+    for scheme in ("int8", "fp8", "int4"):
+        yield f"quantize={scheme}", "", perplexity(model, unseen, scheme)
+    for to, is_calibrated in settings:
+        options = {"to": to} | ({"calibration": seen} if is_calibrated else {})
         planish.quantize(model, out, **options)
         yield flags(options), mebibytes(out), perplexity(out, unseen)
+    for kind in ("symmetric", "asymmetric") if ("int4", False) in settings else ():
+        quantize_with_onnxruntime(model, out, kind == "symmetric")
+        yield f"ONNX Runtime's int4, {kind}", mebibytes(out), perplexity(out, unseen)
+
+
+def distilgpt2(out):
+    return perplexities("distilgpt2", "distilbert/distilgpt2", [("int8", False)], out)
+
+
+def smollm2(out):
+    settings = [("int8", False), ("int4", False), ("int4", True), ("fp4", True)]
+    return perplexities("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct", settings, out)
 
 
 def main():
-    cases = {case.__name__: case for case in (minilm, resnet50, smollm2, t5)}
+    cases = {case.__name__: case for case in (minilm, resnet50, distilgpt2, smollm2, t5)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {[*cases]} (default: all)")
     with tempfile.TemporaryDirectory() as folder:
