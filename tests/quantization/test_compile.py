@@ -13,7 +13,7 @@ from planish.ir import expr
 from planish.ir.dtypes import DType
 from planish.ir.evaluator import evaluate
 from planish.ops.core import indexing, linear, views
-from planish.ops.nn.experts import expert_linear
+from planish.ops.nn.grouped_matmul import grouped_matmul
 from planish.quantization.ir.weights import quantize_weights
 
 ERRORS = {"int8": (0.002, 0.02), "fp8": (0.02, 0.06), "int4": (0.06, 0.15)}
@@ -112,10 +112,18 @@ def stacked(x):
     return linear.matmul(x, x.graph.weight(noise(3, 48, 40)))
 
 
-def experts(x):
-    chosen = x.graph.weight(np.arange(5).reshape(5, 1) % 3)
-    chosen = x.graph.map((5, 1), DType.int64, lambda *i: expr.select(x[i[0], 0] > 0, chosen[i], 1))
-    return expert_linear(views.unsqueeze(x, [1]), x.graph.weight(noise(3, 40, 48)), None, chosen)
+def experts(x, rows=5):
+    ends = x.graph.map([3], DType.int64, lambda g: expr.select(x[0, 0] > 9, g, (g + 1) * rows // 3))
+    return grouped_matmul(x, x.graph.weight(noise(3, x.shape[1], 64)), ends)
+
+
+@pytest.mark.parametrize(("scheme", "bits"), [("int8", 9), ("fp8", 9), ("int4", 5)])
+@pytest.mark.parametrize("rows", [3, 30])
+def test_experts_stay_packed(rows, scheme, bits):
+    source, feeds = Built(lambda x: experts(x, rows), x=[rows, 64]), {"x": noise(rows, 64)}
+    program = source.program(quantize=scheme)
+    assert relative_error(program.run(feeds)["y0"], source.expected(feeds)[0]) < ERRORS[scheme][1]
+    assert weight_bytes(program) < 3 * 64 * 64 * bits / 8
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])

@@ -13,9 +13,10 @@ from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load, loads_in
 from planish.ir.graph import Graph, Map
-from planish.ir.reductions import Dot
+from planish.ir.reductions import Dot, Roles
 from planish.numerics import narrow
 from planish.numerics.quantized_weights import Quantized
+from planish.rewrite.experts import with_weights
 from planish.rewrite.rewriter import Rewriter, replace_loads
 
 _FEWEST_SHARERS = 4
@@ -49,10 +50,13 @@ class _QuantizedWeightRewriter(Rewriter):
         dot = node.body
         if not isinstance(dot, Dot) or len(dot.over) != 1:
             return node
-        found = self._quantized(dot.right)
-        if found is None or not dot.roles(dims.indices_in(node.axes)).columns:
-            return node
-        return replace(node, body=dot.rebuild([dot.left, found.element]))
+
+        def dequantizing(dot: Dot, roles: Roles) -> Expr | None:
+            found = self._quantized(dot.right) if roles.columns else None
+            return None if found is None else dot.rebuild([dot.left, found.element])
+
+        body = with_weights(self, dot, dims.indices_in(node.axes), dequantizing)
+        return node if body is None else replace(node, body=body)
 
     def _with_gathers(self, node: Map) -> Map:
         def is_gather(load: Load) -> bool:

@@ -14,6 +14,7 @@ from planish.ir.graph import Segment
 from planish.ir.reductions import Dot, reductions_in
 from planish.ir.scalar import Op
 from planish.ops.core import elementwise, linear, reduction
+from planish.ops.nn.grouped_matmul import grouped_matmul
 from planish.quantization.ir.weights import quantize_weights
 from planish.rewrite.driver import optimise
 
@@ -71,3 +72,15 @@ def test_a_norm_is_quantised_by_row_in_its_own_kernel(gpu, dtype):
     assert relative_error(program.run(feeds)["y0"], source.expected(feeds)[0]) < 0.06
     [runner] = program._variants[0].runners.values()
     assert len(runner.code.launches) == 2
+
+
+@pytest.mark.parametrize("rows", [2, 32])
+def test_experts_stay_packed(gpu, rows):
+    def experts(x, ends):
+        return grouped_matmul(x, weight(x, 3, 64, 32), ends)
+
+    source = Built(experts, x=("float16", [rows, 64]), ends=("int64", [3]))
+    feeds = {"x": noise(rows, 64).astype(np.float16), "ends": np.array([1, 1, rows])}
+    program = source.program(gpu, quantize="int4")
+    assert relative_error(program.run(feeds)["y0"], source.expected(feeds)[0]) < 0.1
+    assert sum(x.nbytes for x in program._variants[0].weights.values()) < 3 * 64 * 32 * 0.65

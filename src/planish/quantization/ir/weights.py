@@ -13,10 +13,9 @@ from typing import NamedTuple
 from planish.ir import dims, expr
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import Apply, Check, Computed, Expr, Load, Value
+from planish.ir.expr import Check, Computed, Expr, Load, Value
 from planish.ir.graph import Graph, Map
-from planish.ir.reductions import Dot, Reduce, anchor_of, reductions_in
-from planish.ir.scalar import Op
+from planish.ir.reductions import Dot, anchor_of
 from planish.ir.terms import swapped, variables_of
 from planish.numerics.quantized_weights import Quantized, RoundableDot
 from planish.passes.exactness import integer_derived_values, rounding_sensitive_values
@@ -65,11 +64,9 @@ def _maps_in(graph: Graph) -> Iterator[Map]:
 class _Operand(NamedTuple):
     """A weight, as a matmul's sum reads it."""
 
-    total: Dot | Reduce
-    factor: Expr
-    """The factor of the sum that stands for the weight."""
+    total: Dot
     element: Expr
-    """The same, with the choice of an expert spelled out."""
+    """Its right operand, with any choice of an expert spelled out."""
     load: Load
     axis: int | None
     """That of the weight along which the sum runs, if it is just one."""
@@ -130,7 +127,8 @@ class _Quantizer(Rewriter):
 
     def _is_quantized_alike(self, weight: Expr) -> bool:
         """Tell whether the model has quantised it, to integers or to floats as was asked."""
-        found = Quantized.of(weight, self.behind) if self.is_weight(weight) else None
+        is_weight = self.weights.issuperset(x.value for x in expr.loads_in(weight)[:1])
+        found = Quantized.of(weight, self.behind) if is_weight else None
         return found is not None and found.codes.value.dtype.is_float == self._dtype.is_float
 
     def _is_row(self, load: Load) -> bool:
@@ -138,34 +136,30 @@ class _Quantizer(Rewriter):
         return is_picked and not expr.loads_in(load.index[1]) and self._is_float_weight(load)
 
     def _operand(self, node: Map) -> _Operand | None:
-        match reductions_in(node.body):
-            case [Dot() as total] if total.roles(dims.indices_in(node.axes)).columns:
-                left, factor = total.children
-            case [Reduce(op=Op.add, body=Apply(op=Op.mul)) as total]:
-                left, factor = total.body.children
-            case _:
-                return None
+        total = anchor_of(node.body)
+        if not (isinstance(total, Dot) and total.roles(dims.indices_in(node.axes)).columns):
+            return None
+        left, factor = total.children
         is_stored = isinstance(factor, Load) and factor.value in self.weights
         element = factor if is_stored else self.behind(factor)
         load = element.result if isinstance(element, Check) else element
         if len(total.over) > 1 or not (isinstance(load, Load) and self._is_float_weight(load)):
             return None
         [depth] = total.over
-        is_expert = any(isinstance(i, Computed) for i in load.index)
-        if dims.estimate(depth.extent) < _LEAST_DEPTH or not (is_expert or isinstance(total, Dot)):
+        if dims.estimate(depth.extent) < _LEAST_DEPTH:
             return None
         if not self._exact.isdisjoint(x.value for x in expr.loads_in(left)[:1]):
             return None
         places = [axis for axis, i in enumerate(load.index) if depth in variables_of(i)]
         if len(places) == 1 and load.index[places[0]] is depth:
-            return _Operand(total, factor, element, load, places[0])
+            return _Operand(total, element, load, places[0])
         is_view = is_stored and all(isinstance(x, Index) for x in load.variables)
-        return _Operand(total, factor, element, load, None) if places and is_view else None
+        return _Operand(total, element, load, None) if places and is_view else None
 
     # Rounding them
 
     def _sum(self, operand: _Operand, node: Map) -> Expr:
-        total, factor, element, load, axis = operand
+        total, element, load, axis = operand
         is_head = load.value in self._heads
         is_int8 = is_head or (self._dtype is DType.uint4 and load.value in self._sensitive)
         dtype = DType.int8 if is_int8 else self._dtype
@@ -175,8 +169,6 @@ class _Quantizer(Rewriter):
             weight = self._dequantized(Load(copy, tuple(order), expr.TRUE), len(order) - 1, dtype)
         else:
             weight = swapped(element, load, self._dequantized(load, axis, dtype))
-        if isinstance(total, Reduce):
-            return swapped(total, factor, weight)
         # An output layer's input has outliers that 8 bits would lose its other channels to.
         return (Dot if is_head else RoundableDot)(total.over, total.left, weight, total.precision)
 

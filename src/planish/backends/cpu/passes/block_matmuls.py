@@ -16,7 +16,7 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
-from planish.ir.reductions import Dot, Reduce, reduce
+from planish.ir.reductions import Dot, Reduce, Roles, reduce
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute
 from planish.numerics import ranges
@@ -28,7 +28,7 @@ _MEMBER = Index(-1, BLOCK)
 """Always the same index, so that matmuls with one input share its rounded copy."""
 
 
-def packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr | None:
+def packed(dot: Dot, roles: Roles, operands: Operands) -> Expr | None:
     """Return None unless the weights are integers that suit this processor's units."""
     weight, length = Quantized.of(dot.right), dot.extent
     if weight is None or weight.table or len(dot.over) != 1 or not isinstance(length, int):
@@ -38,7 +38,8 @@ def packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr | None:
     is_static = isinstance(dims.extent_of(dims.indices_in(dot.right.variables)), int)
     if unit is None or not is_static or length < BLOCK or (shared < length and shared % BLOCK):
         return None
-    batch, rows, columns = dot.roles(axes)
+    batch, rows, columns = roles
+    matrices = [index for index in batch if index in dot.right.variables]
     [step] = dims.indices_in(dims.fresh_indices([length + -length % BLOCK]))
     lanes, vectors = operands.target.lanes(), unit.vectors(operands.target)
 
@@ -47,7 +48,7 @@ def packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr | None:
 
     def in_panels(element: Expr, along: Dim, place: Dim, stored: DType) -> Expr:
         tile = Tile(1, vectors, lanes, stored, DType.float32)
-        load = operands.panels(element, tile, [batch, columns, dims.indices_in([along]), ()])
+        load = operands.panels(element, tile, [matrices, columns, dims.indices_in([along]), ()])
         return substitute(load, {along: place}) if isinstance(along, Index) else load
 
     def parameter(x: Expr) -> Expr:

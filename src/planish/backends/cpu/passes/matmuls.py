@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from planish.backends.cpu.dots import FedDot, PanelDot, WinogradDot
 from planish.backends.cpu.passes import (
@@ -26,6 +27,7 @@ from planish.ir.reductions import Dot, Reduce, Roles
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute
 from planish.numerics.quantized_weights import RoundableDot
+from planish.rewrite.experts import with_weights
 from planish.rewrite.rewriter import Rewriter
 
 _FEWEST_COLUMNS = 2
@@ -45,6 +47,12 @@ def pack_operands(graph: Graph, target: Target) -> Graph:
     return operands.rewriter.replace_anchors(Dot, lambda dot, axes: _packed(dot, axes, operands))
 
 
+def _with_quantized_weights(operands: Operands, dot: Dot, roles: Roles) -> Expr | None:
+    may_round = isinstance(dot, RoundableDot)
+    in_blocks = block_matmuls.packed(dot, roles, operands) if may_round else None
+    return quantized_matmuls.packed(dot, roles, operands) if in_blocks is None else in_blocks
+
+
 def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     rewriter, target = operands.rewriter, operands.target
     batch, rows, columns = roles = dot.roles(axes)
@@ -52,6 +60,10 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     is_weight = rewriter.is_weight(dot.right)
     if not is_weight and (fed := _with_fed_weights(dot, roles, operands)) is not None:
         return fed
+    if dot.dtype.is_float and not is_narrow:
+        quantized = with_weights(rewriter, dot, axes, partial(_with_quantized_weights, operands))
+        if quantized is not None:
+            return quantized
     # With one row, packing on each call would cost more than the matmul.
     if is_narrow or not (rows or is_weight):
         if dot.dtype.is_integer:
@@ -63,11 +75,6 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
         return dot.spelled_out()
     if dot.dtype.is_integer:
         return integer_matmuls.packed(dot, axes, operands)
-    may_round = is_weight and isinstance(dot, RoundableDot)
-    if may_round and (in_blocks := block_matmuls.packed(dot, axes, operands)) is not None:
-        return in_blocks
-    if is_weight and (unpacking := quantized_matmuls.packed(dot, axes, operands)) is not None:
-        return unpacking
     unit = operands.unit_for(dot)
     if not is_weight and _is_cheaper_transposed(dot, rows, columns, unit):
         turned = Dot(dot.over, dot.right, dot.left, dot.precision)

@@ -18,7 +18,7 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Cast, Const, Expr, Load
-from planish.ir.reductions import Dot, reduce
+from planish.ir.reductions import Dot, Roles, reduce
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute, variables_of
 from planish.numerics import narrow
@@ -32,21 +32,19 @@ _EXPONENT_OF_ONES = 150
 """That of the floats whose last bit is worth 1."""
 
 
-def packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr | None:
+def packed(dot: Dot, roles: Roles, operands: Operands) -> Expr | None:
     """Return None unless the right operand, which is a weight, is quantised."""
     weight = Quantized.of(dot.right)
     if weight is None or len(dot.over) != 1 or not isinstance(dot.extent, int):
         return None
     is_static = isinstance(dims.extent_of(dims.indices_in(dot.right.variables)), int)
-    return _Packer(dot, weight, axes, operands).matmul() if is_static else None
+    return _Packer(dot, weight, roles, operands).matmul() if is_static else None
 
 
 class _Packer:
-    def __init__(
-        self, dot: Dot, weight: Quantized, axes: Sequence[Index], operands: Operands
-    ) -> None:
+    def __init__(self, dot: Dot, weight: Quantized, roles: Roles, operands: Operands) -> None:
         self.dot, self.weight, self.operands = dot, weight, operands
-        self.batch, self.rows, self.columns = dot.roles(axes)
+        self.batch, self.rows, self.columns = roles
         [self.depth] = dot.over
         self.length, self.block = dims.estimate(dot.extent), weight.block(self.depth)
         self.type = weight.codes.value.dtype
@@ -74,7 +72,8 @@ class _Packer:
     def _strips(self, element: Expr, along: Sequence[Dim], dtype: DType) -> Expr:
         """Store an element for each column and each value of the indices `along`."""
         strip = Tile(1, 1, self.operands.target.lanes(), dtype, DType.float32)
-        indices = [self.batch, self.columns, dims.indices_in(along), ()]
+        matrices = [index for index in self.batch if index in self.dot.right.variables]
+        indices = [matrices, self.columns, dims.indices_in(along), ()]
         return self.operands.panels(element, strip, indices)
 
     def _word(self) -> Expr:

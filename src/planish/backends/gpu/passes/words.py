@@ -16,10 +16,11 @@ from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Const, Expr
 from planish.ir.graph import Graph
-from planish.ir.reductions import Dot
+from planish.ir.reductions import Dot, Roles
 from planish.ir.terms import substitute
 from planish.numerics import narrow
 from planish.numerics.quantized_weights import Quantized, run_length
+from planish.rewrite.experts import with_weights
 from planish.rewrite.rewriter import Rewriter
 
 _LEAST_RUN = 32
@@ -45,17 +46,18 @@ class PackedDot(Dot):
 def pack_quantized_weights(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
 
-    def packed(dot: Dot, axes: Sequence[Index]) -> Expr | None:
-        if dot.precision.bits <= 8 or len(dot.over) != 1:
+    def packed(dot: Dot, roles: Roles) -> Expr | None:
+        if dot.precision.bits <= 8 or len(dot.over) != 1 or not roles.columns:
             return None
-        found = Quantized.of(dot.right) if rewriter.is_weight(dot.right) else None
-        batch, _, columns = dot.roles(axes)
-        is_fixed = isinstance(dims.extent_of([*batch, *dot.over, *columns]), int)
-        if found is None or not (columns and is_fixed and dot.over[0] in found.codes.variables):
+        found = Quantized.of(dot.right)
+        is_fixed = isinstance(dims.extent_of(dims.indices_in(dot.right.variables)), int)
+        if found is None or not (is_fixed and dot.over[0] in found.codes.variables):
             return None
-        return _Packer(rewriter, dot, found, axes).matmul()
+        return _Packer(rewriter, dot, found, roles).matmul()
 
-    return rewriter.replace_anchors(Dot, packed)
+    return rewriter.replace_anchors(
+        Dot, lambda dot, axes: with_weights(rewriter, dot, axes, packed)
+    )
 
 
 def fields_in(dot: Dot) -> int:
@@ -74,11 +76,9 @@ def place_of(span: Dim, word: Dim, field: int, fields: int) -> Dim:
 
 
 class _Packer:
-    def __init__(
-        self, rewriter: Rewriter, dot: Dot, found: Quantized, axes: Sequence[Index]
-    ) -> None:
+    def __init__(self, rewriter: Rewriter, dot: Dot, found: Quantized, roles: Roles) -> None:
         self.rewriter, self.dot, self.found, [self.old] = rewriter, dot, found, dot.over
-        self.batch, _, self.columns = dot.roles(axes)
+        self.batch, _, self.columns = roles
         bits = found.codes.value.dtype.bits
         self.width = bits if bits in (2, 4) else 8
         self.fields = _WORD.bits // self.width

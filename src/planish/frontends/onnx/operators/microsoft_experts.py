@@ -14,7 +14,7 @@ from planish.ir.expr import Expr
 from planish.ir.scalar import Op
 from planish.ops.builder import Tensor
 from planish.ops.checks import choice, one_of, require_rank
-from planish.ops.core.elementwise import apply, broadcast_to, cast, pointwise
+from planish.ops.core.elementwise import apply, cast, pointwise
 from planish.ops.core.reduction import reduce
 from planish.ops.core.views import reshape, split_evenly, strided, unsqueeze
 from planish.ops.nn import activations, experts
@@ -54,10 +54,10 @@ def mixture(
     one_of("swiglu_limit_after_activation", swiglu_limit_after_activation, 0)
     require_rank(x, 2, 3)
     shares, chosen = experts.route(logits, k, normalize=bool(normalize_routing_weights))
-    tokens = reshape(x, (logits.shape[0], 1, x.shape[-1]))
-    tokens = broadcast_to(tokens, (*chosen.shape, x.shape[-1]))
-    hidden = experts.expert_linear(tokens, first, first_bias, chosen)
-    values = gated and experts.expert_linear(tokens, gated, gated_bias, chosen)
+    routing = experts.Routing(chosen, logits.shape[1])
+    tokens = routing.rows_of(reshape(x, (logits.shape[0], x.shape[-1])))
+    hidden = routing.linear(tokens, first, first_bias)
+    values = gated and routing.linear(tokens, gated, gated_bias)
 
     def swiglu(gate: Expr, value: Expr) -> Expr:
         value = expr.clip(value, -swiglu_limit, swiglu_limit) + activation_beta
@@ -69,15 +69,15 @@ def mixture(
     else:
         hidden = pointwise(choice("activation_type", activation_type, _ACTIVATIONS), hidden)
         hidden = hidden if values is None else apply(Op.mul, hidden, values)
-    outputs = experts.expert_linear(hidden, last, last_bias, chosen)
+    outputs = routing.by_token(routing.linear(hidden, last, last_bias))
     weighted = apply(Op.mul, outputs, unsqueeze(cast(shares, x.dtype), [2]))
     return reshape(reduce(Op.add, weighted, [1], keep=False), x.shape)
 
 
 def _gates_and_values(x: Tensor, fusion: int) -> list[Tensor]:
     if choice("swiglu_fusion with no third layer", fusion, {1: False, 2: True}):
-        return split_evenly(x, 2, 2)
-    return [strided(x, {2: (start, x.shape[2] // 2, 2)}) for start in (0, 1)]
+        return split_evenly(x, 1, 2)
+    return [strided(x, {1: (start, x.shape[1] // 2, 2)}) for start in (0, 1)]
 
 
 @microsoft("QMoE")
