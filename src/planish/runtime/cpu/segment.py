@@ -106,7 +106,7 @@ class SegmentRunner:
 
     @cached_property
     def _loaded(self) -> LoadedSegment:
-        """Not before the first call, for code that another processor is to run is only saved."""
+        """Load the code on the first call, since code for another processor is only saved."""
         return LoadedSegment(self._segment, self._code, self._weights, self._threads)
 
     @cached_property

@@ -21,7 +21,7 @@ _DOUBLE = Type("double")
 
 
 class SizeScope(Scope):
-    """Its sums saturate, where a kernel's wrap: no huge tensor may pass for a small one."""
+    """Size arithmetic that saturates where a kernel's wraps, so no huge tensor passes for small."""
 
     def _sum(self, dim: dims.Sum) -> Reg:
         b, exact, rough = self.block, constant(0, I64), constant(0, _DOUBLE)

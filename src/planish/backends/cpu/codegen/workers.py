@@ -86,7 +86,7 @@ class Compilation:
         raise PlanishError("the processes that run LLVM keep being killed; memory may be short")
 
     def abandon(self) -> None:
-        """Or Python would not exit until LLVM had finished."""
+        """Kill the busy workers, or Python would not exit until LLVM had finished."""
         self._is_abandoned = True
         for each in self._busy.copy():
             each.process.kill()
