@@ -58,10 +58,17 @@ def concatenate_strings(a: Array, b: Array) -> Array:
 
 
 def split_strings(x: Array, *, delimiter: str, most_splits: int) -> tuple[Array, Array]:
-    rows = [string.split(delimiter or None, most_splits) for string in x.flat]
-    width = max(map(len, rows), default=0)
-    parts = np.array([row + [""] * (width - len(row)) for row in rows], object)
-    return parts.reshape(*x.shape, width), np.array([*map(len, rows)], np.int64).reshape(x.shape)
+    rows = [string.split(delimiter or None, most_splits) for string in x.ravel().tolist()]
+    return _padded(rows, x.shape, "")
+
+
+def _padded(rows: list[list[str]], shape: tuple[int, ...], padding: str) -> tuple[Array, Array]:
+    """Return the rows, filled up to the longest, and their lengths."""
+    counts = np.fromiter(map(len, rows), np.int64, len(rows))
+    table = np.empty((len(rows), width := counts.max(initial=0)), object)
+    table.fill(padding)
+    table[counts[:, None] > np.arange(width)] = np.fromiter(chain.from_iterable(rows), object)
+    return table.reshape(*shape, width), counts.reshape(shape)
 
 
 def normalize_strings(x: Array, stopwords: Array, *, case: str, case_sensitive: int) -> Array:
@@ -69,12 +76,12 @@ def normalize_strings(x: Array, stopwords: Array, *, case: str, case_sensitive: 
     change = {"lower": str.lower, "upper": str.upper}.get(case, str)
     dropped = {fold(word) for word in stopwords.flat}
     words = x.ravel().tolist()
-    kept = [*map(change, [y for y in words if fold(y) not in dropped] if dropped else words)] or [
-        ""
-    ]
+    words = [word for word in words if fold(word) not in dropped] if dropped else words
+    kept = [*map(change, words)] or [""]
     return np.array(kept, object).reshape(*x.shape[:-1], len(kept))
 
 
+@lru_cache(maxsize=64)
 def compile_pattern(pattern: str, *, longest: bool = False) -> Any:
     with needing("host", "a regular expression"):
         import re2
@@ -88,14 +95,14 @@ def compile_pattern(pattern: str, *, longest: bool = False) -> Any:
 
 def match_strings(x: Array, *, pattern: str) -> Array:
     compiled = compile_pattern(pattern)
-    return _each(lambda string: compiled.fullmatch(string) is not None, x, bool)
+    return _each(lambda string: compiled.fullmatch(_utf8(string)) is not None, x, bool)
 
 
 def format_numbers(x: Array) -> Array:
     special = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
     if x.dtype.kind != "f":
-        return _each(lambda number: str(int(number)), x)
-    return _each(lambda number: special.get(str(number), str(number).removesuffix(".0")), x)
+        return np.array([f"{number:d}" for number in x.ravel().tolist()], object).reshape(x.shape)
+    return _each(lambda number: special.get(text := str(number), text.removesuffix(".0")), x)
 
 
 def parse_numbers(x: Array, *, dtype: str) -> Array:
@@ -122,11 +129,7 @@ def tokenize(
     rows = [*map(token_finder(pattern, separators, shortest), x.ravel().tolist())]
     if mark and any(rows):
         rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
-    counts = np.fromiter(map(len, rows), np.int64, len(rows))
-    tokens = np.empty((len(rows), width := counts.max(initial=0)), object)
-    tokens.fill(padding)
-    tokens[counts[:, None] > np.arange(width)] = np.fromiter(chain.from_iterable(rows), object)
-    return tokens.reshape(*x.shape, width)
+    return _padded(rows, x.shape, padding)[0]
 
 
 @lru_cache(maxsize=64)
@@ -184,12 +187,6 @@ def _next_character(data: bytes, at: int) -> int:
 
 CALLABLE: list[Callable[..., Any]] = [
     *(encode, decode, find, reshape_strings, flatten_strings, concatenate_strings),
-    *(
-        split_strings,
-        normalize_strings,
-        match_strings,
-        format_numbers,
-        parse_numbers,
-    ),
+    *(split_strings, normalize_strings, match_strings, format_numbers, parse_numbers),
     *(hash_strings, tokenize),
 ]

@@ -85,7 +85,7 @@ def test_powers_are_within_one_unit_in_the_last_place_and_whole_ones_exact():
     program = Built(lambda x, y: elementwise.power(x, y), x=["n"], y=["n"]).program()
     [got] = program.run({"x": x, "y": y}).values()
     np.testing.assert_array_max_ulp(got, (x.astype(float) ** y).astype(np.float32), 1)
-    x, y = np.mgrid[1:11, 0:8].reshape(2, -1)
+    x, y = np.mgrid[-10:11, 0:8].reshape(2, -1)
     [got] = program.run({"x": x.astype(np.float32), "y": y.astype(np.float32)}).values()
     np.testing.assert_array_equal(got, x**y)
 
@@ -116,3 +116,12 @@ def test_a_zero_divisor_is_an_error_and_the_next_call_works():
         program.run({"x": x, "y": x})
     # The idle lanes of the last vector hold zeros, which are nobody's divisors.
     assert program.run({"x": x, "y": np.full_like(x, 2)})["y0"].tolist() == [int(n / 2) for n in x]
+
+
+@pytest.mark.parametrize("op", [Op.asin, Op.acos, Op.atan])
+def test_inverse_trigonometric_functions_are_within_four_units_in_the_last_place(op):
+    x = np.linspace(-1, 1, 400_000, dtype=np.float32)
+    x = np.concatenate([x, x**9, 1 / x if op is Op.atan else np.cbrt(x)])
+    [got] = Built(lambda x: elementwise.apply(op, x), x=["n"]).program().run({"x": x}).values()
+    want = getattr(np, f"arc{op.name[1:]}")(x.astype(float))
+    np.testing.assert_array_max_ulp(got, want.astype(np.float32), 4)

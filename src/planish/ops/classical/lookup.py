@@ -22,6 +22,8 @@ from planish.ops.core.indexing import gather
 from planish.ops.core.scatter import scatter
 
 _INDEX = DType.int64
+_SPARSEST, _SMALL_TABLE = 8, 1024
+"""Integer keys index a table directly if that takes few entries for each key, or few in all."""
 
 
 def take(table: Array, places: Tensor) -> Tensor:
@@ -38,13 +40,29 @@ def translate(x: Tensor, keys: Array, values: Array, default: Any) -> Tensor:
         raise ModelError(f"the keys are {DType.of(keys.dtype)}, but the input is {x.dtype}")
     ordered, from_end = np.unique(keys[::-1], return_index=True)
     table = np.concatenate([values[::-1][from_end], np.array([default], values.dtype)])
-    is_text = x.dtype is DType.string
-    return take(table, strings.find(x, ordered.tolist()) if is_text else _search(x, ordered))
+    if x.dtype is DType.string:
+        return take(table, strings.find(x, ordered.tolist()))
+    if ordered.dtype.kind == "i" and len(ordered):
+        low, high = int(ordered[0]), int(ordered[-1])
+        if high - low < _SPARSEST * len(ordered) + _SMALL_TABLE:
+            dense = np.repeat(table[-1:], high - low + 2)
+            dense[ordered.astype(np.int64) - low] = table[:-1]
+            return take(dense, _offsets(x, low, high))
+    return take(table, _search(x, ordered))
 
 
 def place_in(x: Tensor, keys: Array) -> Tensor:
     """Return where `keys` has each element, or -1."""
     return translate(x, keys, np.arange(len(keys), dtype=np.int64), -1)
+
+
+def _offsets(x: Tensor, low: int, high: int) -> Tensor:
+    """Return how far each element is past `low`, or the range's size if it is out of range."""
+
+    def offset(a: Expr) -> Expr:
+        return expr.select((a >= low) & (a <= high), expr.cast(a, _INDEX) - low, high - low + 1)
+
+    return pointwise(offset, x, dtype=_INDEX)
 
 
 def _search(x: Tensor, ordered: Array) -> Tensor:

@@ -109,7 +109,14 @@ def _divide(b: Block, op: Op, signed: bool, x: Reg, y: Reg) -> Reg:
     is_zero = b.compare("eq", y, 0)
     negates = b.compare("eq", y, -1) if signed else constant(0, is_zero.type)
     divisor = b.select(b.binary("or", is_zero, negates), 1, y)
-    result = b.binary(("s" if signed else "u") + op, x, divisor)
+    if divisor.type.lanes > 1 and divisor.type.element != "i64" and y.name.startswith("%"):
+        # No vector instruction divides integers, and float64 holds these exactly.
+        sign = "s" if signed else "u"
+        wide = (b.convert(f"{sign}itofp", each, "double") for each in b.alike(x, divisor))
+        result = b.convert(f"fpto{sign}i", b.binary("fdiv", *wide), divisor.type.element)
+        result = b.sub(x, b.mul(result, divisor)) if op is Op.rem else result
+    else:
+        result = b.binary(("s" if signed else "u") + op, x, divisor)
     if op is Op.rem:
         return result
     return b.select(is_zero, 0, b.select(negates, b.sub(0, x), result))

@@ -25,6 +25,13 @@ _ATANH = (2.0, 0.666667771, 0.399774435, 0.29874596)
 _SIN = (-0.166666542, 0.0083321315, -0.000195108392)
 """(sin(r) - r) / r^3, in r^2, for |r| <= pi/4."""
 _COS = (1.0, -0.499999997, 0.0416666207, -0.0013886678, 2.43822515e-05)
+_ATAN = (
+    *(-0.333331527, 0.199937728, -0.142110551, 0.106660037),
+    *(-0.0755221232, 0.0432118376, -0.0163679137, 0.00292068867),
+)
+"""(atan(r) - r) / r^3, in r^2, for |r| <= 1."""
+_ASIN = (0.166667525, 0.0749529764, 0.0454703758, 0.0241795156, 0.0421663068)
+"""(asin(r) - r) / r^3, in r^2, for |r| <= 1/2."""
 
 NEGLIGIBLE = -88.0
 """Its exponential is below the least normal float32."""
@@ -106,9 +113,17 @@ def _expm1(b: Block, x: Reg) -> Reg:
 
 
 def _pow(b: Block, x: Reg, y: Reg) -> Reg:
+    result = b.variable(b.mul(x, x))
+    with b.when(b.any(is_other := b.compare("une", y, 2.0))) as other:
+        result.set(other, other.select(is_other, _general_pow(other, x, y), result.get(other)))
+    return result.get(b)
+
+
+def _general_pow(b: Block, x: Reg, y: Reg) -> Reg:
     """In float64, so that a power that a float32 can hold exactly comes out exactly."""
     fraction_bits, bias, root_half = 52, 1023, 0x3FE6A09E667F3BCD
-    bits = b.convert("bitcast", b.convert("fpext", x, "double"), "i64")
+    size = b.intrinsic("fabs", x)
+    bits = b.convert("bitcast", b.convert("fpext", size, "double"), "i64")
     exponent = b.binary("ashr", b.sub(bits, root_half), fraction_bits)
     mantissa = b.convert("bitcast", b.sub(bits, b.binary("shl", exponent, fraction_bits)), "double")
     s = b.binary("fdiv", b.sub(mantissa, 1.0), b.add(mantissa, 1.0))
@@ -121,9 +136,12 @@ def _pow(b: Block, x: Reg, y: Reg) -> Reg:
     part = _polynomial(b, b.sub(t, b.sub(rounded, rounder)), terms)
     scale = b.binary("shl", b.convert("bitcast", rounded, "i64"), fraction_bits)
     power = b.mul(part, b.convert("bitcast", scale, "double"))
-    result = b.variable(b.convert("fptrunc", power, "float"))
-    is_finite = b.compare("olt", b.add(x, b.intrinsic("fabs", y)), math.inf)
-    is_rare = b.binary("xor", b.binary("and", b.compare("ogt", x, 0.0), is_finite), -1)
+    power, half = b.convert("fptrunc", power, "float"), b.mul(y, 0.5)
+    is_even = b.compare("oeq", b.intrinsic("floor", half), half)
+    result = b.variable(b.select(is_even, power, b.intrinsic("copysign", power, x)))
+    is_finite = b.compare("olt", b.add(size, b.intrinsic("fabs", y)), math.inf)
+    base = b.select(b.compare("oeq", b.intrinsic("floor", y), y), size, x)
+    is_rare = b.binary("xor", b.binary("and", b.compare("ogt", base, 0.0), is_finite), -1)
     with b.when(b.any(is_rare)) as rare:
         result.set(rare, rare.select(is_rare, by_lane(rare, "pow", [x, y]), result.get(rare)))
     return result.get(b)
@@ -200,6 +218,30 @@ def _sinusoid(b: Block, x: Reg, op: Op) -> Reg:
     return result.get(b)
 
 
+def _atan(b: Block, x: Reg) -> Reg:
+    size = b.intrinsic("fabs", x)
+    is_large = b.compare("ogt", size, 1.0)
+    r = b.select(is_large, b.binary("fdiv", 1.0, size), size)
+    square = b.mul(r, r)
+    angle = b.fma(b.mul(r, square), _polynomial(b, square, _ATAN), r)
+    return b.intrinsic("copysign", b.select(is_large, b.sub(math.pi / 2, angle), angle), x)
+
+
+def _arc(b: Block, x: Reg, op: Op) -> Reg:
+    """Past 1/2, acos(x) = 2 asin(sqrt((1 - x) / 2))."""
+    size = b.intrinsic("fabs", x)
+    is_large = b.compare("ogt", size, 0.5)
+    square = b.select(is_large, b.fma(size, -0.5, 0.5), b.mul(x, x))
+    r = b.select(is_large, b.intrinsic("sqrt", square), size)
+    angle = b.fma(b.mul(r, square), _polynomial(b, square, _ASIN), r)
+    if op is Op.asin:
+        angle = b.select(is_large, b.fma(angle, -2.0, math.pi / 2), angle)
+        return b.intrinsic("copysign", angle, x)
+    angle = b.intrinsic("copysign", angle, x)
+    far = b.fma(angle, 2.0, b.select(b.compare("olt", x, 0.0), constant(math.pi, x.type), 0.0))
+    return b.select(is_large, far, b.sub(math.pi / 2, angle))
+
+
 _VECTOR_FORMS: dict[Op, Callable[..., Reg]] = {
     Op.expm1: _expm1,
     Op.pow: _pow,
@@ -208,6 +250,9 @@ _VECTOR_FORMS: dict[Op, Callable[..., Reg]] = {
     Op.tanh: _tanh,
     Op.log: _log,
     Op.log1p: _log1p,
+    Op.atan: _atan,
+    Op.asin: lambda b, x: _arc(b, x, Op.asin),
+    Op.acos: lambda b, x: _arc(b, x, Op.acos),
     Op.sin: lambda b, x: _sinusoid(b, x, Op.sin),
     Op.cos: lambda b, x: _sinusoid(b, x, Op.cos),
 }
