@@ -27,6 +27,11 @@ def test_pools(seed):
     agree(nodes, *shaped(*shapes), opset=22)
 
 
+def test_large_overlapping_windows():
+    nodes = "largest, at = MaxPool<kernel_shape = [9, 7], pads = [4, 3, 2, 1]>(x)"
+    agree(nodes, *shaped((2, 3, 20, 11), (1, 3, 3, 4)), opset=22)
+
+
 def test_global_pools():
     nodes = "a = GlobalAveragePool(x) b = GlobalMaxPool(x) c = GlobalLpPool(x)"
     agree(nodes, *shaped((2, 3, 5, 7), (1, 1, 1, 1)), opset=7)

@@ -29,6 +29,10 @@ def pool(
 ) -> Tensor:
     """Return the `op` of `before(element)` over each window; padding does not take part."""
     require_rank(x, len(windows) + 2, len(windows) + 2)
+    if op is Op.max and _is_worth_separating(windows):
+        first, *rest = windows
+        rows = pool(op, x, [Window(1), *rest], before=before, dtype=dtype)
+        return pool(op, rows, [first, *[Window(1)] * len(rest)])
     counts = [w.count(x.graph, size) for w, size in zip(windows, x.shape[2:], strict=True)]
     fill = scalar.identity(op, x.dtype)
 
@@ -40,6 +44,16 @@ def pool(
         )
 
     return x.graph.map((*x.shape[:2], *counts), dtype or x.dtype, element)
+
+
+def _is_worth_separating(windows: Sequence[Window]) -> bool:
+    """Large windows that overlap take far fewer comparisons one axis at a time.
+
+    One without padding may be global, and gain nothing.
+    """
+    return len(windows) > 1 and all(
+        isinstance(w.size, int) and w.size >= 7 and w.stride == 1 and w.before != 0 for w in windows
+    )
 
 
 def _taps_that_reach(window: Window, length: Dim) -> Dim:

@@ -167,8 +167,9 @@ def interpolate(
     if not changing:
         return x
     x = cast(x, wide)
-    # The last axis goes first: its loads are scattered, and it has the fewest rows now.
-    for axis in sorted(changing, reverse=True):
+    # The last axis has scattered loads, so it goes when it has the fewest rows: first, or if the
+    # image shrinks, as antialiasing suggests, last.
+    for axis in sorted(changing, reverse=not antialias):
         weights = _weights(x, changing[axis], kernel, antialias, exclude_outside)
         x = _blend(x, axis, changing[axis], weights)
 

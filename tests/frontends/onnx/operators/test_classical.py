@@ -73,6 +73,12 @@ def test_operators_of_one_result(operator, x, attributes):
     check(operator, x, **attributes)
 
 
+@pytest.mark.parametrize("keys", [[-(2**63), 2 - 2**63], [2**63 - 1], [-(2**63), 5, 2**63 - 1]])
+def test_keys_at_the_ends_of_the_range(keys):
+    x = np.int64([-(2**63), 1 - 2**63, 2 - 2**63, 0, 5, 2**63 - 2, 2**63 - 1])
+    check("LabelEncoder", x, keys_int64s=keys, values_int64s=range(len(keys)))
+
+
 def test_a_nan_key_matches_and_the_last_of_equal_keys_wins():
     x = np.float32([np.nan, 1, np.inf, -0.0])
     model = single("LabelEncoder", x, keys_floats=[1, np.nan, 0.0, 1], values_int64s=[5, 6, 7, 8])

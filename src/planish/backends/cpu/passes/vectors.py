@@ -72,6 +72,9 @@ def precompute_indices(graph: Graph) -> Graph:
             return expr.computed(rewriter.staged([last], expr.position(position)), size)
 
         def through_tables(load: Load) -> Expr:
+            offset = dims.recombine(row_major.flatten(load.index, load.value.shape))
+            if dims.stride_along(offset, last) == 1:  # A flattened tensor, read in order.
+                return load
             return Load(load.value, tuple(map(place, load.index, load.value.shape)), load.mask)
 
         return replace_loads(node, through_tables)

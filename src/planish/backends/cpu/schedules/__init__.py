@@ -21,6 +21,7 @@ from planish.backends.cpu.schedules import (
     rows,
     sequential,
     sort,
+    transposes,
     unpacking,
     windows,
     winograd,
@@ -83,6 +84,8 @@ def generate(kernel: Kernel, target: Target) -> Generated:
     kernel = windows.with_groups_joined(kernel, target)
     if (window := windows.window_of(kernel, target)) is not None:
         return windows.generate(kernel, window, target)
+    if (across := transposes.source_index(kernel, target)) is not None:
+        return transposes.generate(kernel, across, target)
     return rows.generate(kernel, target)
 
 

@@ -1,0 +1,24 @@
+"""Copies that transpose in registers, and reshapes that need not move anything out of order."""
+
+import pytest
+from support.built import Built
+
+from planish.ops.core import views
+
+
+def test_edges_on_every_target(device):
+    built = Built(lambda x: views.transpose(x, [1, 0]), x=["h", "w"])
+    sizes = [(32, 16), (33, 47), (1, 40), (40, 1), (0, 5)]
+    built.check(*({"h": h, "w": w} for h, w in sizes), device=device, tolerance=0)
+
+
+@pytest.mark.parametrize("order", [[0, 2, 3, 1], [3, 1, 0, 2]])
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_outer_axes(order, dtype):
+    built = Built(lambda x: views.transpose(x, order), x=(dtype, ["n", 32, 19, 21]))
+    built.check({"n": 2}, tolerance=0)
+
+
+def test_flattened_images():
+    built = Built(lambda x: views.reshape(x, (20, 3 * 17 * 18)), x=[20, 3, 17, 18])
+    built.check(tolerance=0)
