@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 
-class Call(NamedTuple):
+class SystemCall(NamedTuple):
     """A function of the system, and its constant arguments around the one that varies."""
 
     name: str
@@ -19,23 +19,25 @@ class System(NamedTuple):
     features: str
     has_handles: bool
     """Whether a semaphore's word holds a handle, and not the semaphore itself."""
-    wait: Call
-    post: Call
+    wait: SystemCall
+    post: SystemCall
     yield_thread: str
-    read_clock: Call
+    read_clock: SystemCall
 
 
-_RAW_CLOCK = Call("clock_gettime", before=(4,))
+_RAW_CLOCK = SystemCall("clock_gettime", before=(4,))
 """CLOCK_MONOTONIC_RAW has this number on both Linux and macOS."""
 
-LINUX = System("", "", False, Call("sem_wait"), Call("sem_post"), "sched_yield", _RAW_CLOCK)
+LINUX = System(
+    "", "", False, SystemCall("sem_wait"), SystemCall("sem_post"), "sched_yield", _RAW_CLOCK
+)
 MACOS = System(
     # With no system named, LLVM calls no function that only glibc has, such as sincos.
     "{}-unknown-none-elf",
     ",+reserve-x18",
     True,
-    Call("dispatch_semaphore_wait", after=(-1,)),
-    Call("dispatch_semaphore_signal"),
+    SystemCall("dispatch_semaphore_wait", after=(-1,)),
+    SystemCall("dispatch_semaphore_signal"),
     "sched_yield",
     _RAW_CLOCK,
 )
@@ -43,10 +45,10 @@ WINDOWS = System(
     "{}-pc-windows-elf",
     "",
     True,
-    Call("WaitForSingleObject", after=(-1,)),
-    Call("ReleaseSemaphore", after=(1, 0)),
+    SystemCall("WaitForSingleObject", after=(-1,)),
+    SystemCall("ReleaseSemaphore", after=(1, 0)),
     "SwitchToThread",
-    Call("QueryPerformanceCounter"),
+    SystemCall("QueryPerformanceCounter"),
 )
 
 

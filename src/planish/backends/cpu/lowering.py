@@ -16,7 +16,7 @@ from planish.backends.cpu.codegen.linker import link
 from planish.backends.cpu.codegen.llvm import Module
 from planish.backends.cpu.schedules import bands, generic
 from planish.backends.state import launches_of
-from planish.executable.cpu.code import CpuCode, GuardCode, Image, Launch
+from planish.executable.cpu.code import CpuCode, CpuLaunch, GuardCode, Image
 from planish.executable.cpu.target import Target
 from planish.executable.executable import Executable
 from planish.ir.dims import Dim, Shape, Symbol
@@ -113,7 +113,9 @@ class _Lowering:
             for places, launch, sizes, generated in self.scheduled:
                 units, tasks, *settings = entry.partition(generated.work)
                 words = units, tasks, launch.values, (*map(entry.word, sizes), *settings)
-                self._launches.append(Launch(0, None, *words, tuple(places), launch.node.origins))
+                self._launches.append(
+                    CpuLaunch(0, None, *words, tuple(places), launch.node.origins)
+                )
         self._entry, self._value_count = str(module), entry.value_count
         return self._entry
 

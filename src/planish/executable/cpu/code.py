@@ -28,7 +28,7 @@ class Computed(NamedTuple):
 Word = int | Computed
 
 
-class Launch(NamedTuple):
+class CpuLaunch(NamedTuple):
     kernel: int
     helper: int | None
     """Offsets in the image."""
@@ -56,7 +56,7 @@ class CpuCode(NamedTuple):
     """For each result, where its shape starts and stops among the values."""
     offsets: Mapping[Value, Word]
     """In the arena."""
-    launches: Sequence[Launch]
+    launches: Sequence[CpuLaunch]
     sources: Sequence[str]
     """The LLVM IR of each node. A saved file has none."""
 

@@ -43,7 +43,7 @@ from planish.executable.cpu.abi import (
     LaunchWord,
 )
 from planish.executable.cpu.target import Target
-from planish.system.targets import Call
+from planish.system.targets import SystemCall
 
 _DEFAULT_MXCSR = 0x1F80
 _SPINS = 20_000
@@ -75,12 +75,12 @@ def _swap(b: Block, address: Reg, old: Reg, new: Reg) -> Reg:
     return b.emit(Type("i1"), f"extractvalue {pair}, 1")
 
 
-def _call_system(b: Block, call: Call, argument: Reg) -> None:
+def _call_system(b: Block, call: SystemCall, argument: Reg) -> None:
     before, after = ([constant(x, I64) for x in each] for each in (call.before, call.after))
     b.call(call.name, I32, *before, argument, *after)
 
 
-def _on_semaphore(b: Block, seat: Reg, target: Target, call: Call) -> None:
+def _on_semaphore(b: Block, seat: Reg, target: Target, call: SystemCall) -> None:
     word = _at(b, seat, SEMAPHORE)
     _call_system(b, call, b.load(PTR, word) if target.system.has_handles else word)
 
