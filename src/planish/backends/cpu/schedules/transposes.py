@@ -24,9 +24,9 @@ def source_index(kernel: Kernel, target: Target) -> Index | None:
     *others, last = kernel.indices
     if {source.value.dtype.bits, place.value.dtype.bits} != {32}:
         return None
-    if dims.stride_along(place.index[0], last) != 1:
+    if dims.stride_along(place.index[0], last) != 1 or expr.loads_in(*place.index, *source.index):
         return None
-    if dims.stride_along(source.index[0], last) in (0, 1) or expr.loads_in(*source.index):
+    if dims.stride_along(source.index[0], last) in (0, 1):
         return None
     for index in others:
         fills_vectors = min(dims.estimate(i.extent) for i in (index, last)) >= target.lanes()
