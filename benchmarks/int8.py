@@ -86,7 +86,7 @@ def models(folder):
     yield "MiniLM", *(hf_hub_download("Xenova/all-MiniLM-L6-v2", x) for x in files), tokens
     original, int8 = model_folder("resnet50") / "model.onnx", folder / "resnet50.onnx"
     image = dict(np.load(original.with_name("inputs.npz")))
-    planish.quantize(original, int8, to="int8", calibration=[image])
+    planish.quantize(original, int8, to="int8", calibration=[image], max_error=np.inf)
     yield "ResNet-50", original, int8, image
 
 

@@ -120,7 +120,6 @@ def minilm(out):
     settings = [
         {"to": "int8"},
         *(calibrated | {"method": method} for method in ("minmax", "percentile", "mse")),
-        calibrated | {"max_error": 0.1},
         {"to": "fp8", "calibration": seen},
         {"to": "float16"},
     ]

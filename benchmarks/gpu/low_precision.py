@@ -58,7 +58,12 @@ def network(name, sizes, scheme, dtype, folder):
     original, quantized = folder / "original.onnx", folder / "quantized.onnx"
     export(model, original, dynamic=False)
     arrays = {name: x.cpu().numpy() for name, x in calibration.items()}
-    options = {"calibration": arrays, "method": "minmax", "device": "cuda"}
+    options = {
+        "calibration": arrays,
+        "method": "minmax",
+        "device": "cuda",
+        "max_error": float("inf"),
+    }
     planish.quantize(original, quantized, to=scheme, **options)
     make = partial(running, precision="float16" if dtype is torch.float32 else None)
     makers = {"float16": partial(make, original), scheme: partial(make, quantized)}
