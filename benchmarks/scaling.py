@@ -12,6 +12,8 @@ import argparse
 import collections
 import heapq
 import itertools
+import os
+import tempfile
 import time
 from pathlib import Path
 from unittest import mock
@@ -23,10 +25,11 @@ from precision import inputs_for
 import planish
 from planish.backends.cpu import lowering
 from planish.backends.cpu.codegen import pool
-from planish.backends.cpu.codegen.llvm import I32, I64, constant
+from planish.backends.cpu.codegen.llvm import I64, constant
 from planish.cli import options
 from planish.executable.cpu.abi import Base, LaunchWord
 from planish.ir.reductions import anchor_of
+from planish.system.targets import Call
 from planish.system.timing import seconds_of
 
 RUNS = 5
@@ -45,7 +48,7 @@ def logged_launch(b, team, launch, bases, target):
 
     def stamp(b, number):
         place = b.offset(record, b.add(b.mul(number, 2), 1), "i64")
-        b.call("clock_gettime", I32, constant(time.CLOCK_THREAD_CPUTIME_ID, I32), place)
+        pool._call_system(b, Call("clock_gettime", before=(time.CLOCK_THREAD_CPUTIME_ID,)), place)
 
     stamp(b, constant(0, I64))
     with b.loop(0, tasks) as (each, task):
@@ -156,4 +159,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as cache:  # Instrumented programs must not outlive this run.
+        os.environ["PLANISH_CACHE"] = cache
+        main()
