@@ -115,12 +115,8 @@ def test_amx_is_dropped_if_it_fails_its_check(monkeypatch, is_faulty):
 
 @pytest.mark.parametrize("is_allowed", [False, True])
 def test_amx_needs_the_system_s_permission(monkeypatch, is_allowed):
-    class Features:
-        def flatten(self):
-            return named_target("sapphirerapids").features
-
-    monkeypatch.setattr(targets.llvm, "get_host_cpu_features", Features)
-    monkeypatch.setattr(targets.llvm, "get_process_triple", lambda: "x86_64-unknown-linux-gnu")
+    host = named_target("sapphirerapids")
+    monkeypatch.setattr(targets, "llvm_names", lambda: [host.triple, host.cpu, host.features])
     monkeypatch.setattr(targets, "request_amx", lambda: is_allowed)
     unit = targets.host_target.__wrapped__().unit_for(DType.bfloat16)
     assert unit.name == ("AMX-BF16" if is_allowed else "AVX512-BF16")
