@@ -135,6 +135,14 @@ def test_descriptors_that_ptxas_miscompiles_are_noticed():
     assert not build.misleads_ptxas(wide + narrow.format(55))
 
 
+def test_negations_that_ptxas_drops_are_noticed():
+    def extreme(x):
+        return reduction.reduce(Op.max, elementwise.apply(Op.neg, x), [1])
+
+    assert build.misleads_ptxas(assembly(extreme, H100, "int32"))
+    assert not build.misleads_ptxas("neg.s32 \t%r2, %r1;\nmax.s32 \t%r3, %r2, 0;")
+
+
 def test_float32_uses_fmas_where_tf32_is_slow():
     text = assembly(dense, L4)
     assert "fma.rn.f32" in text

@@ -76,6 +76,24 @@ def compiled(source: Source, target: Target) -> Any:
 
 
 def misleads_ptxas(ptx: str) -> bool:
+    return _mixes_swizzles(ptx) or _chains_a_negation(ptx)
+
+
+def _chains_a_negation(ptx: str) -> bool:
+    """Tell whether a negated integer may end up in a minimum or a maximum of three.
+
+    ptxas 12.8 and 12.9 make one instruction of that from sm_90 on, and drop the negation.
+    """
+    negated = set(re.findall(r"neg\.s32\s+(%r\d+)", ptx))
+    found = re.findall(r"(m(?:in|ax)\.[su]32)\s+(%r\d+), (\S+), (\S+);", ptx)
+    used = {(name, operand) for name, _, *operands in found for operand in operands}
+    return any(
+        not negated.isdisjoint((a, b)) and (a[0] == b[0] == "%" or (name, result) in used)
+        for name, result, a, b in found
+    )
+
+
+def _mixes_swizzles(ptx: str) -> bool:
     """Tell whether one shared address is in wgmma descriptors of two different swizzles.
 
     The optimiser of ptxas 12.8 then makes the later descriptor from a register that it never set.

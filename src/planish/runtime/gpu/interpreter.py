@@ -58,6 +58,7 @@ _MODULES = {
         **{f"reduce_{op}": _lifted(partial(_reduce, op)) for op in _COMBINERS},
         **{f"scan_{op}": _lifted(partial(_scan, op)) for op in _COMBINERS},
         highest=_lifted(np.max),
+        lowest=_lifted(np.min),
     ),
 }
 

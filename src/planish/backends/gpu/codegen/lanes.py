@@ -71,6 +71,11 @@ def highest(x):
 
 
 @JITFunction
+def lowest(x):
+    return tl.reduce(x, None, _min)
+
+
+@JITFunction
 def flushed_exp2(x):
     """One instruction, where keeping subnormal results takes four. NVIDIA only."""
     return tl.inline_asm_elementwise(

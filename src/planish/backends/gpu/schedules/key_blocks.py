@@ -95,15 +95,16 @@ class KeyBlocks:
     def _blocks_up_to(self, count: Tile) -> Tile:
         return self.emitter.writer.let("({} + {}) // {}", count, self.size - 1, self.size)
 
-    def _most(self, x: Tile, idle: object = 0) -> Tile:
-        """Over the tile's queries. Lanes past the last query count as `idle`."""
+    def _most(self, x: Tile) -> Tile:
+        return self._over_queries("highest", x, 0)
+
+    def _least(self, x: Tile) -> Tile:
+        return self._over_queries("lowest", x, self.emitter.dim(self.key.extent))
+
+    def _over_queries(self, function: str, x: Tile, idle: object) -> Tile:
+        """Lanes past the last query count as `idle`."""
         if not x.shape:
             return x
         live = self.emitter.live(self.row)
         x = x if live is None else self.emitter.choose(live, x, idle)
-        return self.emitter.writer.let("lanes.highest({})", x, shape=())
-
-    def _least(self, x: Tile) -> Tile:
-        let = self.emitter.writer.let
-        idle = let("0 - {}", self.emitter.dim(self.key.extent))
-        return let("0 - {}", self._most(let("0 - {}", x), idle)) if x.shape else x
+        return self.emitter.writer.let("lanes.{}({})", function, x, shape=())
