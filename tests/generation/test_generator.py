@@ -50,6 +50,26 @@ def test_on_the_gpu(llama, gpu, monkeypatch):
     assert drawn[0].tokens == expected[0][:2]
 
 
+def test_a_gpu_starts_each_step_before_it_is_asked_for(llama, gpu, monkeypatch):
+    """The second request crosses the end of a page, and the first leaves the batch early."""
+    monkeypatch.setattr("planish.generation.generator.open_device", lambda *_: gpu)
+    generator, prompts = planish.Generator(llama, max_length=64), [ids(3), ids(29, 1)]
+    decoder, asked = generator._engine._decoder, []
+    step = decoder._step
+    monkeypatch.setattr(decoder, "_step", lambda x, *rest: asked.append(x) or step(x, *rest))
+    expected = [greedy(llama, prompt, count) for prompt, count in zip(prompts, (3, 6), strict=True)]
+    requests = [
+        generator._request(x, {"max_new_tokens": len(y)})
+        for x, y in zip(prompts, expected, strict=True)
+    ]
+    with generator._running(requests):
+        assert [generator._finish(x).completion().tokens for x in requests] == expected
+    assert sum(map(torch.is_tensor, asked)) == 3
+    assert len(asked) == 2 + 5, "a step ran twice"
+    [runner] = decoder._program._variants[0].runners.values()
+    assert runner.fallible <= 2, "the host waits for more than the embedding"
+
+
 def test_another_kind_of_state_is_refused_by_name():
     with pytest.raises(ModelError, match="MambaForCausalLM: its state is not a KV cache"):
         planish.Generator(small_model("mamba"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from functools import partial
 
 from planish.errors import ExecutionError
 from planish.generation.decoders.decoder import Decoder
@@ -69,7 +70,9 @@ class Engine:
             first.scores += self._sampler.score(logits, padded)[: len(following)]
             tokens = [0 if all(score == score for score in first.scores[start:]) else -1]
         else:
-            tokens = self._sampler.sample(logits, batch.requests)
+            runs_ahead = self.scheduler.reserve_ahead(batch)
+            fetch = partial(self._decoder.fetch, batch=batch, runs_ahead=runs_ahead)
+            tokens = self._sampler.sample(logits, batch.requests, fetch)
         self.scheduler.advance(batch)
         for request, token in zip(batch.requests, tokens, strict=True):
             if token < 0:

@@ -35,6 +35,8 @@ from planish.ops.inputs import declare_inputs
 from planish.runtime.device import Device
 
 _FEWEST_RANKED = 64
+_LEAST_CHANCE_TO_RUN_AHEAD = 0.89
+"""That no token is outside its nucleus. Otherwise the step that was started is wasted."""
 _COLDEST = 1e-5
 """Below this temperature, a draw is the greatest logit."""
 
@@ -45,8 +47,14 @@ class Sampler:
     def __init__(self, device: Device) -> None:
         self._device, self._programs = device, dict[object, Program]()
 
-    def sample(self, logits: Any, requests: Sequence[Request]) -> list[int]:
-        """Return a token for each, or -1 where a logit is NaN or infinite."""
+    def sample(
+        self, logits: Any, requests: Sequence[Request], fetch: Callable[[Any], Array] | None = None
+    ) -> list[int]:
+        """Return a token for each, or -1 where a logit is NaN or infinite.
+
+        `fetch` downloads the first draw, if that is likely to be the last.
+        """
+        fetch = fetch or self._device.download
         options = [request.options for request in requests]
         options += options[-1:] * (len(logits) - len(options))
         feeds: dict[str, Any] = {"logits": logits}
@@ -54,7 +62,7 @@ class Sampler:
             feeds["seen"] = _padded([request.tokens for request in requests], len(logits))
             feeds["penalty"] = np.array([x.repetition_penalty for x in options], np.float32)
         if all(x.temperature < _COLDEST for x in options):
-            return [*self._run(_greedy, feeds)[: len(requests)].tolist()]
+            return [*fetch(self._run(_greedy, feeds))[: len(requests), 0].tolist()]
         ks = [x.top_k if x.top_k < logits.shape[-1] else 0 for x in options]
         ranked = max(ks) and min(max(_FEWEST_RANKED, _power_of_two(max(ks))), logits.shape[-1])
         places = [len(request.tokens) for request in requests]
@@ -68,25 +76,27 @@ class Sampler:
             "place": np.array(places + [0] * (len(logits) - len(places)), np.uint64),
             "refused": np.full(len(logits), -1),
         }
+        if math.prod(x.options.top_p for x in requests) < _LEAST_CHANCE_TO_RUN_AHEAD:
+            fetch = self._device.download
         while True:
-            tokens, is_outside = self._run(_drawn, feeds, ranked).T
+            tokens, is_outside = fetch(self._run(_drawn, feeds, ranked)).T
             if not is_outside[: len(requests)].any():
                 return [*tokens[: len(requests)].tolist()]
             feeds["refused"] = np.where(is_outside, tokens, feeds["refused"])
+            fetch = self._device.download
 
     def score(self, logits: Any, tokens: Sequence[int]) -> list[float]:
         """Return the log-probability of a token at each position of [1, positions, vocabulary]."""
-        return [
-            *self._run(_scores, {"logits": logits, "tokens": np.array(tokens, np.int64)}).tolist()
-        ]
+        scores = self._run(_scores, {"logits": logits, "tokens": np.array(tokens, np.int64)})
+        return [*self._device.download(scores).tolist()]
 
-    def _run(self, function: Callable[..., Tensor], feeds: Mapping[str, Any], *fixed: int) -> Array:
+    def _run(self, function: Callable[..., Tensor], feeds: Mapping[str, Any], *fixed: int) -> Any:
         key = function, *feeds, *fixed
         if key not in self._programs:
             ports = [_port(name, x, self._device) for name, x in feeds.items()]
             source = _Function(partial(function, *fixed), tuple(ports))
             self._programs[key] = Program(source, self._device)
-        return self._device.download(self._programs[key].run(feeds)["result"])
+        return self._programs[key].run(feeds)["result"]
 
 
 @dataclass(frozen=True)
@@ -146,7 +156,7 @@ def _if_finite(greatest: Expr, token: Expr) -> Expr:
 def _greedy(**feeds: Tensor) -> Tensor:
     x = _penalised(**feeds)
     best, greatest = ordering.arg_extreme(Op.max, x, 1), reduction.reduce(Op.max, x, [1])
-    return x.graph.map(x.shape[:1], DType.int64, lambda b: _if_finite(greatest[b, 0], best[b, 0]))
+    return x.graph.map(best.shape, DType.int64, lambda b, _: _if_finite(greatest[b, 0], best[b, 0]))
 
 
 def _drawn(

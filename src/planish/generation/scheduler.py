@@ -56,6 +56,21 @@ class Scheduler:
         self._prefilled += count
         return Batch([chosen], count)
 
+    def reserve_ahead(self, batch: Batch) -> bool:
+        """If the same requests are likely to decode next, give them the pages for that too."""
+        requests = batch.requests
+        is_steady = not self.waiting and batch.tokens == 1 and len(requests) == len(self.running)
+        if not (
+            is_steady and all(_is_decoding(x) and len(x.tokens) + 1 < x.limit for x in requests)
+        ):
+            return False
+        short = [x for x in requests if len(x.pages) < pages_for(len(x.tokens) + 1)]
+        if len(short) > self.pages.available:
+            return False
+        for request in short:
+            request.pages.append(self.pages.allocate())
+        return True
+
     def advance(self, batch: Batch) -> None:
         """Note that a batch has run."""
         for request in batch.requests:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from planish.generation.request import Request
 from planish.generation.scheduler import Batch
+from planish.ir.dtypes import Array
 
 
 class Decoder(Protocol):
@@ -24,6 +25,12 @@ class Decoder(Protocol):
         """Return logits on the device: [rows, positions, vocabulary], for the last position or all.
 
         There may be more rows than requests.
+        """
+
+    def fetch(self, drawn: Any, batch: Batch, *, runs_ahead: bool) -> Array:
+        """Download what a sampler drew for a batch: [rows, any], with the tokens first.
+
+        With `runs_ahead`, the step that follows from those tokens may be started meanwhile.
         """
 
     def release(self, request: Request) -> None:

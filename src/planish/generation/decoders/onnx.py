@@ -12,6 +12,7 @@ from planish.errors import ModelError
 from planish.executable.signature import Port
 from planish.generation.request import Request
 from planish.generation.scheduler import Batch
+from planish.ir.dtypes import Array
 from planish.jit.program import Program
 
 _PAST, _PRESENT = "past_key_values", "present"
@@ -73,6 +74,9 @@ class OnnxDecoder:
         results = self._program.run(feeds | caches, donate=caches if start else ())
         self._caches[request] = {past: results[present] for past, present in self._presents.items()}
         return results["logits"]
+
+    def fetch(self, drawn: Any, batch: Batch, *, runs_ahead: bool) -> Array:
+        return self._program._device.download(drawn)
 
     def release(self, request: Request) -> None:
         self._caches.pop(request, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +13,24 @@ from planish.executable.signature import Port
 from planish.generation.pages import PADDING_PAGE, PAGE_TOKENS, pages_for
 from planish.generation.request import Request
 from planish.generation.scheduler import Batch
+from planish.ir.dtypes import Array
 from planish.jit.program import Program
 
 _FEWEST_GPU_PAGES = 1024 // PAGE_TOKENS
 _GPU_ROW_STEP = 8
+
+
+class _Ahead(NamedTuple):
+    """A step that was started before the scheduler asked for it. Another step overwrites it."""
+
+    rows: list[object]
+    logits: Any
+
+
+def _rows(requests: Sequence[Request], tokens: Sequence[list[int]], later: int) -> list[object]:
+    """Return all that decides a step's results. Rows that only pad the batch are left out."""
+    pairs = zip(requests, tokens, strict=False)
+    return [(x, x.computed + later, [*x.pages], new) for x, new in pairs]
 
 
 class PagedDecoder:
@@ -30,24 +44,52 @@ class PagedDecoder:
         self._page_shapes: dict[str, Any] = {x.name: (x.shape or ())[1:] for x in self._ports}
         self._caches: dict[str, Any] = {}
         self.token_bytes = sum(self._zeros(port, 1).nbytes for port in self._ports) // PAGE_TOKENS
-        self.most_pages = 0
+        self.most_pages = self._pool = 0
+        self._ahead: _Ahead | None = None
 
     def run(self, batch: Batch, *, every_position: bool) -> Any:
         requests, count = batch
-        rows = len(requests)
-        width = pages_for(max(request.computed for request in requests) + count)
+        tokens = [x.tokens[x.computed : x.computed + count] for x in requests]
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead.rows == _rows(requests, tokens, 0):
+            return ahead.logits
+        positions, pages = self._places(batch, 0)
+        padded = np.zeros_like(positions)
+        padded[: len(requests)] = tokens
+        return self._step(padded, positions, pages, 0 if every_position else count - 1)
+
+    def fetch(self, drawn: Any, batch: Batch, *, runs_ahead: bool) -> Array:
+        """A GPU starts the next step at once, which hides the host's work between two steps."""
+        if not runs_ahead or self._device.name == "cpu":
+            return self._device.download(drawn)
+        on_host = drawn.to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream(drawn.device).record_event() if drawn.is_cuda else None
+        logits = self._step(drawn[:, :1].clamp(min=0), *self._places(batch, 1), 0)
+        if copied is not None:
+            copied.synchronize()
+        result: Array = on_host.numpy()
+        self._ahead = _Ahead(_rows(batch.requests, result[:, :1].tolist(), 1), logits)
+        return result
+
+    def _places(self, batch: Batch, later: int) -> tuple[Array, Array]:
+        """Return each row's positions and pages, so many tokens later."""
+        requests, count = batch
+        starts, rows = [request.computed + later for request in requests], len(requests)
+        width = pages_for(max(starts) + count)
         if self._device.name != "cpu":  # A few shapes, and so a few CUDA graphs, serve every step.
             rows = min(1 << (rows - 1).bit_length(), rows + -rows % _GPU_ROW_STEP)
             width = max(_FEWEST_GPU_PAGES, 1 << (width - 1).bit_length())
-        tokens, positions = np.zeros((2, rows, count), np.int64)
+        positions = np.zeros((rows, count), np.int64)
+        positions[: len(starts)] = np.add.outer(starts, np.arange(count))
         pages = np.full((rows, width), PADDING_PAGE, np.int32)
         for row, request in enumerate(requests):
-            start, used = request.computed, request.pages[:width]
-            tokens[row] = request.tokens[start : start + count]
-            positions[row] = np.arange(start, start + count)
+            used = request.pages[:width]
             pages[row, : len(used)] = used
+        return positions, pages
+
+    def _step(self, tokens: Any, positions: Array, pages: Array, first_wanted: int) -> Any:
         self._reserve(int(pages.max()) + 1)
-        wanted = np.arange(0 if every_position else count - 1, count)
+        wanted = np.arange(first_wanted, positions.shape[1])
         feeds = {"tokens": tokens, "positions": positions, "pages": pages, "wanted": wanted}
         logits, *caches = self._program.run(feeds | self._caches, donate=self._caches).values()
         self._caches = dict(zip(self._caches, caches, strict=True))
@@ -55,6 +97,7 @@ class PagedDecoder:
 
     def release(self, request: Request) -> None:
         """Its pages are the scheduler's to reuse."""
+        self._ahead = None
 
     def clear(self, pages: Sequence[int]) -> None:
         for cache in self._caches.values():
@@ -62,7 +105,7 @@ class PagedDecoder:
 
     def _reserve(self, pages: int) -> None:
         """The pool doubles until it has `most_pages`, so that a short chat takes little memory."""
-        if pages <= min(map(len, self._caches.values()), default=0):
+        if pages <= self._pool:
             return
         pages = min(max(2 * pages, _FEWEST_GPU_PAGES), self.most_pages + 1)
         for port in self._ports:
@@ -70,6 +113,7 @@ class PagedDecoder:
             if old is not None:
                 grown[: len(old)] = old
             self._caches[port.name] = grown
+        self._pool = pages
 
     def _zeros(self, port: Port, pages: int) -> Any:
         shape = (pages, *self._page_shapes[port.name])

@@ -7,6 +7,7 @@ import json
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,9 @@ from planish.frontends.torch.source import ExportedSource
 from planish.frontends.torch.tensors import as_array, as_tensor, dtype_of
 from planish.generation.decoders.step import Step, exportable, rescaled_rotations
 from planish.ir.dtypes import Array, DType
-from planish.ir.graph import Graph
+from planish.ir.expr import Check, Value, loads_in
+from planish.ir.graph import Graph, Map
+from planish.ir.terms import Term, Visit, rewrite
 from planish.system.cache import Cache, key_of
 
 _INDICES = (
@@ -79,7 +82,8 @@ class TracedSource:
         return self._key
 
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
-        return self._exported.build(example)
+        graph, guards = self._exported.build(example)
+        return _trusting(graph, graph.inputs[len(_INDICES) - 1]), guards
 
     @cached_property
     def _key(self) -> str | None:
@@ -138,8 +142,11 @@ class TracedSource:
             shape = [sizes.get(size, size) for size in port.shape or ()]
             return as_tensor(np.zeros(shape, port.dtype)).to(self._model.device)
 
+        # Caches that share their sizes are one state, which a call places at once.
+        kinds = dict.fromkeys(sizes, Dim.DYNAMIC) | {"pool": Dim("pool")}
+
         def dynamic(port: Port) -> list[Any]:
-            return [Dim.DYNAMIC if x in sizes else Dim.STATIC for x in port.shape or ()]
+            return [kinds.get(size, Dim.STATIC) for size in port.shape or ()]
 
         arguments, shapes = (
             (*map(each, _INDICES), [*map(each, self.inputs[len(_INDICES) :])])
@@ -171,6 +178,25 @@ class TracedSource:
         except Exception as error:
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
             raise ModelError(f"cannot generate with {name}: {reason}") from error
+
+
+def _trusting(graph: Graph, wanted: Value) -> Graph:
+    """Drop the checks of the wanted positions, or the host would wait for the whole step."""
+    trusted = {wanted}
+
+    def rule(term: Term, visit: Visit) -> Any:
+        loads = loads_in(term.ok) if isinstance(term, Check) else []
+        is_trusted = loads and trusted.issuperset(load.value for load in loads)
+        return visit(term.children[1]) if is_trusted else None
+
+    nodes = []
+    for node in graph.nodes:
+        if isinstance(node, Map) and not trusted.isdisjoint(node.inputs):
+            if trusted.issuperset(node.inputs):
+                trusted.add(node.output)
+            node = replace(node, body=rewrite(node.body, rule))
+        nodes.append(node)
+    return graph.with_nodes(nodes)
 
 
 def _described(x: Any) -> str:

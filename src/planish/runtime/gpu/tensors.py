@@ -22,6 +22,9 @@ TORCH_TYPES: dict[DType, Any] = {
 OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
 
 
+_MOST_BYTES_STAGED = 1 << 16
+
+
 def out_of_memory(error: Exception) -> ExecutionError:
     return ExecutionError(f"out of GPU memory: {str(error).splitlines()[0]}")
 
@@ -51,7 +54,10 @@ def fill(tensor: Any, source: Any) -> None:
     elif source.size:
         # By address, for PyTorch knows neither ml_dtypes nor read-only arrays.
         memory = (ctypes.c_char * source.nbytes).from_address(source.ctypes.data)
-        tensor.view(-1).view(torch.uint8).copy_(torch.frombuffer(memory, dtype=torch.uint8))
+        # The driver stages a small copy from pageable memory, so that need not wait for the stream.
+        is_small = source.nbytes <= _MOST_BYTES_STAGED
+        data = torch.frombuffer(bytearray(memory) if is_small else memory, dtype=torch.uint8)
+        tensor.view(-1).view(torch.uint8).copy_(data, non_blocking=is_small)
 
 
 def on_device(tensor: Any, place: Any) -> Any:

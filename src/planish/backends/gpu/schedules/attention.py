@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from planish.backends.gpu.codegen.float32 import Method
 from planish.backends.gpu.codegen.writer import power_of_two
 from planish.backends.gpu.job import Job
@@ -12,6 +10,7 @@ from planish.backends.kernel import Kernel
 from planish.executable.gpu.candidates import Candidate
 from planish.ir import dims
 from planish.ir.dims import Dim
+from planish.ir.expr import loads_in
 from planish.ir.reductions import Attend, fits_a_head
 from planish.ir.terms import variables_of
 
@@ -67,7 +66,10 @@ def candidates(job: Job, anchor: Attend) -> list[Candidate]:
         return split if split and (not is_tuned or (is_decoding and is_of_data)) else whole + split
     # With a KV cache, the count of keys has a size in it that the count of queries lacks.
     if is_decoding or not (isinstance(queries, int) or variables_of(keys) <= variables_of(queries)):
-        return whole + _split(attention, _tilings(attention, is_decoding=True)[0])
+        [few, *_] = _tilings(attention, is_decoding=True)
+        if not is_decoding:
+            whole.append(Candidate((attention.routine(few),), _saving(attention)))
+        return whole + _split(attention, few)
     return whole
 
 
@@ -78,6 +80,11 @@ def _is_better_halved(job: Job, anchor: Attend) -> bool:
     return is_wide and anchor.precision.bits == 16 and job.target.arch == 90
 
 
+def _saving(attention: FlashAttention) -> Dim:
+    """The cost of a tiling for few queries: -1 if there are few, against the 0 of the others."""
+    return dims.maximum(attention.row.extent - _FEW_QUERIES - 1, -1)
+
+
 def _split(attention: FlashAttention, tiling: Tiling) -> list[Candidate]:
     """Return the flash-decoding candidate, unless it is sure to have one part."""
     keys, wanted = attention.key.extent, 2 * attention.job.target.processors
@@ -85,9 +92,10 @@ def _split(attention: FlashAttention, tiling: Tiling) -> list[Candidate]:
     splits = dims.maximum(dims.minimum(splits, keys // _KEYS_OF_A_SPLIT), 1)
     if splits == 1 or dims.at_most(keys + 1, _FEWEST_KEYS_SPLIT):
         return []
-    # Against the 0 of the unsplit candidate, it wins if all three are negative.
-    excesses: list[Dim] = [attention.row.extent - _FEW_QUERIES - 1, _FEWEST_KEYS_SPLIT - 1 - keys]
-    cost = dims.maximum(dims.maximum(*excesses), 1 - splits)
+    # It wins if all three are negative.
+    cost = 2 * dims.maximum(
+        dims.maximum(_saving(attention), _FEWEST_KEYS_SPLIT - 1 - keys), 1 - splits
+    )
     routines = attention.routine(tiling, splits), attention.merging(splits)
     return [Candidate(routines, cost, attention.scratch_bytes(splits))]
 
@@ -127,4 +135,6 @@ def _fitted(attention: FlashAttention, tiling: Tiling, rows: Dim, width: int) ->
             break
         queries, keys = (queries // 2, keys) if queries > keys else (queries, keys // 2)
     warps = tiling.warps if queries == tiling.queries or width > 256 else 4
-    return replace(tiling, queries=queries, keys=keys, warps=warps)
+    # In a paged cache a page's number is loaded first, and Triton gives that half of the stages.
+    is_paged = any(loads_in(*load.index) for load in loads_in(attention.factors[1]))
+    return Tiling(queries, keys, warps, 2 * tiling.stages - 1 if is_paged else tiling.stages)
