@@ -80,7 +80,8 @@ class Holder(torch.nn.Module):
         self.weights = torch.nn.ParameterList(torch.nn.Parameter(x, False) for x in weights)
 
     def forward(self, x):
-        return self.function(x, *self.weights)
+        # PyTorch 2.11's Dynamo cannot unpack a ParameterList.
+        return self.function(x, *[self.weights[n] for n in range(len(self.weights))])
 
 
 class Cached(torch.nn.Module):

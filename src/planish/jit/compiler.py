@@ -38,7 +38,8 @@ def compile(
         shapes: fixed shapes for some inputs, by name. Others keep their dynamic dimensions.
         outputs: the names of the tensors to return; by default, the model's outputs.
         precision: None, to compute in the model's own types; or "float16" or "bfloat16", for
-            the operands of its float32 matmuls, convolutions and attention.
+            the operands of its float32 matmuls, convolutions and attention; or "tf32", which
+            only NVIDIA GPUs from sm_80 on heed.
         threads: how many CPU threads a run uses; by default, what affinity and cgroup allow.
         quantize: "int8", "int4" or "fp8", to round the weights of matmuls and embeddings to that
             type. It needs no data.

@@ -203,7 +203,8 @@ def test_an_encoder_layer_is_seven_kernels(dtype, floats, precision):
     launches, matmul = launches_of(source, precision), dtype if dtype is E4M3 else DType.int8
     layer = [matmul, DType.float16, matmul, None, matmul, matmul, None]
     assert precisions(launches) == [None, *layer * 3]
-    assert [x.kernel for x in launches[8:14]] == [x.kernel for x in launches[15:21]]
+    # The last matmul's result is not quantised again, so it may round less often.
+    assert [x.kernel for x in launches[8:13]] == [x.kernel for x in launches[15:20]]
 
 
 @pytest.mark.parametrize("dtype", [DType.int8, E4M3])
