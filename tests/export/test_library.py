@@ -158,6 +158,15 @@ def test_a_model_that_needs_python_is_refused_by_name(cli, save, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
 
 
+def test_partial_vectors_of_narrow_types_beside_weights(tmp_path):
+    text = (
+        "g (int16[3,5] x) => (int16[3,5] y, int4[3,5] z) { y = Add(x, w) z = Cast <to = 22> (y) }"
+    )
+    model, x = parse(text, w=np.int16([1, 2, 3, 4, 5])), np.full((3, 5), -3, np.int16)
+    found = Library(written(tmp_path / "libnarrow.so", model)).run(x)
+    assert_identical(found, expected(model, x))
+
+
 def test_sequences_inside_a_model(tmp_path):
     model = parse(
         """g (float[n,4] x, int64 at, int64[k] parts) => (float[?,4] a, float[?,?,?] b, int64 c) {

@@ -237,10 +237,8 @@ class _Writer:
         f, code = self._f, cast(CpuCode, self._executable.code[segment])
         fed = [value for value in segment.inputs if value not in self._weights]
         tensors = [*fed, *segment.results]
-        # Functions' offsets pick one more value, the image's address, so the table is constant.
-        table, moved = (launch_table(code, image, tensors, self._weights) for image in (0, 1))
-        table[1, table[0] != moved[0]] = code.value_count
-        code, words = code._replace(value_count=code.value_count + 1), table.shape[1]
+        table = self._launch_table(code, tensors)
+        code, words = code._replace(value_count=code.value_count + 2), table.shape[1]
         fields: list[Any] = header(code, 0, 0, 0, words, len(tensors))
         constants, entry = self._tables.bytes(b, table.tobytes()), b.offset(self._image, code.entry)
         fields[Header.pool], fields[Header.entry] = self._pool, entry
@@ -252,17 +250,27 @@ class _Writer:
         b.call(entry, VOID, frame, values)
         too_large = "out of memory: a tensor is too large to address"
         f.fail_if(b, is_set(b, b.word(values, 0)), Result.out_of_memory, too_large)
-        write(b, values, code.value_count - 1, self._image)
+        write(b, values, code.value_count - 2, self._image, self._weights_base)
         bases = at(b, frame, fields[Header.first_base])
         scratch, zeros = (b.word(self._workspace, x) for x in (Workspace.scratch, Workspace.zeros))
         arena = self._reserve(b, Workspace.arena, b.word(values, 1))
-        write(b, bases, Base.fault, 0, scratch, zeros, self._weights_base, arena)
+        write(b, bases, Base.fault, 0, scratch, zeros, NULL, arena)
         addresses = [self._field(b, value, Tensor.data) for value in fed]
         for value, (start, _) in zip(segment.results, code.shapes, strict=True):
             addresses.append(self._new(b, value, at(b, values, start)))
         write(b, bases, Base.tensors, *addresses)
         b.call(b.offset(self._image, code.run), VOID, array(b, *fields), frame, word(1), values)
         self._check_fault(b, code, b.word(bases, Base.fault))
+
+    def _launch_table(self, code: CpuCode, tensors: Sequence[Value]) -> Array:
+        """Offsets of functions and weights pick two more values, the addresses they count from."""
+        table = launch_table(code, 0, tensors, self._weights)
+        next_byte = {value: offset + 1 for value, offset in self._weights.items()}
+        for pick, (image, weights) in enumerate(
+            [(1, self._weights), (0, next_byte)], code.value_count
+        ):
+            table[1, launch_table(code, image, tensors, weights)[0] != table[0]] = pick
+        return table
 
     def _reserve(self, b: Block, buffer: Workspace, size: Reg | int) -> Reg:
         return self._f.need(b, memory.reserve(b, self._workspace, buffer, size))
