@@ -112,6 +112,12 @@ def stacked(x):
     return linear.matmul(x, x.graph.weight(noise(3, 48, 40)))
 
 
+def gathered(x):
+    chosen = x.graph.map([5], DType.int64, lambda row: expr.select(x[row, 0] > 0, 2, -3))
+    weights = indexing.gather(x.graph.weight(noise(3, 48, 40)), chosen, 0)
+    return linear.matmul(views.unsqueeze(x, [1]), weights)
+
+
 def experts(x, rows=5):
     ends = x.graph.map([3], DType.int64, lambda g: expr.select(x[0, 0] > 9, g, (g + 1) * rows // 3))
     return grouped_matmul(x, x.graph.weight(noise(3, x.shape[1], 64)), ends)
@@ -127,7 +133,7 @@ def test_experts_stay_packed(rows, scheme, bits):
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
-@pytest.mark.parametrize("layer", [sliced, stacked, experts])
+@pytest.mark.parametrize("layer", [sliced, stacked, gathered, experts])
 def test_the_ways_in_which_a_matmul_reads_its_weights(layer, scheme):
     source = Built(layer, x=[5, 48])
     assert len(stored_types(source, scheme)) == 1

@@ -24,6 +24,11 @@ class Limits(NamedTuple):
     error: float
     """Half of it is the share of labels that may change."""
     divergence: float
+    on_noise: float = 1
+    """By this the divergence may be greater on made-up inputs."""
+
+    def for_made_up_inputs(self) -> Limits:
+        return self._replace(divergence=self.divergence * self.on_noise)
 
 
 class Distance:

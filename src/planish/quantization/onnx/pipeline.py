@@ -117,7 +117,9 @@ def quantize(
 
     judge = budget.Judge(draft, replacements, before, measured_on, target)
     trial = judge.within(max_error)
-    judge.check(trial, to, SCHEMES[to].limits if max_error is None else None)
+    limits = SCHEMES[to].limits
+    limits = limits if for_ranges or for_measuring else limits.for_made_up_inputs()
+    judge.check(trial, to, limits if max_error is None else None)
     seconds = measuring.latencies([before, trial.program], measured_on[0])
     progress.report("writing")
     return Report(

@@ -257,10 +257,13 @@ class Scheme(NamedTuple):
     """Past these, a result counts as much worse than the original."""
 
 
+_FOUR_BIT_LIMITS = Limits(0.5, 0.3, on_noise=2)
+"""A small language model that is good in four bits diverges by 0.3 on random tokens."""
+
 SCHEMES = {
     "int8": Scheme(13, _int8, Limits(error=0.25, divergence=0.04)),
-    "int4": Scheme(21, partial(_four_bits, dtype=DType.uint4), Limits(0.5, 0.3)),
+    "int4": Scheme(21, partial(_four_bits, dtype=DType.uint4), _FOUR_BIT_LIMITS),
     "fp8": Scheme(21, _fp8, Limits(0.25, 0.1)),
-    "fp4": Scheme(23, partial(_four_bits, dtype=DType.float4_e2m1fn), Limits(0.5, 0.3)),
+    "fp4": Scheme(23, partial(_four_bits, dtype=DType.float4_e2m1fn), _FOUR_BIT_LIMITS),
     "float16": Scheme(7, _float16, Limits(0.1, 0.04)),
 }
