@@ -35,8 +35,9 @@ def each(pages):
 @each([page for page in PAGES if any(map(runnable, blocks(page)))])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # Examples replace this class and register operators. Both are undone afterwards.
-    monkeypatch.setattr(onnxruntime, "InferenceSession", onnxruntime.InferenceSession)
+    # Examples patch this class and register operators. Both are undone afterwards.
+    create = onnxruntime.InferenceSession._create_inference_session
+    monkeypatch.setattr(onnxruntime.InferenceSession, "_create_inference_session", create)
     registry.import_all()
     monkeypatch.setattr(registry, "_decoders", dict(registry._decoders))
     run(page)

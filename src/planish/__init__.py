@@ -23,6 +23,8 @@ if TYPE_CHECKING:
         SessionOptions,
         set_default_logger_severity,
     )
+    from planish.integrations.onnxruntime.provider.patch import patch_onnxruntime
+    from planish.integrations.onnxruntime.provider.plugin import execution_provider_library
     from planish.integrations.onnxruntime.providers import get_available_providers, get_device
     from planish.integrations.onnxruntime.session import InferenceSession
     from planish.integrations.onnxruntime.values import OrtValue
@@ -50,9 +52,11 @@ __all__ = [
     "accelerate",
     "backend",
     "compile",
+    "execution_provider_library",
     "get_available_providers",
     "get_device",
     "load",
+    "patch_onnxruntime",
     "quantize",
     "refresh",
     "register_operator",
@@ -69,6 +73,8 @@ _HOMES = {
     "set_default_logger_severity": "planish.integrations.onnxruntime.options",
     "get_available_providers": "planish.integrations.onnxruntime.providers",
     "get_device": "planish.integrations.onnxruntime.providers",
+    "execution_provider_library": "planish.integrations.onnxruntime.provider.plugin",
+    "patch_onnxruntime": "planish.integrations.onnxruntime.provider.patch",
     "InferenceSession": "planish.integrations.onnxruntime.session",
     "OrtValue": "planish.integrations.onnxruntime.values",
     "register_operator": "planish.frontends.onnx.custom",

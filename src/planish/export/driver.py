@@ -59,7 +59,7 @@ def host_needs(graph: Graph) -> Iterator[str]:
     yield from _python_calls(graph)
     for value in (*graph.inputs, *graph.outputs):
         if (form := form_of(value)).containers or form.dtype is DType.string:
-            yield f"{value.name!r}, a {form}" if value.name else f"an output that is a {form}"
+            yield f"{value.name!r} ({form})" if value.name else f"an output ({form})"
 
 
 def _python_calls(graph: Graph) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -69,6 +70,15 @@ def dtype_of(element_type: int) -> DType:
 
 def element_type_of(dtype: DType) -> int:
     return next(number for number, each in ELEMENT_TYPES.items() if each is dtype)
+
+
+def from_bytes(content: bytes, dtype: DType, shape: Sequence[int]) -> Array:
+    """Return a view of elements that are laid out as `raw_data` is, or else a copy."""
+    raw = np.frombuffer(content, np.uint8)
+    is_packed = dtype.bits < 8 and dtype is not DType.bool
+    return _typed(_unpack(raw, dtype.bits, math.prod(shape)) if is_packed else raw, dtype).reshape(
+        shape
+    )
 
 
 class TensorReader:

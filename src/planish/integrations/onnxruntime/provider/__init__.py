@@ -1,0 +1,1 @@
+"""planish as a plug-in execution provider of ONNX Runtime."""
