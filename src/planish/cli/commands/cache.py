@@ -9,8 +9,8 @@ from planish.system import cache
 from planish.text import memory, printable, table
 
 EXAMPLES = """\
-planish cache
-planish cache --clear"""
+planish cache            # its folder, and what it holds
+planish cache --clear    # the next compiles start cold"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
