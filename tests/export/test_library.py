@@ -158,6 +158,27 @@ def test_a_model_that_needs_python_is_refused_by_name(cli, save, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("-o model.dll", "only be for Linux"),
+        ("-o lib1.so", "starts with a letter"),
+        ("-o libmodel.so --target x86-64,aarch64", "of one architecture"),
+        ("-o model.planish --target x86-64 --target x86-64-v3", "several targets"),
+    ],
+)
+def test_what_cannot_be_written_is_refused(cli, tmp_path, options, message):
+    (tmp_path / "model.onnx").write_bytes(LAYER)
+    assert message in cli("compile", "model.onnx", *options.split()).err
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+def test_a_model_with_too_many_variants_is_refused(tmp_path):
+    model = parse("g (float[a,b,c,d] x, float[e,f,g,h] y) => (float[?,?,?,?] z) { z = Sub(x, y) }")
+    with pytest.raises(ModelError, match="more than 8 variants"):
+        written(tmp_path / "libmany.so", model)
+
+
 def test_partial_vectors_of_narrow_types_beside_weights(tmp_path):
     text = (
         "g (int16[3,5] x) => (int16[3,5] y, int4[3,5] z) { y = Add(x, w) z = Cast <to = 22> (y) }"

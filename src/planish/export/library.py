@@ -41,12 +41,11 @@ def write_library(
     quantize: str | None = None,
 ) -> Path:
     """Write libNAME.so or libNAME.a, with code for each target. Return the path of NAME.h."""
+    toolchain.check_request(path, targets)
     stem = path.stem.removeprefix("lib")
     name = re.sub(r"\W", "_", stem, flags=re.ASCII)
     if not name[:1].isalpha():
         raise InputError(f"a library is called libNAME{path.suffix}, and NAME starts with a letter")
-    if len({toolchain.baseline(target) for target in targets}) > 1:
-        raise InputError("the targets of one library must be of one architecture")
     targets = sorted(dict.fromkeys(targets), key=lambda x: -len(needed_features(x)))
     tools, prefix = toolchain.find_tools("writing a C library"), f"planish_{name}"
     with TemporaryDirectory(prefix="planish-") as folder:

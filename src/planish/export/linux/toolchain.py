@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import shutil
 import subprocess
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from planish.backends.cpu.codegen.objects import compile_all
-from planish.errors import PlanishError
+from planish.errors import InputError, PlanishError
 from planish.executable.cpu.code import Image
 from planish.executable.cpu.target import Target, named_target
 from planish.export.linux.processor import X86_ROUTINES, is_x86
@@ -24,7 +25,17 @@ _ALIGNMENT = 64
 def find_tools(user: str) -> Path:
     with needing("native", user):
         import ziglang
-    return Path(ziglang.__file__).with_name("zig")
+    return Path(ziglang.__file__).with_name("zig.exe" if sys.platform == "win32" else "zig")
+
+
+def check_request(path: Path, targets: Sequence[Target]) -> None:
+    if path.suffix not in (".so", ".a") or not all("linux" in x.triple for x in targets):
+        raise InputError(
+            "a C library can only be for Linux: name it libNAME.so or libNAME.a, and on another "
+            "system give a --target such as x86_64-linux-gnu"
+        )
+    if len({*map(baseline, targets)}) > 1:
+        raise InputError("the targets of one library must be of one architecture")
 
 
 def baseline(target: Target) -> Target:

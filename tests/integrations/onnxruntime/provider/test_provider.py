@@ -30,6 +30,12 @@ def registered():
     ort.unregister_execution_provider_library("tested")
 
 
+@pytest.fixture
+def without_sin(monkeypatch):
+    find = registry.find
+    monkeypatch.setattr(registry, "find", lambda *x: None if x[1] == "Sin" else find(*x))
+
+
 def session_of(model, folder=None, **provider_options):
     options = ort.SessionOptions()
     devices = [device for device in ort.get_ep_devices() if device.ep_name == NAME]
@@ -73,9 +79,7 @@ def test_a_run_calls_no_python_and_gives_the_programs_bits():
     assert found.tobytes() == planish.compile(LAYER).run(feeds)["y"].tobytes()
 
 
-def test_an_unknown_operator_is_left_to_onnx_runtime(tmp_path, monkeypatch):
-    find = registry.find
-    monkeypatch.setattr(registry, "find", lambda *x: None if x[1] == "Sin" else find(*x))
+def test_an_unknown_operator_is_left_to_onnx_runtime(tmp_path, without_sin):
     model = parse(
         """g (float[n,4] x) => (float[n,4] y, float[n,4] z) {
             a = Exp(x) b = Sin(a) c = Abs(x) d = Sin(x) e = Add(b, c) y = Mul(e, d) z = Neg(c)
@@ -117,6 +121,23 @@ def test_a_loop_with_captures_is_claimed_whole(tmp_path):
     assert compared(model, tmp_path, *calls)[-1] == ("planish" if passes_captures else "Loop")
 
 
+def test_the_body_of_a_loop_that_is_not_claimed_is(tmp_path, without_sin):
+    model = parse(
+        """g (float[n,4] x, float[4] step, int64 limit, bool yes) => (float[n,4] y) {
+            y = Loop(limit, yes, x) <body = b (int64 i, bool go, float[n,4] a)
+                    => (bool again, float[n,4] d) {
+                again = Identity(go)
+                scaled = Mul(a, w)
+                c = Add(scaled, step)
+                d = Sin(c)
+            }>
+        }""",
+        w=np.float32([1, 0.5, -1, 2]),
+    )
+    feeds = {"x": rows(2), "step": rows(1)[0], "limit": np.array(2), "yes": np.array(True)}
+    assert compared(model, tmp_path, feeds) == ["planish", "Sin", "planish", "Sin", "Loop"]
+
+
 def test_variants_are_compiled_as_calls_need_them(tmp_path):
     model = parse(
         "g (float[a,4] x, float[b,4] y, int64[1] axes) => (float[?] z) {"
@@ -143,6 +164,12 @@ def test_errors_are_onnx_runtimes_own():
     with pytest.raises(InvalidArgument, match="minus"):
         session.run(None, {"x": rows(2), "y": rows(3), "at": np.int64([0])})
     assert not session.run(None, {"x": rows(2), "y": rows(2), "at": np.int64([1])})[0].any()
+
+
+def test_a_stated_shape_of_an_inner_value_is_only_a_hint(without_sin):
+    model = parse("g (float[?,4] x) => (float[?,4] y) <float[1,4] h> { h = Sin(x) y = Exp(h) }")
+    [y] = session_of(model).run(None, {"x": rows(3)})
+    np.testing.assert_allclose(y, np.exp(np.sin(rows(3))), rtol=1e-5)
 
 
 def test_a_session_that_goes_takes_its_programs():

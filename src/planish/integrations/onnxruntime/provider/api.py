@@ -69,7 +69,6 @@ class Api(enum.IntEnum):
     OpAttr_GetName = 364
     Node_GetNumSubgraphs = 365
     Node_GetSubgraphs = 366
-    Node_GetGraph = 367
     Node_GetEpName = 368
     GetTensorData = 378
     TensorTypeAndShape_HasShape = 390

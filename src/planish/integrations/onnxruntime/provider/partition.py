@@ -32,13 +32,10 @@ class Claim(NamedTuple):
 
 def claims_in(runtime: Runtime, graph: int) -> list[Claim]:
     """A nested graph comes before its parent. It is left alone if the parent can be had whole."""
-    inner = graph
-    while parent := runtime.get(Api.Graph_GetParentNode, inner):
-        if not (inner := runtime.get(Api.Node_GetGraph, parent)):
-            return []
-        if _Partitioner(runtime, inner).read(parent):
-            return []
-    return _Partitioner(runtime, graph).claims()
+    partitioner, parent = _Partitioner(runtime, graph), runtime.get(Api.Graph_GetParentNode, graph)
+    if parent and runtime.version >= _FIRST_PASSING_CAPTURES and partitioner.known(parent):
+        return []
+    return partitioner.claims()
 
 
 class _Partitioner:
@@ -48,20 +45,24 @@ class _Partitioner:
         self._port, self._weight = cache(reader.port), cache(reader.weight)
         self._empty = Model(Graph((), (), {}, (), {}), reader.opsets(), {}, Files(None), {})
 
-    def read(self, handle: int) -> Node | None:
-        """Return None unless planish has the node's operator, and its types."""
+    def known(self, handle: int) -> Node | None:
+        """Return None unless planish has the node's operator, and all those nested in it."""
         with suppress(ModelError):
             node = self._reader.node(handle)
             check_support(replace(self._empty, graph=Graph((), (), {}, [node], {})))
-            ports = map(self._port, filter(None, (*node.uses, *node.outputs)))
-            is_free = not self._runtime.text(Api.Node_GetEpName, handle)
-            if is_free and all(port.containers or _is_numeric(port) for port in ports):
-                return node
+            return node
         return None
+
+    def _read(self, handle: int) -> Node | None:
+        """Return None also for types that planish lacks, and for another provider's node."""
+        if self._runtime.text(Api.Node_GetEpName, handle) or not (node := self.known(handle)):
+            return None
+        ports = map(self._port, filter(None, (*node.uses, *node.outputs)))
+        return node if all(port.containers or _is_numeric(port) for port in ports) else None
 
     def claims(self) -> list[Claim]:
         reader, handles = self._reader, self._runtime.items(Api.Graph_GetNodes, self._graph)
-        self._nodes = {handle: node for handle in handles if (node := self.read(handle))}
+        self._nodes = {handle: node for handle in handles if (node := self._read(handle))}
         lists = Api.Node_GetInputs, Api.Node_GetImplicitInputs
         self._uses = {x: [n for each in lists for n in reader.names(each, x) if n] for x in handles}
         self._makes = {x: [n for n in reader.names(Api.Node_GetOutputs, x) if n] for x in handles}
