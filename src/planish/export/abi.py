@@ -47,7 +47,9 @@ class Workspace(enum.IntEnum):
     words = 9
 
 
-class Call(enum.IntEnum):
+class CallState(enum.IntEnum):
+    """What one call in progress holds."""
+
     instance = 0
     workspace = 1
     make_output = 2

@@ -15,7 +15,7 @@ from planish.executable.cpu.abi import FAULT_TAG_STEP, Base, Header
 from planish.executable.cpu.code import CpuCode, Image
 from planish.executable.executable import Executable
 from planish.export import memory
-from planish.export.abi import LASTING, Call, Instance, Result, Tensor, Workspace
+from planish.export.abi import LASTING, CallState, Instance, Result, Tensor, Workspace
 from planish.export.containers import NativeCall
 from planish.export.module import (
     NULL,
@@ -104,7 +104,7 @@ class _Writer:
         self._made_in_place: set[int] = set()
         top = f.block
         instance, self._workspace = (
-            top.word(f.call, x, PTR) for x in (Call.instance, Call.workspace)
+            top.word(f.call, x, PTR) for x in (CallState.instance, CallState.workspace)
         )
         self._pool, self._threads = (
             top.word(instance, x) for x in (Instance.pool, Instance.threads)
@@ -162,7 +162,9 @@ class _Writer:
 
     def _output(self, b: Block, number: int, rank: Reg, shape: Reg) -> Reg:
         call = self._f.call
-        data = b.call(b.word(call, Call.make_output, PTR), PTR, call, word(number), rank, shape)
+        data = b.call(
+            b.word(call, CallState.make_output, PTR), PTR, call, word(number), rank, shape
+        )
         self._f.leave_if_failed(b)
         return data
 

@@ -10,7 +10,7 @@ from planish.executable.cpu import abi
 from planish.executable.cpu.target import Target
 from planish.executable.signature import Port
 from planish.export import dlpack, memory
-from planish.export.abi import LASTING, MESSAGE_BYTES, Call, Instance, Result, Tensor
+from planish.export.abi import LASTING, MESSAGE_BYTES, CallState, Instance, Result, Tensor
 from planish.export.dlpack import Field
 from planish.export.linux import calls, processor
 from planish.export.module import (
@@ -95,11 +95,13 @@ class Interface:
     def _report(self, f: Function) -> Reg:
         """End a function by keeping its message. Return whether it failed."""
         end = f.cleanup
-        result = end.word(f.call, Call.result)
+        result = end.word(f.call, CallState.result)
         assert f.result
         f.result.set(end, end.convert("trunc", result, "i32"))
         with end.when(failed := is_set(end, result)) as b:
-            self._module.print(b, self._error, MESSAGE_BYTES, "%s", at(b, f.call, Call.message))
+            self._module.print(
+                b, self._error, MESSAGE_BYTES, "%s", at(b, f.call, CallState.message)
+            )
         return failed
 
     # Opening
@@ -118,7 +120,7 @@ class Interface:
         wanted = top.intrinsic("smin", threads.get(top), abi.MOST_THREADS)
 
         program = f.need(top, top.call("calloc", PTR, word(_HANDLES + abi.MOST_THREADS), word(8)))
-        write(top, f.call, Call.instance, program)
+        write(top, f.call, CallState.instance, program)
         pool = f.need(top, calls.aligned(top, word(abi.POOL_BYTES)))
         clear(top, pool, abi.POOL_BYTES)
         write(top, program, Instance.pool, pool, 1)
@@ -138,7 +140,7 @@ class Interface:
                 f.leave(enough)
         top.store(program, place)
         with f.cleanup.when(self._report(f)) as b:
-            b.call(defined(f"{self._name}_close"), VOID, b.word(f.call, Call.instance, PTR))
+            b.call(defined(f"{self._name}_close"), VOID, b.word(f.call, CallState.instance, PTR))
 
     def _choose_level(self, f: Function) -> tuple[Reg, Reg]:
         """Return the number of the best level that runs here, and its worker."""
@@ -177,7 +179,7 @@ class Interface:
                 stride.set(each, each.mul(stride.get(each), size))
             tensor = data, dlpack.CPU, b.add(kind, rank), sizes, strides, 0
             write(b, block, 0, dlpack.VERSION, NULL, defined("free"), flags, *tensor)
-            write(b, b.word(f.call, Call.context, PTR), number, block)
+            write(b, b.word(f.call, CallState.context, PTR), number, block)
             f.leave(b, data)
 
     def _run(self, f: Function, ports: Sequence[Port], output_count: int) -> None:
@@ -198,10 +200,10 @@ class Interface:
             with top.when(top.compare("eq", top.word(program, _LEVEL), number)) as b:
                 # The first variant is the likeliest, so its reason is the one to report.
                 for variant in (*level.variants, *level.variants[: len(level.variants) > 1]):
-                    write(b, f.call, Call.result, Result.ok)
+                    write(b, f.call, CallState.result, Result.ok)
                     places = self._symbol(variant.image), b.offset(data, variant.tables), data
                     b.call(defined(variant.driver), VOID, f.call, inputs, *places)
-                    result = b.word(f.call, Call.result)
+                    result = b.word(f.call, CallState.result)
                     with b.when(b.compare("ne", result, Result.not_compiled)) as done:
                         f.leave(done)
         end = f.cleanup

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from planish.backends.cpu.codegen.llvm import I64, PTR, VOID, Block, Reg, Type, constant
 from planish.executable.cpu.abi import CACHE_LINE, SCRATCH_BYTES, ZERO_BYTES
-from planish.export.abi import MESSAGE_BYTES, SEQUENCE, Call, Instance, Tensor, Workspace
+from planish.export.abi import MESSAGE_BYTES, SEQUENCE, CallState, Instance, Tensor, Workspace
 from planish.export.linux import calls
 from planish.export.module import (
     NULL,
@@ -122,29 +122,31 @@ def _locked(b: Block, instance: Reg) -> Iterator[Reg]:
 
 
 def begin_call(f: Function, make_output: Reg = NULL, context: Reg = NULL) -> None:
-    """Give a function its `Call`."""
-    f.call = f.block.allocate(8 * Call.message + MESSAGE_BYTES)
+    """Give a function its `CallState`."""
+    f.call = f.block.allocate(8 * CallState.message + MESSAGE_BYTES)
     write(f.block, f.call, 0, NULL, NULL, make_output, context, 0)
 
 
 def borrow_workspace(f: Function, instance: Reg) -> None:
     """Give the function's call a workspace until it ends."""
     top = f.block
-    write(top, f.call, Call.instance, instance)
+    write(top, f.call, CallState.instance, instance)
     with _locked(top, instance) as head:
-        write(top, f.call, Call.workspace, first := top.load(PTR, head))
+        write(top, f.call, CallState.workspace, first := top.load(PTR, head))
         with top.when(is_set(top, first)) as b:
             b.store(b.word(first, Workspace.next), head)
     with top.when(is_null(top, first)) as b:
         new = f.need(b, b.call("calloc", PTR, word(Workspace.words), word(8)))
-        write(b, f.call, Call.workspace, new)
-    workspace = top.word(f.call, Call.workspace, PTR)
+        write(b, f.call, CallState.workspace, new)
+    workspace = top.word(f.call, CallState.workspace, PTR)
     f.need(top, reserve(top, workspace, Workspace.scratch, SCRATCH_BYTES))
     with top.when(is_null(top, top.word(workspace, Workspace.zeros, PTR))) as b:
         clear(b, f.need(b, reserve(b, workspace, Workspace.zeros, ZERO_BYTES)), ZERO_BYTES)
 
     end = f.cleanup
-    used, owner = (end.word(f.call, field, PTR) for field in (Call.workspace, Call.instance))
+    used, owner = (
+        end.word(f.call, field, PTR) for field in (CallState.workspace, CallState.instance)
+    )
     with end.when(is_set(end, used)) as b, _locked(b, owner) as head:
         write(b, used, Workspace.next, b.load(PTR, head))
         b.store(used, head)

@@ -16,7 +16,7 @@ from planish.backends.cpu.codegen.llvm import (
     Type,
     constant,
 )
-from planish.export.abi import MESSAGE_BYTES, Call, Result
+from planish.export.abi import MESSAGE_BYTES, CallState, Result
 
 NULL = Reg("null", PTR)
 
@@ -73,7 +73,7 @@ class Function:
         zero = Reg("zeroinitializer", result)
         self.result = None if result == VOID else self.block.variable(zero)
         self.call = NULL
-        """The `Call` that failures are written to."""
+        """The `CallState` that failures are written to."""
 
     def leave(self, b: Block, result: Reg | int | None = None) -> None:
         if self.result and result is not None:
@@ -85,12 +85,14 @@ class Function:
     ) -> None:
         """`message` is a format for printf."""
         with outer.when(condition, is_rare=True) as b:
-            write(b, self.call, Call.result, result)
-            self.module.print(b, at(b, self.call, Call.message), MESSAGE_BYTES, message, *shown)
+            write(b, self.call, CallState.result, result)
+            self.module.print(
+                b, at(b, self.call, CallState.message), MESSAGE_BYTES, message, *shown
+            )
             self.leave(b)
 
     def leave_if_failed(self, outer: Block) -> None:
-        with outer.when(is_set(outer, outer.word(self.call, Call.result)), is_rare=True) as b:
+        with outer.when(is_set(outer, outer.word(self.call, CallState.result)), is_rare=True) as b:
             self.leave(b)
 
     def need(self, b: Block, memory: Reg) -> Reg:

@@ -72,7 +72,7 @@ def probit(p: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class SvmKernel:
     kind: str
     gamma: float = 0
     offset: float = 0

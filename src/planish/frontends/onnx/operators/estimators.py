@@ -69,7 +69,7 @@ def svm_regressor(
 ) -> Tensor:
     x = rows_of(x)
     if n_supports:
-        kernel = estimators.Kernel(kernel_type.lower(), *kernel_params)
+        kernel = estimators.SvmKernel(kernel_type.lower(), *kernel_params)
         x = kernel.between(x, _matrix(support_vectors, n_supports))
     scores = estimators.affine(x, _matrix(coefficients, 1), rho[:1])
     if one_class:
@@ -98,7 +98,7 @@ def svm_classifier(
     if not any(vectors_per_class):
         scores = estimators.affine(x, _matrix(coefficients, classes), rho[:1])
         return [best_label(scores, labels), transformed(scores, post_transform)]
-    kernel = estimators.Kernel(kernel_type.lower(), *kernel_params)
+    kernel = estimators.SvmKernel(kernel_type.lower(), *kernel_params)
     kernels = kernel.between(x, _matrix(support_vectors, sum(vectors_per_class)))
     scores = estimators.pairwise_scores(
         kernels, _matrix(coefficients, classes - 1), vectors_per_class, rho

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from planish.backends.cpu.codegen.llvm import I32, I64, PTR, VOID, Block, Reg, Type, constant
 from planish.export import memory
-from planish.export.abi import LASTING, Call, Instance, Result, Tensor
+from planish.export.abi import LASTING, CallState, Instance, Result, Tensor
 from planish.export.module import (
     NULL,
     Function,
@@ -164,13 +164,13 @@ class _Library:
         """The call's context is the API, the kernel's context, and a place for a status."""
         with self._module.define("make_output", PTR, PTR, I64, I64, PTR) as f:
             top, (call, number, rank, shape) = f.block, f.arguments
-            context, found = top.word(call, Call.context, PTR), array(top, NULL)
+            context, found = top.word(call, CallState.context, PTR), array(top, NULL)
             api, kernel = top.word(context, 0, PTR), top.word(context, 1, PTR)
 
             def get(function: Api, *arguments: Reg) -> Reg:
                 write(top, context, 2, status := _api(top, api, function, *arguments, found))
                 with top.when(is_set(top, status), is_rare=True) as b:
-                    write(b, call, Call.result, Result.run_failed)
+                    write(b, call, CallState.result, Result.run_failed)
                     f.leave(b)
                 return top.load(PTR, found)
 
@@ -206,14 +206,14 @@ class _Library:
         memory.borrow_workspace(f, at(top, part, Part.instance))
         with top.loop(0, _MOST_ATTEMPTS) as (attempt, _):
             _try_variants(attempt, f.call, part, inputs)
-            result = attempt.word(f.call, Call.result)
+            result = attempt.word(f.call, CallState.result)
             with attempt.when(attempt.compare("ne", result, Result.not_compiled)) as done:
                 f.leave(done)
             check(attempt, self._hook(attempt, Hook.specialise, part, inputs))
 
         end = f.cleanup
         assert f.result
-        result, status = end.word(f.call, Call.result), end.word(context, 2, PTR)
+        result, status = end.word(f.call, CallState.result), end.word(context, 2, PTR)
         f.result.set(end, status)
         with end.when(end.binary("and", is_set(end, result), is_null(end, status))) as b:
             is_argument = b.compare("ule", result, Result.run_failed)
@@ -221,26 +221,30 @@ class _Library:
             f.result.set(
                 b,
                 _api(
-                    b, b.word(context, 0, PTR), Api.CreateStatus, code, at(b, f.call, Call.message)
+                    b,
+                    b.word(context, 0, PTR),
+                    Api.CreateStatus,
+                    code,
+                    at(b, f.call, CallState.message),
                 ),
             )
 
 
 def _try_variants(outer: Block, call: Reg, part: Reg, inputs: Reg) -> None:
     running = at(outer, part, Part.running)
-    write(outer, call, Call.result, Result.not_compiled, 0)
+    write(outer, call, CallState.result, Result.not_compiled, 0)
     outer.emit(I64, f"atomicrmw add {running}, i64 1 seq_cst")
     variants = outer.emit(
         PTR, f"load atomic ptr, {at(outer, part, Part.variants)} seq_cst, align 8"
     )
     with (
         outer.loop(0, outer.word(variants, 0)) as (each, number),
-        each.when(each.compare("eq", each.word(call, Call.result), Result.not_compiled)) as b,
+        each.when(each.compare("eq", each.word(call, CallState.result), Result.not_compiled)) as b,
     ):
         driver, image, tables = (
             b.word(at(b, variants, b.mul(number, 3)), n, PTR) for n in (1, 2, 3)
         )
-        write(b, call, Call.result, Result.ok)
+        write(b, call, CallState.result, Result.ok)
         b.call(driver, VOID, call, inputs, image, tables, NULL)
     outer.emit(I64, f"atomicrmw sub {running}, i64 1 seq_cst")
 
