@@ -183,7 +183,8 @@ def test_saved_graph_is_compiled_again(tmp_path):
 
 
 def test_every_function_that_is_read_has_a_name_in_the_file():
-    functions = {target for target in registry._DECODERS if not isinstance(target, str)}
+    named = (str, torch._ops.OpOverload)
+    functions = {target for target in registry._DECODERS if not isinstance(target, named)}
     assert functions == set(saved.FUNCTIONS.values()) - {operator.getitem}
 
 
