@@ -173,15 +173,18 @@ class Heat:
         """An engine that failed makes the case not right, but costs only the figures it is in."""
         figures = self.figures
         result = {"case": self.case.name, "right": False}
-        ours = [each for name, each in figures.items() if name.startswith("planish")]
+        ours = {name: each for name, each in figures.items() if name.startswith("planish")}
         if not any("failure" in each for each in figures.values()):
             allowed = max(2 * figures["eager"]["error"], FLOAT32_TOLERANCE)
-            result["right"] = all(each["error"] <= allowed for each in ours)
-        ms = ours[0].get("ms") if ours else None
+            result["right"] = all(each["error"] <= allowed for each in ours.values())
         peers = [figures[name].get("ms") for name in PEERS if name in figures]
-        if ms and peers and all(peers):
-            result["speed_up"] = round(min(peers) / ms, 3)
-        if ms and "planish" in figures and self.case.name.split(":")[2] != "float32":
+        result["speed_ups"] = {
+            name: round(min(peers) / each["ms"], 3)
+            for name, each in ours.items()
+            if peers and all(peers) and "ms" in each
+        }
+        ms = ours.get("planish", {}).get("ms")
+        if ms and self.case.name.split(":")[2] != "float32":
             work = torch.load(self.case.folder / "work.pt")
             floors = {kind: count / limits[f"{kind}_per_ms"] for kind, count in work.items()}
             bound = max(floors, key=floors.get)
@@ -242,12 +245,12 @@ def main():
             arguments.json.write_text(json.dumps(report | {"results": results}, indent=1))
             times = (f"{name} {x['ms']}" for name, x in result["engines"].items() if "ms" in x)
             verdict = "ok" if result["right"] else "FAILED"
-            print(
-                result["case"], *times, result.get("speed_up", "-"), verdict, sep=" | ", flush=True
-            )
-    if speed_ups := [result["speed_up"] for result in results if "speed_up" in result]:
-        mean = statistics.geometric_mean(speed_ups)
-        print(f"speed-up in {len(speed_ups)} cases: mean {mean:.2f}, lowest {min(speed_ups):.2f}")
+            ratios = result["speed_ups"].values()
+            print(result["case"], *times, *ratios, verdict, sep=" | ", flush=True)
+    for name in ENGINES:
+        if ratios := [x["speed_ups"][name] for x in results if name in x["speed_ups"]]:
+            mean = statistics.geometric_mean(ratios)
+            print(f"{name}, {len(ratios)} cases: mean {mean:.2f}, lowest {min(ratios):.2f}")
     return 0 if all(result["right"] for result in results) else 1
 
 
