@@ -35,11 +35,19 @@ def test_a_matmul_reads_codes(name):
     check_matmul(made, noise(3, dot.extent), lambda x: evaluate(graph, [x])[0])
 
 
-def test_a_rounding_that_the_model_wrote_is_kept():
-    nodes = """w = DequantizeLinear(q, s)  half = Cast <to=10> (w)  single = Cast <to=1> (half)
-        y = MatMul(x, single)"""
-    graph = fused(model(nodes, 40, q=codes(np.int8, 40, 20), s=0.37))
-    assert Quantized.of(matmul_in(graph).right) is None
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "v = DequantizeLinear(q, s)  half = Cast <to=10> (v)  w = Cast <to=1> (half)",
+        "f = Cast <to=1> (q)  v = Mul(f, s)  half = Cast <to=16> (v)  w = Cast <to=1> (half)",
+        """f = Cast <to=1> (q)  v = Mul(f, s)  half = Cast <to=10> (v)  u = Cast <to=1> (half)
+        w = Add(u, s)""",
+    ],
+)
+def test_a_rounding_that_the_model_wrote_is_kept(nodes):
+    made = model(f"{nodes}  y = MatMul(x, w)", 40, q=codes(np.int8, 40, 20), s=0.37)
+    x = np.eye(40, dtype=np.float32)
+    assert_close(planish.compile(made).run({"x": x})["y"], *evaluated(read(made), x=x), 0)
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.float4_e2m1fn, np.int8])

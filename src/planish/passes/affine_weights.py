@@ -2,7 +2,8 @@
 
 Such a weight is `integer * scale + offset`, however it is spelled. It is rewritten in the form of
 `numerics/quantized_weights.py`, with codes of the fewest bits that hold the integers, so that
-`keep_weights_quantized` finds it. Roundings to 16 bits on the way are left out.
+`keep_weights_quantized` finds it. A cast on the way is left out only if its type is at least as
+precise as that of the matmul's result.
 """
 
 from __future__ import annotations
@@ -48,12 +49,13 @@ class _AffineWeightRewriter(Rewriter):
         dot = node.body
         if type(dot) is not Dot or len(dot.over) != 1 or dot.dtype is not DType.float32:
             return None
-        load = self._before_casts(dot.right)
+        dtype = node.output.dtype
+        load = self._before_casts(dot.right, dtype)
         if node.output in self.weights or not (isinstance(load, Load) and self.is_weight(load)):
             return None
         known = Quantized.of(load, self.behind)
         producer = self.graph.producers.get(load.value)
-        found = self._affine(producer.body) if isinstance(producer, Map) else None
+        found = self._affine(producer.body, dtype) if isinstance(producer, Map) else None
         is_known = known and (
             not found or known.codes.value.dtype.bits <= self._bits(found.integer)
         )
@@ -63,21 +65,25 @@ class _AffineWeightRewriter(Rewriter):
             return None
         return replace(node, body=dot.rebuild([dot.left, load]))
 
-    def _before_casts(self, x: Expr) -> Expr:
-        """Follow a load back through views and through roundings to 16 bits or more."""
+    def _before_casts(self, x: Expr, dtype: DType) -> Expr:
+        """Follow a load back through views, and through casts that are as precise as `dtype`."""
         inner = self.behind(x)
-        inner = inner.operand if _is_rounding(inner) and isinstance(inner, Cast) else inner
-        return self._before_casts(inner) if isinstance(inner, Load) and inner is not x else x
+        if isinstance(inner, Cast) and _is_as_precise(inner, dtype):
+            inner = inner.operand
+        return self._before_casts(inner, dtype) if isinstance(inner, Load) and inner is not x else x
 
-    def _affine(self, x: Expr) -> _Affine | None:
+    def _affine(self, x: Expr, dtype: DType) -> _Affine | None:
         if isinstance(x, Cast) and x.to.bits >= 16 and x.dtype is DType.float32:
-            return _Affine(x.operand) if x.operand.dtype.is_integer else self._affine(x.operand)
+            if x.operand.dtype.is_integer:
+                return _Affine(x.operand)
+            return self._affine(x.operand, dtype) if _is_as_precise(x, dtype) else None
         if isinstance(x, Load):
-            return None if (inner := self.behind(x)) is x else self._affine(inner)
+            return None if (inner := self.behind(x)) is x else self._affine(inner, dtype)
         if not (isinstance(x, Apply) and x.op in (Op.mul, Op.add, Op.sub)):
             return None
         varying, shared = sorted(x.operands, key=lambda y: -_count_of(y))
-        if (found := self._affine(varying)) is None or (x.op is Op.sub and shared is x.operands[0]):
+        found = self._affine(varying, dtype)
+        if found is None or (x.op is Op.sub and shared is x.operands[0]):
             return None
         if x.op is Op.mul:
             offset = _ZERO if found.offset is _ZERO else found.offset * shared
@@ -149,8 +155,10 @@ def _combined(op: Op, a: int, b: int, c: int, d: int) -> tuple[int, int] | None:
     return (0, b << d) if op is Op.shl and d < 64 else None
 
 
-def _is_rounding(x: Expr) -> bool:
-    return isinstance(x, Cast) and x.operand.dtype.is_float and x.to.is_float and x.to.bits >= 16
+def _is_as_precise(cast: Cast, dtype: DType) -> bool:
+    if not (cast.operand.dtype.is_float and cast.to.is_float and cast.to.bits >= 16):
+        return False
+    return dtype.is_float and bool(cast.to.info.nmant >= dtype.info.nmant)
 
 
 def _count_of(x: Expr) -> int:
