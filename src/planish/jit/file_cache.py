@@ -49,7 +49,6 @@ class OnnxFile:
     ) -> None:
         self._files, self._shapes, self._outputs = Files(path), {**shapes}, outputs
         self._path, self._model = path, self._files.read(path, "model file")
-        self._ports: dict[str, Any] = {}
 
     @cached_property
     def original(self) -> Any:
@@ -59,9 +58,10 @@ class OnnxFile:
         return OnnxSource(self._path, self._shapes, self._outputs, self._files)
 
     def __getattr__(self, name: str) -> Any:
+        """The ports come from the model, unless the cache has given them."""
         if name not in _PORTS:
             raise AttributeError(name)
-        return self._ports[name] if self._ports else getattr(self.original, name)
+        return vars(self).setdefault(name, getattr(self.original, name))
 
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
         built: tuple[Graph, Guards] = self.original.build(example)
@@ -94,7 +94,7 @@ class OnnxFile:
                 constants[value] = np.ndarray(
                     shape, value.dtype.numpy, contents[place[0]], place[1]
                 )
-        self._ports = {name: restore_ports(about[name]) for name in _PORTS}
+        vars(self).update({name: restore_ports(about[name]) for name in _PORTS})
         return replace(executable, graph=replace(executable.graph, constants=constants))
 
     def store_executable(self, executable: Executable, device: Device, options: str) -> None:

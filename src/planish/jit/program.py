@@ -149,7 +149,7 @@ class Program:
                 return found
             variant = self._variant_for(tensors)
             self._variants = self._variants.adding(variant)
-        return variant, Binding(sizes_of(variant.graph.inputs, [*tensors.values()]), None)
+        return variant, (sizes_of(variant.graph.inputs, [*tensors.values()]), None)
 
     def _variant_for(self, tensors: Mapping[str, Any]) -> Variant:
         graph, guards = self._source.build(tensors)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -29,12 +29,9 @@ _FEWEST_NATIVE_TRIPS = 4
 _REMEMBERED_SHAPES = 256
 
 
-class Binding(NamedTuple):
-    """A variant's symbols, bound to the shapes of a call."""
-
-    sizes: Sizes
-    direct: Callable[[Sequence[Any]], list[Any]] | None
-    """From the inputs to the outputs, if the host has no decision to make between them."""
+Binding = tuple[Sizes, Callable[[Sequence[Any]], list[Any]] | None]
+"""A variant's symbols, bound to the shapes of a call; and a function from the inputs to the
+outputs, if the host has no decision to make between them."""
 
 
 class Variant:
@@ -76,7 +73,7 @@ class Variant:
         if binding is None and (sizes := self._bind(shapes)) is not None:
             if len(self._bindings) >= _REMEMBERED_SHAPES:
                 self._bindings = {}
-            binding = self._bindings[shapes] = Binding(sizes, self._direct(sizes))
+            binding = self._bindings[shapes] = sizes, self._direct(sizes)
         return binding
 
     def _direct(self, sizes: Sizes) -> Callable[[Sequence[Any]], list[Any]] | None:

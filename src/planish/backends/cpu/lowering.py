@@ -103,6 +103,7 @@ class _Lowering:
         segment, module = self.segment, Module()
         with entry_function(module, self.symbols) as entry:
             entry.append(entry.limited(entry.size(segment.arena_bytes)))
+            entry.append(entry.largest(x.size * x.dtype.numpy.itemsize for x in segment.results))
             self._shapes: dict[Shape, tuple[int, int]] = {}
             for shape in dict.fromkeys(value.shape for value in segment.results):
                 self._shapes[shape] = entry.value_count, entry.value_count + len(shape)

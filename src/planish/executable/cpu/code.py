@@ -51,7 +51,8 @@ class CpuCode(NamedTuple):
     symbols: tuple[Symbol, ...]
     """The sizes that the entry function takes."""
     value_count: int
-    """How many values it writes: a status, the arena's bytes, the results' shapes, and the rest."""
+    """How many values it writes: a status, the bytes of the arena and of the largest result, the
+    results' shapes, and the rest."""
     shapes: tuple[tuple[int, int], ...]
     """For each result, where its shape starts and stops among the values."""
     offsets: Mapping[Value, Word]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
-from struct import Struct
+from array import array
 
 from planish.executable.cpu.abi import Status
 from planish.executable.cpu.code import GuardCode
@@ -17,16 +16,16 @@ class NativeBinder:
     def __init__(self, executable: Executable, code: GuardCode) -> None:
         self._executable, self._symbols = executable, code.symbols
         self._ranks = [*map(len, executable.input_shapes)]
-        self._dimensions = Struct(f"{sum(self._ranks)}q")
-        self._values = ctypes.c_int64 * (1 + len(code.symbols))
+        self._blank = (0,) * (1 + len(code.symbols))
         self._guard = load(code.image).function(code.entry, 2)
 
     def __call__(self, shapes: Shapes) -> dict[Symbol, int] | None:
         if [*map(len, shapes)] != self._ranks:
             return None
-        values = self._values()
-        self._guard(self._dimensions.pack(*[size for shape in shapes for size in shape]), values)
-        status, *sizes = values[:]
-        if status == Status.requirement_failed:
-            return bind(self._executable, shapes)  # It says which.
-        return None if status else dict(zip(self._symbols, sizes, strict=True))
+        words = array("q", sum(shapes, self._blank))  # The results go before the dimensions.
+        address, _ = words.buffer_info()
+        self._guard(address + 8 * len(self._blank), address)
+        if not (status := words.pop(0)):
+            return dict(zip(self._symbols, words))  # noqa: B905
+        # Python's check says which requirement it is.
+        return bind(self._executable, shapes) if status == Status.requirement_failed else None

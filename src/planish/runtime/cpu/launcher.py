@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
+from array import array
 from collections.abc import Callable, Sequence
 from struct import Struct
 from typing import Any
@@ -16,7 +16,14 @@ from planish.ir.dtypes import Array
 from planish.ir.expr import Fault
 from planish.ir.graph import Segment
 from planish.runtime.cpu.loader import load
-from planish.runtime.cpu.memory import DATA_FIELD, ZEROS, Allocator, Workspace, address_of
+from planish.runtime.cpu.memory import (
+    DATA_FIELD,
+    LEAST_ALIGNED,
+    ZEROS,
+    Allocator,
+    Workspace,
+    address_of,
+)
 from planish.runtime.cpu.table import header, launch_table
 from planish.runtime.cpu.threads import POOL
 from planish.runtime.device import Tensors
@@ -38,15 +45,14 @@ class LoadedSegment:
         self.header[[Header.handles, Header.data_field]] = 1 + len(tensors), DATA_FIELD
         self.header_address = address_of(self.header)
         self.sizes = Struct(f"{1 + len(code.symbols)}q")
+        self.fault_word = 1 + len(code.symbols) + Base.fault
         self.frame = Struct(f"{self.header[Header.frame_words]}q")
-        self.values = ctypes.c_int64 * code.value_count
+        self.values = array("q", bytes(8 * code.value_count))
         self.workspace_bytes = self.frame.size + 8 * (code.value_count + self._table.shape[1])
-        forms = [
-            (span, x.dtype.numpy) for span, x in zip(code.shapes, segment.results, strict=True)
-        ]
-        self.forms = [*dict.fromkeys(forms)]
-        """The results' distinct shapes, as spans of the values, and types."""
-        self.form_numbers = [*map(self.forms.index, forms)]
+        self.dtypes = [x.dtype.numpy for x in segment.results]
+        self.spans = [slice(*span) for span in code.shapes]
+        self.head = Struct(f"{max((stop for _, stop in code.shapes), default=3)}q")
+        """The values up to the last result's shape."""
 
     def error(self, fault: int) -> ExecutionError:
         launch, kind = divmod(fault, FAULT_TAG_STEP)
@@ -58,20 +64,14 @@ class Launcher:
 
     def __init__(self, loaded: LoadedSegment, allocator: Allocator, *sizes: int) -> None:
         self._loaded, self._allocator, self._sizes = loaded, allocator, sizes
-        values = loaded.values()
-        loaded.entry(loaded.sizes.pack(loaded.threads, *sizes), values)
-        status, self._arena_bytes = values[:2]
+        values = loaded.values[:]
+        loaded.entry(loaded.sizes.pack(loaded.threads, *sizes), values.buffer_info()[0])
+        head = loaded.head.unpack_from(values)
+        status, self._arena_bytes, largest_result = head[:3]
         if status:
             raise MemoryError("a tensor is too large to address")
-        self._forms = [(values[start:stop], dtype) for (start, stop), dtype in loaded.forms]
-        makers = [allocator.maker(*form) for form in self._forms]
-        self.makers = [makers[number] for number in loaded.form_numbers]
-        self._fault = 1 + len(sizes) + Base.fault
-
-    @property
-    def forms(self) -> list[tuple[Sequence[int], np.dtype[Any]]]:
-        """The shape and the type of each result."""
-        return [self._forms[number] for number in self._loaded.form_numbers]
+        self.shapes: list[tuple[int, ...]] = [*map(head.__getitem__, loaded.spans)]
+        self._empty: Any = np.empty if largest_result < LEAST_ALIGNED else allocator.empty
 
     def run(
         self,
@@ -91,7 +91,7 @@ class Launcher:
         if workspace.arena_bytes < self._arena_bytes:
             arena = allocator.arena(workspace, self._arena_bytes)
         if results is None:
-            results = [make() for make in self.makers]
+            results = [*map(self._empty, self.shapes, loaded.dtypes)]
         threads = loaded.threads
         if threads > POOL.threads:
             threads = POOL.grow(threads, loaded.code.worker)
@@ -99,7 +99,7 @@ class Launcher:
         bases = 0, workspace.scratch, ZEROS, 0, id(arena), *map(id, inputs), *map(id, results)
         loaded.frame.pack_into(words, 0, threads, *self._sizes, *bases)
         (native or loaded.run)(loaded.header_address, frame, 1, frame + loaded.frame.size)
-        fault = words[self._fault]
+        fault = words[loaded.fault_word]
         allocator.workspaces.append(workspace)
         if fault:
             raise loaded.error(fault)

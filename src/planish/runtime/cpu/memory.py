@@ -11,8 +11,7 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from planish.executable.cpu.abi import CACHE_LINE
 from planish.ir.dtypes import Array
 
 _HUGE_PAGE = 2 << 20
-_LEAST_ALIGNED = 1 << 14
+LEAST_ALIGNED = 1 << 14
 _MOST_SPARES = 8
 _LARGEST_KEPT_ARENA = 16 << 20
 _SPARE_SECONDS = 3
@@ -52,7 +51,7 @@ def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if size < 0 or size >= 1 << 62:
         raise MemoryError(f"a tensor of shape {list(shape)} cannot be made")
-    if size < _LEAST_ALIGNED:
+    if size < LEAST_ALIGNED:
         return np.empty(shape, dtype)
     raw = np.empty(size + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, raw, -address_of(raw) % CACHE_LINE)
@@ -114,12 +113,12 @@ class Allocator:
         workspace.arena = pages(workspace.arena_bytes)
         return workspace.arena
 
-    def maker(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Callable[[], Array]:
-        """Return the quickest way to make results of this shape and type."""
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+        """Return a result. A large one takes the memory of an earlier one that has gone."""
         size = math.prod(shape) * dtype.itemsize
         if _HUGE_PAGE <= size < 1 << 62:
-            return lambda: self._results.lend(size).view(dtype).reshape(shape)
-        return partial(np.empty if 0 <= size < _LEAST_ALIGNED else empty, tuple(shape), dtype)
+            return self._results.lend(size).view(dtype).reshape(shape)
+        return empty(shape, dtype)
 
 
 class _Spares:

@@ -39,17 +39,23 @@ class SegmentRunner:
     def __call__(self, tensors: Tensors, sizes: Sizes) -> list[Array]:
         launcher, inputs = self._launcher(sizes), [_dense(tensors[x]) for x in self._fed]
         if self._segment.prepares:
-            return launcher.run(inputs, memory.end_to_end(launcher.forms))
+            forms = [*zip(launcher.shapes, self._loaded.dtypes, strict=True)]
+            return launcher.run(inputs, memory.end_to_end(forms))
         return launcher.run(inputs)
 
     def for_sizes(self, sizes: Sizes) -> Callable[[Sequence[Any]], list[Array]]:
-        return self._launcher(sizes).run
+        if self._segment.states:
+            return self._launcher(sizes).run
+        values = map(sizes.__getitem__, self._code.symbols)
+        return Launcher(self._loaded, self._allocator, *values).run  # The caller remembers it.
 
     def in_place(self, tensors: Tensors, sizes: Sizes, buffers: Tensors) -> list[Array]:
         launcher = self._launchers(*[sizes[symbol] for symbol in self._code.symbols])
-        pairs = zip(self._segment.results, launcher.makers, strict=True)
+        forms = zip(self._segment.results, launcher.shapes, self._loaded.dtypes, strict=True)
         inputs = [buffers[x] if x in buffers else _dense(tensors[x]) for x in self._fed]
-        return launcher.run(inputs, [buffers[x] if x in buffers else make() for x, make in pairs])
+        empty = self._allocator.empty
+        results = [buffers[x] if x in buffers else empty(shape, dtype) for x, shape, dtype in forms]
+        return launcher.run(inputs, results)
 
     def looped(self, loop: Loop, tensors: Tensors, sizes: Sizes) -> list[Array] | None:
         segment, symbols = self._segment, self._code.symbols

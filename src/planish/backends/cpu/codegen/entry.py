@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from planish.backends.cpu.codegen.integers import Int, Runtime, most, reg_of, where
@@ -59,6 +59,13 @@ class EntryFunction:
         if isinstance(dim, int):
             return min(dim, _TOO_LARGE)
         return Runtime(self._block, self._sizes[dim])
+
+    def largest(self, sizes: Iterable[Dim]) -> Int:
+        """A negative size counts as too large."""
+        found: Int = 0
+        for size in map(self.size, dict.fromkeys(sizes)):
+            found = most(found, where(size < 0, _TOO_LARGE, size))
+        return found
 
     def limited(self, x: Int) -> Int:
         """Have the call fail if this is too large to address."""
