@@ -48,6 +48,25 @@ class WinogradDot(PanelDot):
         return WinogradDot(tuple(over), left, right, transformed, gains, self.tile, self.dilation)
 
 
+SPARSE_DEPTH = 64
+"""How many steps of a `SparseDot` make a block: a word of bits."""
+
+
+class SparseDot(PanelDot):
+    """A `Dot` that leaves out the steps at which `left` equals `skipped`, which is 0 or NaN."""
+
+    def __init__(
+        self, over: tuple[Index, ...], left: Expr, right: Expr, skipped: Expr, tile: Tile
+    ) -> None:
+        super().__init__(over, left, right, DType.float32, tile)
+        self.skipped = skipped
+        self._bind(over, left, right, skipped)
+
+    def rebind(self, over: Sequence[Index], children: Sequence[Any]) -> Expr:
+        left, right, skipped = children
+        return SparseDot(tuple(over), left, right, skipped, self.tile)
+
+
 class FedDot(Dot):
     """A `Dot` whose right operand is one unpacked load, along the depth or the columns."""
 

@@ -199,8 +199,13 @@ def _multiply(
     results = [x for row in total.rows(b) for x in row]
     if scalar.is_float and tile.sums.is_integer:
         results = [b.convert("fptosi", x, "i32") for x in results]
-    cells = [b.variable(x) for x in results]
-    places = [b.offset(sums, number * tile.lanes, scalar.element) for number in range(len(cells))]
+    places = [b.offset(sums, n * tile.lanes, scalar.element) for n in range(len(results))]
+    store_sums(b, results, places, resumes)
+
+
+def store_sums(b: Block, sums: Sequence[Reg], places: Sequence[Reg], resumes: Reg) -> None:
+    """Store a block's sums, or unless `resumes` is 0 add them to those of earlier blocks."""
+    cells = [b.variable(x) for x in sums]
     # Earlier blocks are added last, or a long sum would round at every step to their size.
     with b.when(b.compare("ne", resumes, 0)) as later:
         for cell, place in zip(cells, places, strict=True):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from planish.backends.cpu.codegen.integers import Int, ceil, least, most, round_up, where
+from planish.backends.cpu.dots import SPARSE_DEPTH
 from planish.executable.cpu.abi import CACHE_LINE
 from planish.ir.dims import Dim
 
@@ -24,6 +25,7 @@ _SHARED_BYTES = 4 << 20
 _CACHED_BYTES = 1 << 20
 _TILES_PER_THREAD = 8
 _FEWEST_PATCHES = 4
+_FEWEST_SPARSE_ROWS = 6
 
 Size = Callable[[Dim], Int]
 
@@ -125,6 +127,25 @@ class MatmulWork:
         # A few rows wait for memory, unless the right operand stays in the L2 cache.
         cycles = most(cycles, where(right_bytes >= _CACHED_BYTES, batch * right_bytes // 16, 0))
         return Partition.of(units, cycles, threads, block_tiles * rows, by_rows, step)
+
+
+class SparseWork(MatmulWork):
+    """Blocks are tall, as their rows share the cost of bringing weights into the L1 cache. The step
+    of prefetching is for each row."""
+
+    def partition(self, size: Size, threads: Int) -> Partition:
+        height, panels, tile = size(self.height), size(self.panels), self.tile_rows
+        depth = size(self.taps) * size(self.depth)
+        blocks = most(1, ceil(height, MOST_BLOCK_ROWS // 2))
+        by_rows = height * size(self.depth) * 8 >= depth * panels * self.panel_bytes
+        # With threads left over, shorter blocks pay, though each reads all its weights.
+        is_even = (panels * blocks % threads < 1) | (panels * blocks >= _units_wanted(threads))
+        spare = most(blocks, _units_wanted(threads) // panels)
+        blocks = where(by_rows, round_up(blocks, threads), where(is_even, blocks, spare))
+        rows = round_up(most(_FEWEST_SPARSE_ROWS, ceil(height, blocks)), tile)
+        step = round_up(ceil(SPARSE_DEPTH * self.panel_bytes, rows), CACHE_LINE)
+        cycles = (height + _FEWEST_SPARSE_ROWS) * panels * self.tile_vectors * depth // 4
+        return Partition.of(panels * ceil(height, rows), cycles, threads, rows, by_rows, step)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from planish.backends.cpu.dots import PanelDot
+from planish.backends.cpu.dots import PanelDot, SparseDot
 from planish.ir import dims
 from planish.ir.dims import Dim, Index, Shape
 from planish.ir.expr import Value
@@ -93,7 +93,8 @@ def _is_convolution(node: Compute) -> bool:
     anchor, axes = anchor_of(node.body), dims.indices_in(node.axes)
     return (
         _is_image(node)
-        and type(anchor) is PanelDot
+        and isinstance(anchor, PanelDot)
+        and type(anchor) in (PanelDot, SparseDot)
         and anchor.roles(axes) == ((), axes[:-1], axes[-1:])
     )
 

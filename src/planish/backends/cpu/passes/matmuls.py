@@ -11,6 +11,7 @@ from planish.backends.cpu.passes import (
     integer_matmuls,
     quantized_matmuls,
     sliding,
+    sparsity,
     winograd,
 )
 from planish.backends.cpu.passes.operands import Operands, is_read_in_place
@@ -92,8 +93,10 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
         right = operands.panels(dot.right, tile, [batch, columns, over, ()])
         packed = PanelDot(tuple(over), left, right, dot.precision, tile)
         packed = winograd.where_it_pays(packed, axes, rewriter, unit) if is_weight else packed
-        if unit == FMA or isinstance(packed, WinogradDot):
+        if isinstance(packed, WinogradDot):
             return packed
+        if unit == FMA:
+            return sparsity.where_it_pays(packed, dot.right, axes, operands)
     tile = Tile.for_unit(target, dims.extent_of(columns), unit, dot.dtype)
     return PanelDot(*operands.in_groups(dot, roles, tile), dot.precision, tile)
 

@@ -9,7 +9,14 @@ from functools import partial
 from planish.backends.cpu.codegen.frame import Generated
 from planish.backends.cpu.codegen.self_check import checked
 from planish.backends.cpu.codegen.work import Alternative
-from planish.backends.cpu.dots import BlockDot, FedDot, PanelDot, UnpackingDot, WinogradDot
+from planish.backends.cpu.dots import (
+    BlockDot,
+    FedDot,
+    PanelDot,
+    SparseDot,
+    UnpackingDot,
+    WinogradDot,
+)
 from planish.backends.cpu.passes.winograd import short_line
 from planish.backends.cpu.schedules import (
     attention,
@@ -21,6 +28,7 @@ from planish.backends.cpu.schedules import (
     rows,
     sequential,
     sort,
+    sparse,
     transposes,
     unpacking,
     windows,
@@ -79,6 +87,8 @@ def generate(kernel: Kernel, target: Target) -> Generated:
         return unpacking.UnpackedPanels(kernel, anchor, target).generate()
     if isinstance(anchor, FedDot):
         return fed_weights.FedPanels(kernel, anchor, target).generate()
+    if isinstance(anchor, SparseDot):
+        return sparse.SparseMatmul(kernel, anchor, target).generate()
     if isinstance(anchor, PanelDot):
         return matmul.Matmul(kernel, anchor, target).generate()
     kernel = windows.with_groups_joined(kernel, target)

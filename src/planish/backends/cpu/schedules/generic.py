@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from planish.backends.cpu.dots import PanelDot
+from planish.backends.cpu.dots import SPARSE_DEPTH, PanelDot, SparseDot
 from planish.backends.cpu.schedules import windows
 from planish.backends.cpu.schedules.matmul import deepest_block
 from planish.backends.kernel import Kernel
@@ -35,11 +35,14 @@ def generalised(kernel: Kernel, target: Target, *, runs_once: bool) -> Generalis
     """Return a kernel with symbols for some extents and strides, and the value of each."""
     if kernel.kind == "map" and kernel.indices:
         anchor = anchor_of(kernel.body)
-        if type(anchor) is PanelDot:
+        if isinstance(anchor, PanelDot) and type(anchor) in (PanelDot, SparseDot):
             return _matmul(kernel, anchor)
         if anchor is None and (window := windows.window_of(kernel, target)) is not None:
             return _sliding(kernel, window, target)
-        if runs_once and not kernel.body.loops and _is_plain(kernel):
+        is_flat = all(
+            isinstance(x, Reduce) and len(x.over) == 1 for x in reductions_in(kernel.body)
+        )
+        if runs_once and is_flat and _is_plain(kernel):
             return _copy(kernel)
     return kernel, {}
 
@@ -62,22 +65,27 @@ def _matmul(kernel: Kernel, dot: PanelDot) -> Generalised:
         return kernel, {}
     [column], tile = columns, dot.tile
 
-    def in_panels(column: Index, depth: Index) -> Expr:
+    def in_panels(column: Index, depth: Index) -> list[Expr]:
+        """Return the weight, and what a `SparseDot` skips."""
         step = column // tile.width * depth.extent + depth
-        return expr.load(right.value, [step * tile.width + column % tile.width])
+        skipped = [expr.load(x.value, [step]) for x in expr.loads_in(*dot.children[2:])]
+        return [expr.load(right.value, [step * tile.width + column % tile.width]), *skipped]
 
-    is_whole = dims.mod(column.extent, tile.width) == 0 and right is in_panels(column, depth)
+    loads = in_panels(column, depth)
+    is_whole = dims.mod(column.extent, tile.width) == 0 and [*dot.children[1:]] == loads
     is_fixed = right.value.dtype is DType.float32 and isinstance(column.extent, int)
-    if not (is_whole and is_fixed and isinstance(depth.extent, int) and _is_plain(kernel, right)):
+    if not (is_whole and is_fixed and isinstance(depth.extent, int) and _is_plain(kernel, *loads)):
         return kernel, {}
     sizes, deepest = _Sizes(), deepest_block(tile)
     extents = {index: sizes.symbol(index.extent) for index in rows}
     extents[column] = sizes.multiple(column.extent, tile.width)
-    if 0 < depth.extent <= deepest:  # The schedule must still see that it is one block.
+    if isinstance(dot, SparseDot):
+        extents[depth] = sizes.multiple(depth.extent, SPARSE_DEPTH)
+    elif 0 < depth.extent <= deepest:  # The schedule must still see that it is one block.
         extents[depth] = 1 + dims.minimum(sizes.symbol(depth.extent - 1), deepest - 1)
 
     def packed(term: Term, visit: Visit) -> Expr | None:
-        return in_panels(visit(column), visit(depth)) if term is right else None
+        return in_panels(visit(column), visit(depth))[loads.index(term)] if term in loads else None
 
     return sizes.applied(kernel, extents, packed)
 
@@ -154,7 +162,7 @@ class _Sizes:
         return general, self.values
 
 
-def _is_plain(kernel: Kernel, but: Load | None = None) -> bool:
+def _is_plain(kernel: Kernel, *but: Expr) -> bool:
     """Divisions need their constants, and so does the proof that arithmetic on positions fits."""
 
     def is_plain(term: Term) -> bool:
@@ -162,4 +170,4 @@ def _is_plain(kernel: Kernel, but: Load | None = None) -> bool:
             return not any(isinstance(operand, Position) for operand in term.operands)
         return not isinstance(term, dims.Binary)
 
-    return all(map(is_plain, walk(kernel.target, kernel.body, enter=lambda x: x is not but)))
+    return all(map(is_plain, walk(kernel.target, kernel.body, enter=lambda x: x not in but)))

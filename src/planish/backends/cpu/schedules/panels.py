@@ -56,7 +56,10 @@ class PanelSchedule:
             self._table = frame.scratch(root, self.most_taps * self.tile.table_stride, DType.int64)
             self._padding = self._filled_run(frame, root)
             self.emit(frame, root)
-        return Generated(str(module), self.work(), tiles.multiplier(self.tile))
+        return Generated(str(module), self.work(), self.helper())
+
+    def helper(self) -> str | None:
+        return tiles.multiplier(self.tile)
 
     def _filled_run(self, frame: KernelFrame, root: Scope) -> Reg:
         """Return what the left operand's padding is read from: zeros, or a zero point."""
