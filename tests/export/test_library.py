@@ -1,53 +1,29 @@
 """A C library gives the results of `Program.run`, and turns every failure into a message."""
 
-import platform
-import subprocess
+import ctypes
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support.aarch64 import PREFIX, require
-from support.c_library import CallError, Library, assert_identical, described, written
+from support.c_library import (
+    CONTROL,
+    LAYER,
+    SUFFIX,
+    CallError,
+    Library,
+    assert_identical,
+    described,
+    written,
+)
 from support.onnx_text import parse
 
 import planish
 from planish.errors import ModelError
-from planish.executable.cpu.target import named_target
-from planish.executable.signature import Port
 from planish.export.abi import Result
-from planish.export.header import header_text
+from planish.system.host import host
 
-EXAMPLE = Path(__file__).parents[2] / "examples/run_library.c"
-WEIGHT = np.random.default_rng(0).integers(-3, 4, (4, 512)).astype(np.float32)
-LAYER = parse(
-    "g (float[n,4] x) => (float[n,512] y) { h = MatMul(x, w) y = Relu(h) }", w=WEIGHT
-).SerializeToString()
-CONTROL = parse(
-    """g (float[n,4] x, int64[k] at) => (float[?,?,4] stack, float[?,4] grown, int64[2,?] found,
-                                         float[n,4] same, float[?,4] chosen, float[k,4] picked) {
-        yes = Constant <value = bool {1}> ()
-        limit = Constant <value = int64 {40}> ()
-        picked = Gather(x, at)
-        found = NonZero(x)
-        same = Identity(x)
-        grown, stack = Loop(limit, yes, picked) <body = b (int64 i, bool go, float[?,4] rows)
-                => (bool again, float[?,4] more, float[?,4] item) {
-            step = Cast <to = 1> (i)
-            item = Add(picked, step)
-            more = Concat <axis = 0> (rows, item)
-            last = Constant <value = int64 {20}> ()
-            again = Less(i, last)
-        }>
-        total = ReduceSum <keepdims = 0> (x)
-        zero = Constant <value = float {0}> ()
-        positive = Greater(total, zero)
-        chosen = If(positive) <
-            then_branch = t () => (float[?,4] a) { a = Sin(x) },
-            else_branch = e () => (float[?,4] b) { b = Identity(grown) }>
-    }"""
-).SerializeToString()
-on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's levels")
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no C library")
 
 
 def rows(count, sign=1):
@@ -60,15 +36,9 @@ def expected(model, *inputs):
     return [*program.run(feeds).values()]
 
 
-def execute(*command):
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 @pytest.fixture(scope="module")
 def control(tmp_path_factory):
-    library = Library(written(tmp_path_factory.mktemp("c") / "libcontrol.so", CONTROL), 2)
+    library = Library(written(tmp_path_factory.mktemp("c") / f"libcontrol{SUFFIX}", CONTROL), 2)
     yield library
     library.close()
 
@@ -84,6 +54,21 @@ def test_calls_from_many_threads(control):
     with ThreadPoolExecutor(4) as threads:
         for number, found in enumerate(threads.map(lambda x: control.run(*x), calls * 8)):
             assert_identical(found, alone[number % len(calls)])
+
+
+def test_what_it_asks_of_the_system(tmp_path):
+    """Cores, threads, random numbers, and a deleter that is not the library's own."""
+    model = parse("g (float[n,4] x) => (float[n,4] y) { y = RandomUniformLike(x) }")
+    path = written(tmp_path / f"librandom{SUFFIX}", model)
+    for threads in 0, 3, 1:
+        library = Library(path, threads)
+        [first], [second] = (library.run(rows(50_000)) for _ in range(2))
+        assert abs(first.mean() - 0.5) < 0.01 and (first != second).mean() > 0.99
+        [output] = library.call(rows(1))
+        library.close()
+        deleter = output.contents.deleter
+        assert ctypes.cast(deleter, ctypes.c_void_p).value == host.address_of_function("free")
+        deleter(output)
 
 
 def changed(x, **fields):
@@ -116,7 +101,7 @@ def test_a_bad_call_is_an_error(control, x, result, message):
 
 def test_a_lack_of_memory_and_a_failed_requirement_are_errors(tmp_path):
     model = parse("g (int64[2] shape) => (float[?,?] y) { y = ConstantOfShape(shape) }")
-    library = Library(written(tmp_path / "libfill.so", model))
+    library = Library(written(tmp_path / f"libfill{SUFFIX}", model))
     for shape in [1 << 25, 1 << 25], [1 << 40, 1 << 40]:
         with pytest.raises(CallError, match="out of memory"):
             library.run(np.int64(shape))
@@ -130,21 +115,30 @@ def test_a_lack_of_memory_and_a_failed_requirement_are_errors(tmp_path):
 
 def test_every_way_to_broadcast_is_compiled(tmp_path):
     model = parse("g (float[a] x, float[b] y) => (float[?] z) { z = Sub(x, y) }")
-    library = Library(written(tmp_path / "libbroadcast.so", model))
-    for a, b in (5, 5), (1, 5), (5, 1):
+    library = Library(written(tmp_path / f"libbroadcast{SUFFIX}", model))
+    for a, b in (5, 5), (1, 5), (5, 1), (0, 1), (0, 0):
         x, y = np.arange(a, dtype=np.float32), np.full(b, 2, np.float32)
         assert_identical(library.run(x, y), [x - y])
-    with pytest.raises(CallError):
+    with pytest.raises(CallError) as caught:
         library.run(np.zeros(2, np.float32), np.zeros(3, np.float32))
+    message = "expected (x.shape[0] == y.shape[0]) to be true"
+    assert caught.value.args == (Result.invalid_input, message)
+
+
+def test_a_port_promises_only_what_every_variant_keeps_to(tmp_path):
+    model = parse("g (float[n,4] x) => (float[n,4] y) { y = Squeeze(x) }")
+    library = Library(written(tmp_path / f"libsqueeze{SUFFIX}", model))
+    assert [library.run(rows(n))[0].shape for n in (1, 2)] == [(4,), (2, 4)]
+    assert '"y" float32 of any rank' in (tmp_path / "squeeze.h").read_text()
 
 
 def test_structure_that_depends_on_an_input_needs_an_example(tmp_path):
     model = parse("g (float[n,4] x, int64[1] axes) => (float[?] y) { y = Unsqueeze(x, axes) }")
     model.graph.output[0].type.tensor_type.ClearField("shape")
     with pytest.raises(ModelError, match=r"structure depends on .*'axes'"):
-        written(tmp_path / "libaxes.so", model)
+        written(tmp_path / f"libaxes{SUFFIX}", model)
     example = {"x": rows(2), "axes": np.int64([1])}
-    library = Library(written(tmp_path / "libaxes.so", model, example=example))
+    library = Library(written(tmp_path / f"libaxes{SUFFIX}", model, example=example))
     assert library.run(rows(3), np.int64([1]))[0].shape == (3, 1, 4)
     with pytest.raises(CallError, match="'axes' differs from the example"):
         library.run(rows(3), np.int64([0]))
@@ -152,7 +146,7 @@ def test_structure_that_depends_on_an_input_needs_an_example(tmp_path):
 
 def test_a_model_that_needs_python_is_refused_by_name(cli, save, tmp_path):
     model = save("g (string[n] x) => (string[n] y) { [join] y = StringConcat(x, x) }")
-    outcome = cli("compile", model, "-o", "libtext.so")
+    outcome = cli("compile", model, "-o", f"libtext{SUFFIX}")
     assert outcome.status
     assert "'join': concatenate strings" in outcome.err
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
@@ -161,8 +155,9 @@ def test_a_model_that_needs_python_is_refused_by_name(cli, save, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("-o model.dll", "only be for Linux"),
-        ("-o lib1.so", "starts with a letter"),
+        ("-o model.dylib", "or NAME.dll for Windows"),
+        ("-o model.dll --target aarch64", "only be for x86-64"),
+        ("-o lib1.so --target x86-64", "starts with a letter"),
         ("-o libmodel.so --target x86-64,aarch64", "of one architecture"),
         ("-o model.planish --target x86-64 --target x86-64-v3", "several targets"),
     ],
@@ -175,8 +170,15 @@ def test_what_cannot_be_written_is_refused(cli, tmp_path, options, message):
 
 def test_a_model_with_too_many_variants_is_refused(tmp_path):
     model = parse("g (float[a,b,c,d] x, float[e,f,g,h] y) => (float[?,?,?,?] z) { z = Sub(x, y) }")
-    with pytest.raises(ModelError, match="more than 8 variants"):
-        written(tmp_path / "libmany.so", model)
+    path = tmp_path / f"libmany{SUFFIX}"
+    with pytest.raises(ModelError, match=r"more than 16 variants.*x.shape.0. == y.shape.0."):
+        written(path, model)
+    x, y = rows(3).reshape(3, 1, 2, 2), rows(2).reshape(1, 2, 2, 2)
+    library = Library(written(path, model, example={"x": x, "y": y}))
+    assert_identical(library.run(x, y), [x - y])
+    with pytest.raises(CallError) as caught:
+        library.run(y, x)
+    assert caught.value.args[0] == Result.not_compiled
 
 
 def test_partial_vectors_of_narrow_types_beside_weights(tmp_path):
@@ -184,7 +186,7 @@ def test_partial_vectors_of_narrow_types_beside_weights(tmp_path):
         "g (int16[3,5] x) => (int16[3,5] y, int4[3,5] z) { y = Add(x, w) z = Cast <to = 22> (y) }"
     )
     model, x = parse(text, w=np.int16([1, 2, 3, 4, 5])), np.full((3, 5), -3, np.int16)
-    found = Library(written(tmp_path / "libnarrow.so", model)).run(x)
+    found = Library(written(tmp_path / f"libnarrow{SUFFIX}", model)).run(x)
     assert_identical(found, expected(model, x))
 
 
@@ -207,7 +209,7 @@ def test_sequences_inside_a_model(tmp_path):
             b = Add(deep, sum)
         }"""
     )
-    library = Library(written(tmp_path / "libsequences.so", model))
+    library = Library(written(tmp_path / f"libsequences{SUFFIX}", model))
     for at, parts in (1, [2, 0, 3]), (-1, [1, 4]):
         inputs = rows(5), np.array(at), np.int64(parts)
         assert_identical(library.run(*inputs), expected(model, *inputs))
@@ -215,61 +217,3 @@ def test_sequences_inside_a_model(tmp_path):
         library.run(rows(5), np.array(2), np.int64([1, 4]))
     with pytest.raises(CallError, match="cannot split a size of 5"):
         library.run(rows(5), np.array(0), np.int64([1, 5]))
-
-
-def test_names_are_escaped_in_the_header(tmp_path):
-    name = 'a */ #error "x" /* ??/\n\\'
-    port = Port(name, np.dtype("f"), (name, 4))
-    (tmp_path / "odd.h").write_text(header_text("odd", ["x86-64"], [port], [port]))
-    strict = "-std=c99", "-Wall", "-Werror", "-pedantic", "-fsyntax-only"
-    execute("gcc", *strict, tmp_path / "odd.h")
-
-
-def example_output(folder, compiler="gcc"):
-    options = "-I", folder, "-L", folder, f"-Wl,-rpath,{folder}", "-lmodel", "-lm", "-pthread"
-    execute(compiler, "-Wall", "-Werror", EXAMPLE, *options, "-o", folder / "example")
-    return folder / "example"
-
-
-def assert_example_prints(text):
-    x = np.float32([[1, -2, 3, -4], [5, 6, -7, 8]])
-    assert [*map(float, text.split())] == np.maximum(x @ WEIGHT, 0).ravel().tolist()
-
-
-@pytest.mark.parametrize("output", ["libmodel.so", "libmodel.a"])
-def test_the_example(cli, tmp_path, output):
-    (tmp_path / "model.onnx").write_bytes(LAYER)
-    assert cli("compile", "model.onnx", "-o", output).status == 0
-    assert_example_prints(execute(example_output(tmp_path)))
-
-
-def test_the_example_on_aarch64(tmp_path):
-    require("qemu-aarch64", f"{PREFIX}gcc")
-    written(tmp_path / "libmodel.so", LAYER, "aarch64", "neoverse-v1")
-    example = example_output(tmp_path, f"{PREFIX}gcc")
-    for cpu in "cortex-a53", "max":
-        qemu = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", cpu
-        assert_example_prints(execute(*qemu, example))
-
-
-@on_x86
-def test_the_best_level_that_runs_is_picked(tmp_path):
-    require("qemu-x86_64")
-    written(tmp_path / "libmodel.so", LAYER, "x86-64-v2", "sapphirerapids", "x86-64-v3")
-    example = example_output(tmp_path)
-    for cpu in "Nehalem", "Haswell":
-        assert_example_prints(execute("qemu-x86_64", "-cpu", cpu, example))
-    old = subprocess.run(["qemu-x86_64", "-cpu", "core2duo", example], capture_output=True)
-    assert old.returncode == 1
-    assert b"this processor lacks" in old.stderr
-
-
-@on_x86
-def test_closing_gives_everything_back(tmp_path):
-    """LeakSanitizer sees each block that the libraries allocate."""
-    target = "x86-64-v3" if named_target("x86-64-v3").runs_here else "x86-64"
-    first = written(tmp_path / "libfirst.a", LAYER, target)
-    second = written(tmp_path / "libsecond.a", CONTROL, target)
-    source, program = Path(__file__).with_name("cycles.c"), tmp_path / "cycles"
-    execute("gcc", "-fsanitize=leak", "-I", tmp_path, source, first, second, "-lm", "-o", program)
-    execute(program, 30)

@@ -1,16 +1,48 @@
 """Calls a C library that planish wrote, as a C program would."""
 
 import ctypes
+import sys
 from ctypes import POINTER, byref, c_char_p, c_int, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 
 import numpy as np
+from support.onnx_text import parse
 
 from planish.executable.cpu.target import named_target
 from planish.export.dlpack import data_type
 from planish.export.library import write_library
+from planish.export.systems import targets_for
 from planish.frontends import read
 from planish.ir.dtypes import DType
 
+SUFFIX = ".dll" if sys.platform == "win32" else ".so"
+WEIGHT = np.random.default_rng(0).integers(-3, 4, (4, 512)).astype(np.float32)
+LAYER = parse(
+    "g (float[n,4] x) => (float[n,512] y) { h = MatMul(x, w) y = Relu(h) }", w=WEIGHT
+).SerializeToString()
+CONTROL = parse(
+    """g (float[n,4] x, int64[k] at) => (float[?,?,4] stack, float[?,4] grown, int64[2,?] found,
+                                         float[n,4] same, float[?,4] chosen, float[k,4] picked) {
+        yes = Constant <value = bool {1}> ()
+        limit = Constant <value = int64 {40}> ()
+        picked = Gather(x, at)
+        found = NonZero(x)
+        same = Identity(x)
+        grown, stack = Loop(limit, yes, picked) <body = b (int64 i, bool go, float[?,4] rows)
+                => (bool again, float[?,4] more, float[?,4] item) {
+            step = Cast <to = 1> (i)
+            item = Add(picked, step)
+            more = Concat <axis = 0> (rows, item)
+            last = Constant <value = int64 {20}> ()
+            again = Less(i, last)
+        }>
+        total = ReduceSum <keepdims = 0> (x)
+        zero = Constant <value = float {0}> ()
+        positive = Greater(total, zero)
+        chosen = If(positive) <
+            then_branch = t () => (float[?,4] a) { a = Sin(x) },
+            else_branch = e () => (float[?,4] b) { b = Identity(grown) }>
+    }"""
+).SerializeToString()
 _DTYPES = {data_type(dtype): dtype for dtype in DType if dtype is not DType.string}
 
 
@@ -63,13 +95,16 @@ class Library:
             raise CallError(result, self.function("error")().decode())
 
     def run(self, *inputs):
+        return [*map(_taken, self.call(*inputs))]
+
+    def call(self, *inputs):
         tensors = [x if isinstance(x, DLTensor) else described(x) for x in inputs]
         outputs = (POINTER(Managed) * self._count)()
         given = (DLTensor * len(tensors))(*tensors)
         result = self.function("run")(self._program, given, outputs)
         assert not (result and any(outputs))
         self._check(result)
-        return [*map(_taken, outputs)]
+        return outputs
 
     def close(self):
         self.function("close")(self._program)
@@ -85,7 +120,7 @@ def _taken(output):
 
 def written(path, model, *targets, example=None):
     chosen = [*map(named_target, targets or ["native"])]
-    write_library(path, read(model, None, None), chosen, example)
+    write_library(path, read(model, None, None), targets_for(path, chosen), example)
     return path
 
 

@@ -39,6 +39,20 @@ class Guards:
         return values_key(self.fed, feeds) == values_key(self.fed, self.fed)
 
 
+class Trial(dict[str, Any]):
+    """An example that learns which sizes would be built as it is, even if building fails."""
+
+    def __init__(self, example: Mapping[str, Any]) -> None:
+        super().__init__(example)
+        self.guards = Guards()
+        self.required: dict[Expr, int] = {}
+        """For each requirement's condition, how many guards came before it."""
+
+    def premises(self, required: Expr) -> dict[Expr, bool]:
+        """Return guards under which the model requires this."""
+        return dict([*self.guards.conditions.items()][: self.required.get(required)])
+
+
 def values_key(names: Iterable[str], feeds: Mapping[str, Any]) -> tuple[object, ...]:
     """Return something hashable that is equal only for equal values of these inputs."""
     found = [_on_host(feeds[name]) for name in names if name in feeds]

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from planish.backends.cpu.codegen.llvm import PTR, Block, Reg, Type
 from planish.export import memory
 from planish.export.abi import SEQUENCE, Result, Tensor
-from planish.export.linux import calls
 from planish.export.module import NULL, Function, at, copy, is_null, is_set, word, write
 from planish.ir.control import HostCall
 from planish.ir.forms import form_of
@@ -211,7 +210,7 @@ class NativeCall:
         self._b.store(self._b.word(x, Tensor.rank), self._scalar())
 
     def fresh_key(self) -> None:
-        failed = calls.fill_randomly(self._b, self._scalar(), self._itemsize)
+        failed = self._f.module.fill_randomly(self._b, self._scalar())
         self._refuse(self._b, failed, "the system gave no random numbers")
 
 

@@ -30,7 +30,7 @@ from planish.export.module import (
     word,
     write,
 )
-from planish.export.sizes import Sizes
+from planish.export.sizes import Sizes, describe
 from planish.export.tables import Tables
 from planish.ir.control import HostCall, If, Loop
 from planish.ir.dims import Dim, Symbol
@@ -38,7 +38,6 @@ from planish.ir.dtypes import Array, DType
 from planish.ir.expr import Fault, Value
 from planish.ir.forms import form_of
 from planish.ir.graph import Graph, Node, ReadSizes, Segment
-from planish.ir.printer import format_term
 from planish.ir.terms import variables_of
 from planish.runtime.cpu.table import header, launch_table
 
@@ -205,10 +204,8 @@ class _Writer:
                 pair = self._field(b, value, Tensor.data), self._tables.bytes(b, fed.tobytes())
                 guard(is_set(b, b.call("memcmp", I32, *pair, word(fed.nbytes))), message)
         for condition, way in guards.conditions.items():
-            message = f"the model was compiled for inputs where {literal(format_term(condition))}"
-            guard(
-                b.compare("ne", sizes.holds(b, condition), way), f"{message} is {str(way).lower()}"
-            )
+            message = f"expected {describe(condition, graph.inputs)} to be {str(way).lower()}"
+            guard(b.compare("ne", sizes.holds(b, condition), way), literal(message))
         return sizes
 
     # Nodes

@@ -9,10 +9,9 @@ from planish.backends.cpu.codegen.llvm import I32, I64, PTR, VOID, Block, Reg
 from planish.executable.cpu import abi
 from planish.executable.cpu.target import Target
 from planish.executable.signature import Port
-from planish.export import dlpack, memory
+from planish.export import dlpack, memory, processor
 from planish.export.abi import LASTING, MESSAGE_BYTES, CallState, Instance, Result, Tensor
 from planish.export.dlpack import Field
-from planish.export.linux import calls, processor
 from planish.export.module import (
     NULL,
     Function,
@@ -61,7 +60,8 @@ class Interface:
             f"internal thread_local global [{MESSAGE_BYTES} x i8] zeroinitializer"
         )
 
-    def define(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+    def define(self, inputs: Sequence[Port], outputs: Sequence[Port], *, is_complete: bool) -> None:
+        """`is_complete` says that the model refuses whatever suits none of the variants."""
         module, name = self._module, self._name
         with module.define(f"{name}_error", PTR, is_public=True) as f:
             f.leave(f.block, self._error)
@@ -71,11 +71,11 @@ class Interface:
         with module.define(f"{name}_open", I32, I32, PTR, is_public=True) as f:
             self._open(f)
         with module.define(f"{name}_run", I32, PTR, PTR, PTR, is_public=True) as f:
-            self._run(f, inputs, len(outputs))
+            self._run(f, inputs, len(outputs), is_complete)
         with module.define(f"{name}_close", VOID, PTR, is_public=True) as f:
             [program] = f.arguments
             with f.block.when(is_set(f.block, program)) as b:
-                _close(b, program)
+                _close(module, b, program)
 
     def _symbol(self, name: str | None) -> Reg:
         return self._module.data("external hidden constant i8", name) if name else NULL
@@ -116,26 +116,26 @@ class Interface:
         level, worker = self._choose_level(f)
         threads = top.variable(top.convert("sext", asked, "i64"))
         with top.when(top.compare("eq", asked, 0)) as b:
-            threads.set(b, calls.usable_cores(self._module, b))
+            threads.set(b, f.module.usable_cores(b))
         wanted = top.intrinsic("smin", threads.get(top), abi.MOST_THREADS)
 
         program = f.need(top, top.call("calloc", PTR, word(_HANDLES + abi.MOST_THREADS), word(8)))
         write(top, f.call, CallState.instance, program)
-        pool = f.need(top, calls.aligned(top, word(abi.POOL_BYTES)))
+        pool = f.need(top, f.module.pages(top, word(abi.POOL_BYTES)))
         clear(top, pool, abi.POOL_BYTES)
         write(top, program, Instance.pool, pool, 1)
         write(top, program, _LEVEL, level)
         with top.loop(1, top.select(is_null(top, worker), word(1), wanted)) as (b, number):
             seat = _seat(b, pool, number)
-            scratch = f.need(b, calls.aligned(b, word(abi.SCRATCH_BYTES)))
+            scratch = f.need(b, f.module.pages(b, word(abi.SCRATCH_BYTES)))
             write(b, seat, abi.NUMBER, number)
             write(b, seat, abi.SCRATCH, scratch)
             handle, semaphore = at(b, program, b.add(number, _HANDLES)), at(b, seat, abi.SEMAPHORE)
-            started = calls.start_thread(b, handle, worker, seat, semaphore)
+            started = f.module.start_thread(b, handle, worker, seat, semaphore)
             with b.either(started) as (more, enough):
                 write(more, program, Instance.threads, more.add(number, 1))
                 # As in Python, a process that may have no more threads makes do with fewer.
-                enough.call("free", VOID, scratch)
+                f.module.free_pages(enough, scratch)
                 enough.store(program, place)
                 f.leave(enough)
         top.store(program, place)
@@ -178,11 +178,13 @@ class Interface:
                 write(each, strides, axis, stride.get(each))
                 stride.set(each, each.mul(stride.get(each), size))
             tensor = data, dlpack.CPU, b.add(kind, rank), sizes, strides, 0
-            write(b, block, 0, dlpack.VERSION, NULL, defined("free"), flags, *tensor)
+            write(b, block, 0, dlpack.VERSION, NULL, f.module.address_of_free(b), flags, *tensor)
             write(b, b.word(f.call, CallState.context, PTR), number, block)
             f.leave(b, data)
 
-    def _run(self, f: Function, ports: Sequence[Port], output_count: int) -> None:
+    def _run(
+        self, f: Function, ports: Sequence[Port], output_count: int, is_complete: bool
+    ) -> None:
         top, (program, given, outputs) = f.block, f.arguments
         memory.begin_call(f, defined("make_output"), outputs)
         f.fail_if(top, is_null(top, outputs), Result.invalid_input, "outputs is NULL")
@@ -206,6 +208,8 @@ class Interface:
                     result = b.word(f.call, CallState.result)
                     with b.when(b.compare("ne", result, Result.not_compiled)) as done:
                         f.leave(done)
+        if is_complete:
+            write(top, f.call, CallState.result, Result.invalid_input)
         end = f.cleanup
         has_outputs = end.binary("and", self._report(f), is_set(end, outputs))
         with end.when(has_outputs) as failed, failed.loop(0, output_count) as (b, output):
@@ -270,16 +274,16 @@ def _seat(b: Block, pool: Reg, number: Reg) -> Reg:
     return at(b, pool, b.add(b.mul(number, abi.LINE), abi.SEATS))
 
 
-def _close(outer: Block, program: Reg) -> None:
+def _close(module: HostModule, outer: Block, program: Reg) -> None:
     pool, threads = outer.word(program, Instance.pool, PTR), outer.word(program, Instance.threads)
     with outer.loop(1, threads) as (b, number):
         seat = _seat(b, pool, number)
         b.emit(VOID, f"store atomic i64 1, {at(b, seat, abi.STOP)} release, align 8")
-        calls.wake(b, at(b, seat, abi.SEMAPHORE))
+        module.wake(b, at(b, seat, abi.SEMAPHORE))
     with outer.loop(1, threads) as (b, number):
         seat = _seat(b, pool, number)
-        calls.join_thread(b, at(b, program, b.add(number, _HANDLES)), at(b, seat, abi.SEMAPHORE))
-        b.call("free", VOID, b.word(seat, abi.SCRATCH, PTR))
-    memory.free_workspaces(outer, program)
-    outer.call("free", VOID, pool)
+        module.join_thread(b, at(b, program, b.add(number, _HANDLES)), at(b, seat, abi.SEMAPHORE))
+        module.free_pages(b, b.word(seat, abi.SCRATCH, PTR))
+    memory.free_workspaces(module, outer, program)
+    module.free_pages(outer, pool)
     outer.call("free", VOID, program)

@@ -12,14 +12,14 @@ from planish import progress
 from planish.errors import InputError, ModelError
 from planish.executable.cpu.target import Target
 from planish.executable.signature import Feeds, Port, Source
-from planish.export import memory
-from planish.export.coverage import compile_likely_variants
+from planish.export import memory, systems
+from planish.export.coverage import TooManyVariantsError, other_examples
 from planish.export.driver import define_driver, host_needs
 from planish.export.header import header_text
 from planish.export.interface import Interface, Level, Linked
-from planish.export.linux import toolchain
-from planish.export.linux.processor import needed_features
 from planish.export.module import HostModule
+from planish.export.processor import needed_features
+from planish.export.toolchain import Library, find_tools
 from planish.ir.dtypes import Array
 from planish.ir.expr import Value
 from planish.jit.compiler import compile_source
@@ -40,71 +40,92 @@ def write_library(
     precision: str | None = None,
     quantize: str | None = None,
 ) -> Path:
-    """Write libNAME.so or libNAME.a, with code for each target. Return the path of NAME.h."""
-    toolchain.check_request(path, targets)
+    """Write a library with code for each of `systems.targets_for`. Return the path of NAME.h."""
     stem = path.stem.removeprefix("lib")
     name = re.sub(r"\W", "_", stem, flags=re.ASCII)
     if not name[:1].isalpha():
-        raise InputError(f"a library is called libNAME{path.suffix}, and NAME starts with a letter")
+        raise InputError(f'a library\'s name starts with a letter, after any "lib": {path.name}')
     targets = sorted(dict.fromkeys(targets), key=lambda x: -len(needed_features(x)))
-    tools, prefix = toolchain.find_tools("writing a C library"), f"planish_{name}"
+    tools, prefix = find_tools("writing a C library"), f"planish_{name}"
     with TemporaryDirectory(prefix="planish-") as folder:
-        builder = _Builder(toolchain.Library(tools, Path(folder), targets[0], prefix))
-        levels = []
+        library = systems.new_library(tools, Path(folder), targets[0], prefix)
+        builder, levels = _Builder(library, systems.new_module(targets[0])), list[Level]()
         for target in targets:
             program = compile_source(source, CpuDevice(None, target), precision, quantize)
-            levels.append(builder.add_level(target, variants := _variants_of(program, example)))
-        graph = variants[0].graph
-        inputs, outputs = (
-            _typed(program.inputs, graph.inputs),
-            _typed(program.outputs, graph.outputs),
-        )
-        Interface(builder.module, name, levels, prefix, builder.library.data).define(
-            inputs, outputs
-        )
+            if not levels:
+                examples, is_complete = _examples_for(program, example)
+            levels.append(builder.add_level(target, variants := _variants_for(program, examples)))
+        inputs = _described(program.inputs, [x.graph.inputs for x in variants])
+        outputs = _described(program.outputs, [x.graph.outputs for x in variants])
+        interface = Interface(builder.module, name, levels, prefix, library.data)
+        interface.define(inputs, outputs, is_complete=is_complete)
         progress.report("linking")
-        builder.library.link(str(builder.module), path)
+        library.link(builder.module, path)
     header = path.with_name(f"{stem}.h")
     with replacing(header) as file:
         file.write(header_text(name, [*map(str, targets)], inputs, outputs).encode())
     return header
 
 
-def _variants_of(program: Program, example: Feeds | None) -> Sequence[Variant]:
-    names = [port.name for port in program.inputs]
+def _examples_for(program: Program, given: Feeds | None) -> tuple[list[Feeds], bool]:
+    """Return calls for the variants after the first, and whether they are all that it has."""
+    examples = [] if given is None else [given]
     if program._variants:
-        _check(program._variants[0], names)
-        compile_likely_variants(program)
-    elif example is None:
+        _check(first := program._variants[0], program)
+        progress.report("looking for variants")
+        try:
+            return [*other_examples(program._source, first.graph, first.guards), *examples], True
+        except TooManyVariantsError:
+            if not examples:
+                raise
+    if not examples:
         raise ModelError(
-            f"the model's structure depends on the shapes or values of its inputs {names}, so a "
-            "library cannot hold every variant; fix them with --shape, or give --inputs"
+            "the model's structure depends on the shapes or values of its inputs "
+            f"{[port.name for port in program.inputs]}, so a library cannot hold every variant; "
+            "fix them with --shape, or give --inputs"
         )
-    if example is not None:
+    return examples, False
+
+
+def _variants_for(program: Program, examples: Sequence[Feeds]) -> list[Variant]:
+    variants = dict.fromkeys(program._variants)
+    for example in examples:
         program._compile_for(example)
-    for variant in program._variants:
-        _check(variant, names)
-    return program._variants
+        variants |= dict.fromkeys(program._variants)  # A program may drop its oldest.
+    for variant in variants:
+        _check(variant, program)
+    return [*variants]
 
 
-def _check(variant: Variant, names: Sequence[str]) -> None:
+def _check(variant: Variant, program: Program) -> None:
     if needs := [*dict.fromkeys(host_needs(variant.graph))]:
         listed = "; ".join(needs[:_MOST_LISTED])
         raise ModelError(
             f"a C library takes and gives tensors of numbers. These need Python: {listed}"
         )
-    for value in variant.graph.inputs:
-        if value.name not in names:
-            raise InputError(f"a C library cannot be fed the weight {value.name!r}")
+    for value in variant.graph.inputs[len(program.inputs) :]:
+        raise InputError(f"a C library cannot be fed the weight {value.name!r}")
 
 
-def _typed(ports: Sequence[Port], values: Sequence[Value]) -> list[Port]:
-    return [replace(port, dtype=x.dtype.numpy) for port, x in zip(ports, values, strict=True)]
+def _described(ports: Sequence[Port], variants: Sequence[Sequence[Value]]) -> list[Port]:
+    """A port promises no rank and no size that one of the variants does not keep to."""
+
+    def describe(port: Port, values: Sequence[Value]) -> Port:
+        shape = port.shape
+        if shape is None or any(len(x.shape) != len(shape) for x in values):
+            return replace(port, dtype=values[0].dtype.numpy, shape=None)
+        sizes = (
+            None if isinstance(size, int) and len({x.shape[axis] for x in values}) > 1 else size
+            for axis, size in enumerate(shape)
+        )
+        return replace(port, dtype=values[0].dtype.numpy, shape=tuple(sizes))
+
+    return [describe(port, [x[place] for x in variants]) for place, port in enumerate(ports)]
 
 
 class _Builder:
-    def __init__(self, library: toolchain.Library) -> None:
-        self.library, self.module = library, HostModule()
+    def __init__(self, library: Library, module: HostModule) -> None:
+        self.library, self.module = library, module
         self._offsets: dict[bytes, int] = {}
         memory.define_routines(self.module)
 

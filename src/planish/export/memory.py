@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from planish.backends.cpu.codegen.llvm import I64, PTR, VOID, Block, Reg, Type, constant
+from planish.backends.cpu.codegen.llvm import I32, I64, PTR, VOID, Block, Reg, Type, constant
 from planish.executable.cpu.abi import CACHE_LINE, SCRATCH_BYTES, ZERO_BYTES
 from planish.export.abi import MESSAGE_BYTES, SEQUENCE, CallState, Instance, Tensor, Workspace
-from planish.export.linux import calls
 from planish.export.module import (
     NULL,
     Function,
@@ -99,24 +98,24 @@ def define_routines(module: HostModule) -> None:
     with module.define("reserve", PTR, PTR, I64) as f:
         top, (buffer, size) = f.block, f.arguments
         with top.when(top.compare("sge", size, top.word(buffer, 1))) as b:
-            b.call("free", VOID, b.load(PTR, buffer))
+            module.free_pages(b, b.load(PTR, buffer))
             # Inputs that grow a little with each call should not each get new pages.
             spare = b.binary("lshr", b.word(buffer, 1), 3)
             capacity = b.add(b.add(size, spare), CACHE_LINE)
-            memory = calls.aligned(b, capacity)
+            memory = module.pages(b, capacity)
             write(b, buffer, 0, memory, b.select(is_null(b, memory), word(0), capacity))
         f.leave(top, top.load(PTR, buffer))
 
 
 @contextmanager
-def _locked(b: Block, instance: Reg) -> Iterator[Reg]:
+def _locked(module: HostModule, b: Block, instance: Reg) -> Iterator[Reg]:
     """Yield the head of the list of workspaces. The lock is held for a few instructions."""
     lock = at(b, instance, Instance.lock)
     with b.repeat() as (attempt, again):
         is_held = is_set(attempt, attempt.emit(I64, f"atomicrmw xchg {lock}, i64 1 acquire"))
         again.set(attempt, is_held)
         with attempt.when(is_held) as wait:
-            calls.give_way(wait)
+            wait.call(module.system.yield_thread, I32)
     yield at(b, instance, Instance.workspaces)
     b.emit(VOID, f"store atomic i64 0, {lock} release, align 8")
 
@@ -131,7 +130,7 @@ def borrow_workspace(f: Function, instance: Reg) -> None:
     """Give the function's call a workspace until it ends."""
     top = f.block
     write(top, f.call, CallState.instance, instance)
-    with _locked(top, instance) as head:
+    with _locked(f.module, top, instance) as head:
         write(top, f.call, CallState.workspace, first := top.load(PTR, head))
         with top.when(is_set(top, first)) as b:
             b.store(b.word(first, Workspace.next), head)
@@ -147,17 +146,17 @@ def borrow_workspace(f: Function, instance: Reg) -> None:
     used, owner = (
         end.word(f.call, field, PTR) for field in (CallState.workspace, CallState.instance)
     )
-    with end.when(is_set(end, used)) as b, _locked(b, owner) as head:
+    with end.when(is_set(end, used)) as b, _locked(f.module, b, owner) as head:
         write(b, used, Workspace.next, b.load(PTR, head))
         b.store(used, head)
 
 
-def free_workspaces(outer: Block, instance: Reg) -> None:
+def free_workspaces(module: HostModule, outer: Block, instance: Reg) -> None:
     head = at(outer, instance, Instance.workspaces)
     with outer.repeat() as (attempt, again):
         again.set(attempt, is_set(attempt, workspace := attempt.load(PTR, head)))
         with attempt.when(again.get(attempt)) as b:
             b.store(b.word(workspace, Workspace.next), head)
             for buffer in _BUFFERS:
-                b.call("free", VOID, b.word(workspace, buffer, PTR))
+                module.free_pages(b, b.word(workspace, buffer, PTR))
             b.call("free", VOID, workspace)

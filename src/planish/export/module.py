@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -17,8 +19,10 @@ from planish.backends.cpu.codegen.llvm import (
     constant,
 )
 from planish.export.abi import MESSAGE_BYTES, CallState, Result
+from planish.system.targets import System
 
 NULL = Reg("null", PTR)
+PAGE = 4096
 
 
 def word(x: Reg | int) -> Reg:
@@ -101,7 +105,13 @@ class Function:
         return memory
 
 
-class HostModule(Module):
+class HostModule(Module, ABC):
+    """Each operating system has a subclass, for all that goes beyond standard C."""
+
+    system: System
+    exported: str
+    """The linkage of a public function."""
+
     def __init__(self) -> None:
         super().__init__()
         self._texts: dict[str, Reg] = {}
@@ -113,7 +123,8 @@ class HostModule(Module):
         yield (function := Function(self, result, parameters))
         end = function.cleanup
         end.emit(VOID, f"ret {function.result.get(end) if function.result else 'void'}")
-        linkage, arguments = "internal " * (not is_public), ", ".join(map(str, function.arguments))
+        linkage = self.exported if is_public else "internal "
+        arguments = ", ".join(map(str, function.arguments))
         self._functions += [f"define {linkage}{result} @{name}({arguments}) #0 {{"]
         self._functions += [*function.block.variables, *function.block.lines]
         self._functions += ["br label %end", "end:", *end.lines, "}"]
@@ -135,16 +146,47 @@ class HostModule(Module):
         listed = ", ".join(f"i64 {item}" for item in items)
         return self.data(f"private constant [{len(items)} x i64] [{listed}]")
 
-    def call_variadic(
-        self, b: Block, name: str, result: Type, fixed: Sequence[Reg], *more: Reg
-    ) -> Reg:
-        types = ", ".join([*(str(x.type) for x in fixed), "..."])
-        self.declarations[f"declare {result} @{name}({types})"] = None
-        arguments = ", ".join(map(str, (*fixed, *more)))
-        return b.emit(result, f"call {result} ({types}) @{name}({arguments})")
+    def imports(self) -> list[str]:
+        """Return the names of the functions that it calls and does not define."""
+        return re.findall(r"^declare \S+ @(\w+)\(", "\n".join(self.declarations), re.MULTILINE)
 
+    @abstractmethod
     def print(self, b: Block, buffer: Reg, size: int, form: str, *shown: Reg) -> None:
-        self.call_variadic(b, "snprintf", I32, (buffer, word(size), self.text(form)), *shown)
+        """Call snprintf."""
+
+    @abstractmethod
+    def pages(self, b: Block, size: Reg) -> Reg:
+        """Return memory that starts a page, or null."""
+
+    @abstractmethod
+    def free_pages(self, b: Block, pages: Reg) -> None: ...
+
+    @abstractmethod
+    def address_of_free(self, b: Block) -> Reg:
+        """It stays valid after the library is unloaded."""
+
+    @abstractmethod
+    def fill_randomly(self, b: Block, address: Reg) -> Reg:
+        """Fill a word. Return whether that failed."""
+
+    @abstractmethod
+    def start_thread(self, b: Block, handle: Reg, start: Reg, argument: Reg, semaphore: Reg) -> Reg:
+        """Make its semaphore too. Return whether it started. `handle` is a null word's address."""
+
+    @abstractmethod
+    def wake(self, b: Block, semaphore: Reg) -> None: ...
+
+    @abstractmethod
+    def join_thread(self, b: Block, handle: Reg, semaphore: Reg) -> None:
+        """Wait for its end, and destroy its semaphore."""
+
+    @abstractmethod
+    def usable_cores(self, top: Block) -> Reg:
+        """Count the physical cores that the process may use."""
+
+    @abstractmethod
+    def request_amx(self, b: Block) -> Reg:
+        """Return whether the process may use AMX's registers."""
 
 
 def defined(name: str) -> Reg:

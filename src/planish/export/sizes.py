@@ -11,9 +11,21 @@ from planish.backends.cpu.codegen.scope import Frame
 from planish.export.abi import Result
 from planish.export.module import NULL, Function, literal
 from planish.ir.dims import Dim, Shape, Symbol
-from planish.ir.expr import Check, Expr
+from planish.ir.expr import Check, Expr, Value
 from planish.ir.graph import Requirement
-from planish.ir.terms import Term, variables_of
+from planish.ir.printer import format_term
+from planish.ir.terms import Term, substitute, variables_of
+
+
+def describe(condition: Expr, inputs: Sequence[Value]) -> str:
+    """Return a condition with each size named after the first input that has it."""
+    names = {
+        size: Symbol(f"{value.name}.shape[{axis}]", size.signed)
+        for value in reversed(inputs)
+        for axis, size in enumerate(value.shape)
+        if isinstance(size, Symbol)
+    }
+    return format_term(substitute(condition, names))
 
 
 class _Scope(SizeScope):

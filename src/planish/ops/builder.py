@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from planish.errors import ModelError
-from planish.executable.guards import Guards, NeedsExampleError
+from planish.executable.guards import Guards, NeedsExampleError, Trial
 from planish.ir import dims, expr, row_major
 from planish.ir.control import HostCall
 from planish.ir.dims import Dim, Shape, Symbol
@@ -85,7 +85,7 @@ class Builder:
         self.known: dict[Value, tuple[Expr, ...]] = {}
         self.broadcasts: dict[Dim, frozenset[Dim]] = {}
         """For a size that is broadcast at run time, the sizes that it is made of."""
-        self.guards = Guards()
+        self.guards = example.guards if isinstance(example, Trial) else Guards()
         self.symbols: list[Symbol] = []
         """Those that nodes bind, in the order in which they were made."""
         self.trips: tuple[Symbol, ...] = ()
@@ -250,10 +250,12 @@ class Builder:
         """Make it an error if a condition on sizes fails. `message` has a {} for each shown."""
         if condition is FALSE:
             raise ModelError(Requirement(condition, message, shown).explain())
-        if condition is not TRUE:
+        if condition is not TRUE and condition not in self._requirements:
             place = f"node {self.origin!r}: ".replace("{", "{{").replace("}", "}}")
             requirement = Requirement(condition, place * bool(self.origin) + message, shown)
-            self._requirements.setdefault(condition, requirement)
+            self._requirements[condition] = requirement
+            if isinstance(self._example, Trial):
+                self._example.required[condition] = len(self.guards.conditions)
 
     def decide(self, condition: Expr, *, likely: bool) -> bool | None:
         """Settle a condition on sizes; a call for which it is otherwise gets another graph.

@@ -33,6 +33,7 @@ _ENVIRONMENT_BYTES = 64
 """More than any system's fenv_t."""
 
 CUDA_DRIVER, CUBLAS_LT = "libcuda.so.1", "libcublasLt.so.{}"
+PROGRAM_SUFFIX = ""
 DETACHED: dict[str, Any] = {"process_group": 0}
 """Arguments of Popen that keep Ctrl-C from a child."""
 

@@ -15,7 +15,7 @@ class SystemCall(NamedTuple):
 
 class System(NamedTuple):
     object_triple: str
-    """Code is always ELF, which planish links itself, in the system's calling convention."""
+    """Kernels are always ELF, which planish links itself, in the system's calling convention."""
     features: str
     has_handles: bool
     """Whether a semaphore's word holds a handle, and not the semaphore itself."""
@@ -52,12 +52,18 @@ WINDOWS = System(
 )
 
 
+AS_COFF = "-coff"
+"""Ends the triple of code that goes to Windows' own linker."""
+
+
 def system_of(triple: str) -> System:
     return WINDOWS if "windows" in triple else MACOS if "apple" in triple else LINUX
 
 
 def llvm_target(triple: str, features: str) -> tuple[str, str]:
     """Return the triple and the features that LLVM is given."""
+    if triple.endswith(AS_COFF):
+        return triple, features
     system, architecture = system_of(triple), triple.partition("-")[0]
     more = system.features if architecture == "aarch64" else ""
     return system.object_triple.format(architecture) or triple, features + more

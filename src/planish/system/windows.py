@@ -28,6 +28,7 @@ _READ_WRITE, _EXECUTE_READ = 0x04, 0x20
 _SIGNAL_EXITS = {3: "abort", 0xC0000005: "access violation", 0xC0000409: "fail-fast"}
 
 CUDA_DRIVER, CUBLAS_LT = "nvcuda.dll", "cublasLt64_{}.dll"
+PROGRAM_SUFFIX = ".exe"
 DETACHED: dict[str, Any] = {
     "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
 }

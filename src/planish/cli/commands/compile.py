@@ -1,7 +1,7 @@
 """Compile a model to a file that starts quickly and needs no other.
 
 `planish.load` and the other commands open it. It holds native code: trust it as a program.
-If the name is libNAME.so or libNAME.a, it is a C library that needs no Python, with NAME.h.
+If the name is libNAME.so, libNAME.a or NAME.dll, it is a C library that needs no Python.
 """
 
 from __future__ import annotations
@@ -22,12 +22,13 @@ EXAMPLES = """\
 planish compile model.onnx -o model.planish
 planish compile model.onnx -o model.planish --target x86-64-v3 --shape input_ids=1,128
 planish compile model.onnx -o model.planish --target aarch64-linux-gnu
-planish compile model.onnx -o libmodel.so --target x86-64-v3,x86-64-v4"""
+planish compile model.onnx -o libmodel.so --target x86-64-v3,x86-64-v4
+planish compile model.onnx -o model.dll --target x86-64-v3"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    options.add_output(parser, "the file to write: *.planish, libNAME.so or libNAME.a")
+    options.add_output(parser, "the file to write: *.planish, libNAME.so, libNAME.a or NAME.dll")
     parser.add_argument(
         "--target",
         type=lambda text: [name.strip() for name in text.split(",")],

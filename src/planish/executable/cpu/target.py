@@ -96,6 +96,7 @@ def host_target() -> Target:
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_WINDOWS = "x86_64-pc-windows-msvc"
 _PLAIN_ARM = "cortex-a72"
 """ARMv8.0. LLVM schedules "generic" for an in-order core, which makes the largest tile spill."""
 _NEON = "+neon,-aes,-crc,-sha2"
@@ -123,10 +124,12 @@ _NAMED = {
 
 
 def named_target(name: str) -> Target:
-    """`name` is "native", a level, a processor, or a Linux triple, which means the lowest level."""
+    """`name` is "native", a level, a processor, or a triple, which means the lowest level."""
     if name == "native":
         return host_target()
     architecture, is_linux = _system(name)
+    if architecture == "x86_64" and "windows" in name:
+        return replace(named_target("x86-64"), triple=_WINDOWS)
     for description, names in _NAMED.items():
         if (architecture if is_linux else name) in names.split():
             triple, *rest = description
@@ -134,4 +137,4 @@ def named_target(name: str) -> Target:
             is_here = not is_linux and _system(triple)[0] == _system(host_target().triple)[0]
             return Target.describe(host_target().triple if is_here else triple, *rest)
     known = ", ".join(" ".join(_NAMED.values()).split())
-    raise InputError(f"unknown target {name!r}; expected native, a Linux triple, or one of {known}")
+    raise InputError(f"unknown target {name!r}; expected native, a triple, or one of {known}")

@@ -1,1 +1,1 @@
-"""All of a C library that depends on the operating system."""
+"""What a C library does differently on Linux."""

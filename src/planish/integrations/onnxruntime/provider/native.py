@@ -65,11 +65,9 @@ class Part(enum.IntEnum):
 PART_WORDS = Part.instance + len(Instance)
 
 
-def source(version: str) -> str:
-    module = HostModule()
+def define_library(module: HostModule, version: str) -> None:
     memory.define_routines(module)
     _Library(module).define(version)
-    return str(module)
 
 
 class _Library:
@@ -157,7 +155,7 @@ class _Library:
             _, parts, count = f.arguments
             with f.block.loop(0, count) as (b, number):
                 self._hook(b, Hook.forget, part := b.word(parts, number, PTR))
-                memory.free_workspaces(b, at(b, part, Part.instance))
+                memory.free_workspaces(self._module, b, at(b, part, Part.instance))
                 b.call("free", VOID, part)
 
     def _define_make_output(self) -> None:

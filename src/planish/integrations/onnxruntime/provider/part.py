@@ -18,7 +18,7 @@ from planish.executable.signature import fits
 from planish.export import memory
 from planish.export.abi import Instance, Tensor
 from planish.export.driver import define_driver
-from planish.export.module import HostModule
+from planish.export.systems import new_module
 from planish.frontends.onnx.model import Model
 from planish.frontends.onnx.source import OnnxSource
 from planish.integrations.onnxruntime.provider.graphs import untyped
@@ -35,7 +35,7 @@ from planish.system.floating_point import default_floating_point
 
 class _LoadedDriver:
     def __init__(self, variant: Variant, device: CpuDevice) -> None:
-        module = HostModule()
+        module = new_module(device.target)
         memory.define_routines(module)
         weights = {value: address_of(x) for value, x in variant.weights.items()}
         driver = define_driver(module, KERNEL_NAME, variant.executable, weights, is_public=True)

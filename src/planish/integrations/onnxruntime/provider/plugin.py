@@ -16,7 +16,7 @@ from typing import Any
 
 from planish.errors import DeviceError, InputError, PlanishError
 from planish.executable.cpu.target import host_target
-from planish.export.linux import toolchain
+from planish.export import systems, toolchain
 from planish.frontends.onnx.model import Model
 from planish.integrations.onnxruntime.provider import native
 from planish.integrations.onnxruntime.provider.api import NAME, VERSION, Api, Code, EpApi, Runtime
@@ -56,13 +56,14 @@ def _plugin() -> _Plugin:
 
 
 def _build(path: Path) -> None:
-    source, target = native.source(version_of("planish")), host_target()
-    kept, key = Cache("cpu"), key_of("provider", target.triple, source)
+    module = systems.new_module(target := host_target())
+    native.define_library(module, version_of("planish"))
+    kept, key = Cache("cpu"), key_of("provider", target.triple, str(module))
     if content := kept.get(key):
         path.write_bytes(content)
         return
     tools = toolchain.find_tools("the execution provider")
-    toolchain.Library(tools, path.parent, target, "planish_provider").link(source, path)
+    systems.new_library(tools, path.parent, target, "planish_provider").link(module, path)
     kept.put(key, path.read_bytes())
 
 

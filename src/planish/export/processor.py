@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from planish.backends.cpu.codegen.llvm import I32, I64, VOID, Block, Reg, Type, constant
 from planish.executable.cpu.target import Target
 from planish.export.module import NULL, HostModule, word
@@ -25,19 +27,17 @@ _X86 = {
 _OSXSAVE = 27
 _SAVED_STATE = {"avx": 0x6, "avx512f": 0xE0, "amx-tile": 0x6_0000, "egpr": 0x8_0000}
 """The bits of XCR0 by which the system says that it saves these registers."""
-_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 _ARM = {
     # AT_HWCAP and AT_HWCAP2.
     16: {"lse": 8, "fullfp16": 9, "dotprod": 20, "sve": 22},
     26: {"sve2": 1, "i8mm": 13, "bf16": 14},
 }
 
-X86_ROUTINES = """
-{0}_cpuid: # (leaf, subleaf, registers)
+_CPUID = """
+    mov %{2}, %r9
+    mov %{0}, %eax
+    mov %{1}, %ecx
     mov %rbx, %r8
-    mov %rdx, %r9
-    mov %edi, %eax
-    mov %esi, %ecx
     cpuid
     mov %eax, (%r9)
     mov %ebx, 4(%r9)
@@ -45,14 +45,14 @@ X86_ROUTINES = """
     mov %edx, 12(%r9)
     mov %r8, %rbx
     ret
-{0}_xcr0:
-    xor %ecx, %ecx
-    xgetbv
-    ret
-.globl {0}_cpuid, {0}_xcr0
-.hidden {0}_cpuid, {0}_xcr0
 """
-"""What LLVM's IR has no instruction for, with a place for a prefix."""
+"""`void cpuid(leaf, subleaf, registers)`, with places for the registers of its arguments."""
+_XCR0 = "xor %ecx, %ecx; xgetbv; ret"
+
+
+def x86_routines(prefix: str, label: Callable[[str], list[str]], *arguments: str) -> list[str]:
+    """Return, as assembly, what LLVM's IR has no instruction for."""
+    return [*label(f"{prefix}_cpuid"), _CPUID.format(*arguments), *label(f"{prefix}_xcr0"), _XCR0]
 
 
 def is_x86(target: Target) -> bool:
@@ -98,8 +98,6 @@ def missing_feature(module: HostModule, b: Block, target: Target, prefix: str) -
     if target.has("amx-tile"):
         is_granted = b.variable(constant(1, Type("i1")))
         with b.when(b.compare("eq", missing.get(b), NULL)) as asking:
-            request = word(_REQUEST_PERMISSION), word(_TILE_DATA)
-            answer = module.call_variadic(asking, "syscall", I64, [word(_ARCH_PRCTL)], *request)
-            is_granted.set(asking, asking.compare("eq", answer, 0))
+            is_granted.set(asking, module.request_amx(asking))
         require(b.convert("zext", is_granted.get(b), "i64"), {"amx-tile": 1})
     return missing.get(b)

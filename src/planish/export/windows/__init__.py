@@ -1,0 +1,1 @@
+"""What a C library does differently on Windows."""
