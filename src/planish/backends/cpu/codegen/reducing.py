@@ -16,7 +16,7 @@ from planish.ir.reductions import Reduce, Reduction
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute
 
-_MOST_UNROLLED = 16
+_MOST_UNROLLED, _MOST_UNROLLED_ROWS = 16, 3
 _LONGEST_FLOAT32_SUM = 16
 """A longer sum runs in float64, or the mean of values near 80000 would miss their spread."""
 _VECTORS_PER_STEP = 4
@@ -34,7 +34,7 @@ def reduce_together(outer: Scope, terms: Sequence[Reduce]) -> list[Reg]:
     op, (*rest, last) = terms[0].op, terms[0].over
     start = constant(scalar.identity(op, DType.float32), Type("float", outer.lanes))
     totals = [outer.block.variable(start) for _ in terms]
-    with outer.loop(dims.extent_of(rest)) as (scope, step):
+    for scope, step in outer.steps(dims.estimate(dims.extent_of(rest)), _MOST_UNROLLED_ROWS):
         places = scope.spread(step, rest)
         for term, total in zip(terms, totals, strict=True):
             so_far = total.get(scope.block)

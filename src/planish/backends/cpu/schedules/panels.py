@@ -17,8 +17,9 @@ from planish.executable.cpu.target import Target
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import TRUE, Expr, Load, Select, Value, loads_in
-from planish.ir.terms import substitute, swapped
+from planish.ir.expr import TRUE, Apply, Expr, Load, Select, Value, loads_in
+from planish.ir.scalar import TRANSCENDENTALS
+from planish.ir.terms import substitute, swapped, walk
 from planish.numerics.integer_operands import NOTHING
 
 DEEPEST_BLOCK = 1024
@@ -129,11 +130,12 @@ class PanelSchedule:
                     row.block.prefetch(row.block.offset(start, offset))
 
     def _vectors(self, row: Scope, panel: Dim) -> Iterable[tuple[Scope, Dim, Expr]]:
-        """Unroll where a loop's overhead would show: a narrow panel, or after a fast unit."""
-        tile = self.tile
-        if (tile.unit == FMA and tile.sums.is_float and tile.vectors > 2) or dims.mod(
-            self.width, tile.width
-        ) != 0:
+        """Unroll where a loop's overhead would show: a narrow panel, a short epilogue, or after a
+        fast unit."""
+        tile, steps = self.tile, (x for x in walk(self._epilogue) if isinstance(x, Apply))
+        is_long = tile.vectors > 2 and any(step.op in TRANSCENDENTALS for step in steps)
+        is_slow = tile.unit == FMA and tile.sums.is_float
+        if (is_long and is_slow) or dims.mod(self.width, tile.width) != 0:
             return row.vectors(self.width, *self.vectors_of(panel))
         starts = range(0, tile.width, tile.lanes)
         return [(row, panel * tile.width + start + row.lane, TRUE) for start in starts]
