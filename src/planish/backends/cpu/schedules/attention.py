@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from planish.backends.cpu.codegen import amx, bfloat16, maths, tiles
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
@@ -363,19 +363,21 @@ class Attention:
             shifts.append(shift)
             scales.append(scale)
         sums = [b.variable(self.zero) for _ in shifts]
-        steps, group = self._key_steps(keys), self.unit.group
-        if self.key_grain > 1:
-            with scope.loop(BLOCK_KEYS, keys, steps * group) as (each, j):
-                for place in self._panel_row(each, self.weights, j):
-                    each.store(place, constant(-math.inf, self.zero.type))
-        with scope.loop(BLOCK_KEYS, 0, steps) as (each, step):
-            rows = [self._panel_row(each, self.weights, step * group + n) for n in range(group)]
-            for v, place in enumerate(self._panel_row(each, self.weights, step)):
-                inner = each.block
-                gaps = (inner.sub(each.load(row[v]), shifts[v]) for row in rows)
+        group = self.unit.group
+        turns = dims.ceildiv(self._key_steps(keys) * group, _UNROLL)
+        with scope.loop(BLOCK_KEYS, keys, turns * _UNROLL) as (each, j):
+            for place in self._panel_row(each, self.weights, j):
+                each.store(place, constant(-math.inf, self.zero.type))
+        with scope.loop(BLOCK_KEYS // _UNROLL, 0, turns) as (each, turn):
+            inner, first = each.block, turn * _UNROLL
+            for v, (shift, total) in enumerate(zip(shifts, sums, strict=True)):
+                row = partial(self._lanes_of, each, self.weights, 0, v)
+                gaps = [inner.sub(each.load(row(first + n)), shift) for n in range(_UNROLL)]
                 weights = [maths.softmax_weight(inner, gap) for gap in gaps]
-                each.store(place, weights[0] if group == 1 else bfloat16.paired(inner, *weights))
-                sums[v].set(inner, inner.add(sums[v].get(inner), reduce(inner.add, weights)))
+                for n in range(0, _UNROLL, group):
+                    word = weights[n] if group == 1 else bfloat16.paired(inner, *weights[n : n + 2])
+                    each.store(row((first + n) // group), word)
+                total.set(inner, inner.add(total.get(inner), reduce(inner.add, weights)))
         for v, place in enumerate(self._panel_row(scope, self.totals, panel)):
             scope.store(place, b.fma(scope.load(place), scales[v], sums[v].get(b)))
         return scales
