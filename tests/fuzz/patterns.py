@@ -105,13 +105,19 @@ def scatters(g, x):
     return x
 
 
-def masked_attention(g, x):
-    query, key, value = (g.input("float32", [20, 4]) for _ in range(3))
+def cached_attention(g, x):
+    cache, new = g.input("float32", [20, 4]), g.input("float32", [1, 4])
+    return masked_attention(g, x, g.add("ScatterND", cache, [[3]], new, exact=True), -1e31)
+
+
+def masked_attention(g, x, value=None, fill=-1e30):
+    query, key = (g.input("float32", [20, 4]) for _ in range(2))
+    value = value or g.input("float32", [20, 4])
     scores = g.add("MatMul", query, swapped(g, key), exact=True)
     keys = g.add("Range", 0, 20, 1)
     last = g.add("Add", g.add("Unsqueeze", keys, [1]), g.rng.randrange(3))
     with mock.patch.object(growing, "LARGEST_FLOAT", math.inf):
-        scores = g.add("Where", g.add("LessOrEqual", keys, last), scores, -1e30, exact=True)
+        scores = g.add("Where", g.add("LessOrEqual", keys, last), scores, fill, exact=True)
     return g.add("MatMul", g.add("Softmax", g.with_error(scores, -scores.error)), value)
 
 
@@ -164,6 +170,7 @@ PATTERNS = {
     "fuse_row_scales": scaled_rows,
     "merge_sibling_maps": rotated_heads,
     "derive_key_ranges": masked_attention,
+    "derive_cache_ranges": cached_attention,
     "fuse_reshaped_epilogues": grouped_convolution,
     "inline_into_only_user": joined_activation,
     "fuse_residual_norms": residual_and_norm,

@@ -132,6 +132,14 @@ class Attend(Reduction):
     def within(self, first: Expr, stop: Expr, score: Expr) -> Attend:
         return Attend(self.over, score, self.value, self.precision, self.zeroed, first, stop)
 
+    @property
+    def masked_score(self) -> Expr:
+        """The score, with -inf outside the bounds."""
+        if not self.bounds:
+            return self.score
+        (first, stop), [key] = self.bounds, self.over
+        return select((first <= key) & (stop > key), self.score, -math.inf)
+
     def is_causal(self, query: Dim) -> bool:
         """Tell whether the query at this position sees the keys from the first to its own."""
         return self.bounds == (position(0), position(dims.minimum(query, self.extent - 1) + 1))
@@ -155,10 +163,7 @@ class Attend(Reduction):
         [key] = self.over
 
         def score(at: Dim) -> Expr:
-            x = substitute(self.score, {key: at})
-            if not self.bounds:
-                return x
-            return select((self.bounds[0] <= at) & (self.bounds[1] > at), x, -math.inf)
+            return substitute(self.masked_score, {key: at})
 
         peak = reduce(Op.max, [key.extent], score)
         total = reduce(Op.add, [key.extent], lambda at: apply(Op.exp, score(at) - peak))

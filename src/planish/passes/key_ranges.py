@@ -7,7 +7,7 @@ its own, which all the layers that use the mask share.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +16,20 @@ import numpy as np
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import FALSE, TRUE, Apply, Cast, Check, Const, Expr, Load, Position, Select
-from planish.ir.graph import Graph, Map
+from planish.ir.expr import (
+    FALSE,
+    TRUE,
+    Apply,
+    Cast,
+    Check,
+    Const,
+    Expr,
+    Load,
+    Position,
+    Select,
+    Value,
+)
+from planish.ir.graph import Append, Graph, Map, Scatter
 from planish.ir.reductions import Attend, Dot, Reduce, anchor_of
 from planish.ir.scalar import Op
 from planish.ir.terms import Term, Visit, rewrite, substitute, swapped, walk
@@ -27,15 +39,37 @@ from planish.rewrite.rewriter import Rewriter
 _FEWEST_KEYS_SCANNED = 512
 _MOST_COST_OF_MASK = 24
 _MOST_STEPS_BACK = 10
+_SAFE_GAP = 2.0**100
+"""No difference of scores makes up for a fill that is this low."""
 _LOWEST = float(np.finfo(np.float32).min)
 
 
 def derive_key_ranges(graph: Graph) -> Graph:
+    return _derive(graph, {attend: _hiding_gap(attend) for attend in _attends(graph)})
+
+
+def derive_cache_ranges(graph: Graph) -> Graph:
+    """Only for KV caches of a fixed size. Most of their slots are unused, and may hold anything."""
+    caches: set[Value] = set()
+    for node in graph.nodes:
+        if isinstance(node, Scatter) and not isinstance(node, Append):
+            if isinstance(node.body, Load) and node.body.value in graph.inputs:
+                caches.add(node.output)
+        elif isinstance(node, Map) and not node.body.loops and not caches.isdisjoint(node.inputs):
+            caches.add(node.output)
+    cached = (x for x in _attends(graph) if any(y.value in caches for y in expr.loads_in(x.value)))
+    return _derive(graph, dict.fromkeys(cached, _SAFE_GAP))
+
+
+def _attends(graph: Graph) -> Iterator[Attend]:
     anchors = (anchor_of(node.body) for node in graph.nodes if isinstance(node, Map))
-    gaps = [_hiding_gap(anchor) for anchor in anchors if isinstance(anchor, Attend)]
+    return (anchor for anchor in anchors if isinstance(anchor, Attend))
+
+
+def _derive(graph: Graph, gaps: Mapping[Attend, float]) -> Graph:
     if not gaps:
         return graph
-    deriver = _Deriver(graph, max(gaps))
+    deriver = _Deriver(graph, gaps)
     return deriver.replace_maps(deriver.changed)
 
 
@@ -48,15 +82,15 @@ def _hiding_gap(attend: Attend) -> float:
 
 
 class _Deriver(Rewriter):
-    def __init__(self, graph: Graph, gap: float) -> None:
+    def __init__(self, graph: Graph, gaps: Mapping[Attend, float]) -> None:
         super().__init__(graph)
-        self._gap = gap
+        self._gaps, self._gap = gaps, max(gaps.values())
         self._scanning: dict[Dim, tuple[Index, Index]] = {}
         """The indices of a scan, by its count of keys. Equal masks must give equal scans."""
 
     def changed(self, node: Map) -> Map | None:
         anchor, axes = anchor_of(node.body), dims.indices_in(node.axes)
-        if isinstance(anchor, Attend) and not anchor.bounds:
+        if isinstance(anchor, Attend) and anchor in self._gaps and not anchor.bounds:
             new = self._ranged(anchor, axes)
             return None if new is None else replace(node, body=swapped(node.body, anchor, new))
         match node.body:
@@ -79,7 +113,7 @@ class _Deriver(Rewriter):
         return stop <= first
 
     def _ranged(self, attend: Attend, axes: tuple[Index, ...]) -> Attend | None:
-        [key], gap = attend.over, _hiding_gap(attend)
+        [key], gap = attend.over, self._gaps[attend]
         score = self._expanded_if_cheap(attend.score, key)
         plain, bias = _split(score, -gap)
         if key not in bias.variables:

@@ -3,9 +3,14 @@ from functools import partial
 import numpy as np
 import pytest
 from support.attention import attention
-from support.built import Built
+from support.built import Built, assert_close
+from support.masks import MASKS, awkward_mask
 
+from planish.ir import expr
 from planish.ir.reductions import Zeroed
+from planish.jit.devices import open_device
+from planish.ops.core.scatter import scatter
+from planish.ops.nn.attention import attend
 
 LOWEST = np.finfo(np.float32).min
 
@@ -82,3 +87,39 @@ def test_one_fixed_query_is_one_kernel(width):
     source = Built(attention, q=[1, 1, 2, 16], k=[1, "n", 2, 16], v=[1, "n", 2, width])
     assert len(source.kernels()) == 1
     source.check({"n": 37})
+
+
+def cached_attention(name, **others):
+    """Six heads share two of a cache, whose first slot each call writes."""
+
+    def function(q, k, v, new, **fed):
+        k, v = (scatter(x, new, lambda *index: [*map(expr.position, index)]) for x in (k, v))
+        return attend(q, k, v, MASKS[name](q, k, **fed)).output, k, v
+
+    cache = ["b", 2, "n", 24]
+    return Built(function, q=["b", 6, "m", 24], k=cache, v=cache, new=["b", 2, 1, 24], **others)
+
+
+@pytest.mark.parametrize("name", ["window", "alibi", "strict", "strict finite"])
+def test_a_cache_under_each_kind_of_mask(name):
+    lengths = [(1, 1), (3, 300), (170, 170), (40, 400)]
+    cached_attention(name).check(*({"b": 2, "m": m, "n": n} for m, n in lengths))
+
+
+@pytest.mark.parametrize("queries", [6, 70])
+def test_a_cache_under_a_fed_mask(queries):
+    source = cached_attention("fed", mask=["m", "n"])
+    feeds = source.feeds(b=1, m=queries, n=600) | {"mask": awkward_mask(queries, 600, np.float32)}
+    few = feeds | {"q": feeds["q"][:, :, :4], "mask": feeds["mask"][:4]}
+    source.check(feeds, few)
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_the_unused_slots_of_a_cache_are_not_read(queries):
+    source = cached_attention("lengths", lengths=("int64", ["b"]))
+    feeds = source.feeds(b=3, m=queries, n=500) | {"lengths": np.array([1, 129, 320])}
+    want = source.expected(feeds)[0]
+    feeds["k"][:, :, 320:] = feeds["v"][:, :, 320:] = np.nan
+    results = [source.program(open_device("cpu", n)).run(feeds)["y0"] for n in (1, 2, 5)]
+    assert_close(results[0], want, 1e-5)
+    np.testing.assert_array_equal(results[1:], results[:-1])

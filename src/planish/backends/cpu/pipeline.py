@@ -18,6 +18,7 @@ from planish.passes.affine_weights import recognise_affine_weights
 from planish.passes.attention import recognise_attention
 from planish.passes.fusion import fuse
 from planish.passes.in_place import isolate_updates, update_in_place
+from planish.passes.key_ranges import derive_cache_ranges
 from planish.passes.layout import choose_layouts
 from planish.passes.memory import plan_memory
 from planish.passes.precision import narrow_matmuls
@@ -51,6 +52,7 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         recognise_appends,
         round_tested_values,
         partial(narrow_matmuls, precision=precision),
+        derive_cache_ranges,
         # Form kernels.
         fuse,
         shorten_requantization,

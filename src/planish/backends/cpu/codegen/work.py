@@ -16,6 +16,7 @@ from planish.ir.dims import Dim
 
 MOST_BLOCK_ROWS = 512
 MOST_QUERY_PANELS = 16
+MOST_QUERIES_TOGETHER = 8
 
 _CYCLES_PER_TASK = 4000
 """Less work than this is not worth another thread's attention."""
@@ -61,6 +62,19 @@ class PlainWork:
 
     def partition(self, size: Size, threads: Int) -> Partition:
         return Partition.of(size(self.units), size(self.cycles), threads)
+
+
+@dataclass(frozen=True)
+class DecodingWork:
+    """The work of attention for single queries. The setting is how many of them a unit takes."""
+
+    queries: Dim
+    cycles: Dim
+
+    def partition(self, size: Size, threads: Int) -> Partition:
+        queries = size(self.queries)
+        together = most(1, least(ceil(queries, threads), MOST_QUERIES_TOGETHER))
+        return Partition.of(ceil(queries, together), size(self.cycles), threads, together)
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class Attention:
             -(-n // grain) * grain for n in (self.steps, self.width)
         )
         self.dot, self.result = Given("dot", DType.float32), Given("result", DType.float32)
-        self.score = rewrite(attend.score, self._score_term)
+        self.score = rewrite(attend.masked_score, self._score_term)
         self.epilogue = swapped(kernel.body, attend, self.result)
 
     def _score_term(self, term: Term, visit: Visit) -> Expr | None:
@@ -111,7 +111,8 @@ class Attention:
         panels = dims.ceildiv(self.count, self.panel)
         with unit.loop(panels * self.vectors) as (scope, group):
             self._start(scope, group)
-        with unit.loop(dims.ceildiv(self.key.extent, BLOCK_KEYS)) as (block, number):
+        blocks = dims.ceildiv(self.key.extent, BLOCK_KEYS)
+        with unit.loop(blocks, *self._blocks_seen(unit)) as (block, number):
             start = number * BLOCK_KEYS
             keys = block.named(block[dims.minimum(BLOCK_KEYS, self.key.extent - start)])
             self._stage_keys(block, start, keys)
@@ -123,6 +124,20 @@ class Attention:
                     self._multiply_values(inner, panel, number, keys, scales)
         with unit.loop(dims.ceildiv(self.count, self.lanes)) as (scope, group):
             self._finish(scope, group)
+
+    def _blocks_seen(self, unit: Scope) -> list[Dim]:
+        """Return the range of blocks in which the unit's queries see any key."""
+        if not self.attend.bounds:
+            return []
+        b = unit.block
+        lowest, highest = b.variable(unit[self.key.extent]), b.variable(unit[0])
+        with unit.loop(self.count) as (each, n):
+            at = self.at | each.spread(each.fixed(self.first + n, self.queries), self.rows)
+            b, (first, stop) = each.block, softmax.key_range(each, self.attend, at)
+            lowest.set(b, b.intrinsic("smin", lowest.get(b), each[first]))
+            highest.set(b, b.intrinsic("smax", highest.get(b), each[stop]))
+        first, stop = (unit.named(x.get(unit.block)) for x in (lowest, highest))
+        return [first // BLOCK_KEYS, dims.ceildiv(stop, BLOCK_KEYS)]
 
     # Moving data in and out of scratch
 

@@ -1,19 +1,21 @@
 """Attention for up to four queries, as in decoding a token: too few to fill a vector.
 
-A unit is one query. Keys and values are read once, where they lie, with their elements along the
-lanes; scores and weights have keys along them.
+A unit is a few neighbouring queries, which take turns at each block of keys: so grouped heads find
+it in the cache. Keys and values are read where they lie, with their elements along the lanes;
+scores and weights have keys along them.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from planish.backends.cpu.codegen import maths, tiles
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
-from planish.backends.cpu.codegen.llvm import Module, Reg, Type, Variable, constant
+from planish.backends.cpu.codegen.llvm import Module, Reg, Type, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
-from planish.backends.cpu.codegen.work import PlainWork
+from planish.backends.cpu.codegen.work import MOST_QUERIES_TOGETHER, DecodingWork
 from planish.backends.cpu.schedules import softmax
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.target import Target
@@ -25,7 +27,7 @@ from planish.ir.reductions import Attend
 from planish.ir.terms import swapped
 
 MOST_QUERIES = 4
-_BLOCK_KEYS = 512
+_BLOCK_KEYS = 128
 _MOST_VECTORS = 8
 """Of a value, that are summed at once."""
 
@@ -38,39 +40,67 @@ class FewQueries:
         self.outer, [self.key], self.lanes = (*batch, *rows), attend.over, target.lanes()
         self.depth = dims.estimate(self.product.extent)
         self.width = dims.estimate(dims.extent_of(self.columns))
+        self.stride = sum(n + -n % self.lanes for n in (self.depth, self.width)) + 2 * self.lanes
+        """Of a query's state in scratch: the query, its sums, its total weight and its peak."""
         self.zero = constant(0, Type("float", self.lanes))
         self.dot, self.result = Given("dot", DType.float32), Given("result", DType.float32)
         self.score = swapped(attend.score, self.product, self.dot)
         self.epilogue = swapped(kernel.body, attend, self.result)
 
     def generate(self) -> Generated:
-        module, units = Module(), dims.extent_of(self.outer)
-        with kernel_frame(module, self.kernel, self.target, self.lanes) as (frame, root):
-            sizes = (self.depth, self.width, _BLOCK_KEYS, self.lanes**2)
-            self.query, self.out, self.weights, self.parts = (
+        module, queries = Module(), dims.extent_of(self.outer)
+        frames = kernel_frame(module, self.kernel, self.target, self.lanes, settings=1)
+        with frames as (frame, root):
+            sizes = (self.stride * MOST_QUERIES_TOGETHER, _BLOCK_KEYS, self.lanes**2)
+            self.state, self.weights, self.parts = (
                 frame.scratch(root, size + self.lanes, DType.float32) for size in sizes
             )
-            with frame.units(root, units) as (scope, unit):
-                self.at = scope.spread(unit, self.outer)
+            [together] = frame.settings
+            with frame.units(root, dims.ceildiv(queries, together)) as (scope, unit):
+                self.first = scope.named(scope[unit * together])
+                self.count = scope.named(scope[dims.minimum(together, queries - self.first)])
                 self._unit(scope)
         cycles = (self.key.extent + 16) * (2 * (self.depth + self.width) // self.lanes + 4)
-        return Generated(str(module), PlainWork(units, units * cycles))
+        return Generated(str(module), DecodingWork(queries, queries * cycles))
+
+    @contextmanager
+    def _each_query(self, outer: Scope) -> Iterator[Scope]:
+        with outer.loop(MOST_QUERIES_TOGETHER, 0, self.count) as (scope, member):
+            place = scope.fixed(self.first + member, dims.extent_of(self.outer))
+            self.at, self.query = scope.spread(place, self.outer), member * self.stride
+            self.out = self.query + self.depth + -self.depth % self.lanes
+            self.peak, self.total = (
+                _vector(scope, self.state, self.query + self.stride - n * self.lanes)
+                for n in (1, 2)
+            )
+            yield scope
 
     def _unit(self, unit: Scope) -> None:
-        b = unit.block
+        with self._each_query(unit) as scope:
+            self._start(scope)
+        with (
+            unit.loop(dims.ceildiv(self.key.extent, _BLOCK_KEYS)) as (block, number),
+            self._each_query(block) as scope,
+        ):
+            first, stop = softmax.key_range(scope, self.attend, self.at)
+            start = scope.named(scope[dims.maximum(first, number * _BLOCK_KEYS)])
+            end = dims.minimum(stop, (number + 1) * _BLOCK_KEYS)
+            with scope.block.when(scope[expr.less(start, end)]) as needed:
+                inner = scope.inside(needed)
+                keys = inner.named(inner[end - start])
+                scale = self._weigh(inner, keys, self._score(inner, start, keys))
+                self._add_values(inner, start, keys, scale)
+        with self._each_query(unit) as scope:
+            self._finish(scope, scope.block.across(scope.block.add, scope.load(self.total)))
+
+    def _start(self, scope: Scope) -> None:
         for start in range(0, self.depth, self.lanes):
-            query = self._piece(unit, self.product.left, self.at, self.product.over, start)
-            unit.store(_vector(unit, self.query, start), query)
+            query = self._piece(scope, self.product.left, self.at, self.product.over, start)
+            scope.store(_vector(scope, self.state, self.query + start), query)
         for start in range(0, self.width, self.lanes):
-            unit.store(_vector(unit, self.out, start), self.zero)
-        peak, total = b.variable(constant(-math.inf, self.zero.type)), b.variable(self.zero)
-        with unit.loop(dims.ceildiv(self.key.extent, _BLOCK_KEYS)) as (block, number):
-            first = number * _BLOCK_KEYS
-            keys = block.named(block[dims.minimum(_BLOCK_KEYS, self.key.extent - first)])
-            earlier = peak.get(block.block)
-            self._score(block, first, keys, peak)
-            self._add_values(block, first, keys, self._weigh(block, keys, earlier, peak, total))
-        self._finish(unit, b.across(b.add, total.get(b)))
+            scope.store(_vector(scope, self.state, self.out + start), self.zero)
+        scope.store(self.peak, constant(-math.inf, self.zero.type))
+        scope.store(self.total, self.zero)
 
     def _piece(self, scope: Scope, x: Expr, at: Places, along: Sequence[Index], start: int) -> Reg:
         """Return one vector of a query, a key or a value, with zeros past its end."""
@@ -79,10 +109,11 @@ class FewQueries:
         piece = scope.at(x, at | row_major.spread(place, along), active)
         return scope.vector(expr.select(active, piece, 0))
 
-    def _score(self, block: Scope, start: Dim, keys: Dim, peak: Variable) -> None:
-        """Leave the scores in `weights`, and -inf after the last."""
+    def _score(self, block: Scope, start: Dim, keys: Dim) -> Reg:
+        """Leave the scores in `weights`, and -inf after the last. Return the highest so far."""
         starts = range(0, self.depth, self.lanes)
-        query = [block.load(_vector(block, self.query, at)) for at in starts]
+        query = [block.load(_vector(block, self.state, self.query + at)) for at in starts]
+        peak = block.block.variable(block.load(self.peak))
         with block.loop(dims.ceildiv(keys, self.lanes)) as (group, number):
             first = number * self.lanes
             with group.loop(self.lanes) as (scope, slot):
@@ -99,19 +130,20 @@ class FewQueries:
             scores = scope.vector(expr.select(active, score, -math.inf))
             scope.store(_vector(scope, self.weights, first), scores)
             peak.set(b, b.larger(scores, peak.get(b)))
+        return block.block.across(block.block.larger, peak.get(block.block))
 
-    def _weigh(self, block: Scope, keys: Dim, earlier: Reg, peak: Variable, total: Variable) -> Reg:
+    def _weigh(self, block: Scope, keys: Dim, peak: Reg) -> Reg:
         """Turn the scores into weights; return what to scale the earlier sums by."""
         b = block.block
-        highest = b.across(b.larger, peak.get(b))
-        peak.set(b, highest)
-        shift, scale = softmax.rebased(b, earlier, highest)
-        total.set(b, b.mul(total.get(b), scale))
+        shift, scale = softmax.rebased(b, block.load(self.peak), peak)
+        block.store(self.peak, peak)
+        total = b.variable(b.mul(block.load(self.total), scale))
         with block.loop(dims.ceildiv(keys, self.lanes)) as (scope, number):
             b, place = scope.block, _vector(scope, self.weights, number * self.lanes)
             weights = maths.softmax_weight(b, b.sub(scope.load(place), shift))
             scope.store(place, weights)
             total.set(b, b.add(total.get(b), weights))
+        block.store(self.total, total.get(block.block))
         return scale
 
     def _add_values(self, block: Scope, start: Dim, keys: Dim, scale: Reg) -> None:
@@ -125,13 +157,13 @@ class FewQueries:
                     piece = self._piece(scope, self.attend.value, at, self.columns, place)
                     total.set(b, b.fma(piece, weight, total.get(b)))
             for place, total in sums.items():
-                b, out = block.block, _vector(block, self.out, place)
+                b, out = block.block, _vector(block, self.state, self.out + place)
                 block.store(out, b.fma(block.load(out), scale, total.get(b)))
 
     def _finish(self, unit: Scope, total: Reg) -> None:
         normalised = softmax.normaliser(unit, self.attend, total)
         for vector, column, active in unit.vectors(self.width):
-            result = normalised(vector.block, vector.load(element(self.out, column)))
+            result = normalised(vector.block, vector.load(element(self.state, self.out + column)))
             if not self.columns:
                 result = vector.block.lane_of(result, 0)
             scope, at = (
