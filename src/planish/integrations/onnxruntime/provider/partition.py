@@ -22,6 +22,8 @@ from planish.ir.dtypes import DType
 
 _FIRST_PASSING_CAPTURES = 32
 """An earlier ONNX Runtime may not give a part the values that only its nested graphs use."""
+_CANNOT_SPLIT = "1.23.0"
+"""Between a plug-in's nodes and its own it puts copies, for which it then has no kernel."""
 
 
 class Claim(NamedTuple):
@@ -35,7 +37,11 @@ def claims_in(runtime: Runtime, graph: int) -> list[Claim]:
     partitioner, parent = _Partitioner(runtime, graph), runtime.get(Api.Graph_GetParentNode, graph)
     if parent and runtime.version >= _FIRST_PASSING_CAPTURES and partitioner.known(parent):
         return []
-    return partitioner.claims()
+    claims = partitioner.claims()
+    if runtime.release == _CANNOT_SPLIT:
+        is_whole = claims and len(claims[0].handles) == runtime.get(Api.Graph_GetNumNodes, graph)
+        return claims if is_whole and not parent else []
+    return claims
 
 
 class _Partitioner:
