@@ -90,21 +90,38 @@ def test_powers_are_within_one_unit_in_the_last_place_and_whole_ones_exact():
     np.testing.assert_array_equal(got, x**y)
 
 
-@pytest.mark.parametrize(
-    "op", [Op.exp, Op.expm1, Op.log, Op.log1p, Op.tanh, Op.erf, Op.sin, Op.cos]
-)
-def test_vector_functions_are_within_four_units_in_the_last_place(op):
-    rng = np.random.default_rng(0)
-    patterns = rng.integers(0, 1 << 32, 200_000, np.uint32).view(np.float32)
-    spread = [rng.uniform(-limit, limit, 100_000) for limit in (1, 5, 110, 1e6)]
-    x = np.concatenate([patterns[np.isfinite(patterns)], *spread], dtype=np.float32)
-    [got] = Built(lambda x: elementwise.apply(op, x), x=["n"]).program().run({"x": x}).values()
-    exact = scalar.compute(op, x.astype(np.float64))
+def random_bits(dtype, count, seed=0):
+    x = np.frombuffer(np.random.default_rng(seed).bytes(count * dtype.itemsize), dtype.numpy)
+    return x[np.isfinite(x)]
+
+
+@pytest.mark.parametrize("dtype", [DType.float32, DType.float64])
+def test_vector_functions_are_within_four_units_in_the_last_place(dtype):
+    rng, ops = np.random.default_rng(0), sorted(TRANSCENDENTALS - {Op.pow})
+    spread = [rng.uniform(-limit, limit, 30_000) for limit in (0.3, 1, 5, 110, 750, 1e6)]
+    edges = [1 + spread[1] ** 9, np.rint(spread[-1] / 2) * np.pi / 2]
+    x = np.concatenate([random_bits(dtype, 50_000), *spread, *edges], dtype=dtype.numpy)
+    source = Built(lambda x: [elementwise.apply(op, x) for op in ops], x=(dtype.numpy, ["n"]))
+    for op, got in zip(ops, source.program().run({"x": x}).values(), strict=True):
+        exact = scalar.compute(op, x.astype(float if dtype.bits == 32 else np.longdouble))
+        with np.errstate(over="ignore"):
+            rounded = exact.astype(dtype.numpy)
+        finite = np.isfinite(rounded)
+        np.testing.assert_array_equal(got[~finite], rounded[~finite], op)
+        errors = np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))
+        assert errors.max() <= 4, op
+
+
+@pytest.mark.parametrize("dtype", [DType.float32, DType.float64])
+def test_remainders_are_exact(dtype, device):
+    y = random_bits(dtype, 5000)
+    counts = np.rint(np.random.default_rng(0).uniform(1, 2, y.size) ** (dtype.bits - 4))
     with np.errstate(over="ignore"):
-        rounded = exact.astype(np.float32)
-    finite = np.isfinite(rounded)
-    np.testing.assert_array_equal(got[~finite], rounded[~finite])
-    assert (np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))).max() <= 4
+        multiples = (y * counts).astype(dtype.numpy)
+    x, y = np.concatenate([multiples, np.nextafter(multiples, 0), y[::-1]]), np.tile(y, 3)
+    typed = dtype.numpy, ["n"]
+    source = Built(lambda x, y: elementwise.remainder(x, y, floored=False), x=typed, y=typed)
+    source.check({"x": x, "y": y}, device=device, tolerance=0)
 
 
 def test_a_zero_divisor_is_an_error_and_the_next_call_works():
@@ -116,12 +133,3 @@ def test_a_zero_divisor_is_an_error_and_the_next_call_works():
         program.run({"x": x, "y": x})
     # The idle lanes of the last vector hold zeros, which are nobody's divisors.
     assert program.run({"x": x, "y": np.full_like(x, 2)})["y0"].tolist() == [int(n / 2) for n in x]
-
-
-@pytest.mark.parametrize("op", [Op.asin, Op.acos, Op.atan])
-def test_inverse_trigonometric_functions_are_within_four_units_in_the_last_place(op):
-    x = np.linspace(-1, 1, 400_000, dtype=np.float32)
-    x = np.concatenate([x, x**9, 1 / x if op is Op.atan else np.cbrt(x)])
-    [got] = Built(lambda x: elementwise.apply(op, x), x=["n"]).program().run({"x": x}).values()
-    want = getattr(np, f"arc{op.name[1:]}")(x.astype(float))
-    np.testing.assert_array_max_ulp(got, want.astype(np.float32), 4)

@@ -63,7 +63,7 @@ def _float_operation(b: Block, op: Op, operands: Sequence[Reg]) -> Reg:
         case Op.neg:
             return b.emit(x.type, f"fneg {x}")
         case Op.rem:
-            return maths.by_lane(b, "fmod", operands)
+            return maths.remainder(b, x, y)
         case Op.eq | Op.lt | Op.le:
             return b.compare(f"o{op}", x, y)
         case Op.min | Op.max:

@@ -1,12 +1,15 @@
-"""Vector float32 functions, each within 4 units in the last place. The rest go to libm by lane.
+"""Vector functions of floats, each within 4 units in the last place. The rest go to libm by lane.
 
-The polynomials that are listed are minimax fits, lowest power first.
+The polynomials that are listed are minimax fits for float32, lowest power first. float64 takes
+Taylor's series.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from planish.backends.cpu.codegen.llvm import Block, Reg, Type, constant
 from planish.ir.scalar import Op
@@ -39,21 +42,92 @@ NEGLIGIBLE = -88.0
 _LOG2_E = 1 / math.log(2)
 _LN2_HIGH = 0.693359375
 """So few bits that its product with an exponent is exact."""
-_LN2_LOW = math.log(2) - _LN2_HIGH
-_HALF_PI_HIGH, _HALF_PI_LOW = 1.5707963267341256, 6.077100506506192e-11
+_LN2_LOW = -2.1219444005469057e-4
 _LARGEST_REDUCED_ANGLE = 1e6
-_FRACTION_BITS, _BIAS = 23, 127
-_ROUNDER = 1.5 * 2**_FRACTION_BITS + _BIAS
-"""Adding it rounds to an integer n, and leaves the exponent field of 2^n in the low bits."""
+
+
+def _taylor(powers: Iterable[int], sign: int = 1) -> tuple[float, ...]:
+    return tuple(sign ** (k // 2) / math.factorial(k) for k in powers)
+
+
+class _Format(NamedTuple):
+    """A type of float, and the approximations that are precise enough for it."""
+
+    element: str
+    word: str
+    fraction_bits: int
+    bias: int
+    exp: Sequence[float]
+    expm1: Sequence[float]
+    sinh: Sequence[float]
+    atanh: Sequence[float]
+    sin: Sequence[float]
+    cos: Sequence[float]
+    half_pi: Sequence[float]
+    """In parts. All but the last have so few bits that their products with a count are exact."""
+
+    @property
+    def rounder(self) -> float:
+        """Adding it rounds to an integer n, and leaves the exponent field of 2^n in the low bits."""
+        return math.ldexp(1.5, self.fraction_bits) + self.bias
+
+
+_SINGLE = _Format(
+    *("float", "i32", 23, 127),
+    exp=(1.0, *_EXPM1),
+    expm1=_taylor(range(2, 8)),
+    sinh=_taylor(range(3, 12, 2)),
+    atanh=_ATANH,
+    sin=_SIN,
+    cos=_COS,
+    half_pi=(1.5707963267341256, 6.077100506506192e-11),
+)
+_DOUBLE = _Format(
+    *("double", "i64", 52, 1023),
+    exp=_taylor(range(14)),
+    expm1=_taylor(range(2, 15)),
+    sinh=_taylor(range(3, 20, 2)),
+    atanh=[2 / k for k in range(1, 22, 2)],
+    sin=_taylor(range(3, 18, 2), -1),
+    cos=_taylor(range(0, 19, 2), -1),
+    half_pi=(1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21),
+)
+_ROUNDER = _SINGLE.rounder
+
+
+def _format(x: Reg) -> _Format:
+    return _SINGLE if x.type.element == "float" else _DOUBLE
 
 
 def transcendental(b: Block, op: Op, operands: Sequence[Reg]) -> Reg:
-    if operands[0].type.element == "float" and op in _VECTOR_FORMS:
-        return _VECTOR_FORMS[op](b, *b.alike(*operands))
-    return by_lane(b, op.value, operands)
+    if op in _FLOAT32_ONLY and _format(operands[0]) is _DOUBLE:
+        return _by_lane(b, op.value, operands)
+    return _VECTOR_FORMS[op](b, *b.alike(*operands))
 
 
-def by_lane(b: Block, name: str, operands: Sequence[Reg]) -> Reg:
+def remainder(b: Block, x: Reg, y: Reg) -> Reg:
+    """C's `fmod`, which is exact. The quotient may have been rounded up to a whole number."""
+    x, y = b.alike(x, y)
+    size, step = (b.intrinsic("fabs", each) for each in (x, y))
+    quotient = b.intrinsic("trunc", b.binary("fdiv", size, step))
+    rest = b.intrinsic("fma", b.mul(quotient, -1.0), step, size)
+    rest = b.select(b.compare("olt", rest, 0.0), b.add(rest, step), rest)
+    rest = b.select(b.compare("olt", size, step), size, rest)
+    is_inexact = b.compare("oge", quotient, 2.0 ** _format(x).fraction_bits)
+    is_defined = b.binary("and", b.compare("olt", size, math.inf), b.compare("ogt", step, 0.0))
+    is_rare = b.binary("and", is_inexact, is_defined)
+    return _unless(b, is_rare, "fmod", [x, y], b.intrinsic("copysign", rest, x))
+
+
+def _unless(b: Block, is_rare: Reg, name: str, operands: Sequence[Reg], usual: Reg) -> Reg:
+    """Return `usual`, but the C library's result in the rare lanes."""
+    result = b.variable(usual)
+    with b.when(b.any(is_rare)) as rare:
+        result.set(rare, rare.select(is_rare, _by_lane(rare, name, operands), usual))
+    return result.get(b)
+
+
+def _by_lane(b: Block, name: str, operands: Sequence[Reg]) -> Reg:
     """Call a function of the C library on each lane."""
     operands = b.alike(*operands)
     type_ = operands[0].type
@@ -77,39 +151,55 @@ def _polynomial(b: Block, x: Reg, coefficients: Sequence[float]) -> Reg:
 
 
 def _bits(b: Block, x: Reg) -> Reg:
-    return b.convert("bitcast", x, "i32")
+    return b.convert("bitcast", x, _format(x).word)
 
 
 def _float(b: Block, bits: Reg) -> Reg:
-    return b.convert("bitcast", bits, "float")
+    return b.convert("bitcast", bits, "float" if bits.type.bits == 32 else "double")
 
 
 def _power_of_two(b: Block, rounded: Reg) -> Reg:
-    """Return 2^n, given n + _ROUNDER. It is 0 for n = -127."""
-    return _float(b, b.binary("shl", _bits(b, rounded), _FRACTION_BITS))
+    """Return 2^n, given n + the rounder. It is 0 for n = -bias."""
+    return _float(b, b.binary("shl", _bits(b, rounded), _format(rounded).fraction_bits))
 
 
-def _exp(b: Block, x: Reg) -> Reg:
-    x = b.smaller(89.0, b.larger(-104.0, x))
-    rounded = b.fma(x, _LOG2_E, _ROUNDER)
-    n = b.sub(rounded, _ROUNDER)
-    r = b.fma(n, -_LN2_LOW, b.fma(n, -_LN2_HIGH, x))
-    mantissa = _polynomial(b, r, (1.0, *_EXPM1))
+def _in_powers_of_two(b: Block, x: Reg, least: float, most: float) -> tuple[Reg, Reg, Reg]:
+    """Clamp x, and split it as n ln(2) + r. Return n + the rounder, n and r."""
+    x = b.smaller(most * math.log(2), b.larger(least * math.log(2), x))
+    rounded = b.fma(x, _LOG2_E, _format(x).rounder)
+    n = b.sub(rounded, _format(x).rounder)
+    return rounded, n, b.fma(n, -_LN2_LOW, b.fma(n, -_LN2_HIGH, x))
+
+
+def _exp(b: Block, x: Reg, halvings: int = 0) -> Reg:
+    f = _format(x)
+    rounded, n, r = _in_powers_of_two(b, x, -f.bias - f.fraction_bits - 1, f.bias + 3)
     # In two halves, as 2^n itself may be out of range where the result is not.
-    half = b.fma(n, 0.5, _ROUNDER)
-    rest = b.sub(rounded, b.sub(half, _ROUNDER))
-    return b.mul(b.mul(mantissa, _power_of_two(b, half)), _power_of_two(b, rest))
+    half = b.fma(n, 0.5, f.rounder)
+    rest = b.sub(rounded, b.sub(half, f.rounder - halvings))
+    return b.mul(b.mul(_polynomial(b, r, f.exp), _power_of_two(b, half)), _power_of_two(b, rest))
 
 
 def _expm1(b: Block, x: Reg) -> Reg:
-    inside = b.smaller(89.0, b.larger(-18.0, x))
-    rounded = b.fma(inside, _LOG2_E, _ROUNDER)
-    n = b.sub(rounded, _ROUNDER)
-    r = b.fma(n, -_LN2_LOW, b.fma(n, -_LN2_HIGH, inside))
-    near = b.fma(b.mul(r, r), _polynomial(b, r, [1 / math.factorial(k) for k in range(2, 8)]), r)
+    f = _format(x)
+    rounded, n, r = _in_powers_of_two(b, x, -f.fraction_bits - 3, f.bias + 1.4)
+    near = b.fma(b.mul(r, r), _polynomial(b, r, f.expm1), r)
     half = _power_of_two(b, b.sub(rounded, 1.0))  # 2^n itself may be out of range.
     far = b.mul(b.fma(half, near, b.sub(half, 0.5)), 2.0)
     return b.intrinsic("copysign", b.select(b.compare("oeq", n, 0.0), near, far), x)
+
+
+def _cosh(b: Block, x: Reg) -> Reg:
+    half = _exp(b, b.intrinsic("fabs", x), halvings=1)
+    return b.add(half, b.binary("fdiv", 0.25, half))
+
+
+def _sinh(b: Block, x: Reg) -> Reg:
+    size, square = b.intrinsic("fabs", x), b.mul(x, x)
+    half = _exp(b, size, halvings=1)
+    near = b.fma(b.mul(size, square), _polynomial(b, square, _format(x).sinh), size)
+    far = b.sub(half, b.binary("fdiv", 0.25, half))
+    return b.intrinsic("copysign", b.select(b.compare("olt", size, 1.0), near, far), x)
 
 
 def _pow(b: Block, x: Reg, y: Reg) -> Reg:
@@ -121,35 +211,26 @@ def _pow(b: Block, x: Reg, y: Reg) -> Reg:
 
 def _general_pow(b: Block, x: Reg, y: Reg) -> Reg:
     """In float64, so that a power that a float32 can hold exactly comes out exactly."""
-    fraction_bits, bias, root_half = 52, 1023, 0x3FE6A09E667F3BCD
     size = b.intrinsic("fabs", x)
-    bits = b.convert("bitcast", b.convert("fpext", size, "double"), "i64")
-    exponent = b.binary("ashr", b.sub(bits, root_half), fraction_bits)
-    mantissa = b.convert("bitcast", b.sub(bits, b.binary("shl", exponent, fraction_bits)), "double")
-    s = b.binary("fdiv", b.sub(mantissa, 1.0), b.add(mantissa, 1.0))
+    n, _, s = _split_for_log(b, b.convert("fpext", size, "double"))
     series = _polynomial(b, b.mul(s, s), [2 * _LOG2_E / k for k in range(1, 14, 2)])
-    log2 = b.fma(s, series, b.convert("sitofp", b.convert("trunc", exponent, "i32"), "double"))
+    # Zero, infinity and NaN act as numbers that are far beyond the range.
+    log2 = b.select(b.compare("oeq", size, 0.0), -1e60, b.fma(s, series, n))
+    log2 = b.select(b.compare("olt", size, math.inf), log2, 1e60)
     t = b.smaller(200.0, b.larger(-200.0, b.mul(log2, b.convert("fpext", y, "double"))))
-    rounder = 1.5 * 2**fraction_bits + bias
-    rounded = b.add(t, rounder)
+    rounded = b.add(t, _DOUBLE.rounder)
     terms = [math.log(2) ** k / math.factorial(k) for k in range(10)]
-    part = _polynomial(b, b.sub(t, b.sub(rounded, rounder)), terms)
-    scale = b.binary("shl", b.convert("bitcast", rounded, "i64"), fraction_bits)
-    power = b.mul(part, b.convert("bitcast", scale, "double"))
-    is_zero = b.binary("and", b.compare("oeq", x, 0.0), b.compare("ogt", y, 0.0))
-    is_nan = b.binary("and", b.compare("uno", x, x), b.compare("une", y, 0.0))
-    stays = b.binary("or", is_zero, is_nan)
-    power = b.select(stays, size, b.convert("fptrunc", power, "float"))
+    part = _polynomial(b, b.sub(t, b.sub(rounded, _DOUBLE.rounder)), terms)
+    power = b.convert("fptrunc", b.mul(part, _power_of_two(b, rounded)), "float")
     half = b.mul(b.intrinsic("fabs", y), 0.5)
     is_odd = b.compare("oeq", b.sub(half, b.intrinsic("floor", half)), 0.5)
-    result = b.variable(b.select(is_odd, b.intrinsic("copysign", power, x), power))
-    is_finite = b.compare("olt", b.add(size, b.intrinsic("fabs", y)), math.inf)
-    base = b.select(b.compare("oeq", b.intrinsic("floor", y), y), size, x)
-    is_usual = b.binary("or", b.binary("and", b.compare("ogt", base, 0.0), is_finite), stays)
-    is_rare = b.binary("xor", is_usual, -1)
-    with b.when(b.any(is_rare)) as rare:
-        result.set(rare, rare.select(is_rare, by_lane(rare, "pow", [x, y]), result.get(rare)))
-    return result.get(b)
+    is_whole = b.compare("oeq", b.intrinsic("floor", y), y)
+    is_negative = b.binary("and", b.compare("olt", x, 0.0), b.compare("ogt", x, -math.inf))
+    is_nan = b.binary("and", is_negative, b.binary("xor", is_whole, -1))
+    power = b.select(b.binary("or", is_nan, b.compare("uno", x, y)), math.nan, power)
+    is_one = b.compare("oeq", b.select(is_whole, size, x), 1.0)
+    power = b.select(b.binary("or", is_one, b.compare("oeq", y, 0.0)), 1.0, power)
+    return b.select(is_odd, b.intrinsic("copysign", power, x), power)
 
 
 def softmax_weight(b: Block, x: Reg) -> Reg:
@@ -177,50 +258,95 @@ def _erf(b: Block, x: Reg) -> Reg:
 
 
 def _tanh(b: Block, x: Reg) -> Reg:
-    gap = _one_less_exp2(b, b.mul(b.smaller(10.0, b.intrinsic("fabs", x)), -2 * _LOG2_E))
+    size = b.intrinsic("fabs", x)
+    if _format(x) is _SINGLE:
+        gap = _one_less_exp2(b, b.mul(b.smaller(10.0, size), -2 * _LOG2_E))
+    else:
+        gap = b.sub(0.0, _expm1(b, b.mul(size, -2.0)))
     return b.intrinsic("copysign", b.binary("fdiv", gap, b.sub(2.0, gap)), x)
 
 
+def _split_for_log(b: Block, x: Reg) -> tuple[Reg, Reg, Reg]:
+    """Return n, t and s, where a normal x is 2^n (1 + t), and 1 + t is (1 + s) / (1 - s)."""
+    f, bits = _format(x), _bits(b, x)
+    # So that the mantissa lies within a factor of sqrt(2) of 1.
+    root_half = int(math.ldexp(f.bias - 2 + math.sqrt(2), f.fraction_bits))
+    exponent = b.binary("ashr", b.sub(bits, root_half), f.fraction_bits)
+    mantissa = _float(b, b.sub(bits, b.binary("shl", exponent, f.fraction_bits)))
+    t = b.sub(mantissa, 1.0)
+    s = b.binary("fdiv", t, b.add(mantissa, 1.0))
+    return b.convert("sitofp", b.convert("trunc", exponent, "i32"), f.element), t, s
+
+
 def _log(b: Block, x: Reg) -> Reg:
-    subnormal = b.compare("olt", x, 2.0**-126)
-    bits = _bits(b, b.select(subnormal, b.mul(x, 2.0**_FRACTION_BITS), x))
-    root_half = 0x3F3504F3  # So that the mantissa lies within a factor of sqrt(2) of 1.
-    exponent = b.binary("ashr", b.sub(bits, root_half), _FRACTION_BITS)
-    mantissa = _float(b, b.sub(bits, b.binary("shl", exponent, _FRACTION_BITS)))
-    n = b.convert("sitofp", exponent, "float")
-    n = b.select(subnormal, b.sub(n, _FRACTION_BITS), n)
-    s = b.binary("fdiv", b.sub(mantissa, 1.0), b.add(mantissa, 1.0))
-    result = b.fma(n, _LN2_HIGH, b.fma(s, _polynomial(b, b.mul(s, s), _ATANH), b.mul(n, _LN2_LOW)))
+    f = _format(x)
+    subnormal = b.compare("olt", x, 2.0 ** (1 - f.bias))
+    n, t, s = _split_for_log(b, b.select(subnormal, b.mul(x, 2.0**f.fraction_bits), x))
+    n = b.select(subnormal, b.sub(n, f.fraction_bits), n)
+    square = b.mul(s, s)  # The series starts with 2s, which is t - st, and t is exact.
+    rest = b.fma(s, b.fma(square, _polynomial(b, square, f.atanh[1:]), b.mul(t, -1.0)), t)
+    result = b.fma(n, _LN2_HIGH, b.fma(n, _LN2_LOW, rest))
     result = b.select(b.compare("olt", x, math.inf), result, x)
     result = b.select(b.compare("oeq", x, 0.0), -math.inf, result)
     return b.select(b.compare("olt", x, 0.0), math.nan, result)
 
 
 def _log1p(b: Block, x: Reg) -> Reg:
-    """The factor x / ((1 + x) - 1) undoes the rounding of 1 + x."""
+    """The second term undoes the rounding of 1 + x."""
     whole = b.add(x, 1.0)
-    corrected = b.mul(_log(b, whole), b.binary("fdiv", x, b.sub(whole, 1.0)))
+    lost = b.binary("fdiv", b.sub(x, b.sub(whole, 1.0)), b.larger(2.0**-60, whole))
+    corrected = b.add(_log(b, whole), lost)
     is_itself = b.binary("or", b.compare("oeq", whole, 1.0), b.compare("oeq", x, math.inf))
     return b.select(is_itself, x, corrected)
 
 
-def _sinusoid(b: Block, x: Reg, op: Op) -> Reg:
-    wide = b.convert("fpext", x, "double")
-    rounded = b.fma(wide, 2 / math.pi, 1.5 * 2**52)
+def _atanh(b: Block, x: Reg) -> Reg:
+    size = b.intrinsic("fabs", x)
+    result = b.mul(_log1p(b, b.binary("fdiv", b.add(size, size), b.sub(1.0, size))), 0.5)
+    return b.intrinsic("copysign", b.select(b.compare("ogt", size, 1.0), math.nan, result), x)
+
+
+def _log1p_or_log_of_twice(b: Block, near: Reg, x: Reg) -> Reg:
+    """The second is for an x so large that `near`, which is made of its square, may overflow."""
+    is_large = b.compare("ogt", x, 2.0 ** (_format(x).fraction_bits + 1))
+    result = _log1p(b, b.select(is_large, x, near))
+    return b.select(is_large, b.add(result, math.log(2)), result)
+
+
+def _asinh(b: Block, x: Reg) -> Reg:
+    size = b.intrinsic("fabs", x)
+    root = b.intrinsic("sqrt", b.fma(x, x, 1.0))
+    near = b.fma(size, b.binary("fdiv", size, b.add(root, 1.0)), size)
+    return b.intrinsic("copysign", _log1p_or_log_of_twice(b, near, size), x)
+
+
+def _acosh(b: Block, x: Reg) -> Reg:
+    t = b.sub(x, 1.0)
+    near = b.add(t, b.intrinsic("sqrt", b.fma(t, t, b.add(t, t))))
+    return b.select(b.compare("olt", x, 1.0), math.nan, _log1p_or_log_of_twice(b, near, x))
+
+
+def _trigonometric(b: Block, x: Reg, op: Op) -> Reg:
+    f, reduced = _format(x), b.convert("fpext", x, "double")
+    rounded = b.fma(reduced, 2 / math.pi, 1.5 * 2**52)
     turns = b.sub(rounded, 1.5 * 2**52)
-    reduced = b.fma(turns, -_HALF_PI_LOW, b.fma(turns, -_HALF_PI_HIGH, wide))
-    r = b.convert("fptrunc", reduced, "float")
-    quadrant = b.add(b.convert("trunc", b.convert("bitcast", rounded, "i64"), "i32"), op is Op.cos)
+    for part in f.half_pi:
+        reduced = b.fma(turns, -part, reduced)
+    r = b.convert("fptrunc", reduced, f.element)
+    quadrant = b.add(b.convert("trunc", _bits(b, rounded), f.word), op is Op.cos)
     square = b.mul(r, r)
-    sine = b.intrinsic("copysign", b.fma(b.mul(r, square), _polynomial(b, square, _SIN), r), r)
-    is_odd = b.convert("trunc", quadrant, "i1")
-    unsigned = _bits(b, b.select(is_odd, _polynomial(b, square, _COS), sine))
-    sign = b.binary("shl", b.binary("and", quadrant, 2), 30)
-    result = b.variable(_float(b, b.binary("xor", unsigned, sign)))
-    too_large = b.compare("ogt", b.intrinsic("fabs", x), _LARGEST_REDUCED_ANGLE)
-    with b.when(b.any(too_large)) as rare:
-        result.set(rare, rare.select(too_large, by_lane(rare, op.value, [x]), result.get(rare)))
-    return result.get(b)
+    sine = b.intrinsic("copysign", b.fma(b.mul(r, square), _polynomial(b, square, f.sin), r), r)
+    cosine, is_odd = _polynomial(b, square, f.cos), b.convert("trunc", quadrant, "i1")
+    result = b.select(is_odd, cosine, sine)
+    if op is Op.tan:
+        result = b.binary("fdiv", result, b.select(is_odd, b.mul(sine, -1.0), cosine))
+    else:
+        sign = b.binary("shl", b.binary("and", quadrant, 2), x.type.bits - 2)
+        result = _float(b, b.binary("xor", _bits(b, result), sign))
+    size = b.intrinsic("fabs", x)
+    is_large = b.compare("ogt", size, _LARGEST_REDUCED_ANGLE)
+    is_rare = b.binary("and", is_large, b.compare("olt", size, math.inf))
+    return _unless(b, is_rare, op.value, [x], result)
 
 
 def _atan(b: Block, x: Reg) -> Reg:
@@ -256,8 +382,12 @@ _VECTOR_FORMS: dict[Op, Callable[..., Reg]] = {
     Op.log: _log,
     Op.log1p: _log1p,
     Op.atan: _atan,
-    Op.asin: lambda b, x: _arc(b, x, Op.asin),
-    Op.acos: lambda b, x: _arc(b, x, Op.acos),
-    Op.sin: lambda b, x: _sinusoid(b, x, Op.sin),
-    Op.cos: lambda b, x: _sinusoid(b, x, Op.cos),
+    Op.sinh: _sinh,
+    Op.cosh: _cosh,
+    Op.asinh: _asinh,
+    Op.acosh: _acosh,
+    Op.atanh: _atanh,
+    **{op: partial(_arc, op=op) for op in (Op.asin, Op.acos)},
+    **{op: partial(_trigonometric, op=op) for op in (Op.sin, Op.cos, Op.tan)},
 }
+_FLOAT32_ONLY = {Op.pow, Op.erf, Op.atan, Op.asin, Op.acos}
