@@ -22,7 +22,7 @@ class Case:
 
 
 def case(name, *inputs, data=1, outputs=1, **attributes):
-    return Case(name.split()[0], inputs, attributes, data, outputs, name)
+    return Case(name.split()[0], inputs, attributes, data, outputs, name.rpartition(".")[2])
 
 
 def normal(*shape):

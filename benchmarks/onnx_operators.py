@@ -6,18 +6,18 @@ Each runs at a realistic size and at ten times that, with its parameters fixed a
 figure is planish's best time over ONNX Runtime's, or with --data over its own on ordinary numbers.
 """
 
-import argparse
-import time
+from functools import partial
 
 import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 from onnx_operator_cases import FAMILIES
+from operator_table import Race, main
 
 import planish
 
 OPSETS = {"": 21, "ai.onnx.ml": 4, "com.microsoft": 1}
-SPECIAL = {"nan": np.nan, "inf": np.inf, "subnormal": 1e-40}
+RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def model_of(small, large, fed):
@@ -44,60 +44,19 @@ def session(library, model):
     return library.InferenceSession(model.SerializeToString(), options)
 
 
-def ratio(*runs, seconds=0.05):
-    """Each run is a session and its feeds. They take turns."""
-    best, rounds, stop = [np.inf, np.inf], 0, None
-    while rounds < 3 or time.thread_time() < stop:
-        for side, (opened, feeds) in enumerate(runs):
-            start = time.thread_time()
-            opened.run(None, feeds)
-            best[side] = min(best[side], time.thread_time() - start)
-        rounds, stop = rounds + 1, stop or time.thread_time() + seconds
-    return best[0] / best[1]
+def run(opened, names, inputs):
+    return opened.run(None, dict(zip(names, inputs, strict=True)))
 
 
-def spoilt(x, value):
-    """Every other number is special."""
-    if x.dtype.kind != "f" or x.size < 64:
-        return x
-    return np.where(np.arange(x.size).reshape(x.shape) % 2, x, x.dtype.type(value))
-
-
-def ratios(cases, fed, data):
-    model = model_of(*cases, fed)
-    ours, theirs = session(planish, model), session(onnxruntime, model)
-    for case in cases:
-        feeds = {x.name: np.asarray(case.inputs[int(x.name[1:])]) for x in model.graph.input}
-        if data:
-            special = {name: spoilt(x, SPECIAL[data]) for name, x in feeds.items()}
-            yield ratio((ours, special), (ours, feeds))
-        else:
-            yield ratio((ours, feeds), (theirs, feeds))
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", help="operators or families; by default, all")
-    parser.add_argument("--data", choices=SPECIAL, help="put such numbers in the inputs")
-    parser.add_argument("--over", type=float, default=0, help="print only rows with a larger ratio")
-    options = parser.parse_args()
-    print("| operator | fixed | 10 times | fed | 10 times |\n|---|--:|--:|--:|--:|")
-    for family in FAMILIES:
-        for cases in zip(family(1), family(10), strict=True):
-            first = cases[0]
-            names = {family.__name__, first.label, first.operator.rpartition(".")[2]}
-            if options.names and names.isdisjoint(options.names):
-                continue
-            modes = (False, True) if len(first.inputs) > first.data else (False,)
-            try:
-                found = [x for fed in modes for x in ratios(cases, fed, options.data)]
-            except Exception as error:  # Such as an operator that this ONNX Runtime lacks.
-                print(f"| {first.label} | {' '.join(str(error).split())[:120]} | | | |", flush=True)
-                continue
-            if max(found) > options.over:
-                cells = [f"{x:.2f}" for x in found] + [""] * (4 - len(found))
-                print(f"| {first.label} | {' | '.join(cells)} |", flush=True)
+def races(small, large):
+    for fed in (False, True) if len(small.inputs) > small.data else (False,):
+        model = model_of(small, large, fed)
+        names = [x.name for x in model.graph.input]
+        engines = [partial(run, session(each, model), names) for each in (planish, onnxruntime)]
+        for case in (small, large):
+            inputs = [np.asarray(case.inputs[int(name[1:])]) for name in names]
+            yield Race(*engines, inputs, case.operator.startswith(RANDOM))
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, ["fixed", "10 times", "fed", "10 times"], FAMILIES, races)
