@@ -5,10 +5,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.arrays import assert_same, noise
+from support.built import Built
 from support.onnx_text import parse
 
 import planish
 from planish.errors import ExecutionError, InputError
+from planish.ir.dtypes import DType
+from planish.ir.scalar import Op
+from planish.ops.core import elementwise, selection
 
 TWO = "g (float[n, n] a, float[n, n] b, int64 unused) => (y, z) { z = Sub(a, b) y = Neg(a) }"
 
@@ -83,3 +87,15 @@ def test_a_fault_spoils_one_call_only():
         assert program.run({"a": np.int32([6]), "b": np.int32([3])})["y"] == 2
         with pytest.raises(ExecutionError, match="division by zero"):
             program.run({"a": np.int32([6]), "b": np.int32([0])})
+
+
+def test_repeated_calls_follow_the_sizes_that_data_decides():
+    def graph(x, y):
+        positive = elementwise.pointwise(lambda a: a > 0, x, dtype=DType.bool)
+        return elementwise.apply(Op.add, selection.compress(x, positive, 0), y)
+
+    program, y = Built(graph, x=[4], y=[2]).program(), np.float32([10, 20])
+    for x, sums in [([1, 0, 2, 0], [11, 22]), ([0, 3, 0, 0], [13, 23])] * 2:
+        assert program.run({"x": np.float32(x), "y": y})["y0"].tolist() == sums
+        with pytest.raises(planish.PlanishError, match="do not broadcast"):
+            program.run({"x": np.ones(4, np.float32), "y": y})

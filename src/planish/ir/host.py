@@ -9,7 +9,8 @@ import io
 import os
 from collections import deque
 from collections.abc import Callable
-from itertools import repeat
+from functools import cache
+from itertools import accumulate, pairwise, repeat
 from operator import setitem
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from planish.ir.dtypes import Array, DType
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MANY_ROWS = 16
+_MOST_SPELLED_KEYS = 15
 
 FUNCTIONS = {function.__name__: function for function in host_strings.CALLABLE}
 """Each returns its one result, or a tuple of several."""
@@ -87,7 +89,8 @@ def split(x: Array, sizes: Array, *, axis: int, keep_axis: int) -> list[Array]:
         each = [min(each, total - start) for start in range(0, total, each)]
     if not isinstance(each, list) or min(each, default=0) < 0 or sum(each) != total:
         raise ValueError(f"cannot split a size of {total} into {each}")
-    parts = np.split(x, np.cumsum(each[:-1], dtype=np.int64), axis)[: len(each)]
+    before = (slice(None),) * (axis % x.ndim)
+    parts = [x[*before, start:stop] for start, stop in pairwise(accumulate(each, initial=0))]
     return parts if keep_axis else [part.squeeze(axis) for part in parts]
 
 
@@ -116,6 +119,8 @@ def rank(x: Array) -> Array:
 @_callable
 def zip_rows(keys: Array, rows: Array) -> list[dict[Any, Any]]:
     names = keys.tolist()
+    if 0 < len(names) <= _MOST_SPELLED_KEYS:
+        return _dict_maker(len(names))(*names, iter(rows.ravel().tolist()))
     if len(rows) < _MANY_ROWS:
         return [*map(dict, map(zip, repeat(names), rows.tolist()))]
     # Filling copies of one dict, a column at a time, takes half as long.
@@ -123,6 +128,16 @@ def zip_rows(keys: Array, rows: Array) -> list[dict[Any, Any]]:
     for name, column in zip(names, rows.T.tolist(), strict=True):
         deque(map(setitem, maps, repeat(name), column), 0)
     return maps
+
+
+@cache
+def _dict_maker(count: int) -> Callable[..., list[dict[Any, Any]]]:
+    """Python's quickest way to make a small dict is to spell out its keys and values."""
+    keys, values = (", ".join(f"{letter}{n}" for n in range(count)) for letter in "kv")
+    items = ", ".join(f"k{n}: v{n}" for n in range(count))
+    source = f"lambda {keys}, flat: [{{{items}}} for {values}, in zip({'flat, ' * count})]"
+    maker: Callable[..., list[dict[Any, Any]]] = eval(source)
+    return maker
 
 
 @_callable

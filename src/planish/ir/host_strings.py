@@ -7,7 +7,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from itertools import chain, repeat
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,12 @@ _PLACES: dict[int, dict[str, int]] = {}
 """For each live table that has been searched, by its id, where it has each string."""
 _RUN_OF_CHARACTERS = r"\[(?:[A-Za-z0-9]-[A-Za-z0-9]|[A-Za-z0-9_])+]\+"
 """For such a pattern, blanking the other characters and splitting is far quicker than RE2."""
+_CASES: dict[str, Callable[[str], str]] = {"lower": str.lower, "upper": str.upper, "none": str}
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 
 
 def _each(function: Callable[[Any], Any], x: Array, dtype: Any = object) -> Array:
-    return np.array([function(item) for item in x.flat], dtype).reshape(x.shape)
+    return np.array([*map(function, x.flat)], dtype).reshape(x.shape)
 
 
 def encode(*tensors: Array) -> tuple[Array, ...]:
@@ -57,6 +58,10 @@ def concatenate_strings(a: Array, b: Array) -> Array:
     return np.asarray(a + b, object)
 
 
+def equal_strings(a: Array, b: Array) -> Array:
+    return np.asarray(a == b)
+
+
 def split_strings(x: Array, *, delimiter: str, most_splits: int) -> tuple[Array, Array]:
     rows = [string.split(delimiter or None, most_splits) for string in x.ravel().tolist()]
     return _padded(rows, x.shape, "")
@@ -64,21 +69,24 @@ def split_strings(x: Array, *, delimiter: str, most_splits: int) -> tuple[Array,
 
 def _padded(rows: list[list[str]], shape: tuple[int, ...], padding: str) -> tuple[Array, Array]:
     """Return the rows, filled up to the longest, and their lengths."""
-    counts = np.fromiter(map(len, rows), np.int64, len(rows))
-    table = np.empty((len(rows), width := counts.max(initial=0)), object)
-    table.fill(padding)
-    table[counts[:, None] > np.arange(width)] = np.fromiter(chain.from_iterable(rows), object)
-    return table.reshape(*shape, width), counts.reshape(shape)
+    counts = [*map(len, rows)]
+    width, flat = max(counts, default=0), []
+    for row in rows:
+        flat += row
+        if len(row) < width:
+            flat += [padding] * (width - len(row))
+    table = np.fromiter(flat, object, len(flat)).reshape(*shape, width)
+    return table, np.array(counts, np.int64).reshape(shape)
 
 
 def normalize_strings(x: Array, stopwords: Array, *, case: str, case_sensitive: int) -> Array:
-    fold = str if case_sensitive else str.lower
-    change = {"lower": str.lower, "upper": str.upper}.get(case, str)
-    dropped = {fold(word) for word in stopwords.flat}
     words = x.ravel().tolist()
-    words = [word for word in words if fold(word) not in dropped] if dropped else words
-    kept = [*map(change, words)] or [""]
-    return np.array(kept, object).reshape(*x.shape[:-1], len(kept))
+    if stopwords.size:
+        fold = str if case_sensitive else str.lower
+        dropped = {*map(fold, stopwords.tolist())}
+        words = [word for word in words if fold(word) not in dropped]
+    kept = [*map(_CASES[case], words)] or [""]
+    return np.fromiter(kept, object, len(kept)).reshape(*x.shape[:-1], len(kept))
 
 
 @lru_cache(maxsize=64)
@@ -101,7 +109,8 @@ def match_strings(x: Array, *, pattern: str) -> Array:
 def format_numbers(x: Array) -> Array:
     special = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
     if x.dtype.kind != "f":
-        return np.array([f"{number:d}" for number in x.ravel().tolist()], object).reshape(x.shape)
+        numbers = (x.astype(np.uint8) if x.dtype == bool else x).ravel().tolist()
+        return np.fromiter(map(repr, numbers), object, x.size).reshape(x.shape)
     return _each(lambda number: special.get(text := str(number), text.removesuffix(".0")), x)
 
 
@@ -119,7 +128,7 @@ def hash_strings(x: Array, *, seed: int) -> Array:
 
 
 def _utf8(string: str) -> bytes:
-    return string.encode(errors="surrogateescape")
+    return string.encode("utf-8", "surrogateescape")
 
 
 def tokenize(
@@ -188,5 +197,5 @@ def _next_character(data: bytes, at: int) -> int:
 CALLABLE: list[Callable[..., Any]] = [
     *(encode, decode, find, reshape_strings, flatten_strings, concatenate_strings),
     *(split_strings, normalize_strings, match_strings, format_numbers, parse_numbers),
-    *(hash_strings, tokenize),
+    *(hash_strings, tokenize, equal_strings),
 ]

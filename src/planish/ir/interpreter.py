@@ -121,8 +121,8 @@ def call_host(node: HostCall, arguments: Sequence[Any]) -> list[Any]:
         results = host.FUNCTIONS[node.function](*arguments, **node.attributes)
     except (ValueError, LookupError, OverflowError) as error:
         raise ExecutionError(f"{_place(node)}{error}") from None
-    if len(node.results) == 1 and not isinstance(results, tuple):
-        return [results if isinstance(node.results[0], Boxed) else np.asarray(results, order="C")]
+    if type(results) is not tuple:
+        return [results if type(node.results[0]) is Boxed else np.asarray(results, order="C")]
     pairs = zip(node.results, results, strict=True)
     return [x if isinstance(value, Boxed) else np.asarray(x, order="C") for value, x in pairs]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -30,10 +31,10 @@ def accept(
         ready: dict[str, Any] = {}
         for port in ports:
             x = ready[port.name] = feeds.get(port.name)
-            is_array = type(x) is np.ndarray and x.dtype is port.dtype and x.flags.c_contiguous
+            is_array = type(x) is np.ndarray and x.dtype == port.dtype and x.flags.c_contiguous
             if not is_array or port.containers:
                 break
-            if port.dtype is _STRINGS and not {str}.issuperset(map(type, ready[port.name].flat)):
+            if port.dtype is _STRINGS and not _are_strings(ready[port.name]):
                 break
         else:  # The usual call, which has nothing to convert.
             return ready
@@ -51,6 +52,28 @@ def accept(
         else _tensor(feeds[port.name], port, device, keep_strides=port.name in donated)
         for port in ports
     }
+
+
+def layouts_of(feeds: Any, ports: Sequence[Port]) -> tuple[object, list[Any]]:
+    """Return a key that is equal for calls which `accept` treats alike, and their arrays.
+
+    The key is None unless there is just a plain array for each port.
+    """
+    key: list[object] = []
+    arrays = []
+    if type(feeds) is not dict or len(feeds) != len(ports):
+        return None, []
+    for port in ports:
+        x = feeds.get(port.name)
+        if type(x) is not np.ndarray or (port.dtype is _STRINGS and not _are_strings(x)):
+            return None, []
+        arrays.append(x)
+        key += x.dtype, x.shape, x.strides
+    return tuple(key), arrays
+
+
+def _are_strings(x: Array) -> bool:
+    return countOf(map(type, x.ravel().tolist()), str) == x.size
 
 
 def donated_names(donate: Collection[str] | None, source: Source) -> set[str]:

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
+from operator import is_
 from typing import Any
 
 from planish import progress
@@ -21,12 +22,13 @@ from planish.ir.requirements import check_requirements
 from planish.jit import cache, pickling, saving
 from planish.jit.collector import collector_paused
 from planish.jit.devices import backend_for
-from planish.jit.feeds import accept, check_shapes, donated_names, overlapping
+from planish.jit.feeds import accept, check_shapes, donated_names, layouts_of, overlapping
 from planish.jit.overflow import for_survey, survey
 from planish.jit.variants import Variants
 from planish.numerics.precision import NarrowingOverflowError, Precision
 from planish.runtime.cpu.loader import ForeignCodeError
 from planish.runtime.device import Device
+from planish.runtime.straight import Run
 from planish.runtime.variant import Binding, Variant
 from planish.runtime.weights import prepare
 from planish.system.floating_point import default_floating_point
@@ -76,6 +78,21 @@ class Program:
         They are NumPy arrays, unless an input was a tensor on the program's GPU. An input named
         in `donate` may be overwritten or grown in place; no other is changed.
         """
+        results = self._run_again(feeds) if donate is _NONE else None
+        if results is None:
+            results = self._run(feeds, donate)
+        return {port.name: results[place] for place, port in enumerate(self._source.outputs)}
+
+    def _run_again(self, feeds: Any) -> list[Any] | None:
+        """Return the outputs of a call that is like an earlier one, or else None."""
+        key, arrays = layouts_of(feeds, self._source.inputs)
+        direct = self._variants.fast_paths.get(key)
+        try:
+            return None if direct is None else direct(arrays)
+        except MemoryError as error:
+            raise ExecutionError(f"out of memory: {error}") from None
+
+    def _run(self, feeds: Mapping[str, Any], donate: Collection[str]) -> list[Any]:
         source, device = self._source, self._device
         donated = _NONE if donate is _NONE else donated_names(donate, source)
         try:
@@ -87,6 +104,7 @@ class Program:
                 try:
                     if direct and not in_place:
                         results = direct(inputs)
+                        self._remember(feeds, inputs, variant, direct)
                     else:
                         results = variant.run(inputs, sizes, set(in_place))
                     break
@@ -97,7 +115,7 @@ class Program:
             raise ExecutionError(f"out of memory: {error}") from None
         if device.name != "cpu" and all(map(is_on_host, tensors.values())):
             results = [x if is_on_host(x) else device.download(x) for x in results]
-        return {port.name: results[place] for place, port in enumerate(source.outputs)}
+        return results
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write, atomically, one file for `planish.load`: the model and the code made so far."""
@@ -106,6 +124,13 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         """A program is pickled as its saved file."""
         return pickling.unpack, (Program, pickling.pack(self.save))
+
+    def _remember(self, feeds: Any, inputs: list[Any], variant: Variant, direct: Run) -> None:
+        """Keep the fast path of a call whose arrays were run as they came."""
+        if self._precision is None and self._device.name == "cpu" and variant.goes_by_shapes:
+            key, arrays = layouts_of(feeds, self._source.inputs)
+            if key is not None and all(map(is_, arrays, inputs)):
+                self._variants.remember(key, variant, direct)
 
     def _compile_for(self, feeds: Mapping[str, Any]) -> None:
         """Compile what a run on these inputs would, without running."""

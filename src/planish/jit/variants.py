@@ -7,9 +7,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from planish.executable.guards import values_key
+from planish.runtime.straight import Run
 from planish.runtime.variant import Binding, Variant
 
 _MOST = 1024
+_MOST_FAST_PATHS = 256
 _FEWEST_EVICTED = 8
 _SPARE_BYTES = 256 << 20
 
@@ -20,6 +22,8 @@ class Variants(tuple[Variant, ...]):
     def __init__(self, variants: Iterable[Variant] = ()) -> None:
         self._by_values: dict[tuple[str, ...], dict[object, list[Variant]]] = defaultdict(dict)
         """By the names of the inputs whose values are guarded, and then by those values."""
+        self.fast_paths: dict[object, Run] = {}
+        """By the layouts of a call's arrays, what runs it, if nothing else decides that."""
         for variant in self:
             fed = variant.guards.fed
             self._by_values[(*fed,)].setdefault(values_key(fed, fed), []).append(variant)
@@ -30,6 +34,12 @@ class Variants(tuple[Variant, ...]):
                 if binding := variant.bind(tensors):
                     return variant, binding
         return None
+
+    def remember(self, key: object, variant: Variant, direct: Run) -> None:
+        if len(self.fast_paths) >= _MOST_FAST_PATHS:
+            self.fast_paths = {}
+        if variant in self:  # Another thread may have replaced it.
+            self.fast_paths[key] = direct
 
     def adding(self, new: Variant) -> Variants:
         """The oldest go once there are very many, or their unshared weights take much memory."""

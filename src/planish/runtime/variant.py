@@ -49,6 +49,8 @@ class Variant:
         self._names = [value.name for value in graph.inputs]
         self._boxes = [value for value in graph.inputs if isinstance(value, Boxed)]
         self._plain = [value.name for value in graph.inputs if not isinstance(value, Boxed)]
+        self.goes_by_shapes = not (self._boxes or self.guards.fed)
+        """Whether the shapes of a call's inputs alone tell if it suits them."""
         known = variables_of(*(dim for shape in executable.input_shapes for dim in shape))
         self._undecided = [x for x in graph.requirements if not x.condition.variables <= known]
         """The requirements on sizes that only a run can tell."""
@@ -87,9 +89,9 @@ class Variant:
 
     @cached_property
     def _straight_line(self) -> StraightLine | None:
-        if self._aliased or self._undecided or not StraightLine.suits(self.graph, self.runners):
+        if self._aliased or not StraightLine.suits(self.graph, self.runners, self.device):
             return None
-        return StraightLine(self.graph, self.runners, self.weights, self.device)
+        return StraightLine(self.graph, self.runners, self.weights, self.device, self._undecided)
 
     @cached_property
     def _only_segment(self) -> tuple[DirectRunner, list[int] | None, list[int] | None] | None:

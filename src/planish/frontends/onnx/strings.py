@@ -38,6 +38,8 @@ def decode_on_strings(
     if node.domain or node.operator not in _STRING_OUTPUTS or reduces:
         raise ModelError("this operator does not take strings")
     given = [x for x in inputs if x is not None and x.dtype is DType.string]
+    if node.operator == "Equal" and len(given) == 2 and not any(map(rank_varies, given)):
+        return [strings.equal(*given)]
     table, indices = (strings.encode if node.operator in _COMPARING else strings.positions)(given)
     coded: dict[Tensor | None, Tensor] = dict(zip(given, indices, strict=True))
     results = decoder.decode([coded.get(x, x) for x in inputs], attributes)

@@ -131,6 +131,12 @@ def concatenate(a: Tensor, b: Tensor) -> Tensor:
     return a.graph.call("concatenate_strings", [a, b], tensor_form(DType.string, shape))[0]
 
 
+def equal(a: Tensor, b: Tensor) -> Tensor:
+    _check(a, b)
+    shape = elementwise.broadcast_shapes(a.graph, a.shape, b.shape)
+    return a.graph.call("equal_strings", [a, b], tensor_form(DType.bool, shape))[0]
+
+
 def split(x: Tensor, delimiter: str, most_splits: int) -> list[Tensor]:
     """Return the parts, padded with "", and their counts. No delimiter means white space."""
     _check(x)
