@@ -20,6 +20,7 @@ from planish.passes.fusion import fuse
 from planish.passes.in_place import isolate_updates, update_in_place
 from planish.passes.key_ranges import derive_cache_ranges
 from planish.passes.layout import choose_layouts
+from planish.passes.loops import vectorize_loops
 from planish.passes.memory import plan_memory
 from planish.passes.precision import narrow_matmuls
 from planish.passes.quantized_matmuls import recognise_quantized_matmuls
@@ -55,6 +56,7 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         derive_cache_ranges,
         # Form kernels.
         fuse,
+        vectorize_loops,
         shorten_requantization,
         choose_layouts,
         isolate_updates,
