@@ -3,7 +3,8 @@
 import pytest
 from support.built import Built
 
-from planish.ops.core import views
+from planish.ir.scalar import Op
+from planish.ops.core import elementwise, views
 
 
 def test_edges_on_every_target(device):
@@ -22,3 +23,11 @@ def test_outer_axes(order, dtype):
 def test_flattened_images():
     built = Built(lambda x: views.reshape(x, (20, 3 * 17 * 18)), x=[20, 3, 17, 18])
     built.check(tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "uint8"])
+def test_arithmetic_on_a_transposed_operand(dtype):
+    def graph(x, y):
+        return elementwise.apply(Op.add, views.transpose(x, [1, 0]), y)
+
+    Built(graph, x=(dtype, [130, 147]), y=(dtype, [130])).check(tolerance=0)

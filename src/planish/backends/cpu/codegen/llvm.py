@@ -244,8 +244,8 @@ class Block:
         if mask is None and pointer.type.lanes == 1:
             self.lines.append(f"store {x}, {pointer}, align 1")
         elif x.type.lanes == 1 and mask is not None:
-            with self.when(mask) as block:
-                block.store(x, pointer)
+            # A branch on data would often be mispredicted.
+            self.store(x, self.select(mask, pointer, self.allocate(8)))
         else:
             name = "store" if pointer.type.lanes == 1 else "scatter"
             function = f"llvm.masked.{name}.{x.type.suffix}.{pointer.type.suffix}"

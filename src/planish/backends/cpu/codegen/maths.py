@@ -68,7 +68,7 @@ class _Format(NamedTuple):
 
     @property
     def rounder(self) -> float:
-        """Adding it rounds to an integer n, and leaves the exponent field of 2^n in the low bits."""
+        """Adding it rounds to an integer n, and leaves 2^n's exponent field in the low bits."""
         return math.ldexp(1.5, self.fraction_bits) + self.bias
 
 

@@ -11,7 +11,7 @@ from planish.backends.cpu.codegen.scope import Scope
 from planish.ir import dims, row_major, scalar
 from planish.ir.dims import Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import TRUE, Apply, Expr
+from planish.ir.expr import TRUE, Apply, Expr, Load
 from planish.ir.reductions import Reduce, Reduction
 from planish.ir.scalar import Op
 from planish.ir.terms import substitute
@@ -76,9 +76,18 @@ class _Accumulator:
         elif not self.across and len(extents) == len(over) and math.prod(extents) <= _MOST_UNROLLED:
             places = (row_major.spread(step, over) for step in range(math.prod(extents)))
             self._add(scope, [substitute(body, at) for at in places])
+        elif len(over) == 1 and self._suits_steps(over[0], body):
+            with scope.loop(over[0].extent // _VECTORS_PER_STEP) as (inner, step):
+                places = ({over[0]: step * _VECTORS_PER_STEP + n} for n in range(_VECTORS_PER_STEP))
+                self._add(inner, [substitute(body, at) for at in places])
         else:
             with scope.loop(over[0].extent) as (inner, at):
                 self._nest(inner, over[1:], substitute(body, {over[0]: at}))
+
+    def _suits_steps(self, index: Index, body: Expr) -> bool:
+        """Widening a few rows' sum costs less than widening each row."""
+        is_widened = self.dtype is not self.term.dtype and isinstance(body, Load)
+        return is_widened and dims.mod(index.extent, _VECTORS_PER_STEP) == 0
 
     def _along_lanes(self, scope: Scope, index: Index, body: Expr) -> None:
         """Several vectors a step, so that each does not wait for the last one's sum."""

@@ -28,7 +28,7 @@ from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Apply, Check, Const, Expr, Load, Position, Value
 from planish.ir.reductions import Reduction
-from planish.ir.scalar import Op
+from planish.ir.scalar import COMPARISONS, Op
 from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of
 from planish.numerics import ranges
 
@@ -44,6 +44,17 @@ class Given(Expr):
     def __init__(self, name: str, dtype: DType) -> None:
         self.name, self.dtype = name, dtype
         self.variables = frozenset([self])
+
+
+class Stored(Expr):
+    """A value that is also written to `place` as it is computed."""
+
+    def __init__(self, x: Expr, place: Load) -> None:
+        self.x, self.place, self.dtype = x, place, x.dtype
+        self._adopt(x, place)
+
+    def rebuild(self, children: list[Any]) -> Expr:
+        return Stored(*children)
 
 
 class Frame:
@@ -253,6 +264,9 @@ class Scope:
                     fault = failed.offset(self.frame.bases, Base.fault, "i64")
                     failed.store(failed.add(tag, term.fault), fault)
                 return self[term.result]
+            case Stored():
+                self.store(term.place, self[term.x])
+                return self[term.x]
             case Reduction():
                 return self.frame.reduce(self, term)
         raise NotImplementedError(type(term).__name__)
@@ -314,7 +328,7 @@ class Scope:
     def _lane_comparison(self, term: Apply) -> Reg | None:
         """Compare positions in 32-bit lanes, which takes a third of the instructions."""
         sides = [expr.as_dim(x) for x in term.operands]
-        if term.op not in (Op.lt, Op.le) or sides[0] is None or sides[1] is None:
+        if term.op not in COMPARISONS or sides[0] is None or sides[1] is None:
             return None
         step = dims.stride_along(sides[0] - sides[1], self.lane)
         if not isinstance(step, int) or not 0 < abs(step) < 1 << 20:
@@ -322,7 +336,9 @@ class Scope:
         b, bound = self.block, self[sides[1] - sides[0] + step * self.lane]
         bound = b.intrinsic("smax", b.intrinsic("smin", bound, 1 << 30), -(1 << 30))
         ramp = sequence([lane * step for lane in range(self.lanes)], "i32")
-        return b.compare(f"s{term.op}", ramp, b.convert("trunc", bound, "i32"))
+        return b.compare(
+            "eq" if term.op is Op.eq else f"s{term.op}", ramp, b.convert("trunc", bound, "i32")
+        )
 
     # Memory
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from planish.backends.cpu.pieces import pieces_of
 from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import TRUE, Expr, Load, loads_in
@@ -55,7 +56,7 @@ def transpose_gathered_operands(graph: Graph) -> Graph:
 
 
 def precompute_indices(graph: Graph) -> Graph:
-    """Store the source column of each pixel of a resized or mirrored row, for all rows to share."""
+    """Store the source column of each pixel of a resized row, for all rows to share."""
     rewriter = Rewriter(graph)
 
     def tabulated(node: Map) -> Map:
@@ -75,11 +76,23 @@ def precompute_indices(graph: Graph) -> Graph:
             offset = dims.recombine(row_major.flatten(load.index, load.value.shape))
             if dims.stride_along(offset, last) == 1:  # A flattened tensor, read in order.
                 return load
+            if _is_in_runs(load, last):
+                return load
             return Load(load.value, tuple(map(place, load.index, load.value.shape)), load.mask)
 
         return replace_loads(node, through_tables)
 
     return rewriter.replace_maps(tabulated)
+
+
+def _is_in_runs(load: Load, index: Index) -> bool:
+    """Tell whether splitting its loop leaves a long run, as between the borders of a padded row."""
+    longest = max(pieces_of(load, index), key=lambda piece: dims.estimate(piece.length))
+    part, at = longest.of(load, index)
+    is_long = 2 * dims.estimate(longest.length) >= dims.estimate(index.extent)
+    if not (is_long and isinstance(part, Load) and isinstance(at, Index)):
+        return False
+    return dims.stride_along(row_major.flatten(part.index, part.value.shape), at) == 1
 
 
 def _resamples(position: Dim, index: Index) -> bool:
@@ -89,7 +102,7 @@ def _resamples(position: Dim, index: Index) -> bool:
         if isinstance(atom, dims.FloorDiv | dims.Mod) and dims.stride_along(atom.left, index) == 1:
             is_wrapped = atom.left is not index and not isinstance(atom.right, int)
             return is_wrapped or dims.estimate(atom.right) < _SHORTEST_ROW // 2
-        return isinstance(atom, dims.Binary) and index in atom.variables
+        return isinstance(atom, dims.Binary | expr.Computed) and index in atom.variables
 
     return not loads_in(position) and any(map(breaks_runs, dims.atoms_of(position)))
 

@@ -94,8 +94,9 @@ def generate(kernel: Kernel, target: Target) -> Generated:
     kernel = windows.with_groups_joined(kernel, target)
     if (window := windows.window_of(kernel, target)) is not None:
         return windows.generate(kernel, window, target)
-    if (across := transposes.source_index(kernel, target)) is not None:
-        return transposes.generate(kernel, across, target)
+    kernel = rows.with_divided_loops_split(kernel, target)
+    if (operand := transposes.transposed_operand(kernel, target)) is not None:
+        return transposes.generate(kernel, operand, target)
     return rows.generate(kernel, target)
 
 

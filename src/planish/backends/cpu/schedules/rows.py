@@ -7,41 +7,78 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module
-from planish.backends.cpu.codegen.scope import Scope, is_contiguous
+from planish.backends.cpu.codegen.scope import Given, Scope, Stored, is_contiguous
 from planish.backends.cpu.codegen.shuffles import store_interleaved
 from planish.backends.cpu.codegen.work import PlainWork
+from planish.backends.cpu.pieces import Piece, pieces_of
 from planish.backends.kernel import Kernel
 from planish.backends.split_reductions import split_divided
 from planish.executable.cpu.target import Target
-from planish.ir import dims
+from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
-from planish.ir.expr import Expr, Load, loads_in
-from planish.ir.reductions import Reduction, reductions_in
-from planish.ir.terms import substitute
+from planish.ir.expr import TRUE, Apply, Expr, Load, Position, loads_in
+from planish.ir.reductions import Reduce, Reduction, reductions_in
+from planish.ir.scalar import TRANSCENDENTALS
+from planish.ir.terms import substitute, swapped, walk
 from planish.rewrite.analysis import cost_of
 
 _STEPS_PER_UNIT = 256
 _SHORTEST_VECTOR = 4
+_VECTORS_OF_COLUMNS = 8
+_FEWEST_OUTER_PIECES = 4
+_SHORTEST_COLUMN = 32
+_MOST_COST_OF_COLUMNS = 8
 
 
 def generate(kernel: Kernel, target: Target) -> Generated:
     module = Module()
-    widest = max(
-        [4, *(buffer.dtype.itemsize for buffer in kernel.buffers if buffer.dtype.is_float)]
-    )
-    if all(r.variables.issuperset(kernel.indices) for r in reductions_in(kernel.body)):
-        terms = (kernel.target, kernel.body)
-        indices, (place, body) = split_divided(kernel.indices, terms, target.lanes() // 2)
-        kernel = replace(kernel, indices=indices, target=place, body=body)
-    with kernel_frame(module, kernel, target, target.vector_bytes // widest) as (frame, root):
+    with kernel_frame(module, kernel, target, _lanes(kernel, target)) as (frame, root):
         nest = _Nest(kernel, root.lanes)
         with frame.units(root, nest.units) as (scope, unit):
             nest.emit_unit(scope, unit)
     cycles_per_step = 2 + len(kernel.buffers) + cost_of(kernel.body) // 2
     return Generated(str(module), PlainWork(nest.units, nest.steps * cycles_per_step))
+
+
+def with_divided_loops_split(kernel: Kernel, target: Target) -> Kernel:
+    if not all(r.variables.issuperset(kernel.indices) for r in reductions_in(kernel.body)):
+        return kernel
+    terms = (kernel.target, kernel.body)
+    indices, (place, body) = split_divided(kernel.indices, terms, target.lanes() // 2)
+    return replace(kernel, indices=indices, target=place, body=body)
+
+
+def _lanes(kernel: Kernel, target: Target) -> int:
+    floats = (buffer.dtype.itemsize for buffer in kernel.buffers if buffer.dtype.is_float)
+    lanes = target.vector_bytes // max([4, *floats])
+    if not kernel.indices:
+        return lanes
+    last, terms = kernel.indices[-1], [*walk(kernel.target, kernel.body)]
+    has_positions = any(isinstance(x, Position) and last in x.variables for x in terms)
+    if has_positions or not is_contiguous(kernel.body, last, lanes):
+        return lanes
+    if kernel.body.loops:
+        return lanes_down_columns(last, lanes) if _reduces_columns(kernel) else lanes
+    is_plain = dims.stride_along(kernel.target.index[0], last) == 1
+    are_bytes = all(x.dtype.itemsize == 1 for x in terms if isinstance(x, Expr))
+    return target.vector_bytes if is_plain and are_bytes else lanes
+
+
+def _reduces_columns(kernel: Kernel) -> bool:
+    return cost_of(kernel.body) <= _MOST_COST_OF_COLUMNS and all(
+        kernel.indices[-1] in r.variables and dims.estimate(r.extent) >= _SHORTEST_COLUMN
+        for r in reductions_in(kernel.body)
+    )
+
+
+def lanes_down_columns(across: Index, lanes: int) -> int:
+    """A walk down columns takes several cache lines of each row, or it would wait for memory."""
+    wide = lanes * _VECTORS_OF_COLUMNS
+    return wide if dims.estimate(across.extent) >= 2 * wide else lanes
 
 
 def _is_interleaved(kernel: Kernel, lanes: int) -> bool:
@@ -53,6 +90,25 @@ def _is_interleaved(kernel: Kernel, lanes: int) -> bool:
     strides = [dims.stride_along(kernel.target.index[0], index) for index in (along, last)]
     is_short = last.extent in range(2, _SHORTEST_VECTOR + 1) and strides == [last.extent, 1]
     return is_short and dims.estimate(along.extent) >= max(lanes, _SHORTEST_VECTOR)
+
+
+def _with_summands_kept(scope: Scope, index: Index, target: Load, body: Expr) -> Expr:
+    """A costly term of a row's sum, such as a softmax's weight, waits in the target."""
+    if target.mask is not TRUE or dims.stride_along(target.index[0], index) != 1:
+        return body
+    for total in reductions_in(body):
+        if not isinstance(total, Reduce) or not total.variables <= body.variables - {index}:
+            continue
+        [*outer, along], term = total.over, total.body
+        if outer or along.extent != index.extent or term.dtype is not target.value.dtype:
+            continue
+        own = substitute(term, {along: index})
+        is_costly = isinstance(term, Apply) and term.op in TRANSCENDENTALS
+        if is_costly and along in term.variables and own in walk(body):
+            kept = Stored(term, substitute(target, {index: along}))
+            scope.bind(known := Given("total", total.dtype), scope[total.rebuild([kept])])
+            return swapped(swapped(body, own, target), total, known)
+    return body
 
 
 class _Nest:
@@ -68,6 +124,7 @@ class _Nest:
         self.vector = (
             indices[-1] if self.interleaved is not None else self._vector_index(reductions)
         )
+        self.split, self.pieces = self._pieces(loops)
         work: Dim = 1
         for r in reductions:
             along_lanes = self.vector is None or self.vector not in r.variables
@@ -96,6 +153,14 @@ class _Nest:
             if last in r.variables and suits_own_lanes and not is_contiguous(r, last, self.lanes):
                 return None
         return last if dims.estimate(last.extent) >= _SHORTEST_VECTOR else None
+
+    def _pieces(self, loops: Sequence[Index]) -> tuple[Index | None, list[Piece]]:
+        """Choose a loop to split. An outer one pays only for a concatenation of many."""
+        for index in reversed(loops if not self.kernel.body.loops else ()):
+            pieces = pieces_of(self.kernel.body, index)
+            if len(pieces) >= (2 if index is self.vector else _FEWEST_OUTER_PIECES):
+                return index, pieces
+        return None, []
 
     def count(self, index: Index) -> Dim:
         return dims.ceildiv(index.extent, self.lanes) if index is self.vector else index.extent
@@ -140,15 +205,43 @@ class _Nest:
             scope.store(target, scope[body])
             return
         index = loops[0]
+        if len(loops) == 1 and not ranges and index is self.vector and not self.kernel.in_place:
+            body = _with_summands_kept(scope, index, target, body)
         start, stop = ranges[0] if ranges else (0, None)
-        if len(loops) == 1 and not ranges and index.extent in range(_SHORTEST_VECTOR):
+        if index is not self.split:
+            self._loop(scope, index, start, stop, loops[1:], ranges[1:], target, body)
+            return
+        unit = self.lanes if index is self.vector else 1
+        for piece in self.pieces:
+            part = Index(index.number, piece.length)
+            placed = [substitute(term, {index: piece.start + part}) for term in (target, body)]
+            if stop is None:
+                self._loop(scope, part, 0, None, loops[1:], (), *placed)
+                continue
+            first = dims.maximum(start - piece.start // unit, 0)
+            end = dims.minimum(stop - piece.start // unit, dims.ceildiv(piece.length, unit))
+            with scope.when(expr.less(first, end)) as inner:
+                first, end = (inner.named(inner[each]) for each in (first, end))
+                self._loop(inner, part, first, end, loops[1:], ranges[1:], *placed)
+
+    def _loop(
+        self,
+        scope: Scope,
+        index: Index,
+        start: Dim,
+        stop: Dim | None,
+        loops: Sequence[Index],
+        ranges: Sequence[tuple[Dim, Dim]],
+        *terms: Any,
+    ) -> None:
+        is_last = not loops and self.interleaved is None
+        if is_last and stop is None and index.extent in range(_SHORTEST_VECTOR):
             for only in ({index: step} for step in range(dims.estimate(index.extent))):
-                scope.store(substitute(target, only), scope[substitute(body, only)])
-        elif index is self.vector:
+                self._emit(scope, (), (), *(substitute(term, only) for term in terms))
+        elif self.vector is not None and index.number == self.vector.number:
             for inner, at, active in scope.vectors(index.extent, start, stop):
-                placed = (inner.at(term, {index: at}, active) for term in (target, body))
-                self._emit(inner, loops[1:], ranges[1:], *placed)
+                placed = (inner.at(term, {index: at}, active) for term in terms)
+                self._emit(inner, loops, ranges, *placed)
         else:
             with scope.loop(index.extent, start, stop) as (inner, at):
-                placed = (substitute(term, {index: at}) for term in (target, body))
-                self._emit(inner, loops[1:], ranges[1:], *placed)
+                self._emit(inner, loops, ranges, *(substitute(term, {index: at}) for term in terms))

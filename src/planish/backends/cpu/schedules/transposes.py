@@ -1,42 +1,60 @@
-"""Copies that transpose, a square of vectors at a time, in registers."""
+"""Maps that transpose an operand, a square of vectors at a time, in registers."""
 
 from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 from planish.backends.cpu.codegen import tiles
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module
-from planish.backends.cpu.codegen.scope import Places, Scope
+from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
 from planish.backends.cpu.codegen.work import PlainWork
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.target import Target
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
-from planish.ir.expr import FALSE, TRUE, Expr, Load
+from planish.ir.expr import FALSE, TRUE, Expr, Load, Value
+from planish.ir.terms import swapped
+from planish.rewrite.analysis import cost_of, has_checks
 
 _CYCLES_PER_VECTOR = 8
+_FEWEST_ELEMENTS = 1 << 14
 
 
-def source_index(kernel: Kernel, target: Target) -> Index | None:
-    """If a kernel is such a copy, return the index along which it reads contiguous memory."""
-    source, place = kernel.body, kernel.target
-    if not isinstance(source, Load) or not kernel.indices or source.mask & place.mask is not TRUE:
+class Transposed(NamedTuple):
+    source: Load
+    across: Index
+    """The index along which it reads contiguous memory."""
+
+
+def transposed_operand(kernel: Kernel, target: Target) -> Transposed | None:
+    """Return the one load that runs across the rows of the result, if the kernel has such."""
+    body, place = kernel.body, kernel.target
+    if (
+        body.loops
+        or not kernel.indices
+        or dims.stride_along(place.index[0], kernel.indices[-1]) != 1
+    ):
         return None
-    *others, last = kernel.indices
-    if {source.value.dtype.bits, place.value.dtype.bits} != {32}:
+    (*others, last), loads = kernel.indices, expr.loads_in(body)
+    if any(x.mask is not TRUE or expr.loads_in(*x.index) for x in (place, *loads)):
         return None
-    if dims.stride_along(place.index[0], last) != 1 or expr.loads_in(*place.index, *source.index):
+    strided = [x for x in loads if dims.stride_along(x.index[0], last) not in (0, 1)]
+    if len(strided) != 1 or has_checks(body):
         return None
-    if dims.stride_along(source.index[0], last) in (0, 1):
+    [source] = strided
+    if body is not source and dims.estimate(dims.extent_of(kernel.indices)) < _FEWEST_ELEMENTS:
         return None
     for index in others:
         fills_vectors = min(dims.estimate(i.extent) for i in (index, last)) >= target.lanes()
         if fills_vectors and dims.stride_along(source.index[0], index) == 1:
-            return index
+            return Transposed(source, index)
     return None
 
 
-def generate(kernel: Kernel, across: Index, target: Target) -> Generated:
-    module, lanes, last = Module(), target.lanes(), kernel.indices[-1]
+def generate(kernel: Kernel, operand: Transposed, target: Target) -> Generated:
+    module, last, (source, across) = Module(), kernel.indices[-1], operand
+    lanes = max(4, target.vector_bytes // max(4, source.dtype.itemsize))
     outer = [index for index in kernel.indices[:-1] if index is not across]
     squares = [
         Index(-2 - n, dims.ceildiv(index.extent, lanes)) for n, index in enumerate((across, last))
@@ -46,6 +64,7 @@ def generate(kernel: Kernel, across: Index, target: Target) -> Generated:
         kernel_frame(module, kernel, target, lanes) as (frame, root),
         frame.units(root, units) as (each, unit),
     ):
+        buffer = frame.scratch(root, lanes * lanes, source.dtype)
         places = each.spread(unit, [*outer, *squares])
         top, left = (places.pop(square) * lanes for square in squares)
         places |= {across: top, last: left}
@@ -53,21 +72,37 @@ def generate(kernel: Kernel, across: Index, target: Target) -> Generated:
         for is_edge, condition in ((False, is_whole), (True, ~is_whole)):
             if condition is not FALSE:
                 with each.when(condition) as scope:
-                    _copy_square(scope, kernel, across, places, is_edge=is_edge)
-    return Generated(str(module), PlainWork(units, units * lanes * _CYCLES_PER_VECTOR))
+                    _square(scope, kernel, operand, buffer, places, is_edge=is_edge)
+    return Generated(
+        str(module),
+        PlainWork(units, units * lanes * (_CYCLES_PER_VECTOR + cost_of(kernel.body) // 2)),
+    )
 
 
-def _copy_square(
-    scope: Scope, kernel: Kernel, across: Index, corner: Places, *, is_edge: bool
+def _square(
+    outer: Scope,
+    kernel: Kernel,
+    operand: Transposed,
+    buffer: Value,
+    corner: Places,
+    *,
+    is_edge: bool,
 ) -> None:
-    last = kernel.indices[-1]
+    """Arithmetic is done in a loop over the rows in `buffer`, so that it is compiled only once."""
+    last, (source, across), lane = kernel.indices[-1], operand, outer.lane
 
-    def at(term: Expr, row: Dim, column: Dim) -> Load:
+    def at(term: Expr, row: Dim, column: Dim) -> Any:
         row, column = corner[across] + row, corner[last] + column
         inside = expr.less(row, across.extent) & expr.less(column, last.extent) if is_edge else TRUE
-        placed: Load = scope.at(term, corner | {across: row, last: column}, inside)
-        return placed
+        return outer.at(term, corner | {across: row, last: column}, inside)
 
-    columns = [scope.load(at(kernel.body, scope.lane, n)) for n in range(scope.lanes)]
-    for n, row in enumerate(tiles.transpose(scope.block, columns)):
-        scope.store(at(kernel.target, n, scope.lane), row)
+    columns = [outer.load(at(source, lane, n)) for n in range(outer.lanes)]
+    is_copy = kernel.body is source
+    for n, row in enumerate(tiles.transpose(outer.block, columns)):
+        place = at(kernel.target, n, lane) if is_copy else element(buffer, n * outer.lanes + lane)
+        outer.store(place, row)
+    if not is_copy:
+        body = swapped(kernel.body, source, given := Given("source", source.dtype))
+        with outer.loop(outer.lanes) as (scope, step):
+            scope.bind(given, scope.load(element(buffer, step * outer.lanes + lane)))
+            scope.store(at(kernel.target, step, lane), scope[at(body, step, lane)])
