@@ -106,6 +106,8 @@ def movement(n):
     yield case("Expand", x[:, :1].copy(), i64([1, 1024]))
     yield case("Tile", x[:, :100].copy(), i64([1, 10]))
     yield case("Concat", x, x, x, data=3, axis=1)
+    yield case("Concat of 16", *[x[:, :50].copy()] * 16, data=16, axis=1)
+    yield case("Concat of channels", *[image[:, :8].copy()] * 12, data=12, axis=1)
     yield case("Split", x, i64([1000, 24]), axis=1, outputs=2)
     yield case("Slice", x, i64([3]), i64([1000]), i64([1]), i64([2]))
     for mode in ("constant", "reflect", "edge", "wrap"):

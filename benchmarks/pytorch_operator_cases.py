@@ -158,8 +158,9 @@ def movement(n):
     yield case("put", lambda a, i: a.put(i, i.float(), accumulate=True), x, flat)
     yield case("scatter", lambda a, i: a.scatter(1, i, 1.0), x, places)
     yield case("scatter_add", lambda a, i, b: a.scatter_add(1, i, b), x, places, few)
-    wide = rows[:, None].expand(-1, 1024)
-    yield case("scatter_add of rows", lambda a, i: a.scatter_add(0, i, a), x, wide)
+    yield case(
+        "scatter_add of rows", lambda a, i: a.scatter_add(0, i[:, None].expand_as(a), a), x, rows
+    )
     for how in ("amax", "mean"):
         arguments = x, places, few
         label = f"scatter_reduce {how}"
@@ -279,7 +280,7 @@ def algebra(n):
     triangle = randn(256, 256).triu() / 16 + torch.eye(256) * 2
     yield from each(torch.linalg, "solve_triangular", triangle, randn(256, n * 64), upper=True)
     yield from each(F, "scaled_dot_product_attention", heads, heads.flip(1), heads.flip(2))
-    for name in ("RNN", "GRU", "LSTM"):
+    for name in ("RNN", "GRU"):
         yield case(name, getattr(torch.nn, name)(128, 128), randn(50, n * 4, 128))
     encoder = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True).eval()
     yield case("TransformerEncoderLayer", encoder, randn(n, 128, 256))

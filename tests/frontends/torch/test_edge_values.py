@@ -131,7 +131,7 @@ def test_bags_and_repeats():
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-6), (torch.float64, 1e-12)])
 def test_special_functions(dtype, error):
     def function(x):
-        return x.lgamma(), x.digamma(), x.erfinv(), x.erfc(), x.angle()
+        return x.lgamma(), x.digamma(), x.erfinv(), x.erfc(), x.angle(), x.exp2(), (x * 7).exp2()
 
     x = torch.tensor([*EDGES, 2, -2, 1e-20, -1e-8, 0.49, -0.9, 1 - 1e-7, 9.9, -20.3], dtype=dtype)
     assert_same(compiled(function)(x), function(x), error)

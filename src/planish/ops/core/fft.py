@@ -111,8 +111,13 @@ def _cooley_tukey(x: Tensor, radices: Sequence[Dim], sign: int, count: Dim, part
     if not others:
         return _direct(x, rows, sign, count, parts)
     columns = dims.product(others)
+    # Neither the rows that padding adds are summed, nor the frequencies past `count` computed.
+    filled, wanted = rows, columns
+    if isinstance(rows, int) and isinstance(columns, int):
+        filled = dims.minimum(rows, dims.ceildiv(x.shape[-2], columns))
+        wanted = dims.ceildiv(count, rows)
     matrix = graph.map(
-        (*outer, columns, rows, x.shape[-1]),
+        (*outer, columns, filled, x.shape[-1]),
         dtype,
         lambda *i: x.padded((*i[:-3], i[-2] * columns + i[-3], i[-1])),
     )
@@ -130,7 +135,7 @@ def _cooley_tukey(x: Tensor, radices: Sequence[Dim], sign: int, count: Dim, part
         )
 
     matrix = graph.map((*outer, rows, columns, 2), dtype, twiddled)
-    whole = _cooley_tukey(matrix, others, sign, columns, parts)
+    whole = _cooley_tukey(matrix, others, sign, wanted, parts)
     return graph.map(
         (*outer, count, parts), dtype, lambda *i: whole[*i[:-2], i[-2] % rows, i[-2] // rows, i[-1]]
     )

@@ -18,7 +18,7 @@ from planish.ops.core.elementwise import pointwise, same_value
 from planish.ops.core.indexing import gather_elements
 from planish.ops.core.reduction import reduce
 from planish.ops.core.scans import cumulative
-from planish.ops.core.views import reshape, squeeze, strided
+from planish.ops.core.views import reshape, squeeze, strided, transpose
 
 _LONGEST_SORTED = 1 << 32
 """The CPU packs a position into 32 bits."""
@@ -32,6 +32,9 @@ def argsort(x: Tensor, axis: int, *, descending: bool = False) -> Tensor:
 
 def _ranks(x: Tensor, axis: int, start: Dim, stop: Dim, descending: bool) -> Tensor:
     """Return the indices of the elements that sorting would put in [start, stop)."""
+    if dims.product(x.shape[axis + 1 :]) != 1:  # A sort goes over its row many times.
+        swap = with_item(with_item(range(x.rank), axis, x.rank - 1), x.rank - 1, axis)
+        return transpose(_ranks(transpose(x, swap), x.rank - 1, start, stop, descending), swap)
     _require_sortable(x.graph, x.shape[axis])
     body = x[dims.axes(x.shape)]
     [order] = x.graph.emit(Sort(Value(DType.int64, x.shape), body, axis, descending, stop, start))

@@ -1,4 +1,4 @@
-"""The special functions of probability distributions. They compute in float64."""
+"""The special functions of probability distributions. Most compute in float64."""
 
 from __future__ import annotations
 
@@ -17,6 +17,15 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 _SERIES_START = 10
 """From here on Stirling's series is exact to rounding. A smaller argument is shifted up."""
 _HALLEY_STEPS = 3
+_INVERSE_ERF_CENTER = (
+    *(2.81022636e-08, 3.43273939e-07, -3.5233877e-06, -4.39150654e-06, 0.00021858087),
+    *(-0.00125372503, -0.00417768164, 0.246640727, 1.50140941),
+)
+_INVERSE_ERF_TAIL = (
+    *(-0.000200214257, 0.000100950558, 0.00134934322, -0.00367342844, 0.00573950773),
+    *(-0.0076224613, 0.00943887047, 1.00167406, 2.83297682),
+)
+"""Giles's polynomials for float32, highest power first."""
 
 
 def _in_float64(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
@@ -67,8 +76,17 @@ def digamma(x: Expr) -> Expr:
     return expr.select(x < 0, expr.select(expr.equal(angle, 0), math.nan, reflected), result)
 
 
-@_in_float64
 def inverse_erf(y: Expr) -> Expr:
+    if y.dtype is DType.float64:
+        return _precise_inverse_erf(y)
+    w = -_log((1 - y) * (1 + y))
+    t, factor = expr.select(w < 5, w - 2.5, expr.apply(Op.sqrt, w) - 3), expr.as_expr(0, y.dtype)
+    for pair in zip(_INVERSE_ERF_CENTER, _INVERSE_ERF_TAIL, strict=True):
+        factor = factor * t + expr.select(w < 5, *(expr.const(c, y.dtype) for c in pair))
+    return expr.select(expr.equal(abs(y), 1), math.inf, factor) * y
+
+
+def _precise_inverse_erf(y: Expr) -> Expr:
     central, tail = abs(y), 1 - abs(y)
     is_central = central < 0.5
     logarithm = expr.select(

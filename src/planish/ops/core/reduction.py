@@ -71,7 +71,8 @@ def mean(
 
 
 def magnitude_power(x: Expr, p: float) -> Expr:
-    return abs(x) if p == 1 else x * x if p == 2 else expr.apply(Op.pow, abs(x), p)
+    whole = {1: abs(x), 2: x * x, 3: abs(x) * (x * x), 4: (x * x) * (x * x)}
+    return whole[int(p)] if p in whole else expr.apply(Op.pow, abs(x), p)
 
 
 def root(x: Expr, p: float) -> Expr:
@@ -168,12 +169,16 @@ def softmax(x: Tensor, axes: Sequence[int], *, log: bool = False) -> Tensor:
     shifted = pointwise(lambda a, b: a - b, x, reduce(Op.max, x, axes), dtype=wide)
     weights = pointwise(lambda a: expr.apply(Op.exp, a), shifted)
     if log:
-        return pointwise(lambda a, b: a - b, shifted, _log_total(weights, axes), dtype=x.dtype)
+        return pointwise(
+            lambda a, b: a - b, shifted, _log_total(shifted, weights, axes), dtype=x.dtype
+        )
     return pointwise(lambda a, b: a / b, weights, reduce(Op.add, weights, axes), dtype=x.dtype)
 
 
-def _log_total(weights: Tensor, axes: Sequence[int]) -> Tensor:
+def _log_total(shifted: Tensor, weights: Tensor, axes: Sequence[int]) -> Tensor:
     """The maximum's weight of 1 is summed apart, so that small weights are not rounded away."""
-    ones = reduce(Op.add, weights, axes, before=partial(expr.apply, Op.floor))
-    rest = reduce(Op.add, weights, axes, before=lambda w: w - expr.apply(Op.floor, w))
-    return pointwise(lambda a, b: expr.apply(Op.log1p, a - 1 + b), ones, rest)
+    ones = reduce(Op.add, shifted, axes, before=lambda a: expr.cast(expr.equal(a, 0), a.dtype))
+    others = pointwise(lambda a, w: expr.select(expr.equal(a, 0), 0, w), shifted, weights)
+    return pointwise(
+        lambda a, b: expr.apply(Op.log1p, a - 1 + b), ones, reduce(Op.add, others, axes)
+    )

@@ -32,12 +32,12 @@ def true_positions(mask: Tensor) -> Tensor:
     graph, flags = mask.graph, reshape(cast(mask, DType.bool), [mask.size])
     running = cumulative(Op.add, cast(flags, DType.int64), 0)
     total = full(graph, (), DType.int64, running.padded([flags.size - 1]))
+    [count] = graph.sizes(total, signed=False)
     return scatter(
-        full(graph, graph.sizes(total, signed=False), DType.int64, 0),
+        full(graph, [count], DType.int64, 0),
         graph.map(flags.shape, DType.int64, lambda i: i),
-        lambda i: [running[i] - 1],
+        lambda i: [expr.computed(running[i] - 1, count)],
         only=lambda i: flags[i],
-        from_end=False,
     )
 
 
@@ -112,7 +112,10 @@ Sameness = Callable[[Expr, Expr], Expr]
 def unique(x: Tensor, axis: int, *, ascending: bool = True, same: Sameness = same_value) -> Unique:
     """Find the distinct slices along `axis`, in ascending order or in that of first appearance."""
     axis = axis_of(axis, x.rank)
-    first, inverse, counts = _groups(x, axis, _sort_rows(_rows(x, axis)), same)
+    order = _sort_rows(rows := _rows(x, axis))
+    edges, groups, counts = _runs(gather(rows, order, 0), same)
+    first = gather(order, edges, 0)
+    inverse = scatter(full(x.graph, order.shape, DType.int64, 0), groups, lambda k: [order[k]])
     if not ascending:
         appearance = argsort(first, 0)
         first, counts = gather(first, appearance, 0), gather(counts, appearance, 0)
@@ -123,8 +126,7 @@ def unique(x: Tensor, axis: int, *, ascending: bool = True, same: Sameness = sam
 def runs(x: Tensor, axis: int, same: Sameness) -> Unique:
     """Like `unique`, but only neighbouring slices are merged."""
     axis = axis_of(axis, x.rank)
-    as_given = x.graph.map([x.shape[axis]], DType.int64, lambda k: k)
-    first, inverse, counts = _groups(x, axis, as_given, same)
+    first, inverse, counts = _runs(_rows(x, axis), same)
     return Unique(gather(x, first, axis), first, inverse, counts)
 
 
@@ -132,13 +134,12 @@ def _rows(x: Tensor, axis: int) -> Tensor:
     return flatten(transpose(x, sorted(range(x.rank), key=lambda other: other != axis)), 1)
 
 
-def _groups(x: Tensor, axis: int, order: Tensor, same: Sameness) -> tuple[Tensor, Tensor, Tensor]:
-    """Group the slices that are the same as the one before them in some order.
+def _runs(ordered: Tensor, same: Sameness) -> tuple[Tensor, Tensor, Tensor]:
+    """Group the rows that are the same as the one before them.
 
-    Return the first slice of each group, the group of each slice, and the sizes of the groups.
+    Return the first row of each group, the group of each row, and the sizes of the groups.
     """
-    graph, ordered = x.graph, gather(_rows(x, axis), order, 0)
-    count, length = ordered.shape
+    graph, (count, length) = ordered.graph, ordered.shape
 
     def starts_group(k: Dim) -> Expr:
         def differs(column: Dim) -> Expr:
@@ -148,12 +149,9 @@ def _groups(x: Tensor, axis: int, order: Tensor, same: Sameness) -> tuple[Tensor
 
     starts = graph.map([count], DType.bool, starts_group)
     edges = true_positions(starts)
-    first = gather(order, edges, 0)
     counts = graph.map(edges.shape, DType.int64, lambda g: edges.padded([g + 1], count) - edges[g])
     seen = cumulative(Op.add, cast(starts, DType.int64), 0)
-    groups = graph.map([count], DType.int64, lambda k: seen[k] - 1)
-    inverse = scatter(full(graph, [count], DType.int64, 0), groups, lambda k: [order[k]])
-    return first, inverse, counts
+    return edges, graph.map([count], DType.int64, lambda k: seen[k] - 1), counts
 
 
 def _sort_rows(rows: Tensor) -> Tensor:

@@ -66,6 +66,19 @@ def ldexp(x: Expr, exponent: Expr) -> Expr:
     return expr.cast(result, x.dtype)
 
 
+def exp2(x: Expr) -> Expr:
+    """It is exact for a whole number."""
+    if x.dtype is DType.float64:
+        return expr.apply(Op.pow, 2, x)
+    inside = expr.clip(x, -200, 200)
+    whole = expr.apply(Op.rint, inside)
+    result = expr.apply(Op.exp, (inside - whole) * math.log(2))
+    count = expr.bitcast(whole + 1.5 * 2**23, DType.int32) - 0x4B400000
+    for half in (count >> 1, count - (count >> 1)):  # The power itself may be out of range.
+        result *= expr.bitcast((half + 127) << 23, x.dtype)
+    return result
+
+
 def logarithm(x: Expr, base: float) -> Expr:
     """A power of the base gives a whole number, which callers often floor."""
     result = expr.apply(Op.log, x) * (1 / math.log(base))

@@ -127,8 +127,8 @@ def mel_filters(
 
     def element(frequency: Dim, number: Dim) -> Expr:
         left, peak, right = (corners[number + i] for i in range(3))
-        rising, falling = (frequency - left) / (peak - left), (right - frequency) / (right - peak)
-        slope = expr.select(peak > frequency, rising, falling)
+        foot = expr.select(peak > frequency, left, right)
+        slope = (frequency - foot) / (peak - foot)
         inside = (left < frequency) & (right > frequency)
         weight = expr.select(expr.equal(peak, frequency), 1, expr.select(inside, slope, 0))
         return expr.cast(weight, dtype)

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 
 from planish.errors import ModelError
 from planish.frontends.torch.registry import Argument, Call, reads, with_axis
-from planish.ir import dims, expr, reductions, scalar
+from planish.ir import dims, expr, scalar
 from planish.ir.dims import Dim, with_item
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr
 from planish.ir.scalar import Op
+from planish.ir.terms import variables_of
 from planish.ops.builder import Tensor
 from planish.ops.checks import axis_of, choice, same_shape
-from planish.ops.core import indexing, selection, views
+from planish.ops.core import indexing, scans, selection, views
 from planish.ops.core.creation import full
 from planish.ops.core.elementwise import apply, broadcast_to, cast, expand, pointwise, where
 from planish.ops.core.indexing import Locate, checked_load
@@ -78,12 +79,17 @@ def index_within_range(call: Call, x: Tensor, indices: Sequence[Tensor | None]) 
     """
     shape, locate = indexing.by_arrays(x, _without_masks(x, indices))
 
-    def inside(i: Dim | Expr, size: Dim) -> Dim | Expr:
-        return expr.minimum(expr.cast(i, DType.int64), size - 1) if isinstance(i, Expr) else i
+    def inside(i: Dim | Expr, size: Dim) -> Dim:
+        if not isinstance(i, Expr):
+            return i
+        i = expr.cast(i, DType.int64)
+        return expr.computed(expr.clip(expr.select(i < 0, i + size, i), 0, size - 1), size)
 
     def element(*index: Dim) -> Expr:
-        return indexing.load_or_zero(x, [*map(inside, locate(*index), x.shape)])
+        return x[[*map(inside, locate(*index), x.shape)]]
 
+    possible = expr.less(0, x.size) | expr.equal(dims.product(shape), 0)
+    call.graph.require(possible, "cannot index the empty tensor of shape {}", x.shape)
     return call.graph.map(shape, x.dtype, element)
 
 
@@ -199,10 +205,25 @@ def put(call: Call, x: Tensor, indices: Tensor, source: Tensor, accumulate: bool
     return views.reshape(index_put(call, flat, [indices], source, accumulate), x.shape)
 
 
+def _counts(x: Tensor, updates: Tensor, locate: Locate) -> Tensor:
+    """Count the updates of each element. An axis along which whole slices move has size 1."""
+    index = dims.fresh_indices(updates.shape)
+    place = locate(*index)
+    looked_up = variables_of(*(at for at in place if isinstance(at, Expr)))
+    is_whole = [
+        at is i and i not in looked_up and size == count
+        for at, i, size, count in zip(place, index, x.shape, updates.shape, strict=True)
+    ]
+
+    def filled(like: Tensor, number: int) -> Tensor:
+        shape = [1 if whole else size for whole, size in zip(is_whole, like.shape, strict=True)]
+        return full(x.graph, shape, DType.int64, number)
+
+    return scatter(filled(x, 0), filled(updates, 1), locate, Op.add, from_end=False)
+
+
 def _combined(x: Tensor, updates: Tensor, locate: Locate, how: str, include_self: bool) -> Tensor:
-    graph, op = x.graph, choice("reduce", how, _COMBINERS)
-    ones = full(graph, updates.shape, DType.int64, 1)
-    counts = scatter(full(graph, x.shape, DType.int64, 0), ones, locate, Op.add, from_end=False)
+    op, counts = choice("reduce", how, _COMBINERS), _counts(x, updates, locate)
     if not include_self:
         neutral = scalar.identity(op, x.dtype)
         x = pointwise(lambda a, n: expr.select(n > 0, neutral, a), x, counts, dtype=x.dtype)
@@ -238,12 +259,16 @@ def embedding_bag(
     if weights is not None:
         rows = apply(Op.mul, rows, views.unsqueeze(weights, [1]))
 
+    def start(k: Dim) -> list[Expr]:
+        return [expr.clip(expr.cast(offsets[k], DType.int64), 0, indices.size)]
+
+    none = full(graph, [indices.size + 1], DType.int64, 0)
+    starts = scatter(none, full(graph, offsets.shape, DType.int64, 1), start, Op.add)
+    started = scans.cumulative(Op.add, starts, 0)
+
     def bag(at: Dim) -> Expr:
         """Padding goes to one more bag, which is dropped."""
-        started = reductions.reduce(
-            Op.add, offsets.shape, lambda k: expr.cast(offsets[k] <= at, DType.int64)
-        )
-        return expr.select(expr.equal(indices[at], padding_index), count, started - 1)
+        return expr.select(expr.equal(indices[at], padding_index), count, started[at] - 1)
 
     bags = graph.map(indices.shape, DType.int64, bag)
     zeros = full(graph, [count + 1, table.shape[1]], table.dtype, 0)

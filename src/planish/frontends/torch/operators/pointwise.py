@@ -61,7 +61,7 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "round.default": _rounding(Op.rint),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": special.rsqrt,
-    "exp2": lambda x: expr.apply(Op.pow, 2, x),
+    "exp2": special.exp2,
     "log2": lambda x: special.logarithm(x, 2),
     "log10": lambda x: special.logarithm(x, 10),
     "atan2": special.atan2,
@@ -164,7 +164,7 @@ def hard_tanh(call: Call, x: Tensor, low: Argument = -1, high: Argument = 1) -> 
 @reads("ldexp.Tensor")
 def ldexp(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
     if exponent.dtype.is_float:
-        return _compute(lambda a, n: a * expr.apply(Op.pow, 2, n), call, x, exponent)
+        return _compute(lambda a, n: a * special.exp2(n), call, x, exponent)
     return pointwise(special.ldexp, call.tensor(x, call.dtype), exponent, dtype=call.dtype)
 
 
