@@ -11,7 +11,7 @@ from planish.data.columns import RowError, by_row, joined, rows_of
 from planish.data.feeds.conversion import converted
 from planish.data.values import describe_port
 from planish.errors import ExecutionError, InputError, ModelError, PlanishError
-from planish.executable.signature import Port, is_named, own_name
+from planish.executable.signature import Port, is_named, own_name, refuse_variables
 from planish.ir.dtypes import Array
 from planish.jit.program import Program
 
@@ -110,6 +110,7 @@ def input_columns(program: Program, names: Collection[str]) -> dict[Port, str]:
 
 def fixed_batch(program: Program) -> int | None:
     """Return the size of the batch, if it is fixed. Refuse a model that has no batch first."""
+    refuse_variables(program._source, "run on rows")
     if not program.inputs:
         raise ModelError("a model with no inputs cannot run on rows")
     for port in (*program.inputs, *program.outputs):

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 
-from planish.errors import InputError
+from planish.errors import InputError, ModelError
 from planish.executable.guards import Guards
 from planish.ir.dtypes import Array, Container
 from planish.ir.graph import Graph
@@ -82,6 +82,29 @@ class Source(Protocol):
 
         Its inputs are named after the ports. Raises NeedsExampleError if there is no likeliest.
         """
+
+
+def variables_in(source: Source) -> Mapping[str, Array]:
+    """Return the first values of what a model carries from call to call: its `variables`, if any.
+
+    A graph takes them after its other inputs, and gives their new values after its outputs. One
+    that is built for an example which lacks them is that of a first call, and has neither.
+    """
+    return getattr(source, "variables", {})
+
+
+def variable_ports(source: Source, example: Feeds | None) -> list[Port]:
+    """Return those that a graph for this example takes."""
+    variables = variables_in(source).items()
+    return [Port(k, x.dtype, x.shape) for k, x in variables if example is None or k in example]
+
+
+def refuse_variables(source: Source, purpose: str) -> None:
+    for name in variables_in(source):
+        raise ModelError(
+            f"the model carries the {name} from one call to the next, so it cannot {purpose}; "
+            "export it with that state as an input and an output"
+        )
 
 
 @runtime_checkable

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from planish import progress
 from planish.errors import InputError, ModelError
 from planish.executable.cpu.target import Target
-from planish.executable.signature import Feeds, Port, Source
+from planish.executable.signature import Feeds, Port, Source, refuse_variables
 from planish.export import memory, systems
 from planish.export.coverage import TooManyVariantsError, other_examples
 from planish.export.driver import define_driver, host_needs
@@ -41,6 +41,7 @@ def write_library(
     quantize: str | None = None,
 ) -> Path:
     """Write a library with code for each of `systems.targets_for`. Return the path of NAME.h."""
+    refuse_variables(source, "be a C library")
     stem = path.stem.removeprefix("lib")
     name = re.sub(r"\W", "_", stem, flags=re.ASCII)
     if not name[:1].isalpha():

@@ -11,6 +11,7 @@ from planish.executable.saved.archive import Archive
 from planish.executable.saved.schema import restore_ports, restore_precision, too_new
 from planish.executable.signature import Source
 from planish.frontends.formats import FRONT_ENDS, reader_of
+from planish.ir.dtypes import Array
 from planish.ir.graph import Graph
 from planish.numerics.precision import Precision
 
@@ -21,6 +22,11 @@ class SavedSource:
         self.inputs, self.outputs = restore_ports(head["inputs"]), restore_ports(head["outputs"])
         self.overridable = restore_ports(head["overridable"])
         self.front_end, _, self.quantize = head["front_end"].partition("+")
+
+    @property
+    def variables(self) -> dict[str, Array]:
+        """As they were when the program was saved."""
+        return dict(self._file["variables"]) if "variables" in self._file else {}
 
     def precision(self, activations: bool) -> Precision | None:
         return restore_precision(self._file["program"].get("precision"), activations)

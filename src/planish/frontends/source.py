@@ -9,7 +9,7 @@ from typing import Any
 
 from planish.errors import ModelError
 from planish.executable.guards import Guards, NeedsExampleError
-from planish.executable.signature import Port
+from planish.executable.signature import Port, variable_ports
 from planish.frontends.files import Files
 from planish.ir.graph import Graph
 from planish.ops.builder import Builder, Tensor
@@ -36,6 +36,7 @@ class FileSource(ABC):
         self._files.check_unchanged()
         builder = Builder(example)
         ports = [*self.inputs, *(port for port in self.overridable if port.name in (example or ()))]
+        ports += variable_ports(self, example)
         fed = declare_inputs(builder, ports, example)
         try:
             results = self._results(builder, fed)

@@ -54,24 +54,6 @@ def accept(
     }
 
 
-def layouts_of(feeds: Any, ports: Sequence[Port]) -> tuple[object, list[Any]]:
-    """Return a key that is equal for calls which `accept` treats alike, and their arrays.
-
-    The key is None unless there is just a plain array for each port.
-    """
-    key: list[object] = []
-    arrays = []
-    if type(feeds) is not dict or len(feeds) != len(ports):
-        return None, []
-    for port in ports:
-        x = feeds.get(port.name)
-        if type(x) is not np.ndarray or (port.dtype is _STRINGS and not _are_strings(x)):
-            return None, []
-        arrays.append(x)
-        key += x.dtype, x.shape, x.strides
-    return tuple(key), arrays
-
-
 def _are_strings(x: Array) -> bool:
     return countOf(map(type, x.ravel().tolist()), str) == x.size
 

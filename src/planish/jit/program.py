@@ -6,14 +6,14 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
-from operator import is_
+from functools import partial
 from typing import Any
 
 from planish import progress
 from planish.errors import ExecutionError, ModelError
 from planish.executable.executable import Executable
 from planish.executable.guards import Guards, NeedsExampleError
-from planish.executable.signature import FileBacked, Port, Source
+from planish.executable.signature import FileBacked, Port, Source, variables_in
 from planish.ir.dtypes import Array, DType
 from planish.ir.forms import is_on_host
 from planish.ir.graph import Graph
@@ -22,13 +22,13 @@ from planish.ir.requirements import check_requirements
 from planish.jit import cache, pickling, saving
 from planish.jit.collector import collector_paused
 from planish.jit.devices import backend_for
-from planish.jit.feeds import accept, check_shapes, donated_names, layouts_of, overlapping
+from planish.jit.feeds import accept, check_shapes, donated_names, overlapping
 from planish.jit.overflow import for_survey, survey
+from planish.jit.variables import Held, Variables
 from planish.jit.variants import Variants
 from planish.numerics.precision import NarrowingOverflowError, Precision
 from planish.runtime.cpu.loader import ForeignCodeError
 from planish.runtime.device import Device
-from planish.runtime.straight import Run
 from planish.runtime.variant import Binding, Variant
 from planish.runtime.weights import prepare
 from planish.system.floating_point import default_floating_point
@@ -51,6 +51,8 @@ class Program:
     ) -> None:
         self._source, self._device, self._precision = source, device, precision
         self._variants = Variants(variants)
+        initial = variables_in(source)
+        self._variables = Variables(initial, device) if initial else None
         self._compiling: dict[int, threading.Lock] = {}
         """By process, for a forked child must not wait for a thread that it lacks."""
         if not self._variants:
@@ -78,64 +80,55 @@ class Program:
         They are NumPy arrays, unless an input was a tensor on the program's GPU. An input named
         in `donate` may be overwritten or grown in place; no other is changed.
         """
-        results = self._run_again(feeds) if donate is _NONE else None
-        if results is None:
-            results = self._run(feeds, donate)
+        results = self._run(feeds, donate)
         return {port.name: results[place] for place, port in enumerate(self._source.outputs)}
 
-    def _run_again(self, feeds: Any) -> list[Any] | None:
-        """Return the outputs of a call that is like an earlier one, or else None."""
-        key, arrays = layouts_of(feeds, self._source.inputs)
-        direct = self._variants.fast_paths.get(key)
-        try:
-            return None if direct is None else direct(arrays)
-        except MemoryError as error:
-            raise ExecutionError(f"out of memory: {error}") from None
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write, atomically, one file for `planish.load`: the model and the code made so far."""
+        variables = self._variables.snapshot() if self._variables else {}
+        saving.save(path, self._source, self._device, self._variants, self._precision, variables)
 
-    def _run(self, feeds: Mapping[str, Any], donate: Collection[str]) -> list[Any]:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A program is pickled as its saved file."""
+        return pickling.unpack, (Program, pickling.pack(self.save))
+
+    def _run(
+        self, feeds: Mapping[str, Any], donate: Collection[str] = _NONE, held: Held | None = None
+    ) -> list[Any]:
+        """Return the outputs as a list. With `held`, the variables' new values follow them."""
+        if self._variables and not held:
+            return self._variables.update(partial(self._run, feeds, donate))
         source, device = self._source, self._device
         donated = _NONE if donate is _NONE else donated_names(donate, source)
         try:
             tensors = accept(feeds, source, device, donated)
+            downloads = device.name != "cpu" and all(map(is_on_host, tensors.values()))
+            if held:
+                tensors, donated = tensors | held, {*donated, *held}
             while True:
                 variant, (sizes, direct) = self._variants.find(tensors) or self._specialise(tensors)
                 in_place = donated and self._donate(donated, variant, feeds, tensors)
-                inputs = [*tensors.values()]
                 try:
                     if direct and not in_place:
-                        results = direct(inputs)
-                        self._remember(feeds, inputs, variant, direct)
+                        results = direct([*tensors.values()])
                     else:
-                        results = variant.run(inputs, sizes, set(in_place))
+                        results = variant.run([*tensors.values()], sizes, set(in_place))
                     break
                 except NarrowingOverflowError as overflow:
                     overflowed = overflow.names
                 self._keep_wide(overflowed, tensors)
         except MemoryError as error:
             raise ExecutionError(f"out of memory: {error}") from None
-        if device.name != "cpu" and all(map(is_on_host, tensors.values())):
-            results = [x if is_on_host(x) else device.download(x) for x in results]
+        for place in range(len(source.outputs)) if downloads else ():
+            if not is_on_host(results[place]):
+                results[place] = device.download(results[place])
         return results
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write, atomically, one file for `planish.load`: the model and the code made so far."""
-        saving.save(path, self._source, self._device, self._variants, self._precision)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A program is pickled as its saved file."""
-        return pickling.unpack, (Program, pickling.pack(self.save))
-
-    def _remember(self, feeds: Any, inputs: list[Any], variant: Variant, direct: Run) -> None:
-        """Keep the fast path of a call whose arrays were run as they came."""
-        if self._precision is None and self._device.name == "cpu" and variant.goes_by_shapes:
-            key, arrays = layouts_of(feeds, self._source.inputs)
-            if key is not None and all(map(is_, arrays, inputs)):
-                self._variants.remember(key, variant, direct)
 
     def _compile_for(self, feeds: Mapping[str, Any]) -> None:
         """Compile what a run on these inputs would, without running."""
         with suppress(ForeignCodeError):  # A variant suits them, and is for another processor.
-            self._specialise(accept(feeds, self._source, self._device))
+            held = self._variables.tensors if self._variables else {}
+            self._specialise(accept(feeds, self._source, self._device) | held)
 
     def _without_weights(self, names: Set[str]) -> Callable[[Source, Mapping[str, Array]], Program]:
         """Return what makes a program of a source that differs only in the values of these.

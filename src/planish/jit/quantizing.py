@@ -8,8 +8,9 @@ from typing import Any
 from planish.errors import InputError
 from planish.executable.guards import Guards
 from planish.executable.saved.schema import too_new
-from planish.executable.signature import Describable, FileBacked, Port, Source
+from planish.executable.signature import Describable, FileBacked, Port, Source, variables_in
 from planish.frontends.saved import SavedSource
+from planish.ir.dtypes import Array
 from planish.ir.graph import Graph
 from planish.quantization.ir.schemes import SCHEMES, scheme_named
 
@@ -38,6 +39,10 @@ class QuantizedSource:
     @property
     def outputs(self) -> tuple[Port, ...]:
         return self.original.outputs
+
+    @property
+    def variables(self) -> Mapping[str, Array]:
+        return variables_in(self.original)
 
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
         from planish.quantization.ir.weights import quantize_weights  # A cached start needs none.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ def save(
     device: Device,
     variants: Sequence[Variant],
     precision: Precision | None,
+    variables: Mapping[str, Array],
 ) -> None:
     if not isinstance(source, Describable):
         raise InputError("a program from this kind of model cannot be saved")
@@ -50,6 +51,8 @@ def save(
         "precision": store_precision(precision),
     }
     sections: dict[str, Any] = {"program": head}
+    if variables:
+        sections["variables"] = [*variables.items()]
     if variants:
         sections[_native_section(device)] = objects.store([*map(_parts, variants)])
     archive.write(path, sections | {"model": model})

@@ -7,11 +7,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from planish.executable.guards import values_key
-from planish.runtime.straight import Run
 from planish.runtime.variant import Binding, Variant
 
 _MOST = 1024
-_MOST_FAST_PATHS = 256
 _FEWEST_EVICTED = 8
 _SPARE_BYTES = 256 << 20
 
@@ -22,24 +20,20 @@ class Variants(tuple[Variant, ...]):
     def __init__(self, variants: Iterable[Variant] = ()) -> None:
         self._by_values: dict[tuple[str, ...], dict[object, list[Variant]]] = defaultdict(dict)
         """By the names of the inputs whose values are guarded, and then by those values."""
-        self.fast_paths: dict[object, Run] = {}
-        """By the layouts of a call's arrays, what runs it, if nothing else decides that."""
+        self._for_any_values = [variant for variant in self if not variant.guards.fed]
         for variant in self:
-            fed = variant.guards.fed
-            self._by_values[(*fed,)].setdefault(values_key(fed, fed), []).append(variant)
+            if fed := variant.guards.fed:
+                self._by_values[(*fed,)].setdefault(values_key(fed, fed), []).append(variant)
 
     def find(self, tensors: Mapping[str, Any]) -> tuple[Variant, Binding] | None:
+        for variant in self._for_any_values:
+            if binding := variant.bind(tensors):
+                return variant, binding
         for names, groups in self._by_values.items():
-            for variant in groups.get(names and values_key(names, tensors), ()):
+            for variant in groups.get(values_key(names, tensors), ()):
                 if binding := variant.bind(tensors):
                     return variant, binding
         return None
-
-    def remember(self, key: object, variant: Variant, direct: Run) -> None:
-        if len(self.fast_paths) >= _MOST_FAST_PATHS:
-            self.fast_paths = {}
-        if variant in self:  # Another thread may have replaced it.
-            self.fast_paths[key] = direct
 
     def adding(self, new: Variant) -> Variants:
         """The oldest go once there are very many, or their unshared weights take much memory."""

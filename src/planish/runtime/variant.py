@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, cast
 
 import numpy as np
@@ -28,6 +29,8 @@ _FEWEST_NATIVE_TRIPS = 4
 """Fewer are quicker to step through than to lay out."""
 _REMEMBERED_SHAPES = 256
 
+_shape_of = attrgetter("shape")
+
 
 Binding = tuple[Sizes, Callable[[Sequence[Any]], list[Any]] | None]
 """A variant's symbols, bound to the shapes of a call; and a function from the inputs to the
@@ -49,8 +52,6 @@ class Variant:
         self._names = [value.name for value in graph.inputs]
         self._boxes = [value for value in graph.inputs if isinstance(value, Boxed)]
         self._plain = [value.name for value in graph.inputs if not isinstance(value, Boxed)]
-        self.goes_by_shapes = not (self._boxes or self.guards.fed)
-        """Whether the shapes of a call's inputs alone tell if it suits them."""
         known = variables_of(*(dim for shape in executable.input_shapes for dim in shape))
         self._undecided = [x for x in graph.requirements if not x.condition.variables <= known]
         """The requirements on sizes that only a run can tell."""
@@ -66,17 +67,23 @@ class Variant:
         """Return None if these inputs need another variant."""
         if self._names != [*tensors]:
             return None
-        if self._boxes and not all(box.form.admits(tensors[box.name]) for box in self._boxes):
-            return None
         if self.guards.fed and not self.guards.hold_for_values(tensors):
             return None
-        shapes = tuple([tensors[name].shape for name in self._plain])
+        plain = self._unboxed(tensors) if self._boxes else tensors.values()
+        if plain is None:
+            return None
+        shapes = (*map(_shape_of, plain),)
         binding = self._bindings.get(shapes)
         if binding is None and (sizes := self._bind(shapes)) is not None:
             if len(self._bindings) >= _REMEMBERED_SHAPES:
                 self._bindings = {}
             binding = self._bindings[shapes] = sizes, self._direct(sizes)
         return binding
+
+    def _unboxed(self, tensors: Mapping[str, Any]) -> list[Any] | None:
+        """Return the plain tensors, if the sequences, optionals and maps have the right forms."""
+        are_admitted = all(box.form.admits(tensors[box.name]) for box in self._boxes)
+        return [tensors[name] for name in self._plain] if are_admitted else None
 
     def _direct(self, sizes: Sizes) -> Callable[[Sequence[Any]], list[Any]] | None:
         if self._only_segment is None:

@@ -12,6 +12,7 @@ from planish import progress
 from planish.data.datasets.dataset import open_dataset
 from planish.data.datasets.job import Workers, run_job
 from planish.data.datasets.journal import Journal
+from planish.executable.signature import refuse_variables
 from planish.extras import needing
 from planish.text import counted
 from planish.tools.engines.job import Job
@@ -34,6 +35,7 @@ def run_dataset(
             from planish.data.datasets import ray
     # The machine that sends the work need have no GPU.
     program = open_program(job if ray_address is None else replace(job, device="cpu"))
+    refuse_variables(program._source, "run on a dataset")
     dataset = open_dataset(inputs, program, batch_size, folder)
     for path in dataset.skipped:
         note(f"skipping {str(path)!r}, which is no part of the dataset")

@@ -13,6 +13,7 @@ from planish import PlanishError
 DATA = Path(__file__).with_name("edge_data")
 CASES = json.loads((DATA / "expected.json").read_text())
 CALLS = CASES.pop("calls")
+SAVED = np.float32([1, 2, 1, 2])
 
 
 def compiled(case, folder=DATA):
@@ -20,7 +21,11 @@ def compiled(case, folder=DATA):
 
 
 def run(program, call):
-    given = {"x": np.float32(CALLS[call][0]), "i": np.int32(CALLS[call][1])}
+    return run_on(program, *CALLS[call])
+
+
+def run_on(program, x, i=(0, 0, 0, 0)):
+    given = {"x": np.float32(x), "i": np.int32(i)}
     [result] = program.run({port.name: given[port.name[-1]] for port in program.inputs}).values()
     return result
 
@@ -50,10 +55,28 @@ def test_a_failed_assertion_gives_its_message():
         run(compiled("asserted"), 1)
 
 
-@pytest.mark.parametrize("case", ["counter", "in_a_loop", "of_a_check", "of_an_init_op"])
-def test_state_is_refused_by_name(case):
+def test_a_variable_lasts_from_call_to_call():
+    program, x = compiled("state_counter"), np.float32(CALLS[0][0])
+    results = [run(program, 0) for _ in range(3)]
+    np.testing.assert_array_equal(results, [SAVED + x + count for count in range(3)])
+
+
+def test_a_variable_that_only_a_check_reads_lasts():
+    program = compiled("state_of_a_check")
+    run_on(program, [1, 1, 1, 5])
+    with pytest.raises(PlanishError, match="assertion failed"):
+        run_on(program, [1, 1, 1, 1])
+
+
+def test_a_variable_that_a_loop_writes_lasts():
+    program, x = compiled("state_in_a_loop"), np.float32([5, 6, 7, 8])
+    for trips, expected in (0, SAVED), (2, x), (0, x):
+        np.testing.assert_array_equal(run_on(program, x * trips / 2, [trips] * 4), expected)
+
+
+def test_a_variable_that_the_init_op_sets_is_refused_by_name():
     with pytest.raises(PlanishError, match=r"the variable '(v|v_\d+|c)' "):
-        compiled(f"state_{case}")
+        compiled("state_of_an_init_op")
 
 
 @pytest.mark.parametrize("case", ["state_when_training", "state_when_training_in_version_1"])

@@ -79,7 +79,6 @@ def test_arithmetic_on_int32_sizes_is_done_while_compiling():
         ("refused.pb", "gathered:1", "output 1 of 'gathered'"),
         ("not_frozen.pb", None, "not frozen"),
         ("lowered.pb", None, "lower_control_flow=False"),
-        ("counter", None, "the variable .Variable. would carry state"),
     ],
 )
 def test_errors_name_their_cause(name, output, message):

@@ -138,7 +138,7 @@ def _requirements(source: Source) -> tuple[dict[Symbol, _Key], list[Requirement]
         graph, _ = source.build(None)
         symbols = {
             dim: key
-            for port, value in zip(source.inputs, graph.inputs, strict=True)
+            for port, value in zip(source.inputs, graph.inputs, strict=False)
             for key, dim in zip(_keys(port, {}), value.shape, strict=False)
             if isinstance(dim, Symbol) and not isinstance(key, int)
         }

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 from planish.executable.signature import Port
 from planish.frontends.scheduling import in_order
 
+LASTING = "LastingVariable"
+"""The operator of a variable that one call leaves to the next. It starts as its `value`."""
+
 
 class Use(NamedTuple):
     """One output of a node, or a parameter."""

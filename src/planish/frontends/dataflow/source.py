@@ -9,13 +9,14 @@ from typing import Any
 from planish.errors import ModelError
 from planish.executable.signature import Port
 from planish.frontends.dataflow import saved
-from planish.frontends.dataflow.importer import Scope
-from planish.frontends.dataflow.model import Function, Model
+from planish.frontends.dataflow.importer import Scope, Variable
+from planish.frontends.dataflow.model import LASTING, Function, Model
 from planish.frontends.dataflow.registry import Registry
 from planish.frontends.files import Files
 from planish.frontends.limits import MOST_NESTING, TOO_DEEP, check_supported
 from planish.frontends.source import FileSource
 from planish.ops.builder import Builder, Tensor
+from planish.ops.checks import same_shape
 from planish.ops.inputs import pin_shapes
 
 
@@ -29,12 +30,19 @@ class DataflowSource(FileSource):
         self._model = replace(model, inputs=self.inputs, overridable=self.overridable)
         self._registry, self._files = registry, files
         self.outputs = tuple(Port(name, None, None) for name in model.outputs)
+        lasting = {f"variable {x.label!r}": x for x in model.main.nodes if x.operator == LASTING}
+        self._labels = {name: node.label for name, node in lasting.items()}
+        self.variables = {name: node.attributes["value"] for name, node in lasting.items()}
 
     def _results(self, builder: Builder, fed: Mapping[str, Tensor]) -> list[Tensor]:
         model = self._model
         parameters = zip(self.inputs + self.overridable, model.main.parameters, strict=True)
         given = {label: fed[port.name] for port, label in parameters if port.name in fed}
-        return Scope(builder, self._registry, model.functions).build(model.main, given)
+        held = {label: Variable(fed[name]) for name, label in self._labels.items() if name in fed}
+        results = Scope(builder, self._registry, model.functions).build(model.main, given | held)
+        for label, x in held.items():
+            same_shape(builder, x.shape, x.current.shape, f"the old and new shapes of {label!r}")
+        return [*results, *(x.current for x in held.values())]
 
     def describe(self) -> tuple[str, Any]:
         self._files.check_unchanged()

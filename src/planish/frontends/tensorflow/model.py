@@ -21,7 +21,7 @@ from planish.frontends.tensorflow.effects import VARIABLES, WRITES
 from planish.frontends.tensorflow.graphs import Body, NodeDef, reachable, read_graph
 from planish.frontends.tensorflow.messages import DamagedError, Message
 from planish.frontends.tensorflow.registry import REGISTRY
-from planish.frontends.tensorflow.state import with_temporaries
+from planish.frontends.tensorflow.state import with_variables
 from planish.frontends.tensorflow.tensors import dtype_named, read_shape, type_name
 from planish.ir.dtypes import Array
 
@@ -148,7 +148,7 @@ class _Reader:
             return model
         check_support(model, REGISTRY)  # It bounds the calls that the analysis follows.
         variables = {x.label for x in nodes if self.body.nodes[x.label].operator in VARIABLES}
-        return with_temporaries(model, variables)
+        return with_variables(model, variables)
 
     def _named(self, operator: str) -> list[str]:
         return [name for name, node in self.body.nodes.items() if node.operator == operator]

@@ -1,7 +1,8 @@
-"""Finds the variables that a call may change without a later call being able to tell.
+"""Sorts a model's variables into constants, temporaries, and those that last from call to call.
 
-A program keeps no state. So a variable may change only if no output or check depends, by any path,
-on the value that it has when a call begins. Such a one is a temporary, or is never read.
+A variable is observed if an output or a check depends, by any path, on the value that it has when a
+call begins. One that is observed and written lasts, unless all its writes are on branches. Then it
+stays a constant, as a batch norm's statistics should, and a call that would write it fails.
 """
 
 from __future__ import annotations
@@ -10,11 +11,18 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from planish.frontends.dataflow.model import Function, Model, Node, Use
-from planish.frontends.tensorflow.effects import BRANCHES, CALLS, CHECKS, LOOPS, WRITES
+from planish.frontends.dataflow.model import LASTING, Function, Model, Node, Use
+from planish.frontends.tensorflow.effects import (
+    BRANCHES,
+    CALLS,
+    CHECKS,
+    LOOPS,
+    REFERENCE_WRITES,
+    WRITES,
+)
 
 TEMPORARY = "VarHandleOp"
-"""The operator of a variable that may change. Any other variable is a Const."""
+"""The operator of a variable that is written but not observed."""
 
 _PASSING = ("Identity", "Switch", "RefSwitch", "Merge", "PlaceholderWithDefault")
 
@@ -31,13 +39,19 @@ _State = dict[str, _Sources]
 """What the present value of each variable depends on."""
 
 
-def with_temporaries(model: Model, variables: Collection[str]) -> Model:
+def with_variables(model: Model, variables: Collection[str]) -> Model:
     """Mark those of the variables that may change. Writing to another is an error."""
     flow = _Flow(model.functions, variables)
     state = {name: frozenset([_Source(name)]) for name in variables}
     flow.observed |= _read(flow.run(model.main, {}, state, is_main=True), state)
-    changing = flow.written - {source.variable for source in flow.observed}
-    nodes = [replace(x, operator=TEMPORARY) if x.label in changing else x for x in model.main.nodes]
+    observed: set[str] = set()
+    pending = {source.variable for source in flow.observed}
+    while pending:  # What one call leaves in a variable, the next may show.
+        observed |= pending
+        pending = {source.variable for name in pending for source in state[name]} - observed
+    operators = dict.fromkeys(flow.written - observed, TEMPORARY)
+    operators |= dict.fromkeys((flow.always_written - flow.shared) & observed, LASTING)
+    nodes = [replace(x, operator=operators.get(x.label, x.operator)) for x in model.main.nodes]
     return replace(model, main=replace(model.main, nodes=nodes))
 
 
@@ -54,7 +68,13 @@ class _Flow:
     functions: Mapping[str, Function]
     variables: Collection[str]
     written: set[str] = field(default_factory=set)
+    always_written: set[str] = field(default_factory=set)
+    """Those with a write that is on no branch."""
+    shared: set[str] = field(default_factory=set)
+    """Reference variables, whose writes are not ordered among their reads."""
     observed: set[_Source] = field(default_factory=set)
+    branches: int = 0
+    """How many the present node is on."""
 
     def run(
         self, function: Function, given: Mapping[str, _Sources], state: _State, is_main: bool
@@ -67,6 +87,7 @@ class _Flow:
 
         # With TensorFlow 1's branches, any node may be on one that is not taken.
         may_skip = any(node.operator.endswith("Switch") for node in function.nodes)
+        self.branches += may_skip
         for node in function.nodes:
             if is_main and node.label in self.variables:
                 outputs[node.label] = [frozenset([_Source(node.label, is_handle=True)])]
@@ -75,6 +96,7 @@ class _Flow:
             deciding = _read([*map(of, node.guards)], state)
             outputs[node.label] = [x | deciding for x in self._node(node, inputs, state)]
             _join(state, [before], deciding)
+        self.branches -= may_skip
         return [*map(of, function.results)]
 
     def _call(self, name: object, inputs: Sequence[_Sources], state: _State) -> list[_Sources]:
@@ -101,7 +123,10 @@ class _Flow:
             is_whole = node.operator == "AssignVariableOp" and len(handles) == 1
             new = _read([inputs[0] - handles, *inputs[1:]] if is_whole else inputs, state)
             state.update({handle.variable: new for handle in handles})
-            self.written.update(handle.variable for handle in handles)
+            names = {handle.variable for handle in handles}
+            self.written |= names
+            self.always_written.update(() if self.branches else names)
+            self.shared.update(names if node.operator in REFERENCE_WRITES else ())
         return [_read(inputs, state)]
 
     def _branch(
@@ -109,7 +134,9 @@ class _Flow:
     ) -> list[_Sources]:
         self.observed |= deciding  # It also decides which checks run.
         states = [dict(state) for _ in node.calls]
+        self.branches += 1
         results = [self._call(f, inputs, own) for f, own in zip(node.calls, states, strict=True)]
+        self.branches -= 1
         state.update(states[0] if states else {})
         _join(state, states[1:])
         return [frozenset().union(*alike) for alike in zip(*results, strict=False)]

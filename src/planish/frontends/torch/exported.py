@@ -18,6 +18,8 @@ from planish.frontends.torch.export_guards import add_guards
 from planish.frontends.torch.tensors import as_array, as_reals, declared_shape, declared_size
 from planish.ir.dtypes import Array
 
+_KNOWN_OUTPUTS = OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION, OutputKind.BUFFER_MUTATION
+
 
 @dataclass(frozen=True)
 class Exported:
@@ -31,6 +33,8 @@ class Exported:
     """The name of the node that makes each."""
     ranges: Mapping[str, Sequence[int | None]]
     """The least and the greatest value of each dynamic size, where it has one."""
+    updates: Mapping[str, str]
+    """For each weight that a call changes, the name of the node that makes its new value."""
 
     @staticmethod
     def of(
@@ -57,6 +61,7 @@ class Exported:
                 str(size): (_bound(limits.lower), _bound(limits.upper))
                 for size, limits in program.range_constraints.items()
             },
+            updates=_updates(program),
         )
 
     @property
@@ -93,15 +98,31 @@ def _functional(program: Any) -> Any:
     except Exception as error:
         raise ModelError(f"PyTorch cannot make the program functional: {error}") from error
     for spec in program.graph_signature.output_specs:
-        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
+        if spec.kind not in _KNOWN_OUTPUTS:
             raise ModelError(
-                f"the model changes {spec.target!r} as it runs, but a program keeps no state:"
+                f"the model has a result of the kind {spec.kind.name}, for {spec.target!r}:"
                 " export it in eval mode, or use torch.compile(module, backend='planish')"
             )
     for node in program.graph.nodes:  # A saved program must load without transformers.
         if str(node.target) == "transformers.grouped_mm_fallback.default":
             node.target = torch.ops.aten._grouped_mm.default
     return program
+
+
+def _updates(program: Any) -> dict[str, str]:
+    """A buffer that the model overwrites without reading it is left out."""
+    signature = program.graph_signature
+    read = [node for node in program.graph.find_nodes(op="placeholder") if node.users]
+    buffers = {signature.inputs_to_buffers.get(node.name): node for node in read}
+    updates = {}
+    for result, spec in zip(
+        program.graph.output_node().args[0], signature.output_specs, strict=True
+    ):
+        if spec.kind is OutputKind.BUFFER_MUTATION and spec.target in buffers:
+            if result.meta["val"].is_complex():
+                raise ModelError(f"the model changes {spec.target!r}, which is complex")
+            updates[buffers[spec.target].name] = result.name
+    return updates
 
 
 def _copy(weight: Any) -> Array:

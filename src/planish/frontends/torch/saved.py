@@ -59,7 +59,9 @@ def store(model: Exported) -> Document:
             store_call(node) | {"result": _store_result(node.meta.get("val"))}
             for node in model.calls
         ],
-        "weights": [*model.weights.items()],
+        # A reader that knows no variables must not take them for constants.
+        "weights": [(k, x) for k, x in model.weights.items() if k not in model.updates],
+        "variables": [(k, model.weights[k], new) for k, new in model.updates.items()],
         "inputs": [*model.inputs.items()],
         "outputs": [*model.outputs.items()],
         "ranges": [*model.ranges.items()],
@@ -78,9 +80,11 @@ def restore(model: Document) -> Exported:
     for node in model["nodes"]:
         add(node["name"], restore_call(graph, node, nodes), node["result"])
     graph.output([nodes[name] for _, name in model["outputs"]])
+    variables = model.get("variables", ())
     return Exported(
         graph=graph,
-        weights=dict(model["weights"]),
+        weights=dict(model["weights"]) | {name: first for name, first, _ in variables},
+        updates={name: new for name, _, new in variables},
         inputs=dict(model["inputs"]),
         outputs=dict(model["outputs"]),
         ranges=dict(model["ranges"]),

@@ -11,7 +11,7 @@ import torch
 
 from planish.errors import ModelError
 from planish.executable.guards import Guards
-from planish.executable.signature import Port
+from planish.executable.signature import Port, variable_ports
 from planish.frontends.torch import saved
 from planish.frontends.torch.exported import Exported, load
 from planish.frontends.torch.reader import NodeError, check_node, from_reals, read_nodes
@@ -48,21 +48,27 @@ class ExportedSource:
         self._pinned = [(port.name, port.shape) for port in self.inputs if port.name in shapes]
         self.overridable: tuple[Port, ...] = ()
         self.outputs = tuple(_port(name, node) for name, node in self._results.items())
+        self._updates = {
+            f"buffer {name!r}": (named[name], named[new]) for name, new in model.updates.items()
+        }
+        self.variables = {name: self._weights[old] for name, (old, _) in self._updates.items()}
 
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
         graph = Builder(example)
-        fed = declare_inputs(graph, self.inputs, example)
+        held = variable_ports(self, example)
+        fed = declare_inputs(graph, [*self.inputs, *held], example)
         values: dict[Any, Any] = {
             node: from_reals(graph.weight(array, self._names.get(node.name, node.name)), node)
             for node, array in self._weights.items()
         }
         values |= {node: self._read_input(node, fed[node.name]) for node in self._fed}
+        values |= {self._updates[port.name][0]: fed[port.name] for port in held}
         self._require_traced_sizes(graph, values)
         read_nodes(graph, self._nodes, values)
-        results = [Call(graph, n).tensor(values[n], _dtype(n)) for n in self._results.values()]
-        finished = graph.finish(results)
+        results = [*self._results.values(), *(self._updates[port.name][1] for port in held)]
+        finished = graph.finish([Call(graph, n).tensor(values[n], _dtype(n)) for n in results])
         if example is None:
-            self.outputs = describe_outputs(self.outputs, finished, self.inputs)
+            self.outputs = describe_outputs(self.outputs, finished, [*self.inputs, *held])
         return finished, graph.guards
 
     def describe(self) -> tuple[str, Any]:

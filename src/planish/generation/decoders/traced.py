@@ -162,6 +162,8 @@ class TracedSource:
                 for name, x in each(remove_duplicate=False)
             }
             exported = Exported.of(program, None, {k: self.weights[n] for k, n in shared.items()})
+            if exported.updates:
+                raise ModelError("it changes its own buffers as it runs")
         specs = program.graph_signature.input_specs
         return ExportedSource(
             exported, {}, {x.arg.name: shared[x.target] for x in specs if x.target in shared}

@@ -94,21 +94,18 @@ class InferenceSession(Partial):
         run_options: object = None,
     ) -> list[Any]:
         """Return the outputs that are named, or with None all of them."""
-        is_plain = run_options is None and self._profile is None
-        if is_plain and (again := self._program._run_again(input_feed)) is not None:
-            if output_names is None:
-                return again
-            return self._picked(output_names, dict(zip(self._output_names, again, strict=True)))
         if type(input_feed) is dict or isinstance(input_feed, Mapping):
             for fed in input_feed.values():
                 if type(fed) is not np.ndarray or (self._strings and _has_other_objects(fed)):
                     input_feed = self._converted(input_feed)
                     break
+        is_plain = run_options is None and self._profile is None
+        if is_plain and output_names is None:
+            return self._program._run(input_feed)
         if is_plain:
-            return self._picked(output_names, self._program.run(input_feed))
-        return self._picked(output_names, self._run_with_options(input_feed, run_options))
-
-    def _picked(self, output_names: Sequence[str] | None, results: dict[str, Any]) -> list[Any]:
+            results = self._program.run(input_feed)
+        else:
+            results = self._run_with_options(input_feed, run_options)
         try:
             return [results[name] for name in output_names or self._output_names]
         except (KeyError, TypeError, ValueError):

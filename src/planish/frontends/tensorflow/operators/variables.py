@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from planish.errors import ModelError
 from planish.frontends.dataflow.importer import Scope, Variable
+from planish.frontends.dataflow.model import LASTING
 from planish.frontends.tensorflow.effects import REFERENCE_WRITES
 from planish.frontends.tensorflow.operators import creation, indexing
 from planish.frontends.tensorflow.operators.views import strided_slice
@@ -21,8 +22,8 @@ from planish.ops.core.scatter import scatter
 _COMBINING = {"Update": None, "Add": Op.add, "Sub": Op.sub, "Min": Op.min, "Max": Op.max}
 
 
-@operator(TEMPORARY)
-def temporary(*, value: Array, scope: Scope) -> Tensor:
+@operator(TEMPORARY, LASTING)
+def variable(*, value: Array, scope: Scope) -> Tensor:
     return Variable(creation.const(value=value, scope=scope))
 
 
@@ -50,8 +51,9 @@ def _writable(x: Tensor) -> Variable:
     if not isinstance(x, Variable):
         name = repr(x.value.name) if x.value.name else "that it writes"
         raise ModelError(
-            f"the variable {name} would carry state from one call to the next, which is not "
-            "supported; export the model with that state as an input and an output"
+            f"the variable {name} would carry state from one call to the next, which is "
+            "supported only for resource variables, outside branches; export the model with that "
+            "state as an input and an output"
         )
     return x
 
