@@ -99,10 +99,10 @@ def run(opened, inputs):
     return opened.run(None, {"X": inputs[0]})
 
 
-def races(small, large):
-    model = small.convert()
+def races(*cases):
+    model = cases[0].convert()
     engines = [partial(run, session(each, model)) for each in (planish, onnxruntime)]
-    return [Race(*engines, [each.rows]) for each in (small, large)]
+    return [Race(*engines, [each.rows]) for each in cases]
 
 
 if __name__ == "__main__":

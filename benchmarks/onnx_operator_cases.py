@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from onnx import TensorProto
+from onnx.parser import parse_graph
 
 RNG = np.random.default_rng(0)
 i32, i64, f32, u8 = np.int32, np.int64, np.float32, np.uint8
@@ -42,7 +43,7 @@ def elementwise(n):
     ids = integers(1000, n * 256, 1024, dtype=i32)
     unary = """Abs Neg Ceil Floor Round Sign Erf Exp Sin Cos Tan Atan Sinh Cosh Tanh Asinh IsNaN
         Relu LeakyRelu ThresholdedRelu Elu Selu Celu Sigmoid HardSigmoid HardSwish Softplus Softsign
-        IsInf Mish Gelu Shrink Identity Dropout RandomUniformLike RandomNormalLike"""
+        IsInf Mish Swish Gelu Shrink Identity Dropout RandomUniformLike RandomNormalLike"""
     yield from (case(name, x) for name in unary.split())
     for name in ("Sqrt", "Log", "Reciprocal", "Asin", "Acos", "Atanh", "Bernoulli"):
         yield case(name, share)
@@ -84,6 +85,8 @@ def reductions(n):
     yield case("CumSum", x, i64(1))
     yield case("CumSum of columns", x, i64(0))
     yield case("LayerNormalization", x, normal(1024), normal(1024))
+    yield case("CumProd", 1 + x / 64, i64(1))
+    yield case("RMSNormalization", x, normal(1024))
     yield case("LpNormalization", x)
     yield case("InstanceNormalization", image, normal(64), normal(64))
     yield case("GroupNormalization", image, normal(64), normal(64), num_groups=8)
@@ -240,4 +243,106 @@ def tables(n):
     yield case("com.microsoft.CDist", x, normal(500, 32))
 
 
-FAMILIES = [elementwise, reductions, movement, selection, images, algebra, quantized, tables]
+def transformers(n):
+    x, heads, ms = normal(n, 256, 768), normal(n, 12, 256, 64), "com.microsoft."
+    bias, angles, places = normal(768), normal(256, 32), integers(256, n, 256)
+    yield case("Attention", heads, heads, heads, data=3, is_causal=1)
+    yield case("RotaryEmbedding", heads, angles, angles, places)
+    yield case("TensorScatter", heads, heads[:, :, :1].copy(), places[:, 0].copy(), data=3)
+    yield from (case(ms + name, x, bias) for name in ("BiasGelu", "FastGelu"))
+    yield case(ms + "QuickGelu", x)
+    yield case(ms + "SkipLayerNormalization", x, x, bias, bias, data=2)
+    yield case(ms + "SkipSimplifiedLayerNormalization", x, x, bias, data=2)
+    yield case(ms + "MultiHeadAttention", x, x, x, data=3, num_heads=12)
+    weights = normal(768, 2304) / 32, normal(2304)
+    yield case(ms + "Attention with projections", x, *weights, num_heads=12)
+    keys, past = x[:, :1, :256].copy(), normal(n, 4, 2048, 64)
+    step = x[:, :1].copy(), keys, keys, past, past, i32([2048] * n), i32(2049)
+    groups = {"num_heads": 12, "kv_num_heads": 4, "outputs": 3}
+    yield case(ms + "GroupQueryAttention", *step, data=7, **groups)
+    embeddings = normal(256, 768), normal(256, 768), None, bias, bias
+    yield case(ms + "EmbedLayerNormalization", i32(places), None, *embeddings, outputs=2)
+    yield case(ms + "FusedMatMul", heads, heads, data=2, transB=1, alpha=0.125)
+    codes, scales = integers(256, 2048, 24, 16, dtype=u8), uniform(2048 * 24)
+    packing = {"K": 768, "N": 2048, "bits": 4, "block_size": 32}
+    yield case(ms + "MatMulNBits", normal(n * 4, 768), codes, scales, **packing)
+    experts = normal(8, 512, 768) / 32, None, normal(8, 768, 512) / 32
+    tokens = normal(n * 32, 768), normal(n * 32, 8)
+    yield case(ms + "MoE", *tokens, *experts, data=2, k=2, activation_type="relu")
+    yield case(ms + "Inverse", normal(n * 8, 64, 64) + 16 * np.eye(64, dtype=f32))
+
+
+def control(n):
+    add = "{ t = Add(s, x) y = Tanh(t) }"
+    body = parse_graph(f"g (float[256] s, float[256] x) => (float[256] t, float[256] y) {add}")
+    rows = normal(256), normal(n * 200, 256)
+    yield case("Scan", *rows, data=2, outputs=2, body=body, num_scan_inputs=1)
+    head = "g (int64 i, bool c, float[256] s) => (bool d, float[256] t)"
+    for label, flag in (("Loop", "Identity(c)"), ("Loop that may stop", "LessOrEqual(i, i2)")):
+        body = parse_graph(f"{head} {{ i2 = Add(i, i) j = Exp(s) t = Sin(j) d = {flag} }}")
+        yield case(label, i64(n * 200), np.True_, normal(256), data=3, body=body)
+
+
+def layouts(n):
+    """Short, long and middle axes, and types other than float32."""
+    points, cube, photo = normal(n * 65536, 3), normal(n * 64, 128, 32), normal(n, 256, 256, 3)
+    x, long, ids = normal(n * 256, 1024), normal(n * 262144), integers(1000, n * 256, 1024)
+    pixels = integers(256, n, 512, 512, 3, dtype=u8)
+    planes = pixels.reshape(n, 3, 512, 512)
+    yield case("Add to triples", points, normal(3))
+    yield case("Mul of triples by a column", points, normal(n * 65536, 1), data=2)
+    yield case("Transpose of triples", points)
+    yield case("Transpose to triples", normal(n, 3, 65536), perm=[0, 2, 1])
+    yield case("Transpose of bytes", pixels, perm=[0, 3, 1, 2])
+    yield case("Transpose of short axes", normal(n * 4096, 8, 8), perm=[0, 2, 1])
+    yield case("Transpose of six axes", normal(n * 4, 8, 7, 8, 7, 24), perm=[0, 1, 3, 2, 4, 5])
+    yield case("Gather of triples", points, integers(65536, n * 65536), data=2)
+    yield case("Gather of bytes", integers(256, 1000, dtype=u8), ids, data=2)
+    yield case("GatherND of elements", x, integers(256, n * 65536, 2), data=2)
+    yield case("ScatterND of elements", x, integers(256, n * 65536, 2), long[::4].copy(), data=3)
+    yield case("Slice backwards", photo, i64([-1]), i64([-4]), i64([3]), i64([-1]))
+    yield case("Slice of a column", x, i64([3]), i64([4]), i64([1]))
+    yield case("Split of triples", points, i64([1, 1, 1]), axis=1, outputs=3)
+    yield case("Concat of columns", *[long[: n * 16384, None]] * 12, data=12, axis=1)
+    yield case("Concat of 100", *[normal(n * 8, 300)] * 100, data=100, axis=0)
+    yield case("Pad of pixels", photo, i64([0, 2, 2, 0] * 2), mode="reflect")
+    yield case("Tile of triples", points, i64([1, 4]))
+    yield case("Where of integers", ids > 500, ids, i64(0), data=2)
+    yield case("Cast of bytes", pixels, to=TensorProto.FLOAT)
+    yield case("Cast to bytes", np.abs(x) * 40, to=TensorProto.UINT8)
+    yield case("Div of int64", ids, ids[::-1] + 1, data=2)
+    yield case("Pow of doubles", np.float64(uniform(n * 256, 1024)), np.float64(1.5))
+    yield case("ReduceSum of a middle axis", cube, i64([1]))
+    yield case("ReduceMean of pixels", photo, i64([1, 2]))
+    yield case("ReduceSum of tall columns", points, i64([0]))
+    yield case("ReduceSum of integers", ids, i64([1]))
+    yield case("ReduceMax of bytes", planes, i64([2, 3]))
+    yield case("ArgMax of a vector", long)
+    yield case("ArgMax of 21", normal(n * 16384, 21), axis=1)
+    yield case("Softmax of 21", normal(n * 16384, 21))
+    yield case("Softmax of a middle axis", cube, axis=1)
+    yield case("LayerNormalization of 12", normal(n * 16384, 12), normal(12), normal(12))
+    yield case("CumSum of tall columns", points, i64(0))
+    yield case("CumSum backwards", x, i64(1), reverse=1, exclusive=1)
+    yield case("TopK of columns", x, i64([5]), axis=0, outputs=2)
+    yield case("TopK of the least", x, i64([1]), largest=0, outputs=2)
+    yield case("TopK of doubles", np.float64(x), i64([100]), outputs=2)
+    yield case("TopK of sorted rows", np.sort(x), i64([10]), outputs=2)
+    yield case("NonZero of a volume", cube > 0)
+    yield case("MaxPool of bytes", planes, kernel_shape=[2, 2], strides=[2, 2])
+    yield case("AveragePool of 101", normal(n, 4, 16000), kernel_shape=[101])
+    yield case("AveragePool of 31 x 31", normal(n, 1, 128, 128), kernel_shape=[31, 31])
+    yield case("Resize of pixels", photo, None, f32([1, 2, 2, 1]), mode="linear")
+    yield case("Resize of bytes", planes, None, f32([1, 1, 2, 2]))
+    yield case("MatMul of integers", ids[:, :128].copy(), integers(9, 128, 128))
+    yield case("MatMul of doubles", np.float64(x), np.float64(normal(1024, 256)))
+    yield case("MatMul of triples", points, normal(3, 3))
+    yield case("Einsum of three", *[normal(n, 96, 96)] * 3, data=3, equation="bij,bjk,bkl->bil")
+    yield case("Einsum of rows", x, x, data=2, equation="ij,ij->i")
+    yield case("Det of 512", normal(n, 512, 512) / 14)
+
+
+FAMILIES = [
+    *(elementwise, reductions, movement, selection, images, algebra),
+    *(quantized, tables, transformers, control, layouts),
+]

@@ -1,9 +1,9 @@
 """Time ONNX operators one by one beside ONNX Runtime, on one thread, and print a Markdown table.
 
-    python benchmarks/onnx_operators.py [NAME ...] [--data nan|inf|subnormal] [--over RATIO]
+    python benchmarks/onnx_operators.py [NAME ...] [--special] [--over RATIO]
 
 Each runs at a realistic size and at ten times that, with its parameters fixed and then fed. A
-figure is planish's best time over ONNX Runtime's, or with --data over its own on ordinary numbers.
+figure is planish's best time over ONNX Runtime's, or with --special over its own on ordinary data.
 """
 
 from functools import partial
@@ -17,6 +17,8 @@ from operator_table import Race, main
 import planish
 
 OPSETS = {"": 21, "ai.onnx.ml": 4, "com.microsoft": 1}
+NEWER = {"Attention": 23, "RMSNormalization": 23, "RotaryEmbedding": 23, "TensorScatter": 24}
+NEWER |= {"Swish": 24, "CumProd": 26}
 RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
@@ -34,7 +36,8 @@ def model_of(small, large, fed):
             graph.input.append(helper.make_tensor_value_info(name, dtype, shape))
         elif name:
             graph.initializer.append(numpy_helper.from_array(np.asarray(x), name))
-    opsets = [helper.make_opsetid(*each) for each in OPSETS.items()]
+    newer = {"": NEWER[operator]} if operator in NEWER and not domain else {}
+    opsets = [helper.make_opsetid(*each) for each in (OPSETS | newer).items()]
     return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
 
@@ -48,12 +51,13 @@ def run(opened, names, inputs):
     return opened.run(None, dict(zip(names, inputs, strict=True)))
 
 
-def races(small, large):
+def races(*cases):
+    small = cases[0]
     for fed in (False, True) if len(small.inputs) > small.data else (False,):
-        model = model_of(small, large, fed)
+        model = model_of(small, cases[-1], fed)
         names = [x.name for x in model.graph.input]
         engines = [partial(run, session(each, model), names) for each in (planish, onnxruntime)]
-        for case in (small, large):
+        for case in cases:
             inputs = [np.asarray(case.inputs[int(name[1:])]) for name in names]
             yield Race(*engines, inputs, case.operator.startswith(RANDOM))
 

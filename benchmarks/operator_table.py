@@ -3,11 +3,12 @@
 import argparse
 import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-SPECIAL = {"nan": np.nan, "inf": np.inf, "subnormal": 1e-40}
+SPECIAL = {"NaN": np.nan, "infinity": np.inf, "subnormal": 1e-40}
 
 
 class Race(NamedTuple):
@@ -63,12 +64,19 @@ def agree(ours, theirs):
     return np.count_nonzero(~same) <= same.size // 100
 
 
-def _cell(race, data):
-    """Return a ratio, and whether the results agree with the peer's."""
-    ours, theirs, inputs, is_random = race
-    given = [spoilt(x, SPECIAL[data]) for x in inputs] if data else inputs
-    is_right = agree(ours(given), theirs(given)) or is_random
-    return ratio(lambda: ours(given), lambda: (ours if data else theirs)(inputs)), is_right
+def _beside_peer(races):
+    """Yield each race's ratio, and whether its results agree with the peer's."""
+    for ours, theirs, inputs, is_random in races:
+        is_right = agree(ours(inputs), theirs(inputs)) or is_random
+        yield ratio(partial(ours, inputs), partial(theirs, inputs)), is_right
+
+
+def _on_special_numbers(races):
+    """Time the race that is fed the most. Peers have rules of their own for NaN, so none judges."""
+    *_, (ours, _, inputs, _) = races
+    for value in SPECIAL.values():
+        given = [spoilt(x, value) for x in inputs]
+        yield ratio(partial(ours, given), partial(ours, inputs), seconds=0.02), True
 
 
 def _is_named(names, family, case):
@@ -76,23 +84,27 @@ def _is_named(names, family, case):
 
 
 def main(description, columns, families, races: Callable[..., Iterable[Race]]):
-    """A family yields its cases for a size. `races` makes a row of a case at the two sizes."""
+    """A family yields its cases for a size. `races` makes a row of a case at each size."""
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("names", nargs="*", help="rows or families of them; by default, all")
-    parser.add_argument("--data", choices=SPECIAL, help="put such numbers in the inputs")
+    parser.add_argument(
+        "--special", action="store_true", help="feed NaN, infinities and subnormals"
+    )
     parser.add_argument("--over", type=float, default=0, help="print only rows with a larger ratio")
     options = parser.parse_args()
-    names = set(options.names)
+    names, measure, sizes = set(options.names), _beside_peer, (1, 10)
+    if options.special:
+        columns, measure, sizes = SPECIAL, _on_special_numbers, (1,)
     print(f"| operator | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     for family in families:
         if names and not any(_is_named(names, family, case) for case in family(1)):
             continue
-        for cases in zip(family(1), family(10), strict=True):
+        for cases in zip(*map(family, sizes), strict=True):
             label = cases[0].label
             if names and not _is_named(names, family, cases[0]):
                 continue
             try:
-                found = [_cell(race, options.data) for race in races(*cases)]
+                found = [*measure(races(*cases))]
             except Exception as error:  # Such as an operator that the peer lacks.
                 found, cells = [(np.inf, False)], [" ".join(str(error).split())[:120]]
             else:

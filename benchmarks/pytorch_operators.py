@@ -1,9 +1,9 @@
 """Time PyTorch's operators one by one, compiled beside eager, on one thread, in a Markdown table.
 
-    python benchmarks/pytorch_operators.py [NAME ...] [--data nan|inf|subnormal] [--over RATIO]
+    python benchmarks/pytorch_operators.py [NAME ...] [--special] [--over RATIO]
 
 Each runs at a realistic size, and then at ten times that, for which Dynamo makes the size dynamic.
-A figure is planish's best time over eager's, or with --data over its own on ordinary numbers.
+A figure is planish's best time over eager's, or with --special over its own on ordinary numbers.
 """
 
 import torch
@@ -11,14 +11,14 @@ from operator_table import Race, main
 from pytorch_operator_cases import FAMILIES
 
 
-def races(small, large):
-    function = small.function
+def races(*cases):
+    function = cases[0].function
     torch._dynamo.reset()
     # A frame of Python's, for Dynamo compiles no builtin by itself.
     compiled = torch.compile(
         lambda inputs: function(*inputs), backend="planish", options={"fallback": False}
     )
-    for case in (small, large):
+    for case in cases:
         yield Race(compiled, lambda inputs: function(*inputs), case.inputs, case.is_random)
 
 
