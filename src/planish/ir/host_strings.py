@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import re
 import weakref
-from collections.abc import Callable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
 from itertools import repeat
 from typing import Any
 
@@ -135,30 +135,28 @@ def tokenize(
     x: Array, *, pattern: str, separators: str, shortest: int, padding: str, mark: int
 ) -> Array:
     """Tokens match `pattern`, or else lie between `separators`, which is a list in JSON."""
-    rows = [*map(token_finder(pattern, separators, shortest), x.ravel().tolist())]
+    rows = [*token_finder(pattern, separators, shortest)(x.ravel().tolist())]
     if mark and any(rows):
         rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
     return _padded(rows, x.shape, padding)[0]
 
 
 @lru_cache(maxsize=64)
-def token_finder(pattern: str, separators: str, shortest: int) -> Callable[[str], list[str]]:
+def token_finder(
+    pattern: str, separators: str, shortest: int
+) -> Callable[[list[str]], Iterable[list[str]]]:
     if re.fullmatch(_RUN_OF_CHARACTERS, pattern):
         try:
             blanks = re.sub(f"[^{pattern[1:-1]}".encode(), b" ", bytes(range(256)))
         except re.error as error:
             raise ValueError(f"the pattern {pattern!r} is not valid: {error}") from None
 
-        def runs(text: str) -> list[str]:
-            words = _utf8(text).translate(blanks).decode().split()
-            return words if shortest == 1 else [word for word in words if len(word) >= shortest]
-
-        return runs
+        return partial(_runs, b"\0" + blanks[1:], shortest)
     if pattern == "(?s)." and shortest == 1:
-        return list
+        return partial(map, list)
     if pattern:
         matcher = compile_pattern(pattern, longest=True)
-        return lambda text: [*_matches(matcher, text, shortest)]
+        return lambda texts: ([*_matches(matcher, text, shortest)] for text in texts)
     splitters = [compile_pattern(each, longest=True) for each in json.loads(separators)]
 
     def split(text: str) -> list[str]:
@@ -167,7 +165,15 @@ def token_finder(pattern: str, separators: str, shortest: int) -> Callable[[str]
             pieces = [x for piece in pieces for x in _gaps(splitter, piece) if len(x) >= shortest]
         return pieces
 
-    return split
+    return partial(map, split)
+
+
+def _runs(blanks: bytes, shortest: int, texts: list[str]) -> Iterable[list[str]]:
+    """All the texts are blanked at once, with a NUL between each two."""
+    if (joined := "\0".join(texts)).count("\0") >= len(texts):
+        joined = "\0".join(text.replace("\0", " ") for text in texts)
+    rows = map(str.split, _utf8(joined).translate(blanks).decode().split("\0")[: len(texts)])
+    return rows if shortest == 1 else ([x for x in row if len(x) >= shortest] for row in rows)
 
 
 def _matches(compiled: Any, text: str, shortest: int) -> Iterator[str]:

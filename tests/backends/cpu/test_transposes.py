@@ -31,3 +31,8 @@ def test_arithmetic_on_a_transposed_operand(dtype):
         return elementwise.apply(Op.add, views.transpose(x, [1, 0]), y)
 
     Built(graph, x=(dtype, [130, 147]), y=(dtype, [130])).check(tolerance=0)
+
+
+def test_short_axes(device):
+    built = Built(lambda x: views.transpose(x, [0, 2, 1]), x=[300, 7, 11])
+    built.check(device=device, tolerance=0)

@@ -117,6 +117,15 @@ def test_resampling_with_dynamic_sizes():
         assert_same(fast(x), function(x))
 
 
+@pytest.mark.parametrize("sizes", [(3, 7), (10, 23)])
+def test_gradient_of_an_adaptive_pool(sizes):
+    def function(gradient, x):
+        return torch.ops.aten._adaptive_avg_pool2d_backward(gradient, x)
+
+    inputs = torch.randn(2, *sizes), torch.randn(2, 10, 9)
+    assert_same(compiled(function)(*inputs), function(*inputs))
+
+
 def test_bags_and_repeats():
     def function(table, indices, offsets):
         bags = [

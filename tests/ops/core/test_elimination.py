@@ -13,6 +13,7 @@ from support.onnx_models import run
         np.float32([[0, 0, 2], [3, 0, 0], [0, 5, 0]]),
         np.float32([[0, 1, 2], [0, 3, 4], [0, 5, 7]]),
         np.float32([[1, 2], [np.nan, 4]]),
+        noise(2, 150, 150, dtype=np.float64),
         noise(2, 1, 1),
         noise(2, 0, 0),
     ],

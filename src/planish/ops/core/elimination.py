@@ -15,6 +15,8 @@ from planish.ops.core.elementwise import broadcast_to, cast
 from planish.ops.core.ordering import arg_extreme
 from planish.ops.core.views import concat, strided
 
+_LARGEST_IN_ONE_LOOP = 96
+
 
 def determinant(x: Tensor) -> Tensor:
     """Return the determinant of each matrix in the last two axes."""
@@ -25,7 +27,7 @@ def determinant(x: Tensor) -> Tensor:
         return full(graph, batch, x.dtype, 1)
 
     def eliminate(step: Dim, matrix: Tensor, so_far: Tensor) -> control.Step:
-        pivots = _pivots(matrix, step)
+        pivots, size = _pivots(matrix, step), matrix.shape[-1]
 
         def in_pivot_row(item: tuple[Dim, ...], column: Dim) -> Expr:
             return matrix[*item, expr.computed(pivots[item], size), column]
@@ -46,9 +48,12 @@ def determinant(x: Tensor) -> Tensor:
             [graph.map(matrix.shape, wide, reduced), graph.map(batch, so_far.dtype, multiplied)]
         )
 
-    (_, result), _ = control.loop(
-        graph, size, [cast(x, wide), full(graph, batch, DType.float64, 1)], eliminate
-    )
+    matrix, result = cast(x, wide), full(graph, batch, DType.float64, 1)
+    while isinstance(size, int) and size > _LARGEST_IN_ONE_LOOP:  # Drop what has been eliminated.
+        steps, size = size // 3, size - size // 3
+        (matrix, result), _ = control.loop(graph, steps, [matrix, result], eliminate)
+        matrix = strided(matrix, dict.fromkeys([x.rank - 2, x.rank - 1], (steps, size, 1)))
+    (_, result), _ = control.loop(graph, size, [matrix, result], eliminate)
     return cast(result, x.dtype)
 
 

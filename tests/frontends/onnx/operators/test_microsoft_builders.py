@@ -215,6 +215,13 @@ def test_tokenizer(settings):
     check_against_onnxruntime(model, {"x": texts}, {"x": texts[:1, 1:]})
 
 
+def test_a_nul_does_not_end_a_text():
+    tokenizer = 'Tokenizer<mark = 0, mincharnum = 1, pad_value = "#", tokenexp = "[a-z]+">'
+    model = parse(f"g (string[n] x) => (y) {{ y = com.microsoft.{tokenizer}(x) }}")
+    tokens = planish.compile(model).run({"x": np.array(["a\0b", "c"], object)})["y"]
+    assert tokens.tolist() == [["a", "b"], ["c", "#"]]
+
+
 def test_a_whole_search_is_left_to_onnxruntime():
     model = parse("g (int32[1, n] x) => (int32[1, m] y) { y = com.microsoft.BeamSearch(x) }")
     with pytest.raises(planish.PlanishError, match=r"BeamSearch .*execution provider"):

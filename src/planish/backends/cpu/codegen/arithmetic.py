@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from planish.backends.cpu.codegen import maths
-from planish.backends.cpu.codegen.llvm import Block, Reg, Type, constant
+from planish.backends.cpu.codegen.llvm import Block, Reg, constant
 from planish.ir.dtypes import DType
 from planish.ir.scalar import TRANSCENDENTALS, Op
 
@@ -133,17 +133,15 @@ def cast(b: Block, x: Reg, source: DType, to: DType) -> Reg:
     if source.is_float and to.is_float:
         return b.convert("fpext" if to.bits > source.bits else "fptrunc", x, element)
     if source.is_float:
-        wide = x.type.of("i64")
-        name = f"llvm.fpto{'u' if to is DType.uint64 else 's'}i.sat.{wide.suffix}.{x.type.suffix}"
-        return _saturated(b, x, name, wide, to)
+        return _saturated(b, x, to)
     if to.is_float:
         return b.convert("sitofp" if source.kind == "int" else "uitofp", x, element)
     grow = "sext" if source.kind == "int" else "zext"
     return b.convert("trunc" if to.bits < source.bits else grow, x, element)
 
 
-def _saturated(b: Block, x: Reg, saturating: str, wide: Type, to: DType) -> Reg:
-    """LLVM saturates lane by lane, so that is kept for the rare vector that needs it."""
+def _saturated(b: Block, x: Reg, to: DType) -> Reg:
+    """Few processors convert a vector to 64 bits, so only one that needs it is converted so."""
     element = element_of(to)
     fits = b.compare("olt", b.intrinsic("fabs", x), 2.0**31)
     if to is DType.uint64:
@@ -151,7 +149,12 @@ def _saturated(b: Block, x: Reg, saturating: str, wide: Type, to: DType) -> Reg:
     quick = b.convert("fptosi", b.select(fits, x, 0), "i32")
     result = b.variable(b.convert("sext" if to.bits > 32 else "trunc", quick, element))
     with b.when(b.any(b.binary("xor", fits, -1))) as rare:
-        result.set(rare, rare.convert("trunc", rare.call(saturating, wide, x), element))
+        wide = DType.uint64 if to is DType.uint64 else DType.int64
+        (least, most), number = wide.limits, rare.select(rare.compare("uno", x, x), 0, x)
+        is_over = rare.compare("oge", number, float(most))
+        inside = rare.larger(rare.select(is_over, 0, number), float(least))
+        whole = rare.convert("fptoui" if wide is DType.uint64 else "fptosi", inside, "i64")
+        result.set(rare, rare.convert("trunc", rare.select(is_over, most, whole), element))
     return result.get(b)
 
 

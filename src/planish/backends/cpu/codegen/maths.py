@@ -102,17 +102,24 @@ def _format(x: Reg) -> _Format:
 def transcendental(b: Block, op: Op, operands: Sequence[Reg]) -> Reg:
     if op in _FLOAT32_ONLY and _format(operands[0]) is _DOUBLE:
         return _by_lane(b, op.value, operands)
-    return _VECTOR_FORMS[op](b, *b.alike(*operands))
+    if op not in _IDENTITIES_NEAR_ZERO | _CONSTANTS_NEAR_ZERO:
+        return _VECTOR_FORMS[op](b, *b.alike(*operands))
+    # The powers of a tiny number are subnormal, and arithmetic on those is slow.
+    [x] = operands
+    is_tiny = b.compare("olt", b.intrinsic("fabs", x), 2.0 ** -(_format(x).fraction_bits + 2))
+    result = _VECTOR_FORMS[op](b, b.select(is_tiny, 0.0, x))
+    return b.select(is_tiny, x, result) if op in _IDENTITIES_NEAR_ZERO else result
 
 
 def remainder(b: Block, x: Reg, y: Reg) -> Reg:
     """C's `fmod`, which is exact. The quotient may have been rounded up to a whole number."""
     x, y = b.alike(x, y)
     size, step = (b.intrinsic("fabs", each) for each in (x, y))
-    quotient = b.intrinsic("trunc", b.binary("fdiv", size, step))
-    rest = b.intrinsic("fma", b.mul(quotient, -1.0), step, size)
-    rest = b.select(b.compare("olt", rest, 0.0), b.add(rest, step), rest)
-    rest = b.select(b.compare("olt", size, step), size, rest)
+    is_less = b.compare("olt", size, step)
+    dividend = b.select(is_less, 0.0, size)
+    quotient = b.intrinsic("trunc", b.binary("fdiv", dividend, step))
+    rest = b.intrinsic("fma", b.mul(quotient, -1.0), step, dividend)
+    rest = b.select(is_less, size, b.select(b.compare("olt", rest, 0.0), b.add(rest, step), rest))
     is_inexact = b.compare("oge", quotient, 2.0 ** _format(x).fraction_bits)
     is_defined = b.binary("and", b.compare("olt", size, math.inf), b.compare("ogt", step, 0.0))
     is_rare = b.binary("and", is_inexact, is_defined)
@@ -173,7 +180,8 @@ def _in_powers_of_two(b: Block, x: Reg, least: float, most: float) -> tuple[Reg,
 
 def _exp(b: Block, x: Reg, halvings: int = 0) -> Reg:
     f = _format(x)
-    rounded, n, r = _in_powers_of_two(b, x, -f.bias - f.fraction_bits - 1, f.bias + 3)
+    # So low a bound makes both halves 0 for -inf, with no slow underflow.
+    rounded, n, r = _in_powers_of_two(b, x, -2 * f.bias, f.bias + 3)
     # In two halves, as 2^n itself may be out of range where the result is not.
     half = b.fma(n, 0.5, f.rounder)
     rest = b.sub(rounded, b.sub(half, f.rounder - halvings))
@@ -281,8 +289,9 @@ def _split_for_log(b: Block, x: Reg) -> tuple[Reg, Reg, Reg]:
 def _log(b: Block, x: Reg) -> Reg:
     f = _format(x)
     subnormal = b.compare("olt", x, 2.0 ** (1 - f.bias))
-    n, t, s = _split_for_log(b, b.select(subnormal, b.mul(x, 2.0**f.fraction_bits), x))
-    n = b.select(subnormal, b.sub(n, f.fraction_bits), n)
+    scaled = b.sub(_float(b, b.binary("or", _bits(b, x), f.bias << f.fraction_bits)), 1.0)
+    n, t, s = _split_for_log(b, b.select(subnormal, scaled, x))
+    n = b.select(subnormal, b.sub(n, f.bias - 1), n)
     square = b.mul(s, s)  # The series starts with 2s, which is t - st, and t is exact.
     rest = b.fma(s, b.fma(square, _polynomial(b, square, f.atanh[1:]), b.mul(t, -1.0)), t)
     result = b.fma(n, _LN2_HIGH, b.fma(n, _LN2_LOW, rest))
@@ -391,3 +400,7 @@ _VECTOR_FORMS: dict[Op, Callable[..., Reg]] = {
     **{op: partial(_trigonometric, op=op) for op in (Op.sin, Op.cos, Op.tan)},
 }
 _FLOAT32_ONLY = {Op.pow, Op.erf, Op.atan, Op.asin, Op.acos}
+_CONSTANTS_NEAR_ZERO = {Op.cos, Op.cosh, Op.acos}
+_IDENTITIES_NEAR_ZERO = {
+    *(Op.sin, Op.tan, Op.asin, Op.atan, Op.sinh, Op.tanh, Op.asinh, Op.atanh, Op.expm1, Op.log1p)
+}

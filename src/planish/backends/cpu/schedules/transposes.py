@@ -8,6 +8,7 @@ from planish.backends.cpu.codegen import tiles
 from planish.backends.cpu.codegen.frame import Generated, kernel_frame
 from planish.backends.cpu.codegen.llvm import Module
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
+from planish.backends.cpu.codegen.shuffles import WIDEST_STRIDE
 from planish.backends.cpu.codegen.work import PlainWork
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.target import Target
@@ -25,6 +26,7 @@ class Transposed(NamedTuple):
     source: Load
     across: Index
     """The index along which it reads contiguous memory."""
+    lanes: int
 
 
 def transposed_operand(kernel: Kernel, target: Target) -> Transposed | None:
@@ -43,18 +45,18 @@ def transposed_operand(kernel: Kernel, target: Target) -> Transposed | None:
     if len(strided) != 1 or has_checks(body):
         return None
     [source] = strided
-    if body is not source and dims.estimate(dims.extent_of(kernel.indices)) < _FEWEST_ELEMENTS:
-        return None
-    for index in others:
-        fills_vectors = min(dims.estimate(i.extent) for i in (index, last)) >= target.lanes()
-        if fills_vectors and dims.stride_along(source.index[0], index) == 1:
-            return Transposed(source, index)
+    is_large = dims.estimate(dims.extent_of(kernel.indices)) >= _FEWEST_ELEMENTS
+    shortest = WIDEST_STRIDE + 1 if is_large else target.lanes()
+    for index in others if is_large or body is source else ():
+        side = min(dims.estimate(i.extent) for i in (index, last))
+        if side >= shortest and dims.stride_along(source.index[0], index) == 1:
+            lanes = max(4, target.vector_bytes // max(4, source.dtype.itemsize))
+            return Transposed(source, index, min(lanes, 1 << (side - 1).bit_length()))
     return None
 
 
 def generate(kernel: Kernel, operand: Transposed, target: Target) -> Generated:
-    module, last, (source, across) = Module(), kernel.indices[-1], operand
-    lanes = max(4, target.vector_bytes // max(4, source.dtype.itemsize))
+    module, last, (source, across, lanes) = Module(), kernel.indices[-1], operand
     outer = [index for index in kernel.indices[:-1] if index is not across]
     squares = [
         Index(-2 - n, dims.ceildiv(index.extent, lanes)) for n, index in enumerate((across, last))
@@ -89,7 +91,7 @@ def _square(
     is_edge: bool,
 ) -> None:
     """Arithmetic is done in a loop over the rows in `buffer`, so that it is compiled only once."""
-    last, (source, across), lane = kernel.indices[-1], operand, outer.lane
+    last, (source, across, _), lane = kernel.indices[-1], operand, outer.lane
 
     def at(term: Expr, row: Dim, column: Dim) -> Any:
         row, column = corner[across] + row, corner[last] + column

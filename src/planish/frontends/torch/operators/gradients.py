@@ -128,12 +128,13 @@ def _shared_out(x: Tensor, axis: int, length: Dim) -> Tensor:
     count = x.shape[axis]
 
     def element(*index: Dim) -> Expr:
-        def share(window: Dim) -> Expr:
+        def share(step: Dim) -> Expr:
+            window = dims.floordiv(index[axis] * count, length) + step
             start = dims.floordiv(window * length, count)
             width = dims.ceildiv((window + 1) * length, count) - start
-            covers = expr.in_range([index[axis] - start], [width])
-            return expr.select(covers, x[with_item(index, axis, window)] / width, 0)
+            covers = expr.in_range([index[axis] - start, window], [width, count])
+            return expr.branch(covers, x[with_item(index, axis, window)] / width, 0)
 
-        return reductions.reduce(Op.add, [count], share)
+        return reductions.reduce(Op.add, [dims.ceildiv(count, length) + 1], share)
 
     return x.graph.map(with_item(x.shape, axis, length), x.dtype, element)
