@@ -43,10 +43,12 @@ def assert_example_prints(text):
     assert [*map(float, text.split())] == np.maximum(x @ WEIGHT, 0).ravel().tolist()
 
 
-@pytest.mark.parametrize("output", ["libmodel.so", "libmodel.a"])
+@pytest.mark.parametrize("output", ["libmodel.so", "libmodel.so.1", "libmodel.a"])
 def test_the_example(cli, tmp_path, output):
     (tmp_path / "model.onnx").write_bytes(LAYER)
     assert cli("compile", "model.onnx", "-o", output).status == 0
+    if output.endswith(".1"):
+        (tmp_path / "libmodel.so").symlink_to(output)
     assert_example_prints(execute(example_output(tmp_path)))
 
 

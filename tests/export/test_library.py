@@ -157,6 +157,9 @@ def test_a_model_that_needs_python_is_refused_by_name(cli, save, tmp_path):
     [
         ("-o model.dylib", "or NAME.dll for Windows"),
         ("-o model.dll --target aarch64", "only be for x86-64"),
+        ("-o model.LIB", "or NAME.dll for Windows"),
+        ("-o libmodel.so --target x86_64-pc-windows-msvc", "a .so is for Linux"),
+        ("-o model.dll --target x86_64-linux-gnu", "a .dll is for Windows"),
         ("-o lib1.so --target x86-64", "starts with a letter"),
         ("-o libmodel.so --target x86-64,aarch64", "of one architecture"),
         ("-o model.planish --target x86-64 --target x86-64-v3", "several targets"),

@@ -7,10 +7,8 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_int32, c_int64, c_uint32, 
 import numpy as np
 from support.onnx_text import parse
 
-from planish.executable.cpu.target import named_target
 from planish.export.dlpack import data_type
 from planish.export.library import write_library
-from planish.export.systems import targets_for
 from planish.frontends import read
 from planish.ir.dtypes import DType
 
@@ -119,8 +117,7 @@ def _taken(output):
 
 
 def written(path, model, *targets, example=None):
-    chosen = [*map(named_target, targets or ["native"])]
-    write_library(path, read(model, None, None), targets_for(path, chosen), example)
+    write_library(path, read(model, None, None), targets, example)
     return path
 
 

@@ -12,7 +12,7 @@ from planish import progress
 from planish.errors import InputError, ModelError
 from planish.executable.cpu.target import Target
 from planish.executable.signature import Feeds, Port, Source, refuse_variables
-from planish.export import memory, systems
+from planish.export import library_name, memory, systems
 from planish.export.coverage import TooManyVariantsError, other_examples
 from planish.export.driver import define_driver, host_needs
 from planish.export.header import header_text
@@ -35,18 +35,20 @@ _MOST_LISTED = 5
 def write_library(
     path: Path,
     source: Source,
-    targets: Sequence[Target],
+    target_names: Sequence[str] = (),
     example: Feeds | None = None,
     precision: str | None = None,
     quantize: str | None = None,
-) -> Path:
-    """Write a library with code for each of `systems.targets_for`. Return the path of NAME.h."""
+) -> tuple[Path, list[Target]]:
+    """Write a library with code for each target. Return the path of NAME.h, and the targets."""
     refuse_variables(source, "be a C library")
-    stem = path.stem.removeprefix("lib")
+    stem, kind = library_name(path) or ("", "")
+    targets = sorted(
+        systems.targets_for(kind, target_names), key=lambda x: -len(needed_features(x))
+    )
     name = re.sub(r"\W", "_", stem, flags=re.ASCII)
     if not name[:1].isalpha():
         raise InputError(f'a library\'s name starts with a letter, after any "lib": {path.name}')
-    targets = sorted(dict.fromkeys(targets), key=lambda x: -len(needed_features(x)))
     tools, prefix = find_tools("writing a C library"), f"planish_{name}"
     with TemporaryDirectory(prefix="planish-") as folder:
         library = systems.new_library(tools, Path(folder), targets[0], prefix)
@@ -65,7 +67,7 @@ def write_library(
     header = path.with_name(f"{stem}.h")
     with replacing(header) as file:
         file.write(header_text(name, [*map(str, targets)], inputs, outputs).encode())
-    return header
+    return header, targets
 
 
 def _examples_for(program: Program, given: Feeds | None) -> tuple[list[Feeds], bool]:

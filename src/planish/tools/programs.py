@@ -54,12 +54,10 @@ def compile_to_library(
 ) -> tuple[Path, str]:
     """Write a C library. Return its header, and what it is for."""
     from planish.export.library import write_library
-    from planish.export.systems import targets_for
 
     if job.device != "cpu":
         raise InputError(f"a C library is for the CPU, so it cannot go with --device {job.device}")
-    chosen = targets_for(path, [*map(named_target, targets or ["native"])])
     source = read(job.model, shapes, None)
     feeds = read_inputs(example, source.inputs, source.overridable) if example else None
-    header = write_library(path, source, chosen, feeds, job.precision, job.quantize)
+    header, chosen = write_library(path, source, targets, feeds, job.precision, job.quantize)
     return header, ", ".join(map(str, chosen))

@@ -14,7 +14,7 @@ from planish.cli.spinner import busy, note
 from planish.cli.status import Status
 from planish.errors import InputError
 from planish.executable.saved.archive import is_archive
-from planish.export import LIBRARY_SUFFIXES
+from planish.export import library_name
 from planish.text import printable
 from planish.tools.programs import compile_for_target, compile_to_library
 
@@ -50,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> Status:
     job, shapes = options.job_from(arguments, arguments.model), dict(arguments.shape)
     path, targets = arguments.output, arguments.target
-    if path.suffix in LIBRARY_SUFFIXES:
+    if library_name(path):
         with busy("compiling"):
             header, target = compile_to_library(job, path, targets, shapes, arguments.inputs)
         return _report(path, f"{target}, with {header}")

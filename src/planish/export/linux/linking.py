@@ -23,7 +23,7 @@ class LinuxLibrary(Library):
         lines += [f".section {far}", ".p2align 12", ".Ldata:", '.incbin "data"']
         lines += ['.section .data.rel.ro, "aw"', ".p2align 3", *self._label(self.data)]
         self._assemble("data.o", [*lines, ".quad .Ldata", _NO_EXECUTABLE_STACK])
-        if path.suffix == ".a":
+        if path.suffix.lower() == ".a":
             self._run("ar", "rcsD", "--format=gnu", "library", "code.o", "data.o")
         else:
             # Empty stand-ins are enough to name the libraries that the loader is to bring in.
