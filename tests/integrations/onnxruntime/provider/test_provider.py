@@ -166,6 +166,26 @@ def test_errors_are_onnx_runtimes_own():
     assert not session.run(None, {"x": rows(2), "y": rows(2), "at": np.int64([1])})[0].any()
 
 
+def test_outputs_may_be_bound_to_the_memory_of_inputs():
+    model = parse(
+        """g (float[n,n] x, float[n,n] y) => (float[n,n] a, float[n,n] b) {
+            t = Transpose(x) a = Add(t, y) b = MatMul(y, x)
+        }"""
+    )
+    x, y = np.random.default_rng(0).integers(9, size=(2, 50, 50)).astype(np.float32)
+    expected, binding = [x.T + y, y @ x], (session := session_of(model)).io_binding()
+    for given, made, array in ("x", "a", x), ("y", "b", y):
+        binding.bind_ortvalue_input(given, value := ort.OrtValue.ortvalue_from_numpy(array))
+        binding.bind_ortvalue_output(made, value)
+    session.run_with_iobinding(binding)
+    np.testing.assert_array_equal([x, y], expected)
+
+
+def test_an_unknown_option_is_an_error():
+    with pytest.raises(Exception, match="unknown option 'thread'"):
+        session_of(LAYER, thread="2")
+
+
 def test_a_stated_shape_of_an_inner_value_is_only_a_hint(without_sin):
     model = parse("g (float[?,4] x) => (float[?,4] y) <float[1,4] h> { h = Sin(x) y = Exp(h) }")
     [y] = session_of(model).run(None, {"x": rows(3)})
@@ -190,11 +210,15 @@ planish.patch_onnxruntime()
 planish.patch_onnxruntime()
 options, saving = ort.SessionOptions(), ort.SessionOptions()
 options.intra_op_num_threads, saving.optimized_model_filepath = 2, "saved.onnx"
+context, weights = ort.SessionOptions(), ort.SessionOptions()
+context.add_session_config_entry("ep.context_enable", "1")
+weights.add_initializer("w", w := ort.OrtValue.ortvalue_from_numpy(np.ones((4, 64), np.float32)))
 cpu = ["CPUExecutionProvider"]
-calls = [(), (options, cpu), (options, cpu, [{}]), (None, [(cpu[0], {})]), (saving,)]
+calls = [(), (options, cpu), (options, cpu, [{}]), (None, [(cpu[0], {})])]
+calls += [(saving,), (context,), (weights,)]
 ort.kept = [InferenceSession("model.onnx", *arguments) for arguments in calls]
 for session in ort.kept:
     [y] = session.run(None, {"x": np.ones((2, 4), np.float32)})
     print(session.get_providers()[0], round(float(y.sum())))
 """
-    assert python(script).splitlines() == [*[f"{NAME} 2"] * 4, "CPUExecutionProvider 2"]
+    assert python(script).splitlines() == [*[f"{NAME} 2"] * 4, *["CPUExecutionProvider 2"] * 3]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
-from ctypes import byref, c_char_p, c_size_t, c_uint32, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_size_t, c_uint32, c_void_p
 from typing import Any
 
 from planish.errors import ModelError
@@ -32,11 +32,11 @@ class Api(enum.IntEnum):
     ReleaseStatus = 93
     ReleaseValue = 96
     ReleaseTensorTypeAndShapeInfo = 99
-    HasSessionConfigEntry = 237
-    GetSessionConfigEntry = 238
     ReadOpAttr = 272
     GetValueInfoName = 289
     GetValueInfoTypeInfo = 290
+    GetKeyValuePairs = 298
+    ReleaseKeyValuePairs = 300
     HardwareDevice_Type = 307
     GetEpApi = 317
     GetTensorSizeInBytes = 318
@@ -71,6 +71,7 @@ class Api(enum.IntEnum):
     Node_GetSubgraphs = 366
     Node_GetEpName = 368
     GetTensorData = 378
+    GetSessionOptionsConfigEntries = 379
     TensorTypeAndShape_HasShape = 390
     """From version 24 on."""
 
@@ -132,6 +133,14 @@ class Runtime:
         if found:
             self.call(function, owner, found, len(found))
         return [*found]
+
+    def config_entries(self, session_options: int) -> dict[str, str]:
+        pairs = self.get(Api.GetSessionOptionsConfigEntries, session_options)
+        keys, values, count = POINTER(c_char_p)(), POINTER(c_char_p)(), c_size_t()
+        self.plain(Api.GetKeyValuePairs, pairs, byref(keys), byref(values), byref(count))
+        entries = {decoded(keys[n]): decoded(values[n]) for n in range(count.value)}
+        self.plain(Api.ReleaseKeyValuePairs, pairs)
+        return entries
 
     def status(self, code: Code, message: str) -> int:
         """Return a new one, which ONNX Runtime will release."""

@@ -21,8 +21,8 @@ from planish.export.driver import define_driver
 from planish.export.systems import new_module
 from planish.frontends.onnx.model import Model
 from planish.frontends.onnx.source import OnnxSource
+from planish.integrations.onnxruntime.provider.compute import PART_WORDS, Part
 from planish.integrations.onnxruntime.provider.graphs import untyped
-from planish.integrations.onnxruntime.provider.native import PART_WORDS, Part
 from planish.ir.dtypes import Array
 from planish.jit.compiler import compile_source
 from planish.runtime.cpu.device import CpuDevice

@@ -6,6 +6,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from planish.errors import DeviceError
@@ -17,6 +18,8 @@ _ON_THE_CPU = {"CPUExecutionProvider", "AzureExecutionProvider", NAME}
 _patching = threading.Lock()
 _given_provider: weakref.WeakSet[Any] = weakref.WeakSet()
 """Session options to which the provider has been added."""
+_given_weights: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Those with `add_initializer`'s weights. A provider is shown the model's own instead."""
 
 
 def patch_onnxruntime() -> None:
@@ -38,6 +41,8 @@ def patch_onnxruntime() -> None:
             session._create_inference_session = _wrap(
                 onnxruntime, session._create_inference_session
             )
+            options = onnxruntime.SessionOptions
+            options.add_initializer = _noting_weights(options.add_initializer)
 
 
 def _devices(onnxruntime: Any) -> list[Any]:
@@ -57,6 +62,23 @@ def _wrap(onnxruntime: Any, create: Callable[..., None]) -> Callable[..., None]:
     return create_session
 
 
+def _noting_weights(add: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(add)
+    def add_initializer(settings: Any, *arguments: Any) -> None:
+        add(settings, *arguments)
+        _given_weights.add(settings)
+
+    return add_initializer
+
+
+def _is_written_out(settings: Any) -> bool:
+    """ONNX Runtime cannot write out a model that has planish's compiled nodes."""
+    with suppress(RuntimeError):  # There is no such entry.
+        if settings.get_session_config_entry("ep.context_enable") == "1":
+            return True
+    return bool(settings.optimized_model_filepath)
+
+
 def _suits(onnxruntime: Any, session: Any, providers: Any) -> bool:
     """Leave alone a session that is for an accelerator, or is falling back after a failure."""
     settings = session._sess_options
@@ -67,8 +89,7 @@ def _suits(onnxruntime: Any, session: Any, providers: Any) -> bool:
         return False
     if settings is not None:
         has_own = settings.has_providers() and settings not in _given_provider
-        # ONNX Runtime cannot write out a model that has compiled nodes.
-        if settings.optimized_model_filepath or (has_own and not providers):
+        if settings in _given_weights or _is_written_out(settings) or (has_own and not providers):
             return False
     names = [x[0] if isinstance(x, tuple) and x else x for x in providers or ()]
     available = onnxruntime.get_available_providers()

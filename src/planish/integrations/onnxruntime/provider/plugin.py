@@ -8,7 +8,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable
-from ctypes import byref, c_size_t, c_void_p
+from ctypes import c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -32,7 +32,6 @@ from planish.system.versions import version_of
 _CPU = 0
 """Of `OrtHardwareDeviceType`."""
 _OPTIONS = "threads", "precision", "quantize"
-_LONGEST_OPTION = 256
 _starting = threading.Lock()
 
 
@@ -75,6 +74,8 @@ class _Provider:
     """What one session has asked for."""
 
     def __init__(self, options: dict[str, str]) -> None:
+        for name in options.keys() - _OPTIONS:
+            raise InputError(f"unknown option {name!r}; expected one of {', '.join(_OPTIONS)}")
         threads = options.pop("threads", "0")
         if not threads.isdecimal():
             raise InputError(f"threads must be a whole number, not {threads!r}")
@@ -141,14 +142,10 @@ class _Plugin:
     def create_provider(
         self, factory: int, devices: int, notes: int, count: int, session: int, log: int, made: int
     ) -> None:
-        options = {}
-        for name in _OPTIONS:
-            key = f"ep.{NAME.lower()}.{name}".encode()
-            if self._runtime.get(Api.HasSessionConfigEntry, session, key):
-                text, size = ctypes.create_string_buffer(_LONGEST_OPTION), c_size_t(_LONGEST_OPTION)
-                self._runtime.call(Api.GetSessionConfigEntry, session, key, text, byref(size))
-                options[name] = text.value.decode(errors="replace")
-        provider = _Provider(options)
+        entries, own = self._runtime.config_entries(session).items(), f"ep.{NAME.lower()}."
+        provider = _Provider(
+            {key.removeprefix(own): x for key, x in entries if key.startswith(own)}
+        )
         _words(made, 1)[0] = address = self._new("provider")
         self._objects[address] = provider
 
