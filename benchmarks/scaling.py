@@ -5,7 +5,8 @@
 Each launch is partitioned as for N threads, and its tasks are timed one after another on one core.
 They are then dealt out as the pool deals them, stealing included, and each parallel launch pays a
 barrier that is measured on two real threads. Shared caches and memory bandwidth are not modelled,
-so the efficiency is an upper bound. A model's inputs are as for precision.py.
+so the efficiency is an upper bound. An ONNX file's inputs are as for precision.py. Any other MODEL is
+a language model's Hugging Face id or folder, and one step of decoding after 128 tokens is timed.
 """
 
 import argparse
@@ -15,8 +16,8 @@ import itertools
 import os
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import onnx.parser
@@ -29,12 +30,14 @@ from planish.backends.cpu.codegen.llvm import I64, constant
 from planish.cli import options
 from planish.executable.cpu.abi import Base, LaunchWord
 from planish.ir.reductions import anchor_of
-from planish.system.targets import Call
+from planish.system.targets import SystemCall
 from planish.system.timing import seconds_of
 
 RUNS = 5
+PROMPT = [*range(128)]
+READ_CLOCK = SystemCall("clock_gettime", before=(time.CLOCK_THREAD_CPUTIME_ID,))
 LOG = np.zeros(1 << 22, np.int64)
-"""Its length so far, and then for each launch a count of tasks and a timespec around each task."""
+"""Its length so far, and then for each launch a count of tasks and a timespec after each, with two before."""
 SECONDS_PER_SEAT = 30e-9
 """An estimate of what each further thread adds to a barrier: two overlapped cache misses."""
 
@@ -44,35 +47,58 @@ def logged_launch(b, team, launch, bases, target):
     scratch, tasks = b.word(bases, Base.scratch, log.type), b.word(launch, LaunchWord.tasks)
     record = b.offset(log, b.add(b.word(log, 0), 1), "i64")
     b.store(tasks, record)
-    b.store(b.add(b.word(log, 0), b.add(b.mul(tasks, 2), 3)), log)
+    b.store(b.add(b.word(log, 0), b.add(b.mul(tasks, 2), 5)), log)
 
     def stamp(b, number):
         place = b.offset(record, b.add(b.mul(number, 2), 1), "i64")
-        pool._call_system(b, Call("clock_gettime", before=(time.CLOCK_THREAD_CPUTIME_ID,)), place)
+        pool._call_system(b, READ_CLOCK, place)
 
-    stamp(b, constant(0, I64))
+    for number in range(2):  # What lies between these is the clock's own cost.
+        stamp(b, constant(number, I64))
     with b.loop(0, tasks) as (each, task):
         pool.run_task(each, launch, bases, task, scratch)
-        stamp(each, each.add(task, 1))
+        stamp(each, each.add(task, 2))
 
 
-def task_seconds(path, feeds, threads):
+def logged(function, *arguments, **options):
+    """Call a function, and return for each launch the time of each of its tasks."""
+    LOG[0], at, launches = 0, 1, []
+    function(*arguments, **options)
+    while at < LOG[0]:
+        stamps = LOG[at + 1 :][: 2 * LOG[at] + 4].reshape(-1, 2)
+        launches.append(np.diff(stamps @ [10**9, 1]) / 1e9)
+        at += 1 + stamps.size
+    return launches
+
+
+def inference(path, threads, arguments):
+    """Return a program, and what logs one call of it."""
+    program = planish.compile(onnx.load(path), threads=threads)
+    return program, partial(logged, program.run, inputs_for(path, arguments.shape))
+
+
+def decoding(model, threads, arguments):
+    """Return a language model's program, and what logs one step of decoding."""
+    generator = planish.Generator(str(model), threads=threads, quantize=arguments.quantize)
+
+    def launches(tokens):
+        return logged(generator.generate, [PROMPT], max_new_tokens=tokens, ignore_eos=True)
+
+    def step():
+        before = len(launches(2))
+        return launches(3)[before:]
+
+    return generator._engine._decoder._program, step
+
+
+def task_seconds(model, threads, arguments):
     """Return the program, and for each launch the least time of each of its tasks."""
-    lowering._pool_sources.cache_clear()
-    with mock.patch.object(pool, "_launch", logged_launch):
-        program = planish.compile(onnx.load(path), threads=threads)
-        program.run(feeds)
-    lowering._pool_sources.cache_clear()
-    runs = []
-    for _ in range(RUNS):
-        LOG[0], at = 0, 1
-        program.run(feeds)
-        runs.append([])
-        while at < LOG[0]:
-            stamps = LOG[at + 1 :][: 2 * LOG[at] + 2].reshape(-1, 2)
-            runs[-1].append(np.diff(stamps @ [10**9, 1]) / 1e9)
-            at += 1 + stamps.size
-    return program, [np.min(alike, axis=0) for alike in zip(*runs, strict=True)]
+    workload = inference if model.suffix == ".onnx" else decoding
+    program, run = workload(model, threads, arguments)
+    _, *runs = (run() for _ in range(1 + RUNS))
+    least = [np.min(alike, axis=0) for alike in zip(*runs, strict=True)]
+    clock = np.median([times[0] for times in least])
+    return program, [np.maximum(times[1:] - clock, 0) for times in least]
 
 
 def barrier_seconds():
@@ -138,17 +164,19 @@ def main():
     parser.add_argument("--threads", nargs="+", type=int, default=[8, 16, 32, 96])
     parser.add_argument("--barrier", type=float, help="in microseconds; default: measure it")
     parser.add_argument("--kernels", action="store_true", help="list where time is lost")
+    parser.add_argument("--quantize", help="for a language model")
     options.add_shape(parser, "make up inputs, with this shape")
     arguments = parser.parse_args()
     barrier = arguments.barrier / 1e6 if arguments.barrier else barrier_seconds()
     print(f"A barrier takes {barrier * 1e6:.2f} us.\n")
     print("| model | threads | ms | efficiency |\n" + "|---" * 4 + "|")
+    pool._launch = logged_launch
+    lowering._pool_sources.cache_clear()
     for path in arguments.models:
-        feeds = inputs_for(path, arguments.shape)
         name = path.parent.name if path.stem == "model" else path.stem
-        _, serial = task_seconds(path, feeds, 1)
+        _, serial = task_seconds(path, 1, arguments)
         for threads in arguments.threads:
-            program, launches = task_seconds(path, feeds, threads)
+            program, launches = task_seconds(path, threads, arguments)
             seconds = simulated(launches, threads, barrier)
             efficiency = sum(map(sum, serial)) / threads / seconds.sum()
             print(

@@ -152,10 +152,11 @@ class SparseWork(MatmulWork):
         depth = size(self.taps) * size(self.depth)
         blocks = most(1, ceil(height, MOST_BLOCK_ROWS // 2))
         by_rows = height * size(self.depth) * 8 >= depth * panels * self.panel_bytes
-        # With threads left over, shorter blocks pay, though each reads all its weights.
-        is_even = (panels * blocks % threads < 1) | (panels * blocks >= _units_wanted(threads))
-        spare = most(blocks, _units_wanted(threads) // panels)
-        blocks = where(by_rows, round_up(blocks, threads), where(is_even, blocks, spare))
+        # Shorter blocks cost more, so take few turns unless that leaves many threads idle.
+        turns = ceil(panels * blocks, threads)
+        is_even = 6 * (turns * threads % panels) <= turns * threads
+        spare = where(is_even, turns, most(turns, 4)) * threads // panels
+        blocks = where(by_rows & (height >= 64 * threads), round_up(blocks, threads), spare)
         rows = round_up(most(_FEWEST_SPARSE_ROWS, ceil(height, blocks)), tile)
         step = round_up(ceil(SPARSE_DEPTH * self.panel_bytes, rows), CACHE_LINE)
         cycles = (height + _FEWEST_SPARSE_ROWS) * panels * self.tile_vectors * depth // 4
