@@ -5,8 +5,10 @@
 Each launch is partitioned as for N threads, and its tasks are timed one after another on one core.
 They are then dealt out as the pool deals them, stealing included, and each parallel launch pays a
 barrier that is measured on two real threads. Shared caches and memory bandwidth are not modelled,
-so the efficiency is an upper bound. An ONNX file's inputs are as for precision.py. Any other MODEL is
-a language model's Hugging Face id or folder, and one step of decoding after 128 tokens is timed.
+so the efficiency is an upper bound.
+
+An ONNX file's inputs are as for precision.py. Any other MODEL is a language model's Hugging Face id
+or folder, and one step of decoding after 128 tokens is timed.
 """
 
 import argparse
@@ -29,7 +31,6 @@ from planish.backends.cpu.codegen import pool
 from planish.backends.cpu.codegen.llvm import I64, constant
 from planish.cli import options
 from planish.executable.cpu.abi import Base, LaunchWord
-from planish.ir.reductions import anchor_of
 from planish.system.targets import SystemCall
 from planish.system.timing import seconds_of
 
@@ -37,7 +38,7 @@ RUNS = 5
 PROMPT = [*range(128)]
 READ_CLOCK = SystemCall("clock_gettime", before=(time.CLOCK_THREAD_CPUTIME_ID,))
 LOG = np.zeros(1 << 22, np.int64)
-"""Its length so far, and then for each launch a count of tasks and a timespec after each, with two before."""
+"""Its length so far, and then for each launch a count of tasks and two timespecs more than that."""
 SECONDS_PER_SEAT = 30e-9
 """An estimate of what each further thread adds to a barrier: two overlapped cache misses."""
 
@@ -147,10 +148,11 @@ def simulated(launches, threads, barrier):
 def print_worst(program, serial, launches, seconds, threads):
     """List the kinds of kernel that lose the most time."""
     variant = program._variants[-1]
-    nodes = [s.nodes[x.nodes[0]] for s in variant.runners for x in variant.code[s].launches]
+    kernels = (x for segment in variant.runners for x in variant.code[segment].launches)
+    shapes = (" from ".join(str(x.shape) for x in kernel.buffers[:2]) for kernel in kernels)
     lost = collections.defaultdict(lambda: np.zeros(3))
-    for node, one, tasks, many in zip(nodes, serial, launches, seconds, strict=True):
-        kind = f"{type(anchor_of(node.body)).__name__} {node.output.shape}, {len(tasks)} tasks"
+    for one, tasks, many in zip(serial, launches, seconds, strict=True):
+        kind = f"{next(shapes, 'sampling') or 'bands'}, {len(tasks)} tasks"
         lost[kind] += [many - sum(one) / threads, sum(one), sum(tasks)]
     for kind, (loss, one, cut) in sorted(lost.items(), key=lambda item: -item[1][0])[:8]:
         print(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from support.built import Built, weight
-from support.kernels import between_layers, windows
+from support.kernels import between_layers, conv, windows
 
 from planish.backends.cpu.dots import WinogradDot
 from planish.backends.cpu.schedules.winograd import Winograd
@@ -40,6 +40,13 @@ def winograd_layer(channels, filters, pad, dtype="float32"):
 def test_winograd_is_within_its_bound(channels, filters, pad):
     sizes = [{"b": 2, "h": 14, "w": 33}, {"b": 1, "h": 3, "w": 3}, {"b": 0, "h": 8, "w": 8}]
     assert uses_winograd(winograd_layer(channels, filters, pad).check(*sizes, tolerance=1e-5))
+
+
+def test_winograd_on_a_small_image_of_fixed_size():
+    source = Built(between_layers(lambda x: conv(x, 128)), x=["b", 14, 14, 32])
+    feeds = source.feeds(b=3)
+    feeds["x"][1, 5, 6, 3] = 1000  # Its patches are computed directly.
+    assert uses_winograd(source.check({"b": 1}, feeds))
 
 
 @pytest.mark.usefixtures("never_direct")

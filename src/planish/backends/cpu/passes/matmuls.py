@@ -92,7 +92,8 @@ def _packed(dot: Dot, axes: Sequence[Index], operands: Operands) -> Expr:
     if set(over) == set(dot.over):  # No index was lengthened to make whole groups.
         right = operands.panels(dot.right, tile, [batch, columns, over, ()])
         packed = PanelDot(tuple(over), left, right, dot.precision, tile)
-        packed = winograd.where_it_pays(packed, axes, rewriter, unit) if is_weight else packed
+        if is_weight:
+            packed = winograd.where_it_pays(packed, dot.right, axes, operands, unit)
         if isinstance(packed, WinogradDot):
             return packed
         if unit == FMA:

@@ -9,9 +9,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from planish.backends.cpu.dots import PanelDot, WinogradDot
 from planish.backends.cpu.interpolation import FILTER_SCALE, OUTPUTS, Method
+from planish.backends.cpu.passes.operands import Operands
+from planish.backends.cpu.tile import MOST_ROWS
 from planish.executable.cpu.matmul_units import FMA, MatmulUnit, Shape
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
@@ -24,7 +27,7 @@ from planish.rewrite.rewriter import Rewriter
 
 _FEWEST_CHANNELS, _MOST_CHANNELS = 16, 768
 _FEWEST_CHANNELS_OF_LINE = 32
-_FEWEST_PATCHES = 16
+_FEWEST_PATCHES, _FEW_PATCHES = 16, 64
 _TYPICAL_SIDE = 512
 _MOST_WEIGHT_BYTES = 10 << 20
 """Transformed weights are four times the size; past this, only a large image repays them."""
@@ -36,7 +39,7 @@ _LEAST_GAIN = 2.0**-64
 
 
 def where_it_pays(
-    dot: PanelDot, axes: Sequence[Index], rewriter: Rewriter, rival: MatmulUnit
+    dot: PanelDot, weights: Expr, axes: Sequence[Index], operands: Operands, rival: MatmulUnit
 ) -> PanelDot:
     """Return a matmul with weights as a `WinogradDot`, if that beats a direct sum on `rival`."""
     batch, rows, columns = dot.roles(axes)
@@ -61,14 +64,19 @@ def where_it_pays(
         )
     if not pays:
         return dot
-    right = dot.right
+    rewriter, tile = operands.rewriter, dot.tile
+    if len(window) == 2 and _patches(places) <= _FEW_PATCHES and tile.vectors > 2:
+        # More panels for threads to share, and fewer bytes for each tile to prefetch.
+        tile = replace(tile, rows=MOST_ROWS, vectors=2)
+    right = operands.panels(weights, tile, [batch, columns, dot.over, ()])
+    assert isinstance(right, Load)
     if right.value.dtype is not DType.float32:  # One register tile reads both kinds of filters.
         whole = dims.fresh_indices(right.value.shape)
         wide = rewriter.store(whole, expr.load(right.value, whole), DType.float32)
         right = Load(wide, right.index, right.mask)
     transformed, gains = _transformed(right, taps, rewriter), _gains(right.value, rewriter)
     extras = transformed, expr.load(gains, [channel])
-    return WinogradDot(dot.over, dot.left, right, *extras, dot.tile.widened, dilation)
+    return WinogradDot(dot.over, dot.left, right, *extras, tile.widened, dilation)
 
 
 def short_line(taps: int, dilation: int) -> int:
@@ -86,10 +94,14 @@ def _dilation(image: Expr, place: Index, tap: Index) -> int | None:
     return None
 
 
+def _patches(places: Sequence[Index]) -> int:
+    return math.prod(-(-dims.estimate(i.extent, _TYPICAL_SIDE) // OUTPUTS) for i in places)
+
+
 def _pays_for_image(
     places: Sequence[Index], channels: int, filters: int, rival: MatmulUnit
 ) -> bool:
-    patches = math.prod(-(-dims.estimate(i.extent, _TYPICAL_SIDE) // OUTPUTS) for i in places)
+    patches = _patches(places)
     if rival != FMA:  # A 16-bit unit is twice as fast as FMA, and its weights an eighth the size.
         is_wide = min(channels, filters) >= 2 * _FEWEST_CHANNELS
         return rival.shape is Shape.vector and is_wide and 4 * patches >= filters
