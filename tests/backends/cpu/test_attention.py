@@ -9,6 +9,7 @@ from support.masks import MASKS, awkward_mask
 from planish.ir import expr
 from planish.ir.reductions import Zeroed
 from planish.jit.devices import open_device
+from planish.ops.core import linear, reduction, views
 from planish.ops.core.scatter import scatter
 from planish.ops.nn.attention import attend
 
@@ -51,6 +52,25 @@ def test_a_nan_under_a_mask_still_shows(name, poison):
     feeds["mask"][..., 64:] = LOWEST
     feeds[name][1, 150, 1, 3] = poison
     assert np.isnan(source.expected(feeds)[0]).any()
+    source.check(feeds)
+
+
+@pytest.mark.parametrize("scale", [0.25, -0.25])
+def test_a_score_that_outweighs_its_mask_counts(scale):
+    def function(q, k, v):
+        dots = linear.matmul(q, views.transpose(k, [1, 0]))
+
+        def score(i, j):
+            return dots[i, j] * scale + expr.select(
+                expr.at_most(j, i), expr.const(0, q.dtype), -4096
+            )
+
+        return linear.matmul(reduction.softmax(q.graph.map(dots.shape, q.dtype, score), [-1]), v)
+
+    source = Built(function, q=["n", 16], k=["n", 16], v=["n", 16])
+    assert len(source.kernels()) == 1
+    feeds = source.feeds(n=200)
+    feeds["k"][150] *= 8192
     source.check(feeds)
 
 

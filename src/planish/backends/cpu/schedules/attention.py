@@ -33,6 +33,8 @@ from planish.numerics import narrow
 BLOCK_KEYS = 64
 _UNROLL = 4
 _LARGEST_SCALE = 1 << 16
+_SLACK = 1.01
+"""Covers the rounding of a dot product, and of the bound on it."""
 
 
 class Attention:
@@ -116,7 +118,11 @@ class Attention:
             start = number * BLOCK_KEYS
             keys = block.named(block[dims.minimum(BLOCK_KEYS, self.key.extent - start)])
             self._stage_keys(block, start, keys)
-            with block.loop(panels) as (scope, panel):
+            with (
+                block.loop(panels) as (each, panel),
+                each.block.when(self._may_matter(each, panel, start, keys)) as visible,
+            ):
+                scope = each.inside(visible)
                 peaks = self._score(scope, panel, start, keys)
                 with scope.block.when(self._matters(scope, panel, keys, peaks)) as needed:
                     inner = scope.inside(needed)
@@ -332,22 +338,80 @@ class Attention:
             for row, vectors in enumerate(self._dots(scope, panel, top)):
                 key = scope.fixed(start + dims.minimum(top + row, keys - 1), self.key.extent)
                 for v, (dot, peak) in enumerate(zip(vectors, peaks, strict=True)):
-                    query = self.first + panel * self.panel + v * self.lanes + scope.lane
-                    at = self.at | row_major.spread(query, self.rows) | {self.key: key}
-                    inner = scope.given(self.dot, dot)
-                    score = inner[inner.at(self.score, at, expr.less(query, self.queries))]
+                    score = self._score_of(scope, dot, panel, v, key)
                     scope.store(self._lanes_of(scope, self.weights, 0, v, top + row), score)
                     peak.set(b, b.larger(score, peak.get(b)))
         return [peak.get(outer.block) for peak in peaks]
 
+    def _score_of(self, outer: Scope, dot: Reg, panel: Dim, vector: int, key: Dim) -> Reg:
+        query = self.first + panel * self.panel + vector * self.lanes + outer.lane
+        at = self.at | row_major.spread(query, self.rows) | {self.key: key}
+        scope = outer.given(self.dot, dot)
+        return scope[scope.at(self.score, at, expr.less(query, self.queries))]
+
+    def _is_near(self, scope: Scope, panel: Dim, scores: Sequence[Reg]) -> Reg:
+        """Return the lanes in which any of these scores is NaN, or would have a weight."""
+        b = scope.block
+        pairs = zip(scores, self._panel_row(scope, self.peaks, panel), strict=True)
+        gaps = (b.compare("ugt", b.sub(x, scope.load(peak)), maths.NEGLIGIBLE) for x, peak in pairs)
+        return reduce(partial(b.binary, "or"), gaps)
+
+    def _floats(self, scope: Scope, place: Load) -> list[Reg]:
+        """Return the elements of staged words. As a float, a pair shows only its upper half."""
+        b, words = scope.block, scope.load(place)
+        if self.unit == FMA:
+            return [words]
+        return [words, b.reinterpret(b.binary("shl", b.reinterpret(words, "i32"), 16), "float")]
+
+    def _squares(self, outer: Scope, rows: Dim, row: Callable[[Dim], list[Load]]) -> list[Reg]:
+        """Return each vector's sum of squares over some rows, plus 1 for those that underflow."""
+        sums = [outer.block.variable(constant(1, self.zero.type)) for _ in row(0)]
+        with outer.loop(rows) as (scope, n):
+            for total, place in zip(sums, row(n), strict=True):
+                for x in self._floats(scope, place):
+                    total.set(scope.block, scope.block.fma(x, x, total.get(scope.block)))
+        return [total.get(outer.block) for total in sums]
+
+    def _energy(self, scope: Scope, staged: Value, rows: Dim, width: int, stride: int) -> Reg:
+        """Return in every lane at least the sum of the squares of a block's keys or values."""
+        b, starts = scope.block, range(0, width, self.lanes)
+        sums = self._squares(
+            scope, rows, lambda j: [element(staged, j * stride + n + scope.lane) for n in starts]
+        )
+        return b.across(b.add, reduce(b.add, sums))
+
+    def _may_matter(self, outer: Scope, panel: Dim, start: Dim, keys: Dim) -> Reg:
+        """Tell without a matmul whether a block is masked, if its first key seems to be.
+
+        A dot product is at most the product of two norms, so the scores of that bound will do.
+        """
+        if self.key not in self.score.variables or not softmax.rises_with(self.score, self.dot):
+            return outer[expr.TRUE]
+
+        def is_near(scope: Scope, dots: Sequence[Reg], j: Dim) -> Reg:
+            key = scope.fixed(start + j, self.key.extent)
+            scores = [self._score_of(scope, dot, panel, v, key) for v, dot in enumerate(dots)]
+            return self._is_near(scope, panel, scores)
+
+        near = outer.block.variable(is_near(outer, [self.zero] * self.vectors, 0))
+        with outer.block.either(outer.block.any(near.get(outer.block))) as (_, b):
+            scope, top = outer.inside(b, sealed=True), panel * self.depth_stride
+            q = self._squares(scope, self.steps, lambda d: self._panel_row(scope, self.q, top + d))
+            k = self._energy(scope, self.k, keys, self.steps, self.depth_stride)
+            v = self._energy(scope, self.v, self._key_steps(keys), self.width, self.width_stride)
+            bounds = [b.mul(b.intrinsic("sqrt", b.mul(x, k)), _SLACK) for x in q]
+            near.set(b, b.compare("ueq", v, math.inf))
+            with scope.loop(BLOCK_KEYS, 0, keys) as (each, j):
+                found = is_near(each, bounds, j)
+                near.set(each.block, each.block.binary("or", near.get(each.block), found))
+                with each.when(expr.equal(j % self.tile_rows, 0)) as first:
+                    self._prefetch_keys(first, start, panel, j)
+        return outer.block.any(near.get(outer.block))
+
     def _matters(self, scope: Scope, panel: Dim, keys: Dim, peaks: Sequence[Reg]) -> Reg:
         """A masked block can be skipped if all weights are 0 and none meets a NaN."""
         b = scope.block
-        pairs = zip(peaks, self._panel_row(scope, self.peaks, panel), strict=True)
-        gaps = [
-            b.compare("ugt", b.sub(new, scope.load(old)), maths.NEGLIGIBLE) for new, old in pairs
-        ]
-        is_near = b.any(reduce(lambda x, y: b.binary("or", x, y), gaps))
+        is_near = b.any(self._is_near(scope, panel, peaks))
         poison = b.variable(self.zero)
         with (
             b.either(is_near) as (_, far),
@@ -359,10 +423,7 @@ class Attention:
             ]
             for column in range(0, self.width, self.lanes):
                 first = j // self.unit.group * self.width_stride + column
-                seen.append(each.load(element(self.v, first + each.lane)))
-                if self.unit != FMA:  # As a float, a word shows only its upper half.
-                    words = each.block.binary("shl", each.block.reinterpret(seen[-1], "i32"), 16)
-                    seen.append(each.block.reinterpret(words, "float"))
+                seen += self._floats(each, element(self.v, first + each.lane))
             total = reduce(each.block.add, seen)
             poison.set(each.block, each.block.add(each.block.mul(total, 0), poison.get(each.block)))
         return b.binary("or", is_near, b.any(b.compare("uno", poison.get(b), 0)))
