@@ -47,7 +47,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: pip install ".[native]" pytest && pytest @.ci/core-tests.txt
+      - run: pip install ".[onnxruntime]" pytest && pytest @.ci/core-tests.txt
 
   report:
     if: github.event_name == 'pull_request'

@@ -23,7 +23,9 @@ from planish.errors import ModelError
 from planish.export.abi import Result
 from planish.system.host import host
 
-pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no C library")
+pytestmark = pytest.mark.skipif(
+    sys.platform == "darwin", reason="planish links no library for macOS"
+)
 
 
 def rows(count, sign=1):

@@ -1,5 +1,6 @@
 """All that a user does which depends on the operating system. It runs on each of them."""
 
+import os
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 from support.arrays import assert_same, noise
 
 import planish
-from planish.system.cores import usable_memory
+from planish.system.cores import usable_cores, usable_memory
 from planish.system.host import host
 
 X = noise(400, 96)
@@ -70,5 +71,6 @@ def test_the_command_line(cli, layers, line):
     assert outcome.status == 0 and outcome.out, outcome.err
 
 
-def test_memory_is_counted():
+def test_memory_and_cores_are_counted():
+    assert 1 <= usable_cores() <= os.cpu_count()
     assert 1 << 20 < host.peak_memory() < usable_memory()

@@ -99,5 +99,5 @@ class Library(ABC):
             raise PlanishError(f"{tool} could not build the library: {done.stderr.strip()}")
 
     def _deliver(self, name: str, path: Path) -> None:
-        with open(self._folder / name, "rb") as built, replacing(path) as file:
+        with replacing(path) as file, open(self._folder / name, "rb") as built:
             shutil.copyfileobj(built, file)

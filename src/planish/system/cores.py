@@ -18,6 +18,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def _physical_cores(root: Path) -> int:
     """Hyperthreads share a core's matmul units, so a second one adds waiting and little speed."""
+    if sys.platform == "win32":
+        return host.physical_cores()
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"

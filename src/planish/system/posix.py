@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import fcntl
@@ -10,8 +11,10 @@ import os
 import platform
 import re
 import resource
+import shutil
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from ctypes import c_int, c_long, c_size_t, c_void_p
 from functools import cache
@@ -34,6 +37,8 @@ _ENVIRONMENT_BYTES = 64
 
 CUDA_DRIVER, CUBLAS_LT = "libcuda.so.1", "libcublasLt.so.{}"
 PROGRAM_SUFFIX = ""
+LIBRARY_SUFFIX = None if _IS_MACOS else ".so"
+"""Of a shared library, if planish can link one."""
 DETACHED: dict[str, Any] = {"process_group": 0}
 """Arguments of Popen that keep Ctrl-C from a child."""
 
@@ -115,6 +120,14 @@ def locked(file: IO[Any]) -> Iterator[None]:
 def map_doomed(file: IO[bytes]) -> mmap.mmap:
     """Return the content of a file that is about to be deleted."""
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def library_file(content: bytes) -> Path:
+    """Return the path of a shared library, which lasts as long as this process."""
+    folder = tempfile.mkdtemp(prefix="planish-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    (path := Path(folder, "libplanish.so")).write_bytes(content)
+    return path
 
 
 def crash_of(status: int) -> str | None:

@@ -6,13 +6,17 @@ import contextlib
 import ctypes
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from ctypes import c_size_t, c_ulong, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import IO, Any
 
 from planish.errors import DeviceError
+from planish.system.cache import key_of
+from planish.system.disk import replacing
 
 assert sys.platform == "win32"
 import msvcrt  # noqa: E402
@@ -28,7 +32,7 @@ _READ_WRITE, _EXECUTE_READ = 0x04, 0x20
 _SIGNAL_EXITS = {3: "abort", 0xC0000005: "access violation", 0xC0000409: "fail-fast"}
 
 CUDA_DRIVER, CUBLAS_LT = "nvcuda.dll", "cublasLt64_{}.dll"
-PROGRAM_SUFFIX = ".exe"
+PROGRAM_SUFFIX, LIBRARY_SUFFIX = ".exe", ".dll"
 DETACHED: dict[str, Any] = {
     "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
 }
@@ -105,8 +109,34 @@ def map_doomed(file: IO[bytes]) -> bytes:
     return file.read()
 
 
+def library_file(content: bytes) -> Path:
+    """No process can delete a DLL that it has loaded, so they share one in the user's folder."""
+    path = Path(tempfile.gettempdir(), f"planish-{key_of(content.hex())}.dll")
+    try:
+        with replacing(path) as file:
+            file.write(content)
+    except PermissionError:  # Another process has it loaded.
+        if path.read_bytes() != content:
+            raise
+    return path
+
+
 def crash_of(status: int) -> str | None:
     return _SIGNAL_EXITS.get(status)
+
+
+def physical_cores() -> int:
+    """Count those of the process's own group that its affinity allows."""
+    masks, relations = (c_size_t * 2)(), (c_size_t * 4 * 1024)()
+    process = c_void_p(_kernel32.GetCurrentProcess())
+    _kernel32.GetProcessAffinityMask(process, masks, ctypes.byref(masks, 8))
+    _kernel32.GetLogicalProcessorInformation(
+        relations, ctypes.byref(c_ulong(ctypes.sizeof(relations)))
+    )
+    # Each is a mask, then what shares it: 0 for a core. A process that spans groups has no mask.
+    return sum(
+        not c_ulong(kind).value and bool(mask & (masks[0] or -1)) for mask, kind, *_ in relations
+    )
 
 
 def physical_memory() -> int:

@@ -44,7 +44,7 @@ class WindowsLibrary(Library):
         lines += processor.x86_routines(self._prefix, self._label, "ecx", "edx", "r8")
         lines += [_START_UP, *self._label(self.data), ".quad .Ldata"]
         lines += ['.section .weights, "dr"', ".p2align 12", ".Ldata:", '.incbin "data"']
-        self._assemble("data.o", lines)
+        self._assemble("data.o", [*lines, ".byte 0"])  # The linker drops an empty section.
         imports = self._import_libraries(module)
         options = "-dll", "-noentry", "-nodefaultlib", "-Brepro", "-implib:imports"
         self._run("lld-link", *options, f"-out:{path.name}", "code.o", "data.o", *imports)

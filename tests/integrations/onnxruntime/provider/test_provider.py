@@ -20,6 +20,9 @@ from planish.integrations.onnxruntime.provider.api import NAME
 
 WEIGHT = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
 LAYER = parse("g (float[n,4] x) => (float[n,64] y) { h = MatMul(x, w) y = Softmax(h) }", w=WEIGHT)
+pytestmark = pytest.mark.skipif(
+    sys.platform == "darwin", reason="planish links no library for macOS"
+)
 
 
 @pytest.fixture(scope="module", autouse=True)

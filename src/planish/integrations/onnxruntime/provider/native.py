@@ -50,7 +50,9 @@ def define_library(module: HostModule, version: str) -> None:
 class _Library:
     def __init__(self, module: HostModule) -> None:
         self._module = module
-        self._hooks = module.data(f"global [{len(Hook)} x ptr] zeroinitializer", "planish_hooks")
+        self._hooks = module.data(
+            f"{module.exported}global [{len(Hook)} x ptr] zeroinitializer", "planish_hooks"
+        )
 
     def _hook(self, b: Block, hook: Hook, *arguments: Reg) -> Reg:
         """Return its status, or null if it is not there."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import ctypes
 import inspect
-import sys
 import threading
 from collections.abc import Callable
 from ctypes import c_size_t, c_void_p
@@ -27,6 +26,7 @@ from planish.jit.collector import collector_paused
 from planish.runtime.cpu.device import CpuDevice
 from planish.system.cache import Cache, key_of
 from planish.system.floating_point import default_floating_point
+from planish.system.host import host
 from planish.system.versions import version_of
 
 _CPU = 0
@@ -46,24 +46,25 @@ def execution_provider_library() -> str:
 
 @cache
 def _plugin() -> _Plugin:
-    if sys.platform != "linux":
-        raise DeviceError("the execution provider for ONNX Runtime runs only on Linux")
+    if not host.LIBRARY_SUFFIX:
+        raise DeviceError("the execution provider for ONNX Runtime is only for Linux and Windows")
     plugin = _Plugin()
     # ONNX Runtime may be running a part while Python ends, so nothing of it may be freed then.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(plugin))
     return plugin
 
 
-def _build(path: Path) -> None:
+def _library() -> bytes:
     module = systems.new_module(target := host_target())
     native.define_library(module, version_of("planish"))
     kept, key = Cache("cpu"), key_of("provider", target.triple, str(module))
-    if content := kept.get(key):
-        path.write_bytes(content)
-        return
-    tools = toolchain.find_tools("the execution provider")
-    systems.new_library(tools, path.parent, target, "planish_provider").link(module, path)
-    kept.put(key, path.read_bytes())
+    if not (content := kept.get(key)):
+        tools = toolchain.find_tools("the execution provider")
+        with TemporaryDirectory(prefix="planish-") as folder:
+            path = Path(folder, f"planish_provider{host.LIBRARY_SUFFIX}")
+            systems.new_library(tools, path.parent, target, path.stem).link(module, path)
+            kept.put(key, content := path.read_bytes())
+    return content
 
 
 def _words(address: int, count: int) -> Any:
@@ -88,9 +89,7 @@ class _Plugin:
     """Each method that is named after a `native.Hook` takes that function's words."""
 
     def __init__(self) -> None:
-        self._folder = TemporaryDirectory(prefix="planish-")
-        self.path = Path(self._folder.name) / "libplanish_provider.so"
-        _build(self.path)
+        self.path = host.library_file(_library())
         self._library = ctypes.CDLL(str(self.path))
         self._objects: dict[int, Any] = {}
         """Providers and parts, by the addresses of their structures."""
