@@ -48,29 +48,31 @@ class Case(NamedTuple):
     rows: np.ndarray
 
 
-def converted(estimator, x):
+def converted(estimator, x, options):
     estimator.fit(x, CLASSES[:ROWS])
     library = type(estimator).__module__.partition(".")[0]
     if library != "sklearn":
         types = [("X", FloatTensorType([None, x.shape[1]]))]
         return getattr(onnxmltools, f"convert_{library}")(estimator, initial_types=types)
     if x.dtype != object:
-        return skl2onnx.to_onnx(estimator, x[:1])
+        return skl2onnx.to_onnx(estimator, x[:1], options=options or None)
     types = [("X", StringTensorType([None, *x.shape[1:]]))]
     options = {TfidfVectorizer: {"locale": "C"}}
     return skl2onnx.to_onnx(estimator, initial_types=types, options=options)
 
 
-def case(size, *steps, x=NUMBERS):
+def case(size, *steps, x=NUMBERS, **options):
     label = " + ".join(type(step).__name__ for step in steps)
+    label += "".join(f", {name}={value}" for name, value in options.items())
     estimator = make_pipeline(*steps) if len(steps) > 1 else steps[0]
     rows = x[ROWS : ROWS + (1 if size == 1 else 1000)]
-    return Case(label, partial(converted, estimator, x[:ROWS]), rows)
+    return Case(label, partial(converted, estimator, x[:ROWS], options), rows)
 
 
 def linear(size):
     logistic = linear_model.LogisticRegression
     yield case(size, logistic())
+    yield case(size, logistic(), zipmap=False)
     yield case(size, linear_model.Ridge())
     yield case(size, SimpleImputer(), preprocessing.StandardScaler(), PCA(10), logistic())
     yield case(size, preprocessing.OneHotEncoder(), logistic(), x=KINDS)

@@ -295,4 +295,56 @@ def algebra(n):
     yield case("stft", spectrogram, randn(n * 48_000), torch.hann_window(400))
 
 
-FAMILIES = [elementwise, reductions, movement, selection, images, gradients, algebra]
+def layouts(n):
+    """Short, long and middle axes, channels-last images, and types other than float32."""
+    x, long, points = randn(n * 512, 1024), randn(n * 500_000), randn(n * 100_000, 3)
+    image = randn(n, 64, 96, 96).contiguous(memory_format=torch.channels_last)
+    volume, ids = randn(n, 8, 32, 48, 48), integers(1000, n * 512, 1024)
+    yield case("add of a transposed", lambda a: a[:, :512].t() + a.view(1024, -1)[:512], x)
+    yield from along(1, "softmax sum cumsum argmax", " of bfloat16", x.bfloat16())
+    yield from along(1, "softmax var cumsum sort", " of doubles", x[: n * 128].double())
+    yield from along(1, "sum cumsum amax", " of integers", ids)
+    yield from along(1, "sum any cumsum", " of flags", x > 3)
+    yield from along(0, "mean var amax", " of tall columns", points)
+    yield from along(0, "median mode", " of columns", x[: n * 128])
+    yield from along(1, "median sort", " of triples", points)
+    yield case("topk of a tenth", lambda a: a.topk(len(a) // 10).values, long)
+    yield case("sort of equal keys", lambda a: a.sort(stable=True), (long[::5] > 0).float())
+    yield case("unique of floats", torch.unique, long[::5].round(decimals=2))
+    yield case("norm of triples", lambda a: a.norm(dim=1), points)
+    yield case("vector_norm of order 1.5", lambda a: torch.linalg.vector_norm(a, 1.5, dim=1), x)
+    yield case("cdist of triples", lambda a: torch.cdist(a[::100], a[:512]), points)
+    yield case("diff", torch.diff, long)
+    yield case("rot90", lambda a: a.rot90().contiguous(), x)
+    yield case("flip of bytes", lambda a: a.flip(1), ids.byte())
+    yield case("kron", lambda a: torch.kron(a[:, :64].contiguous(), a[:4, :4].contiguous()), x)
+    yield case("unfold and mean", lambda a: a.unfold(0, 100, 1).mean(1), long[::10].clone())
+    yield case(
+        "unfold and median", lambda a: a.unfold(0, 9, 1).median(1).values, long[::10].clone()
+    )
+    yield case("index_put by a mask", lambda a: a.index_put((a > 0,), a[a > 0] * 2), x)
+    yield case(
+        "index_add of triples",
+        lambda a, i: a.index_add(0, i, a),
+        points,
+        integers(999, len(points)),
+    )
+    yield case("randperm", lambda a: a[torch.randperm(len(a))], points, is_random=True)
+    yield case("dropout", lambda a: F.dropout(a, 0.1, True), x, is_random=True)
+    yield case("pad in 3-D", lambda a: F.pad(a, [1] * 6, "replicate"), volume)
+    yield case("max_pool2d of channels last", lambda a: F.max_pool2d(a, 3, 2, 1), image)
+    yield case("group_norm of channels last", lambda a: F.group_norm(a, 8), image)
+    yield case(
+        "interpolate of channels last", lambda a: F.interpolate(a, 150, mode="bilinear"), image
+    )
+    yield case("adaptive_avg_pool2d to one", lambda a: F.adaptive_avg_pool2d(a, 1), image)
+    yield case("adaptive_avg_pool1d", lambda a: F.adaptive_avg_pool1d(a, 300), x)
+    yield case("max_pool1d of 101", lambda a: F.max_pool1d(a, 101, 1, 50), x[: n * 64])
+    yield case("conv1d of 1001 taps", F.conv1d, randn(n, 1, 16_000), randn(1, 1, 1001))
+    yield case("conv2d of doubles", F.conv2d, image[:, :16].double(), randn(16, 16, 3, 3).double())
+    yield case("mm of integers", torch.mm, ids[:, :128].contiguous(), integers(9, 128, 128))
+    yield case("mm to 2 columns", torch.mm, x, randn(1024, 2))
+    yield case("mm of long rows", lambda a: a.t() @ a, points)
+
+
+FAMILIES = [elementwise, reductions, movement, selection, images, gradients, algebra, layouts]
