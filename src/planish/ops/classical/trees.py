@@ -135,14 +135,17 @@ def _walk(x: Tensor, forest: Forest, slots: Array) -> Tensor:
     lows, highs = (
         _bound(thresholds, outcomes, *end) for end in ((_LESS, -np.inf), (_GREATER, np.inf))
     )
+    is_empty = np.isnan(lows) | np.isnan(highs)
+    lows[is_empty] = highs[is_empty] = np.nan  # So that either end alone says so.
     first_children = np.where(slots < 0, np.arange(len(slots)), shape[1] + 2 * slots)
     fields = [features, first_children, lows.view(word.numpy), highs.view(word.numpy)]
     nodes = graph.weight(np.stack(fields, 1).astype(word.numpy))
 
     slot, row = Index(-1, len(slots)), dims.axes(shape)[0]
     value = x[row, expr.computed(nodes[slot, 0], x.shape[1])]
-    is_inside = value <= expr.bitcast(nodes[slot, 3], real)
-    if (lows > -np.inf).any():
-        is_inside &= value >= expr.bitcast(nodes[slot, 2], real)
+    low, high = (expr.bitcast(nodes[slot, field], real) for field in (2, 3))
+    is_inside = value >= low if (lows > -np.inf).any() else value <= high
+    if (lows > -np.inf).any() and (highs < np.inf).any():
+        is_inside &= value <= high
     following = nodes[slot, 1] + expr.cast(is_inside, word)
     return graph.emit(Iterate(Value(word, shape), following, slot, max(forest.depth(), 1)))[0]
