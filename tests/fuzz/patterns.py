@@ -164,7 +164,20 @@ def scaled_rows(g, x):
     return [peak, cast(g, g.add("Sub", y, g.add("Unsqueeze", peak, [1]), exact=True), "int8")]
 
 
+def independent_trips(g, x):
+    require(x.rank and is_float(x) and not x.error)
+    trip, going, same = (g.stand_in(each) for each in (g.constant(0), g.constant(True), x))
+
+    def body(trip, going, same):
+        shifted = g.add("Sub", same, cast(g, trip, x.dtype), exact=True)
+        return [going, same, g.add("Abs", shifted, exact=True)]
+
+    graph, _, uses = g.subgraph([trip, going, same], body)
+    return g.add("Loop", 3, True, x, body=graph, uses=uses, outputs=2)
+
+
 PATTERNS = {
+    "vectorize_loops": independent_trips,
     "fuse_depthwise": inverted_residual,
     "pack_biases": relative_positions,
     "fuse_row_scales": scaled_rows,

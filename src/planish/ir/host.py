@@ -28,7 +28,10 @@ _MOST_SPELLED_KEYS = 15
 FUNCTIONS = {function.__name__: function for function in host_strings.CALLABLE}
 """Each returns its one result, or a tuple of several."""
 
-FRESH = {"decode", "zip_rows"}
+FRESH = {
+    *("decode", "zip_rows", "concatenate_strings", "equal_strings", "split_strings"),
+    *("normalize_strings", "match_strings", "format_numbers", "tokenize"),
+}
 """Their results share no memory with anything, so they need no copy on their way to the caller."""
 
 
@@ -118,10 +121,12 @@ def rank(x: Array) -> Array:
 
 @_callable
 def zip_rows(keys: Array, rows: Array) -> list[dict[Any, Any]]:
-    names = keys.tolist()
+    names, is_short = keys.tolist(), len(rows) < _MANY_ROWS
     if 0 < len(names) <= _MOST_SPELLED_KEYS:
-        return _dict_maker(len(names))(*names, iter(rows.ravel().tolist()))
-    if len(rows) < _MANY_ROWS:
+        # A list for each of many rows would keep the garbage collector busy.
+        each = rows.tolist() if is_short else zip(*rows.T.tolist(), strict=True)
+        return _dict_maker(len(names))(each, *names)
+    if is_short:
         return [*map(dict, map(zip, repeat(names), rows.tolist()))]
     # Filling copies of one dict, a column at a time, takes half as long.
     maps = [*map(dict.copy, repeat(dict.fromkeys(names), len(rows)))]
@@ -135,7 +140,7 @@ def _dict_maker(count: int) -> Callable[..., list[dict[Any, Any]]]:
     """Python's quickest way to make a small dict is to spell out its keys and values."""
     keys, values = (", ".join(f"{letter}{n}" for n in range(count)) for letter in "kv")
     items = ", ".join(f"k{n}: v{n}" for n in range(count))
-    source = f"lambda {keys}, flat: [{{{items}}} for {values}, in zip({'flat, ' * count})]"
+    source = f"lambda rows, {keys}: [{{{items}}} for {values}, in rows]"
     maker: Callable[..., list[dict[Any, Any]]] = eval(source)
     return maker
 

@@ -64,19 +64,17 @@ def equal_strings(a: Array, b: Array) -> Array:
 
 def split_strings(x: Array, *, delimiter: str, most_splits: int) -> tuple[Array, Array]:
     rows = [string.split(delimiter or None, most_splits) for string in x.ravel().tolist()]
-    return _padded(rows, x.shape, "")
+    return _padded(rows, x.shape, ""), np.fromiter(map(len, rows), np.int64).reshape(x.shape)
 
 
-def _padded(rows: list[list[str]], shape: tuple[int, ...], padding: str) -> tuple[Array, Array]:
-    """Return the rows, filled up to the longest, and their lengths."""
-    counts = [*map(len, rows)]
-    width, flat = max(counts, default=0), []
+def _padded(rows: list[list[str]], shape: tuple[int, ...], padding: str) -> Array:
+    """Return the rows, filled up to the longest."""
+    width, flat = max(map(len, rows), default=0), []
     for row in rows:
         flat += row
         if len(row) < width:
             flat += [padding] * (width - len(row))
-    table = np.fromiter(flat, object, len(flat)).reshape(*shape, width)
-    return table, np.array(counts, np.int64).reshape(shape)
+    return np.fromiter(flat, object, len(flat)).reshape(*shape, width)
 
 
 def normalize_strings(x: Array, stopwords: Array, *, case: str, case_sensitive: int) -> Array:
@@ -138,7 +136,7 @@ def tokenize(
     rows = [*token_finder(pattern, separators, shortest)(x.ravel().tolist())]
     if mark and any(rows):
         rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
-    return _padded(rows, x.shape, padding)[0]
+    return _padded(rows, x.shape, padding)
 
 
 @lru_cache(maxsize=64)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import groupby
 
+from planish.ir.control import HostCall
 from planish.ir.expr import Value
 from planish.ir.graph import Compute, Graph, Node, Segment
 from planish.rewrite.analysis import has_checks
@@ -43,7 +44,14 @@ def hoist_weights(graph: Graph) -> Graph:
 def cut_segments(graph: Graph) -> Graph:
     nodes: list[Node] = []
     uses = Uses(graph)
-    for is_compute, group in groupby(graph.nodes, lambda node: isinstance(node, Compute)):
+
+    def is_final(node: Node) -> bool:
+        """A host call that only makes outputs goes last, so that it cuts no segment in two."""
+        is_call = isinstance(node, HostCall) and not node.binds_sizes
+        return is_call and not any(uses.users[value] for value in node.outputs)
+
+    ordered = sorted(graph.nodes, key=is_final)
+    for is_compute, group in groupby(ordered, lambda node: isinstance(node, Compute)):
         if not is_compute:
             nodes += group
             continue

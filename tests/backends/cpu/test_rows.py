@@ -62,3 +62,9 @@ def test_exact_scans_along_rows(device):
 def test_softmax_keeps_its_weights_in_its_result(device):
     built = Built(lambda x: reduction.softmax(x, [1]), x=[9, "n"])
     built.check({"n": 3}, {"n": 16}, {"n": 5003}, device=device)
+
+
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_short_rows_lie_along_the_lanes(width):
+    built = Built(lambda x: reduction.softmax(x, [2]), x=[2, "n", width])
+    built.check({"n": 1}, {"n": 37}, {"n": 20_001})

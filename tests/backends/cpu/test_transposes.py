@@ -36,3 +36,8 @@ def test_arithmetic_on_a_transposed_operand(dtype):
 def test_short_axes(device):
     built = Built(lambda x: views.transpose(x, [0, 2, 1]), x=[300, 7, 11])
     built.check(device=device, tolerance=0)
+
+
+def test_a_quarter_turn():
+    built = Built(lambda x: views.transpose(views.flip(x, 1), [1, 0]), x=["h", "w"])
+    built.check({"h": 33, "w": 47}, {"h": 2, "w": 1}, tolerance=0)

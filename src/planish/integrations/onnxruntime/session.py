@@ -96,16 +96,22 @@ class InferenceSession(Partial):
         """Return the outputs that are named, or with None all of them."""
         if type(input_feed) is dict or isinstance(input_feed, Mapping):
             for fed in input_feed.values():
-                if type(fed) is not np.ndarray or (self._strings and _has_other_objects(fed)):
+                if type(fed) is not np.ndarray:
                     input_feed = self._converted(input_feed)
                     break
         is_plain = run_options is None and self._profile is None
-        if is_plain and output_names is None:
-            return self._program._run(input_feed)
-        if is_plain:
-            results = self._program.run(input_feed)
-        else:
-            results = self._run_with_options(input_feed, run_options)
+        try:
+            if is_plain and output_names is None:
+                return self._program._run(input_feed)
+            if is_plain:
+                results = self._program.run(input_feed)
+            else:
+                results = self._run_with_options(input_feed, run_options)
+        except InputError:  # Only now, so that a call goes through its strings once.
+            given = map(input_feed.get, self._strings) if isinstance(input_feed, Mapping) else ()
+            if not any(isinstance(x, np.ndarray) and _has_other_objects(x) for x in given):
+                raise
+            return self.run(output_names, self._converted(input_feed), run_options)
         try:
             return [results[name] for name in output_names or self._output_names]
         except (KeyError, TypeError, ValueError):
@@ -224,7 +230,7 @@ class InferenceSession(Partial):
 
 
 def _has_other_objects(array: Any) -> bool:
-    return bool(array.dtype.hasobject) and not {str}.issuperset(map(type, array.flat))
+    return bool(array.dtype.hasobject) and not all(isinstance(x, str | bytes) for x in array.flat)
 
 
 def _as_strings(fed: Any) -> Any:

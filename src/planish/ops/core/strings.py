@@ -63,6 +63,8 @@ def decode(table: Tensor, indices: Tensor) -> Tensor:
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     """`shape` must have as many elements."""
+    if x.shape == tuple(shape):
+        return x
     source, places = _origin(x)
     [result] = x.graph.call("reshape_strings", [x, *shape], tensor_form(DType.string, shape))
     return _Taken(x.graph, result.value, source, views.reshape(places, shape))

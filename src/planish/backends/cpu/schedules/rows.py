@@ -84,9 +84,13 @@ def lanes_down_columns(across: Index, lanes: int) -> int:
 def _is_interleaved(kernel: Kernel, lanes: int) -> bool:
     """Tell whether the last axis, such as an image's channels, is so short that vectors should
     run along the one before it, and be interleaved as they are stored."""
-    if kernel.body.loops or len(kernel.indices) < 2:
+    if len(kernel.indices) < 2:
         return False
     along, last = kernel.indices[-2:]
+    if not all(
+        along in r.variables and r.extent == last.extent for r in reductions_in(kernel.body)
+    ):
+        return False
     strides = [dims.stride_along(kernel.target.index[0], index) for index in (along, last)]
     is_short = last.extent in range(2, _SHORTEST_VECTOR + 1) and strides == [last.extent, 1]
     return is_short and dims.estimate(along.extent) >= max(lanes, _SHORTEST_VECTOR)

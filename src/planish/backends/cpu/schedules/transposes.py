@@ -49,7 +49,7 @@ def transposed_operand(kernel: Kernel, target: Target) -> Transposed | None:
     shortest = WIDEST_STRIDE + 1 if is_large else target.lanes()
     for index in others if is_large or body is source else ():
         side = min(dims.estimate(i.extent) for i in (index, last))
-        if side >= shortest and dims.stride_along(source.index[0], index) == 1:
+        if side >= shortest and dims.stride_along(source.index[0], index) in (1, -1):
             lanes = max(4, target.vector_bytes // max(4, source.dtype.itemsize))
             return Transposed(source, index, min(lanes, 1 << (side - 1).bit_length()))
     return None
