@@ -29,6 +29,7 @@ from planish.jit.variants import Variants
 from planish.numerics.precision import NarrowingOverflowError, Precision
 from planish.runtime.cpu.loader import ForeignCodeError
 from planish.runtime.device import Device
+from planish.runtime.straight import Run
 from planish.runtime.variant import Binding, Variant
 from planish.runtime.weights import prepare
 from planish.system.floating_point import default_floating_point
@@ -123,6 +124,14 @@ class Program:
             if not is_on_host(results[place]):
                 results[place] = device.download(results[place])
         return results
+
+    def _updating(self, feeds: Mapping[str, Any], state: Set[str]) -> Run | None:
+        """Return `Variant.updating` for calls with these shapes, if their values do not matter."""
+        tensors = accept(feeds, self._source, self._device, state)
+        variant, (sizes, _) = self._variants.find(tensors) or self._specialise(tensors)
+        if variant.guards.fed or self._precision:
+            return None
+        return variant.updating({name: tensors[name] for name in state}, sizes)
 
     def _compile_for(self, feeds: Mapping[str, Any]) -> None:
         """Compile what a run on these inputs would, without running."""

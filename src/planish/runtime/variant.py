@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, cast
@@ -23,7 +23,7 @@ from planish.runtime.binding import Shapes
 from planish.runtime.cancellation import check_cancelled
 from planish.runtime.device import Device, DirectRunner, InPlaceRunner, LoopingRunner, Runner, Sizes
 from planish.runtime.state import Placement
-from planish.runtime.straight import StraightLine
+from planish.runtime.straight import Run, StraightLine
 
 _FEWEST_NATIVE_TRIPS = 4
 """Fewer are quicker to step through than to lay out."""
@@ -32,7 +32,7 @@ _REMEMBERED_SHAPES = 256
 _shape_of = attrgetter("shape")
 
 
-Binding = tuple[Sizes, Callable[[Sequence[Any]], list[Any]] | None]
+Binding = tuple[Sizes, Run | None]
 """A variant's symbols, bound to the shapes of a call; and a function from the inputs to the
 outputs, if the host has no decision to make between them."""
 
@@ -85,7 +85,7 @@ class Variant:
         are_admitted = all(box.form.admits(tensors[box.name]) for box in self._boxes)
         return [tensors[name] for name in self._plain] if are_admitted else None
 
-    def _direct(self, sizes: Sizes) -> Callable[[Sequence[Any]], list[Any]] | None:
+    def _direct(self, sizes: Sizes) -> Run | None:
         if self._only_segment is None:
             return self._straight_line.for_sizes(sizes) if self._straight_line else None
         runner, inputs, outputs = self._only_segment
@@ -122,6 +122,29 @@ class Variant:
         for place in self._aliased:
             results[place] = self._copy(results[place])
         return results
+
+    def updating(self, state: Mapping[str, Any], sizes: Sizes) -> Run | None:
+        """Return a function from the other inputs to the outputs, which updates these in place.
+
+        Return None if they would have to move, or the host has work to do.
+        """
+        if self._only_segment is None or not state.keys() <= self.donatable.keys():
+            return None
+        (runner, _, outputs), segment = self._only_segment, cast(Segment, self.graph.nodes[0])
+        held = {self.donatable[name]: x for name, x in state.items()}
+        if any(x.capacities or not held.keys() >= dict(x.pairs).keys() for x in segment.states):
+            return None
+        placed = Placement(segment.states, held, sizes, held.keys(), self.device.memory)
+        if not placed.views or any(placed.buffers[value] is not x for value, x in held.items()):
+            return None
+        others = [value for value in self.graph.inputs if value not in held]
+        in_place = cast(InPlaceRunner, runner).in_place
+
+        def run(inputs: Sequence[Any]) -> list[Any]:
+            given = dict(zip(others, inputs, strict=True))
+            return [*_picked(in_place(given, placed.sizes, placed.buffers), outputs)]
+
+        return run
 
     @cached_property
     def donatable(self) -> dict[str, Value]:

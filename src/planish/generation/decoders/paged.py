@@ -15,6 +15,7 @@ from planish.generation.request import Request
 from planish.generation.scheduler import Batch
 from planish.ir.dtypes import Array
 from planish.jit.program import Program
+from planish.jit.resident import Resident
 
 _FEWEST_GPU_PAGES = 1024 // PAGE_TOKENS
 _GPU_ROW_STEP = 8
@@ -42,7 +43,7 @@ class PagedDecoder:
         self._program, self.vocabulary, self.max_length = program, vocabulary, max_length
         self._device, self._ports = program._device, program.inputs[4:]
         self._page_shapes: dict[str, Any] = {x.name: (x.shape or ())[1:] for x in self._ports}
-        self._caches: dict[str, Any] = {}
+        self._caches = Resident(program, {})
         self.token_bytes = sum(self._zeros(port, 1).nbytes for port in self._ports) // PAGE_TOKENS
         self.most_pages = self._pool = 0
         self._ahead: _Ahead | None = None
@@ -91,16 +92,17 @@ class PagedDecoder:
         self._reserve(int(pages.max()) + 1)
         wanted = np.arange(first_wanted, positions.shape[1])
         feeds = {"tokens": tokens, "positions": positions, "pages": pages, "wanted": wanted}
-        logits, *caches = self._program.run(feeds | self._caches, donate=self._caches).values()
-        self._caches = dict(zip(self._caches, caches, strict=True))
-        return logits
+        try:
+            return self._caches.run(feeds)[0]
+        except MemoryError as error:
+            raise ExecutionError(f"out of memory: {error}") from None
 
     def release(self, request: Request) -> None:
         """Its pages are the scheduler's to reuse."""
         self._ahead = None
 
     def clear(self, pages: Sequence[int]) -> None:
-        for cache in self._caches.values():
+        for cache in self._caches.state.values():
             cache[[page for page in (PADDING_PAGE, *pages) if page < len(cache)]] = 0
 
     def _reserve(self, pages: int) -> None:
@@ -108,11 +110,13 @@ class PagedDecoder:
         if pages <= self._pool:
             return
         pages = min(max(2 * pages, _FEWEST_GPU_PAGES), self.most_pages + 1)
+        # A new one refers to no old cache, so each goes as soon as it has been copied.
+        self._caches = Resident(self._program, self._caches.state)
         for port in self._ports:
-            grown, old = self._zeros(port, pages), self._caches.get(port.name)
+            grown, old = self._zeros(port, pages), self._caches.state.get(port.name)
             if old is not None:
                 grown[: len(old)] = old
-            self._caches[port.name] = grown
+            self._caches.state[port.name] = grown
         self._pool = pages
 
     def _zeros(self, port: Port, pages: int) -> Any:
