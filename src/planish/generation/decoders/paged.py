@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from planish.generation.scheduler import Batch
 from planish.ir.dtypes import Array
 from planish.jit.program import Program
 from planish.jit.resident import Resident
+from planish.runtime.cpu import memory
 
 _FEWEST_GPU_PAGES = 1024 // PAGE_TOKENS
 _GPU_ROW_STEP = 8
@@ -122,7 +124,10 @@ class PagedDecoder:
     def _zeros(self, port: Port, pages: int) -> Any:
         shape = (pages, *self._page_shapes[port.name])
         if self._device.name == "cpu":
-            return np.zeros(shape, port.dtype)
+            assert port.dtype is not None
+            return (
+                memory.pages(math.prod(shape) * port.dtype.itemsize).view(port.dtype).reshape(shape)
+            )
         try:
             return self._device.upload(np.zeros(1, port.dtype)).new_zeros(shape)
         except torch.OutOfMemoryError:

@@ -17,17 +17,17 @@ from planish.backends.cpu.codegen.llvm import Module, Reg, Type, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
 from planish.backends.cpu.codegen.work import MOST_QUERY_PANELS, AttentionWork
 from planish.backends.cpu.schedules import softmax
+from planish.backends.cpu.schedules.keys import blocks_seen, prefetch_rows
 from planish.backends.kernel import Kernel
-from planish.executable.cpu.abi import LINE_FLOATS
 from planish.executable.cpu.matmul_units import FMA, MatmulUnit
 from planish.executable.cpu.target import Target
 from planish.ir import dims, expr, row_major
-from planish.ir.dims import Dim, Index
+from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load, Value
 from planish.ir.reductions import Attend, reductions_in
 from planish.ir.scalar import Op
-from planish.ir.terms import Term, Visit, rewrite, substitute, swapped
+from planish.ir.terms import Term, Visit, rewrite, swapped
 from planish.numerics import narrow
 
 BLOCK_KEYS = 64
@@ -113,8 +113,8 @@ class Attention:
         panels = dims.ceildiv(self.count, self.panel)
         with unit.loop(panels * self.vectors) as (scope, group):
             self._start(scope, group)
-        blocks = dims.ceildiv(self.key.extent, BLOCK_KEYS)
-        with unit.loop(blocks, *self._blocks_seen(unit)) as (block, number):
+        blocks = blocks_seen(unit, self.attend, BLOCK_KEYS, self.count, self._query_at)
+        with unit.loop(*blocks) as (block, number):
             start = number * BLOCK_KEYS
             keys = block.named(block[dims.minimum(BLOCK_KEYS, self.key.extent - start)])
             self._stage_keys(block, start, keys)
@@ -131,19 +131,8 @@ class Attention:
         with unit.loop(dims.ceildiv(self.count, self.lanes)) as (scope, group):
             self._finish(scope, group)
 
-    def _blocks_seen(self, unit: Scope) -> list[Dim]:
-        """Return the range of blocks in which the unit's queries see any key."""
-        if not self.attend.bounds:
-            return []
-        b = unit.block
-        lowest, highest = b.variable(unit[self.key.extent]), b.variable(unit[0])
-        with unit.loop(self.count) as (each, n):
-            at = self.at | each.spread(each.fixed(self.first + n, self.queries), self.rows)
-            b, (first, stop) = each.block, softmax.key_range(each, self.attend, at)
-            lowest.set(b, b.intrinsic("smin", lowest.get(b), each[first]))
-            highest.set(b, b.intrinsic("smax", highest.get(b), each[stop]))
-        first, stop = (unit.named(x.get(unit.block)) for x in (lowest, highest))
-        return [first // BLOCK_KEYS, dims.ceildiv(stop, BLOCK_KEYS)]
+    def _query_at(self, scope: Scope, number: Dim) -> Places:
+        return self.at | scope.spread(scope.fixed(self.first + number, self.queries), self.rows)
 
     # Moving data in and out of scratch
 
@@ -210,8 +199,8 @@ class Attention:
         share = dims.ceildiv(self.tile_rows, dims.ceildiv(self.count, self.panel))
         stop = dims.minimum((panel + 1) * share, self.tile_rows)
         with scope.loop(self.tile_rows, panel * share, stop) as (each, n):
-            _prefetch(each, self.product.right, at | {self.key: first + n}, self.product.over)
-            _prefetch(each, self.attend.value, at | {self.key: first + n}, self.columns)
+            prefetch_rows(each, self.product.right, at | {self.key: first + n}, self.product.over)
+            prefetch_rows(each, self.attend.value, at | {self.key: first + n}, self.columns)
 
     def _prefetch_queries(self, scope: Scope, panel: Dim, left: Dim, tiles: Dim) -> None:
         """A panel's last tiles fetch where its results go, and the next unit's queries."""
@@ -223,7 +212,7 @@ class Attention:
                 (self.product.left, self.next_at, self.next_first, self.product.over),
             ):
                 row = first + panel * self.panel + n
-                _prefetch(each, x, at | row_major.spread(row, self.rows), along)
+                prefetch_rows(each, x, at | row_major.spread(row, self.rows), along)
 
     def _lanes_of(self, scope: Scope, buffer: Value, stride: int, group: Dim, row: Dim) -> Load:
         """Return one vector of queries in a buffer of panels with `stride` rows each."""
@@ -475,18 +464,3 @@ class Attention:
             for row, vectors in zip(places, sums, strict=True):
                 for place, vector in zip(row, vectors, strict=True):
                     scope.store(place, vector)
-
-
-def _prefetch(scope: Scope, x: Expr, at: Places, along: Sequence[Index]) -> None:
-    """Fetch the rows that `x` reads. Heads lie side by side, so no hardware prefetcher would.
-
-    More than a few lines at a time would stall. A place past the end does no harm, as long as
-    nothing is loaded to find it.
-    """
-    for load in expr.loads_in(x):
-        [offset] = load.index
-        is_row = bool(along) and dims.stride_along(offset, along[-1]) == 1
-        if is_row and not isinstance(offset, int) and not offset.reads_memory:
-            for step in range(0, dims.estimate(dims.extent_of(along)), LINE_FLOATS):
-                place = substitute(offset, at | row_major.spread(step, along))
-                scope.block.prefetch(scope.address(load.value, place))

@@ -17,6 +17,7 @@ from planish.backends.cpu.codegen.llvm import Module, Reg, Type, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
 from planish.backends.cpu.codegen.work import MOST_QUERIES_TOGETHER, DecodingWork
 from planish.backends.cpu.schedules import softmax
+from planish.backends.cpu.schedules.keys import blocks_seen, key_range, prefetch_rows
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.target import Target
 from planish.ir import dims, expr, row_major
@@ -24,10 +25,10 @@ from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Expr, Load, Value
 from planish.ir.reductions import Attend
-from planish.ir.terms import swapped
+from planish.ir.terms import substitute, swapped
 
 MOST_QUERIES = 4
-_BLOCK_KEYS = 128
+_BLOCK_KEYS = 32
 _MOST_VECTORS = 8
 """Of a value, that are summed at once."""
 
@@ -38,6 +39,8 @@ class FewQueries:
         self.kernel, self.attend, self.product = kernel, attend, attend.product
         batch, rows, self.columns = attend.roles(kernel.indices)
         self.outer, [self.key], self.lanes = (*batch, *rows), attend.over, target.lanes()
+        self.head = batch[-1] if batch else None
+        self.sharing = _heads_sharing(self.product.right, batch[-1]) if batch else 1
         self.depth = dims.estimate(self.product.extent)
         self.width = dims.estimate(dims.extent_of(self.columns))
         self.stride = sum(n + -n % self.lanes for n in (self.depth, self.width)) + 2 * self.lanes
@@ -66,8 +69,7 @@ class FewQueries:
     @contextmanager
     def _each_query(self, outer: Scope) -> Iterator[Scope]:
         with outer.loop(MOST_QUERIES_TOGETHER, 0, self.count) as (scope, member):
-            place = scope.fixed(self.first + member, dims.extent_of(self.outer))
-            self.at, self.query = scope.spread(place, self.outer), member * self.stride
+            self.at, self.query = self._query_at(scope, member), member * self.stride
             self.out = self.query + self.depth + -self.depth % self.lanes
             self.peak, self.total = (
                 _vector(scope, self.state, self.query + self.stride - n * self.lanes)
@@ -75,21 +77,20 @@ class FewQueries:
             )
             yield scope
 
+    def _query_at(self, scope: Scope, member: Dim) -> Places:
+        place = scope.fixed(self.first + member, dims.extent_of(self.outer))
+        return scope.spread(place, self.outer)
+
     def _unit(self, unit: Scope) -> None:
         with self._each_query(unit) as scope:
             self._start(scope)
-        with (
-            unit.loop(dims.ceildiv(self.key.extent, _BLOCK_KEYS)) as (block, number),
-            self._each_query(block) as scope,
-        ):
-            first, stop = softmax.key_range(scope, self.attend, self.at)
-            start = scope.named(scope[dims.maximum(first, number * _BLOCK_KEYS)])
-            end = dims.minimum(stop, (number + 1) * _BLOCK_KEYS)
-            with scope.block.when(scope[expr.less(start, end)]) as needed:
-                inner = scope.inside(needed)
-                keys = inner.named(inner[end - start])
-                scale = self._weigh(inner, keys, self._score(inner, start, keys))
-                self._add_values(inner, start, keys, scale)
+        blocks = blocks_seen(unit, self.attend, _BLOCK_KEYS, self.count, self._query_at)
+        with unit.loop(*blocks) as (block, number), self._each_query(block) as scope:
+            first, stop = key_range(scope, self.attend, self.at)
+            self.start = scope.named(scope[dims.maximum(first, number * _BLOCK_KEYS)])
+            self.stop = scope.named(scope[dims.minimum(stop, (number + 1) * _BLOCK_KEYS)])
+            with scope.when(expr.less(self.start, self.stop)) as inner:
+                self._add_values(inner, self._weigh(inner, self._score(inner)))
         with self._each_query(unit) as scope:
             self._finish(scope, scope.block.across(scope.block.add, scope.load(self.total)))
 
@@ -109,56 +110,86 @@ class FewQueries:
         piece = scope.at(x, at | row_major.spread(place, along), active)
         return scope.vector(expr.select(active, piece, 0))
 
-    def _score(self, block: Scope, start: Dim, keys: Dim) -> Reg:
-        """Leave the scores in `weights`, and -inf after the last. Return the highest so far."""
+    @contextmanager
+    def _each_group(self, block: Scope) -> Iterator[tuple[Scope, Dim]]:
+        """Loop over the block's vectors of keys. They are aligned, so each lies in one page."""
+        count = dims.ceildiv(self.key.extent, self.lanes)
+        first, stop = self.start // self.lanes, dims.ceildiv(self.stop, self.lanes)
+        with block.loop(count, first, stop) as (scope, number):
+            yield scope, number * self.lanes
+
+    @contextmanager
+    def _each_key(self, group: Scope, first: Dim) -> Iterator[tuple[Scope, Dim]]:
+        start, stop = dims.maximum(self.start - first, 0), self.stop - first
+        with group.loop(self.lanes, start, dims.minimum(stop, self.lanes)) as found:
+            yield found
+
+    def _weights_of(self, scope: Scope, first: Dim) -> Load:
+        return _vector(scope, self.weights, first % _BLOCK_KEYS)
+
+    def _score(self, block: Scope) -> Reg:
+        """Leave the scores in `weights`, with -inf around them. Return the highest so far."""
         starts = range(0, self.depth, self.lanes)
         query = [block.load(_vector(block, self.state, self.query + at)) for at in starts]
         peak = block.block.variable(block.load(self.peak))
-        with block.loop(dims.ceildiv(keys, self.lanes)) as (group, number):
-            first = number * self.lanes
-            with group.loop(self.lanes) as (scope, slot):
-                key = scope.fixed(start + dims.minimum(first + slot, keys - 1), self.key.extent)
-                part, at = self.zero, self.at | {self.key: key}
+        with self._each_group(block) as (group, first):
+            self._prefetch(group, self.product.right, self.product.over, first)
+            with self._each_key(group, first) as (scope, slot):
+                part, at = self.zero, self.at | {self.key: first + slot}
                 for place, factor in zip(starts, query, strict=True):
                     piece = self._piece(scope, self.product.right, at, self.product.over, place)
                     part = scope.block.fma(factor, piece, part)
                 scope.store(_vector(scope, self.parts, slot * self.lanes), part)
             b, rows = group.block, range(0, self.lanes**2, self.lanes)
             dots = tiles.sum_of_each(b, [group.load(_vector(group, self.parts, at)) for at in rows])
-            scope, active = group.given(self.dot, dots), expr.less(first + group.lane, keys)
-            score = scope.at(self.score, self.at | {self.key: start + first + scope.lane}, active)
+            scope, key = group.given(self.dot, dots), first + group.lane
+            active = expr.at_most(self.start, key) & expr.less(key, self.stop)
+            score = scope.at(self.score, self.at | {self.key: key}, active)
             scores = scope.vector(expr.select(active, score, -math.inf))
-            scope.store(_vector(scope, self.weights, first), scores)
+            scope.store(self._weights_of(scope, first), scores)
             peak.set(b, b.larger(scores, peak.get(b)))
         return block.block.across(block.block.larger, peak.get(block.block))
 
-    def _weigh(self, block: Scope, keys: Dim, peak: Reg) -> Reg:
+    def _weigh(self, block: Scope, peak: Reg) -> Reg:
         """Turn the scores into weights; return what to scale the earlier sums by."""
         b = block.block
         shift, scale = softmax.rebased(b, block.load(self.peak), peak)
         block.store(self.peak, peak)
         total = b.variable(b.mul(block.load(self.total), scale))
-        with block.loop(dims.ceildiv(keys, self.lanes)) as (scope, number):
-            b, place = scope.block, _vector(scope, self.weights, number * self.lanes)
+        with self._each_group(block) as (scope, first):
+            b, place = scope.block, self._weights_of(scope, first)
             weights = maths.softmax_weight(b, b.sub(scope.load(place), shift))
             scope.store(place, weights)
             total.set(b, b.add(total.get(b), weights))
         block.store(self.total, total.get(block.block))
         return scale
 
-    def _add_values(self, block: Scope, start: Dim, keys: Dim, scale: Reg) -> None:
+    def _add_values(self, block: Scope, scale: Reg) -> None:
         every = range(0, self.width, self.lanes)
-        for first in range(0, len(every), _MOST_VECTORS):
-            sums = {at: block.block.variable(self.zero) for at in every[first:][:_MOST_VECTORS]}
-            with block.loop(_BLOCK_KEYS, 0, keys) as (scope, number):
-                b, weight = scope.block, scope.load(element(self.weights, number))
-                at = self.at | {self.key: scope.fixed(start + number, self.key.extent)}
-                for place, total in sums.items():
-                    piece = self._piece(scope, self.attend.value, at, self.columns, place)
-                    total.set(b, b.fma(piece, weight, total.get(b)))
+        for top in range(0, len(every), _MOST_VECTORS):
+            sums = {at: block.block.variable(self.zero) for at in every[top:][:_MOST_VECTORS]}
+            with self._each_group(block) as (group, first):
+                if top == 0:
+                    self._prefetch(group, self.attend.value, self.columns, first)
+                with self._each_key(group, first) as (scope, slot):
+                    b, at = scope.block, self.at | {self.key: first + slot}
+                    weight = scope.load(element(self.weights, first % _BLOCK_KEYS + slot))
+                    for place, total in sums.items():
+                        piece = self._piece(scope, self.attend.value, at, self.columns, place)
+                        total.set(b, b.fma(piece, weight, total.get(b)))
             for place, total in sums.items():
                 b, out = block.block, _vector(block, self.state, self.out + place)
                 block.store(out, b.fma(block.load(out), scale, total.get(b)))
+
+    def _prefetch(self, group: Scope, x: Expr, along: Sequence[Index], first: Dim) -> None:
+        """Heads that share keys each fetch their share of those a block ahead."""
+        share, count = -(-self.lanes // self.sharing), dims.ceildiv(self.key.extent, self.lanes)
+        number = dims.minimum((first + _BLOCK_KEYS) // self.lanes, count - 1)
+        ahead = group.fixed(number, count) * self.lanes
+        top = 0 if self.head is None else self.at[self.head] % self.sharing * share
+        stop = dims.minimum(dims.minimum(top + share, self.lanes), self.key.extent - ahead)
+        with group.loop(self.lanes, top, stop) as (scope, slot):
+            prefetch_rows(scope, x, self.at | {self.key: ahead + slot}, along, is_in_range=True)
 
     def _finish(self, unit: Scope, total: Reg) -> None:
         normalised = softmax.normaliser(unit, self.attend, total)
@@ -176,3 +207,12 @@ class FewQueries:
 
 def _vector(scope: Scope, buffer: Value, start: Dim) -> Load:
     return element(buffer, start + scope.lane)
+
+
+def _heads_sharing(keys: Expr, head: Index) -> int:
+    """Return how many neighbouring heads read the same keys."""
+    for count in range(MOST_QUERIES_TOGETHER, 1, -1):
+        group, member = dims.fresh_indices([dims.ceildiv(head.extent, count), count])
+        if member not in substitute(keys, {head: group * count + member}).variables:
+            return count
+    return 1

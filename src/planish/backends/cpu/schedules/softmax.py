@@ -7,20 +7,11 @@ from collections.abc import Callable
 
 from planish.backends.cpu.codegen import maths
 from planish.backends.cpu.codegen.llvm import Block, Reg
-from planish.backends.cpu.codegen.scope import Places, Scope
+from planish.backends.cpu.codegen.scope import Scope
 from planish.ir import expr
-from planish.ir.dims import Dim
 from planish.ir.expr import Expr
 from planish.ir.reductions import Attend, Zeroed
 from planish.ir.scalar import Op
-
-
-def key_range(scope: Scope, attend: Attend, at: Places) -> tuple[Dim, Dim]:
-    """Return the first key that a query sees, and the one after its last."""
-    if not attend.bounds:
-        return 0, attend.extent
-    first, stop = (scope.named(scope[scope.at(x, at)]) for x in attend.bounds)
-    return first, stop
 
 
 def rebased(b: Block, earlier: Reg, peak: Reg) -> tuple[Reg, Reg]:
