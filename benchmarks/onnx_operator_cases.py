@@ -131,6 +131,8 @@ def movement(n):
     yield case("ConstantOfShape", i64([n * 256, 1024]))
     yield case("Range", i64(0), i64(n << 17), i64(1), data=3)
     yield case("SplitToSequence", x)
+    yield case("SequenceConstruct", x, x, data=2)
+    yield case("com.microsoft.UnfoldTensor", x, size=8, step=4)
 
 
 def selection(n):
@@ -162,7 +164,7 @@ def images(n):
     yield from (case(name, image, **window) for name in ("MaxPool", "AveragePool", "LpPool"))
     yield case("MaxPool with indices", image, outputs=2, **window)
     yield case("MaxPool of 13", image, kernel_shape=[13, 13], pads=[6] * 4)
-    yield from (case(f"Global{kind}Pool", image) for kind in ("Average", "Max"))
+    yield from (case(f"Global{kind}Pool", image) for kind in ("Average", "Max", "Lp"))
     places = np.arange(image.size).reshape(image.shape) * 4
     yield case("MaxUnpool", image, places, data=2, kernel_shape=[2, 2], strides=[2, 2])
     for mode in ("nearest", "linear", "cubic"):
@@ -210,6 +212,23 @@ def quantized(n):
     image, filters = integers(256, n, 64, 28, 28, dtype=u8), integers(64, 64, 64, 3, 3, dtype=u8)
     yield case("ConvInteger", image, filters)
     yield case("QLinearConv", image, *scale, filters, *scale, *scale)
+    ms, fine, coded = "com.microsoft.", (f32(0.01), np.int8(0)), (codes, *scale)
+    yield from (case(ms + f"QLinear{name}", *coded, *coded, *scale) for name in ("Add", "Mul"))
+    for name in ("LeakyRelu", "Sigmoid"):
+        yield case(ms + f"QLinear{name}", *coded, *scale)
+    yield case(ms + "QLinearSoftmax", *coded, f32(1 / 256), u8(0), opset=13)
+    yield case(ms + "QLinearWhere", codes > 99, *coded, *coded, *scale)
+    yield case(ms + "QLinearConcat", *scale, *coded, codes, f32(0.03), u8(9), data=0, axis=1)
+    yield case(ms + "QLinearAveragePool", image, *scale, *scale, kernel_shape=[3, 3])
+    yield case(ms + "QLinearGlobalAveragePool", image, *scale, *scale)
+    yield case(ms + "QGemm", *coded, weight, *fine)
+    yield case(ms + "DynamicQuantizeMatMul", x, weight, *fine)
+    yield case(ms + "MatMulIntegerToFloat", codes, weight, f32(0.02), f32(0.01), u8(128))
+    table, rows = integers(256, 4096, 512, dtype=u8), integers(4096, n * 256)
+    yield case(ms + "GatherBlockQuantized", table, rows, uniform(4096, 8), data=0, block_size=128)
+    blocks = {"K": 1024, "N": 256, "block_size": 64, "quant_type": 1}
+    packed = integers(256, 1024 * 128, dtype=u8), uniform(4096)
+    yield case(ms + "MatMulBnb4", x[: n * 4], *packed, **blocks)
 
 
 def tables(n):
@@ -239,7 +258,14 @@ def tables(n):
     yield case("StringNormalizer", words, case_change_action="UPPER", locale="C")
     yield case("RegexFullMatch", words, pattern=r"\w+ \d\d")
     yield case("Equal of strings", words, np.array("word 7", object))
+    yield case("Cast of strings", np.array([*map(str, x.flat)], object), to=TensorProto.FLOAT)
     yield case("Cast to strings", ids, to=TensorProto.STRING)
+    yield case(ml + "FeatureVectorizer", x, x, data=2, inputdimensions=[32, 32])
+    yield case("com.microsoft.MurmurHash3", i32(ids))
+    yield case("com.microsoft.MurmurHash3 of strings", words)
+    tokens = {"mark": 0, "mincharnum": 1, "pad_value": "#"}
+    yield case("com.microsoft.Tokenizer", words, tokenexp="[a-z0-9]+", **tokens)
+    yield case("com.microsoft.Tokenizer by separators", words, separators=[" ", ","], **tokens)
     yield case("com.microsoft.CDist", x, normal(500, 32))
 
 

@@ -19,6 +19,8 @@ _PLACES: dict[int, dict[str, int]] = {}
 """For each live table that has been searched, by its id, where it has each string."""
 _RUN_OF_CHARACTERS = r"\[(?:[A-Za-z0-9]-[A-Za-z0-9]|[A-Za-z0-9_])+]\+"
 """For such a pattern, blanking the other characters and splitting is far quicker than RE2."""
+_ONE_CHARACTER = r"""[ \t\n!"#%&',/:;<=>@_`~-]|\\[!-/:-@^_`{-~]|\[[!-/:-@]]"""
+"""A separator such as ",", "\\?" or "[.]" needs no regular expression."""
 _CASES: dict[str, Callable[[str], str]] = {"lower": str.lower, "upper": str.upper, "none": str}
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 
@@ -63,18 +65,28 @@ def equal_strings(a: Array, b: Array) -> Array:
 
 
 def split_strings(x: Array, *, delimiter: str, most_splits: int) -> tuple[Array, Array]:
-    rows = [string.split(delimiter or None, most_splits) for string in x.ravel().tolist()]
-    return _padded(rows, x.shape, ""), np.fromiter(map(len, rows), np.int64).reshape(x.shape)
+    rows = map(str.split, x.ravel().tolist(), repeat(delimiter or None), repeat(most_splits))
+    table, counts = _padded(rows, x.shape, "")
+    return table, np.array(counts, np.int64).reshape(x.shape)
 
 
-def _padded(rows: list[list[str]], shape: tuple[int, ...], padding: str) -> Array:
-    """Return the rows, filled up to the longest."""
-    width, flat = max(map(len, rows), default=0), []
+def _padded(
+    rows: Iterable[list[str]], shape: tuple[int, ...], padding: str
+) -> tuple[Array, list[int]]:
+    """Return the rows, filled up to the longest, and their lengths.
+
+    Each is dropped at once, for many live lists would keep the garbage collector busy.
+    """
+    flat, counts = [], []
     for row in rows:
         flat += row
-        if len(row) < width:
-            flat += [padding] * (width - len(row))
-    return np.fromiter(flat, object, len(flat)).reshape(*shape, width)
+        counts.append(len(row))
+    table, width = np.fromiter(flat, object, len(flat)), max(counts, default=0)
+    if len(flat) < len(counts) * width:
+        strings, table = table, np.empty((len(counts), width), object)
+        table.fill(padding)
+        table[np.array(counts)[:, None] > np.arange(width)] = strings
+    return table.reshape(*shape, width), counts
 
 
 def normalize_strings(x: Array, stopwords: Array, *, case: str, case_sensitive: int) -> Array:
@@ -122,7 +134,9 @@ def parse_numbers(x: Array, *, dtype: str) -> Array:
 def hash_strings(x: Array, *, seed: int) -> Array:
     with needing("host", "hashing strings"):
         import mmh3
-    return _each(lambda string: mmh3.hash(_utf8(string), seed, signed=False), x, np.uint32)
+    data = map(str.encode, x.ravel().tolist(), repeat("utf-8"), repeat("surrogateescape"))
+    hashes = map(mmh3.hash, data, repeat(seed), repeat(False))
+    return np.fromiter(hashes, np.uint32, x.size).reshape(x.shape)
 
 
 def _utf8(string: str) -> bytes:
@@ -133,10 +147,10 @@ def tokenize(
     x: Array, *, pattern: str, separators: str, shortest: int, padding: str, mark: int
 ) -> Array:
     """Tokens match `pattern`, or else lie between `separators`, which is a list in JSON."""
-    rows = [*token_finder(pattern, separators, shortest)(x.ravel().tolist())]
-    if mark and any(rows):
+    rows = token_finder(pattern, separators, shortest)(x.ravel().tolist())
+    if mark and any(rows := [*rows]):
         rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
-    return _padded(rows, x.shape, padding)
+    return _padded(rows, x.shape, padding)[0]
 
 
 @lru_cache(maxsize=64)
@@ -155,7 +169,11 @@ def token_finder(
     if pattern:
         matcher = compile_pattern(pattern, longest=True)
         return lambda texts: ([*_matches(matcher, text, shortest)] for text in texts)
-    splitters = [compile_pattern(each, longest=True) for each in json.loads(separators)]
+    listed = json.loads(separators)
+    splitters = [compile_pattern(each, longest=True) for each in listed]
+    characters = [each.strip("[\\]") for each in listed if re.fullmatch(_ONE_CHARACTER, each)]
+    if len(characters) == len(listed) > 0:
+        return partial(_between, characters, shortest)
 
     def split(text: str) -> list[str]:
         pieces = [text]
@@ -164,6 +182,14 @@ def token_finder(
         return pieces
 
     return partial(map, split)
+
+
+def _between(characters: list[str], shortest: int, texts: list[str]) -> Iterator[list[str]]:
+    first, *others = characters
+    for text in texts:
+        for other in others:
+            text = text.replace(other, first)
+        yield [piece for piece in text.split(first) if len(piece) >= shortest]
 
 
 def _runs(blanks: bytes, shortest: int, texts: list[str]) -> Iterable[list[str]]:

@@ -205,6 +205,7 @@ def test_sparse_attention(new, lengths):
         {"separators": [""], "mark": 1},
         {"separators": [" ", r"\.|, ?"], "mincharnum": 2},
         {"separators": ["b*"]},
+        {"separators": [" ", "[.]", r"\?", ","], "mincharnum": 2},
     ],
 )
 def test_tokenizer(settings):
