@@ -27,10 +27,12 @@ def test_flattened_images():
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "uint8"])
 def test_arithmetic_on_a_transposed_operand(dtype):
-    def graph(x, y):
-        return elementwise.apply(Op.add, views.transpose(x, [1, 0]), y)
+    def graph(x, row, column):
+        return elementwise.combine(Op.max, [views.transpose(x, [1, 0]), row, column])
 
-    Built(graph, x=(dtype, [130, 147]), y=(dtype, [130])).check(tolerance=0)
+    Built(graph, x=(dtype, [130, 147]), row=(dtype, [130]), column=(dtype, [147, 1])).check(
+        tolerance=0
+    )
 
 
 def test_short_axes(device):

@@ -87,9 +87,8 @@ def _is_interleaved(kernel: Kernel, lanes: int) -> bool:
     if len(kernel.indices) < 2:
         return False
     along, last = kernel.indices[-2:]
-    if not all(
-        along in r.variables and r.extent == last.extent for r in reductions_in(kernel.body)
-    ):
+    reductions = reductions_in(kernel.body)
+    if not all(along in r.variables and r.extent == last.extent for r in reductions):
         return False
     strides = [dims.stride_along(kernel.target.index[0], index) for index in (along, last)]
     is_short = last.extent in range(2, _SHORTEST_VECTOR + 1) and strides == [last.extent, 1]
@@ -220,7 +219,9 @@ class _Nest:
             part = Index(index.number, piece.length)
             placed = [substitute(term, {index: piece.start + part}) for term in (target, body)]
             if stop is None:
-                self._loop(scope, part, 0, None, loops[1:], (), *placed)
+                # Its loads have lost their masks, so none may be hoisted out of an empty piece.
+                with scope.when(expr.less(0, piece.length)) as inner:
+                    self._loop(inner, part, 0, None, loops[1:], (), *placed)
                 continue
             first = dims.maximum(start - piece.start // unit, 0)
             end = dims.minimum(stop - piece.start // unit, dims.ceildiv(piece.length, unit))

@@ -64,12 +64,8 @@ def _scatter(
     mask = kernel.target.mask
     # A branch pays if it covers a whole row, or if only a bad index makes it go the other way.
     is_sure = isinstance(mask, Check) and mask.ok is mask.result
-    if (
-        mask is not TRUE
-        and active is TRUE
-        and mask.variables.isdisjoint(loops)
-        and (loops or is_sure)
-    ):
+    is_known = active is TRUE and mask.variables.isdisjoint(loops)
+    if mask is not TRUE and is_known and (loops or is_sure):
         bare = replace(kernel, target=Load(kernel.target.value, kernel.target.index, TRUE))
         with scope.when(substitute(mask, at)) as inner:
             _scatter(inner, bare, loops, at)

@@ -20,6 +20,7 @@ from planish.rewrite.analysis import cost_of, has_checks
 
 _CYCLES_PER_VECTOR = 8
 _FEWEST_ELEMENTS = 1 << 14
+_TYPICAL_SIZE = 256
 
 
 class Transposed(NamedTuple):
@@ -32,20 +33,16 @@ class Transposed(NamedTuple):
 def transposed_operand(kernel: Kernel, target: Target) -> Transposed | None:
     """Return the one load that runs across the rows of the result, if the kernel has such."""
     body, place = kernel.body, kernel.target
-    if (
-        body.loops
-        or not kernel.indices
-        or dims.stride_along(place.index[0], kernel.indices[-1]) != 1
-    ):
+    if body.loops or not kernel.indices:
         return None
     (*others, last), loads = kernel.indices, expr.loads_in(body)
     if any(x.mask is not TRUE or expr.loads_in(*x.index) for x in (place, *loads)):
         return None
     strided = [x for x in loads if dims.stride_along(x.index[0], last) not in (0, 1)]
-    if len(strided) != 1 or has_checks(body):
+    if len(strided) != 1 or dims.stride_along(place.index[0], last) != 1 or has_checks(body):
         return None
     [source] = strided
-    is_large = dims.estimate(dims.extent_of(kernel.indices)) >= _FEWEST_ELEMENTS
+    is_large = dims.estimate(dims.extent_of(kernel.indices), _TYPICAL_SIZE) >= _FEWEST_ELEMENTS
     shortest = WIDEST_STRIDE + 1 if is_large else target.lanes()
     for index in others if is_large or body is source else ():
         side = min(dims.estimate(i.extent) for i in (index, last))
@@ -75,10 +72,8 @@ def generate(kernel: Kernel, operand: Transposed, target: Target) -> Generated:
             if condition is not FALSE:
                 with each.when(condition) as scope:
                     _square(scope, kernel, operand, buffer, places, is_edge=is_edge)
-    return Generated(
-        str(module),
-        PlainWork(units, units * lanes * (_CYCLES_PER_VECTOR + cost_of(kernel.body) // 2)),
-    )
+    cycles = units * lanes * (_CYCLES_PER_VECTOR + cost_of(kernel.body) // 2)
+    return Generated(str(module), PlainWork(units, cycles))
 
 
 def _square(
@@ -105,6 +100,7 @@ def _square(
         outer.store(place, row)
     if not is_copy:
         body = swapped(kernel.body, source, given := Given("source", source.dtype))
-        with outer.loop(outer.lanes) as (scope, step):
+        rows = dims.minimum(outer.lanes, across.extent - corner[across]) if is_edge else None
+        with outer.loop(outer.lanes, 0, rows) as (scope, step):
             scope.bind(given, scope.load(element(buffer, step * outer.lanes + lane)))
             scope.store(at(kernel.target, step, lane), scope[at(body, step, lane)])
