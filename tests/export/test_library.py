@@ -127,6 +127,20 @@ def test_every_way_to_broadcast_is_compiled(tmp_path):
     assert caught.value.args == (Result.invalid_input, message)
 
 
+def test_a_variant_for_huge_inputs_takes_no_memory_to_compile(tmp_path):
+    model = parse(
+        """g (float[n,8192] x) => (float[n,8192] y) {
+            n = Shape <end = 1> (x)
+            many = Greater(n, limit)
+            y = If(many) <then_branch = t () => (float[n,8192] a) { a = Neg(x) },
+                          else_branch = e () => (float[n,8192] b) { b = Abs(x) }>
+        }""",
+        limit=np.int64([10_000_000]),
+    )
+    x = np.full((2, 8192), -1, np.float32)
+    assert_identical(Library(written(tmp_path / f"libhuge{SUFFIX}", model)).run(x), [-x])
+
+
 def test_a_port_promises_only_what_every_variant_keeps_to(tmp_path):
     model = parse("g (float[n,4] x) => (float[n,4] y) { y = Squeeze(x) }")
     library = Library(written(tmp_path / f"libsqueeze{SUFFIX}", model))

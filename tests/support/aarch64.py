@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 import shutil
 import subprocess
 from functools import partial
@@ -26,7 +27,9 @@ _QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 
 def require(*programs):
     if missing := [name for name in programs if not shutil.which(name)]:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        # CI installs them only there.
+        is_equipped = (platform.system(), platform.machine()) == ("Linux", "x86_64")
+        stop = pytest.fail if is_equipped and os.environ.get("CI") == "true" else pytest.skip
         stop(f"needs {', '.join(missing)} (Debian: qemu-user, gcc-aarch64-linux-gnu)")
 
 

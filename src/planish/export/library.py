@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,8 +24,10 @@ from planish.export.toolchain import Library, find_tools
 from planish.ir.dtypes import Array
 from planish.ir.expr import Value
 from planish.jit.compiler import compile_source
+from planish.jit.feeds import accept
 from planish.jit.program import Program
 from planish.runtime.cpu.device import CpuDevice
+from planish.runtime.cpu.loader import ForeignCodeError
 from planish.runtime.variant import Variant
 from planish.runtime.weights import digest_of
 from planish.system.disk import replacing
@@ -70,9 +73,9 @@ def write_library(
     return header, targets
 
 
-def _examples_for(program: Program, given: Feeds | None) -> tuple[list[Feeds], bool]:
+def _examples_for(program: Program, given: Feeds | None) -> tuple[Sequence[Feeds], bool]:
     """Return calls for the variants after the first, and whether they are all that it has."""
-    examples = [] if given is None else [given]
+    examples = [] if given is None else [accept(given, program._source, program._device)]
     if program._variants:
         _check(first := program._variants[0], program)
         progress.report("looking for variants")
@@ -93,7 +96,8 @@ def _examples_for(program: Program, given: Feeds | None) -> tuple[list[Feeds], b
 def _variants_for(program: Program, examples: Sequence[Feeds]) -> list[Variant]:
     variants = dict.fromkeys(program._variants)
     for example in examples:
-        program._compile_for(example)
+        with suppress(ForeignCodeError):  # A variant suits it, and is for another processor.
+            program._specialise(example)
         variants |= dict.fromkeys(program._variants)  # A program may drop its oldest.
     for variant in variants:
         _check(variant, program)
