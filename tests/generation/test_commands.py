@@ -27,6 +27,7 @@ def test_with_no_prompt_it_chats(cli, folder, generator, monkeypatch):
 
 
 def test_a_folder_with_no_model_is_bad_input(cli, tmp_path, llama):
+    assert "no such folder" in cli("generate", tmp_path / "absent", "hi").err
     outcome = cli("generate", tmp_path, "hi")
     assert outcome.status == 2 and "cannot read" in outcome.err
 

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 from planish import progress
 from planish.errors import InputError, ModelError
 from planish.extras import needing
-from planish.frontends import read
 from planish.generation.decoders.decoder import Decoder
 from planish.generation.decoders.onnx import OnnxDecoder
-from planish.jit.compiler import compile_source
+from planish.jit.compiler import compile_source, open_source
 from planish.runtime.device import Device
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -33,6 +32,9 @@ def open_model(model: Any, device: Device, quantize: str | None) -> LanguageMode
     if isinstance(model, str | os.PathLike):
         if file := _onnx_file(Path(model)):
             return _open_onnx(file, file.parent, device, quantize)
+        is_path = os.path.isabs(model) or not isinstance(model, str) or model.startswith(".")
+        if is_path and not os.path.exists(model):
+            raise ModelError(f"cannot read {os.fspath(model)!r}: there is no such folder")
         return _open_transformers(_pretrained(os.fspath(model)), device, quantize, is_ours=True)
     if hasattr(model, "generation_config") or hasattr(model, "config"):
         return _open_transformers(model, device, quantize, is_ours=False)
@@ -109,7 +111,7 @@ def _open_onnx(
         about.get("context_length"),
         *map(config.get, ["max_position_embeddings", "n_positions"]),
     )
-    program = compile_source(read(model, None, None), device, quantize=quantize)
+    program = compile_source(open_source(model, None, None), device, quantize=quantize)
     head_size = about.get("decoder", {}).get("head_size") or config.get("head_dim")
     decoder = OnnxDecoder(program, next(filter(None, lengths), None), head_size)
     settings = {"eos_token_id": about.get("eos_token_id", config.get("eos_token_id"))}
