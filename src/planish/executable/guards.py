@@ -39,7 +39,7 @@ class Guards:
         return values_key(self.fed, feeds) == values_key(self.fed, self.fed)
 
 
-class Trial(dict[str, Any]):
+class TrialExample(dict[str, Any]):
     """An example that learns which sizes would be built as it is, even if building fails."""
 
     def __init__(self, example: Mapping[str, Any]) -> None:

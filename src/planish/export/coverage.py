@@ -12,7 +12,7 @@ from itertools import islice
 import numpy as np
 
 from planish.errors import ModelError, PlanishError
-from planish.executable.guards import Guards, Trial
+from planish.executable.guards import Guards, TrialExample
 from planish.executable.signature import Source
 from planish.export.regions import Point, Region, point_outside
 from planish.export.sizes import describe
@@ -34,7 +34,7 @@ def other_examples(source: Source, graph: Graph, guards: Guards) -> list[dict[st
     inputs, regions = graph.inputs, list[Region]([guards.conditions])
     found: list[Point] = []
     while point := point_outside(regions, inputs, found):
-        trial = Trial(_example(inputs, point))
+        trial = TrialExample(_example(inputs, point))
         if (region := _refused_region(source, trial, point)) is None:
             region = trial.guards.conditions
             found.append(point)
@@ -60,7 +60,7 @@ def _example(inputs: Sequence[Value], point: Point) -> dict[str, Array]:
     return {x.name: np.broadcast_to(np.zeros((), x.dtype.numpy), shapes[x]) for x in inputs}
 
 
-def _refused_region(source: Source, trial: Trial, point: Point) -> Region | None:
+def _refused_region(source: Source, trial: TrialExample, point: Point) -> Region | None:
     """If the model does not take these sizes, return those that it refuses for the same reason."""
     try:
         graph, _ = source.build(trial)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from planish.errors import ModelError
-from planish.executable.guards import Guards, NeedsExampleError, Trial
+from planish.executable.guards import Guards, NeedsExampleError, TrialExample
 from planish.ir import dims, expr, row_major
 from planish.ir.control import HostCall
 from planish.ir.dims import Dim, Shape, Symbol
@@ -85,7 +85,7 @@ class Builder:
         self.known: dict[Value, tuple[Expr, ...]] = {}
         self.broadcasts: dict[Dim, frozenset[Dim]] = {}
         """For a size that is broadcast at run time, the sizes that it is made of."""
-        self.guards = example.guards if isinstance(example, Trial) else Guards()
+        self.guards = example.guards if isinstance(example, TrialExample) else Guards()
         self.symbols: list[Symbol] = []
         """Those that nodes bind, in the order in which they were made."""
         self.trips: tuple[Symbol, ...] = ()
@@ -254,7 +254,7 @@ class Builder:
             place = f"node {self.origin!r}: ".replace("{", "{{").replace("}", "}}")
             requirement = Requirement(condition, place * bool(self.origin) + message, shown)
             self._requirements[condition] = requirement
-            if isinstance(self._example, Trial):
+            if isinstance(self._example, TrialExample):
                 self._example.required[condition] = len(self.guards.conditions)
 
     def decide(self, condition: Expr, *, likely: bool) -> bool | None:

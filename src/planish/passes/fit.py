@@ -19,7 +19,7 @@ class Fit(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Range:
+class FloatRange:
     least_normal: float
     whole: float
     """Every whole number up to this is exact."""
@@ -38,8 +38,8 @@ class Range:
 
 
 RANGES = {
-    DType.float16: Range(2.0**-14, 2.0**11, 2.0**16 - 2.0**4),
-    DType.bfloat16: Range(2.0**-126, 2.0**8, 2.0**128 - 2.0**119),
+    DType.float16: FloatRange(2.0**-14, 2.0**11, 2.0**16 - 2.0**4),
+    DType.bfloat16: FloatRange(2.0**-126, 2.0**8, 2.0**128 - 2.0**119),
 }
 
 

@@ -14,7 +14,7 @@ from support.quantized_weights import MATMULS, codes
 
 import planish
 from planish.backends.gpu import backend, build, lowering
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.schedules import candidates_for
 from planish.executable.gpu.target import H100, Target
 from planish.ir.dtypes import FLOAT8, DType
@@ -293,7 +293,7 @@ def test_a_kernel_that_makes_a_copy_too_is_timed_for_both(gpu):
 def assembly(source, target):
     [launch] = (x for x in launches_of(source) if anchor_of(x.kernel.body) is not None)
     candidates = [
-        x for x in candidates_for(Job(launch.kernel, target, wide=False)) if x.splits == 1
+        x for x in candidates_for(KernelJob(launch.kernel, target, wide=False)) if x.splits == 1
     ]
     kernel = build.compiled(candidates[-1].routines[0].source, target)
     assert kernel.metadata.shared <= target.shared_bytes

@@ -13,7 +13,7 @@ from support.forests import random_forest
 from support.gpus import L4, MI300, T4
 
 from planish.backends.gpu import build
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.schedules import candidates_for
 from planish.backends.kernel import launches
 from planish.executable.gpu.target import H100
@@ -33,7 +33,7 @@ def assembly(function, target, dtype="float32", shape=("n", 512)):
     for node in Built(function, x=(dtype, shape)).kernels():
         for launch in launches(node):
             candidate = max(
-                candidates_for(Job(launch.kernel, target, wide=False)), key=lambda p: p.splits
+                candidates_for(KernelJob(launch.kernel, target, wide=False)), key=lambda p: p.splits
             )
             for routine in candidate.routines:
                 kernel = build.compiled(routine.source, target)
@@ -78,7 +78,7 @@ def test_float32_attention_uses_no_tf32(target):
 def test_wide_heads_fit_in_little_shared_memory(target, head):
     inputs = dict.fromkeys("qkv", ("float16", [1, 512, 2, head]))
     [node] = Built(support.attention.attention, **inputs).kernels()
-    candidates = candidates_for(Job(launches(node)[0].kernel, target, wide=False))
+    candidates = candidates_for(KernelJob(launches(node)[0].kernel, target, wide=False))
     needs = [
         build.compiled(candidate.routines[0].source, target).metadata.shared
         for candidate in candidates
@@ -94,7 +94,7 @@ def test_depthwise_convolutions_compile(target):
         return views.transpose(y, [0, 2, 1])
 
     [node] = Built(depthwise, x=("float16", [4, 1024, 96])).kernels()
-    _, sliding, _ = candidates_for(Job(launches(node)[0].kernel, target, wide=False))
+    _, sliding, _ = candidates_for(KernelJob(launches(node)[0].kernel, target, wide=False))
     assert build.compiled(sliding.routines[0].source, target).kernel.startswith(b"\x7fELF")
 
 
@@ -102,7 +102,7 @@ def test_depthwise_convolutions_compile(target):
 def test_persistent_matmuls_use_matrix_instructions(target, monkeypatch):
     monkeypatch.setattr("planish.backends.gpu.schedules.tilings._MOST_TUNED", None)
     [node] = Built(dense, x=("float16", [1 << 16, 512])).kernels()
-    candidates = candidates_for(Job(launches(node)[0].kernel, target, wide=False))
+    candidates = candidates_for(KernelJob(launches(node)[0].kernel, target, wide=False))
     persistent = next(
         candidate for candidate in candidates if "tl.range" in candidate.routines[0].source.text
     )
@@ -117,7 +117,7 @@ def test_images_from_a_worker_open_as_kernels(target, monkeypatch):
     monkeypatch.setattr(build, "_image", None)
     nodes = Built(lambda x: [dense(x), reduction.softmax(x, [1])], x=[4, 512]).kernels()
     candidates = [
-        candidates_for(Job(launches(node)[0].kernel, target, wide=False))[0] for node in nodes
+        candidates_for(KernelJob(launches(node)[0].kernel, target, wide=False))[0] for node in nodes
     ]
     sources = [candidate.routines[0].source for candidate in candidates]
     for source, image in zip(sources, build.compile_all(sources, target), strict=True):

@@ -10,14 +10,14 @@ import triton
 
 from planish.backends.backend import Backend
 from planish.backends.gpu import build
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.libraries import library_candidates
 from planish.backends.gpu.lowering import lowered
 from planish.backends.gpu.offsets import narrow_guards
 from planish.backends.gpu.pipeline import pipeline
 from planish.backends.gpu.schedules import candidates_for
 from planish.backends.kernel import Kernel
-from planish.executable.gpu.candidates import LENGTH, SPLITS, Candidate, Source
+from planish.executable.gpu.candidates import LENGTH, SPLITS, Candidate, TritonSource
 from planish.executable.gpu.code import GpuCode, GpuKernel, GpuLaunch
 from planish.executable.gpu.target import Target
 from planish.ir import dims
@@ -74,7 +74,7 @@ class GpuBackend(Backend):
 
     def _candidates(self, kernel: Kernel, guards: tuple[Dim, ...]) -> list[Candidate]:
         """Where the sizes decide whether offsets fit 32 bits, one candidate has 64-bit ones."""
-        narrow, wide = (Job(kernel, self.target, is_wide) for is_wide in (False, True))
+        narrow, wide = (KernelJob(kernel, self.target, is_wide) for is_wide in (False, True))
         if not guards:
             return [*_placed(narrow, candidates_for(narrow)), *library_candidates(narrow)]
         if any(isinstance(guard, int) for guard in guards):
@@ -84,7 +84,7 @@ class GpuBackend(Backend):
         guarded = [replace(x, guards=(*x.guards, *guards)) for x in narrowed]
         return [*guarded, replace(large, cost=_LAST_RESORT)]
 
-    def _images(self, sources: Iterable[Source]) -> dict[Source, bytes]:
+    def _images(self, sources: Iterable[TritonSource]) -> dict[TritonSource, bytes]:
         if self.target.interpreted:
             return dict.fromkeys(sources, b"")
         cached, keys = Cache("gpu"), {x: build.image_key(x, self.target) for x in sources}
@@ -96,7 +96,7 @@ class GpuBackend(Backend):
         return images
 
 
-def _placed(job: Job, candidates: list[Candidate]) -> list[Candidate]:
+def _placed(job: KernelJob, candidates: list[Candidate]) -> list[Candidate]:
     """Where there is an SM for each program, first try giving each its own.
 
     Programs that start while another kernel runs can land two on one SM, and none on others.

@@ -29,7 +29,7 @@ from triton.runtime.cache import triton_key
 
 from planish.backends.gpu.codegen import lanes
 from planish.backends.gpu.codegen.conversions import FLOAT8_NAMES
-from planish.executable.gpu.candidates import Source
+from planish.executable.gpu.candidates import TritonSource
 from planish.executable.gpu.target import Target
 from planish.ir.dtypes import DType
 from planish.runtime.gpu.triton_cache import triton_cache
@@ -43,7 +43,7 @@ _DESCRIPTOR = re.compile(r"(?:add\.s64|or\.b64)\s+%rd\d+, (%rd\d+), (-?\d{19});"
 _MODULES = {"tl": tl, "libdevice": libdevice, "lanes": lanes, "cuda": cuda}
 
 
-def _described(source: Source) -> Any:
+def _described(source: TritonSource) -> Any:
     function = JITFunction(source.function(_MODULES))
     types = ["*" + _abbreviated(dtype) for dtype in source.pointers]
     types += map(_abbreviated, source.sizes)
@@ -53,7 +53,7 @@ def _described(source: Source) -> Any:
     return ASTSource(function, dict(zip(function.arg_names, types, strict=True)), attrs=aligned)
 
 
-def compiled(source: Source, target: Target) -> Any:
+def compiled(source: TritonSource, target: Target) -> Any:
     """Return Triton's compiled kernel. This needs no GPU."""
     code = _described(source)
     options = {
@@ -110,7 +110,7 @@ def _abbreviated(dtype: DType) -> str:
     return {"float": "fp", "int": "i", "uint": "u"}[dtype.kind] + str(dtype.bits)
 
 
-def image_key(source: Source, target: Target) -> str:
+def image_key(source: TritonSource, target: Target) -> str:
     return key_of(_toolchain(), repr(target), repr(source))
 
 
@@ -120,7 +120,7 @@ def _toolchain() -> str:
     return key_of(triton.__version__, *texts)
 
 
-def compile_all(sources: Sequence[Source], target: Target) -> list[bytes]:
+def compile_all(sources: Sequence[TritonSource], target: Target) -> list[bytes]:
     """Triton holds the GIL for much of a compile, so processes do the work if there is enough."""
     if not sources:
         return []
@@ -132,14 +132,14 @@ def compile_all(sources: Sequence[Source], target: Target) -> list[bytes]:
             return [*pool.map(partial(_image, target=target), sources)]
 
 
-def _image(source: Source, target: Target) -> bytes:
+def _image(source: TritonSource, target: Target) -> bytes:
     kernel = compiled(source, target)
     [metadata] = (path for name, path in kernel.metadata_group.items() if name.endswith(".json"))
     facts = json.loads(Path(metadata).read_bytes()) | {"parameters": kernel.src.signature}
     return b"\0".join([json.dumps(facts).encode(), kernel.kernel])
 
 
-def _compile_elsewhere(sources: Sequence[Source], target: Target, folder: str) -> list[bytes]:
+def _compile_elsewhere(sources: Sequence[TritonSource], target: Target, folder: str) -> list[bytes]:
     """If the worker fails, the caller compiles, and so gets the error itself."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": folder}
     answer = Path(folder, "images")

@@ -10,7 +10,7 @@ from planish.ir.dtypes import DType
 
 
 @dataclass(frozen=True)
-class Job:
+class KernelJob:
     """With `wide`, the kernel's index arithmetic takes 64 bits."""
 
     kernel: Kernel

@@ -20,7 +20,7 @@ _KINDS = ("parquet", "npz", "npy", "json")
 _PARQUET_SUMMARIES = ("_metadata", "_common_metadata")
 
 
-class Part(Protocol):
+class DatasetPart(Protocol):
     """Work that can be sent to another machine."""
 
     @property
@@ -35,7 +35,7 @@ class File(Protocol):
     count: int
     path: Path
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[DatasetPart]:
         """Yield at least one."""
 
     def write(self, results: Iterable[Any], path: Path) -> None:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from planish import progress
-from planish.data.datasets.dataset import Dataset, File, Part
+from planish.data.datasets.dataset import Dataset, DatasetPart, File
 from planish.data.datasets.journal import Journal
 
-Workers = Callable[[Iterable[Part]], Iterator[Any]]
+Workers = Callable[[Iterable[DatasetPart]], Iterator[Any]]
 """They yield each part's result, once and in order."""
 
 
@@ -21,7 +21,7 @@ def run_job(dataset: Dataset, workers: Workers, journal: Journal) -> int:
     counts: deque[int] = deque()
     done = 0
 
-    def parts(names: list[Path]) -> Iterator[Part]:
+    def parts(names: list[Path]) -> Iterator[DatasetPart]:
         for name in names:
             journal.begin(name, files[name].path)
             for part in files[name].parts():

@@ -19,13 +19,13 @@ class Image(NamedTuple):
     """The C library's functions that it calls, and the offset at which each address belongs."""
 
 
-class Computed(NamedTuple):
+class EntryValue(NamedTuple):
     """One of the values that the entry function writes."""
 
     number: int
 
 
-Word = int | Computed
+Word = int | EntryValue
 
 
 class CpuLaunch(NamedTuple):

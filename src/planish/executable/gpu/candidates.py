@@ -37,7 +37,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Source:
+class TritonSource:
     """All that Triton needs to compile a function named `kernel`."""
 
     text: str
@@ -63,7 +63,7 @@ class Source:
 class Routine:
     """A Triton function, and how to launch it."""
 
-    source: Source
+    source: TritonSource
     programs: Dim
     sizes: tuple[Dim, ...]
     matrices: tuple[Matrix, ...]

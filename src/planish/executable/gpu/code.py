@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from planish.executable.gpu.candidates import Candidate, Source
+from planish.executable.gpu.candidates import Candidate, TritonSource
 from planish.executable.gpu.target import Target
 from planish.ir.dims import Dim, Symbol
 from planish.ir.expr import Value
@@ -49,7 +49,7 @@ class GpuCode:
     triton: str
     """The release that made the images. No other can load them."""
     launches: tuple[GpuLaunch, ...]
-    images: Mapping[Source, bytes]
+    images: Mapping[TritonSource, bytes]
     """Triton's metadata, which is JSON, then a zero and the machine code. Segments share it."""
     winners: dict[str, int] = field(default_factory=dict)
     """The candidates that autotuning has picked so far. The runtime adds to it."""

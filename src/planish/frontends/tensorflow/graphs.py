@@ -91,7 +91,7 @@ class Body:
     def __init__(
         self,
         nodes: Sequence[Message],
-        library: Library,
+        library: FunctionLibrary,
         parameters: Sequence[str] = (),
         results: Sequence[str] = (),
     ) -> None:
@@ -230,7 +230,7 @@ def _functions_in(value: Message) -> list[str]:
     return [function.string(1) for function in functions]
 
 
-class Library:
+class FunctionLibrary:
     def __init__(self, message: Message) -> None:
         self.definitions = {each.message(1).string(1): each for each in message.messages(1)}
         self._bodies: dict[str, Body] = {}
@@ -287,7 +287,7 @@ class Library:
 def read_graph(graph: Message) -> Body:
     if 1 not in graph:
         raise DamagedError("it has no nodes")
-    return Body(graph.messages(1), Library(graph.message(2)))
+    return Body(graph.messages(1), FunctionLibrary(graph.message(2)))
 
 
 def reachable(roots: Sequence[str], neighbours: Callable[[str], Sequence[str]]) -> set[str]:

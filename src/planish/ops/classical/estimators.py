@@ -160,21 +160,21 @@ def coupled_probabilities(
         mean = reduction.reduce(Op.add, elementwise.apply(Op.mul, p, qp), [1])
         return elementwise.apply(Op.sub, mean, qp)
 
-    def adjust(t: Dim, p: Tensor) -> control.Step:
+    def adjust(t: Dim, p: Tensor) -> control.LoopStep:
         gap = gaps(p)
 
         def element(n: Dim, i: Dim) -> Expr:
             change = gap[n, t] / q[n, t, t]
             return (p[n, i] + expr.select(expr.equal(i, t), change, 0)) / (1 + change)
 
-        return control.Step([graph.map(shape, real, element)])
+        return control.LoopStep([graph.map(shape, real, element)])
 
-    def sweep(_: Dim, p: Tensor) -> control.Step:
+    def sweep(_: Dim, p: Tensor) -> control.LoopStep:
         is_off = pointwise(lambda gap: abs(gap) >= 0.005 / classes, gaps(p), dtype=DType.bool)
         unsettled = reduction.reduce(Op.max, is_off, [1])
         [swept], _stacked = control.loop(graph, classes, [p], adjust)
         go_on = reduction.reduce(Op.max, unsettled, [0, 1])
-        return control.Step([elementwise.where(unsettled, swept, p)], go_on=go_on)
+        return control.LoopStep([elementwise.where(unsettled, swept, p)], go_on=go_on)
 
     even = full(graph, shape, real, 1 / classes)
     [settled], _ = control.loop(graph, max(100, classes), [even], sweep)

@@ -148,8 +148,8 @@ def map_over(
             *(item(x, index) if form_of(x.value).containers else x for x in (first, *others))
         )
 
-    def step(index: Dim, *so_far: Tensor) -> control.Step:
-        return control.Step([*map(insert, so_far, results(index))])
+    def step(index: Dim, *so_far: Tensor) -> control.LoopStep:
+        return control.LoopStep([*map(insert, so_far, results(index))])
 
     with graph.nested():  # Only to learn the types.
         dtypes = [x.dtype for x in results(graph.symbol())]

@@ -29,7 +29,7 @@ Branch = Callable[[], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
-class Step:
+class LoopStep:
     """What one trip of a loop gives."""
 
     carried: Sequence[Tensor]
@@ -128,7 +128,7 @@ def _joined(these: Sequence[Form], those: Sequence[Form], what: str) -> list[For
 
 
 def loop(
-    graph: Builder, limit: Dim, initial: Sequence[Tensor], body: Callable[..., Step]
+    graph: Builder, limit: Dim, initial: Sequence[Tensor], body: Callable[..., LoopStep]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Run `body(index, *carried)` up to `limit` times; return what is carried and what is stacked.
 
@@ -178,9 +178,9 @@ def scan(
         fits = expr.in_range([count], [length + 1])
         graph.require(fits, "cannot scan {} items of {}", count, length)
 
-    def step(index: Dim, *carried: Tensor) -> Step:
+    def step(index: Dim, *carried: Tensor) -> LoopStep:
         items = [views.squeeze(views.strided(x, {0: (index, 1, 1)}), [0]) for x in scanned]
         results = body(*carried, *items)
-        return Step(results[: len(carried)], results[len(carried) :])
+        return LoopStep(results[: len(carried)], results[len(carried) :])
 
     return loop(graph, length if count is None else count, initial, step)

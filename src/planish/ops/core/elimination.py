@@ -26,7 +26,7 @@ def determinant(x: Tensor) -> Tensor:
     if size == 0:
         return full(graph, batch, x.dtype, 1)
 
-    def eliminate(step: Dim, matrix: Tensor, so_far: Tensor) -> control.Step:
+    def eliminate(step: Dim, matrix: Tensor, so_far: Tensor) -> control.LoopStep:
         pivots, size = _pivots(matrix, step), matrix.shape[-1]
 
         def in_pivot_row(item: tuple[Dim, ...], column: Dim) -> Expr:
@@ -44,7 +44,7 @@ def determinant(x: Tensor) -> Tensor:
             pivot = expr.cast(in_pivot_row(item, step), so_far.dtype)
             return so_far[item] * expr.select(expr.equal(pivots[item], step), pivot, -pivot)
 
-        return control.Step(
+        return control.LoopStep(
             [graph.map(matrix.shape, wide, reduced), graph.map(batch, so_far.dtype, multiplied)]
         )
 
@@ -65,7 +65,7 @@ def inverse(x: Tensor) -> Tensor:
     if size == 0:
         return x
 
-    def eliminate(step: Dim, matrix: Tensor) -> control.Step:
+    def eliminate(step: Dim, matrix: Tensor) -> control.LoopStep:
         pivots = _pivots(matrix, step)
 
         def reduced(*index: Dim) -> Expr:
@@ -76,7 +76,7 @@ def inverse(x: Tensor) -> Tensor:
             rest = matrix[*item, source, column] - matrix[*item, source, step] * scaled
             return expr.select(expr.equal(row, step), scaled, rest)
 
-        return control.Step([graph.map(matrix.shape, wide, reduced)])
+        return control.LoopStep([graph.map(matrix.shape, wide, reduced)])
 
     ones = broadcast_to(eye(graph, size, size, wide), (*batch, size, size))
     [solved], _ = control.loop(graph, size, [concat([cast(x, wide), ones], -1)], eliminate)

@@ -171,7 +171,7 @@ def _sorted_by(keys: Sequence[Tensor], order: Tensor) -> Tensor:
     return order
 
 
-def _break_ties(rows: Tensor, _: Dim, order: Tensor, tied: Tensor) -> control.Step:
+def _break_ties(rows: Tensor, _: Dim, order: Tensor, tied: Tensor) -> control.LoopStep:
     """One round of a quicksort. `tied` marks each row that is in the run of the one before it.
 
     A run is sorted by the column where each row first differs from the run's middle row, and by its
@@ -219,4 +219,4 @@ def _break_ties(rows: Tensor, _: Dim, order: Tensor, tied: Tensor) -> control.St
     moves = _sorted_by([sides, values], vector_of(lambda k: k))
     still = graph.map([count], DType.bool, stays_tied)
     go_on = full(graph, (), DType.bool, reductions.reduce(Op.max, [count], is_unsettled))
-    return control.Step([gather(order, moves, 0), still], go_on=go_on)
+    return control.LoopStep([gather(order, moves, 0), still], go_on=go_on)

@@ -53,7 +53,7 @@ def linear_attention(
     def shared(head: Dim, few: Dim, many: Dim) -> Dim:
         return dims.floordiv(head, dims.floordiv(many, few))
 
-    def step(time: Dim, old: Tensor, *recent: Tensor) -> control.Step:
+    def step(time: Dim, old: Tensor, *recent: Tensor) -> control.LoopStep:
         def key_at(item: Dim, head: Dim, k: Dim) -> Expr:
             return key[item, time, shared(head, key.shape[2], heads), k]
 
@@ -83,7 +83,7 @@ def linear_attention(
         changes = graph.map((batch, heads, width), _STATE, change)
         new = graph.map(old.shape, _STATE, updated)
         carried = [new, *(graph.map(x.shape, _STATE, shifted) for x in recent)]
-        return control.Step(carried, [graph.map((batch, shown, width), _STATE, output)])
+        return control.LoopStep(carried, [graph.map((batch, shown, width), _STATE, output)])
 
     def only_last(slot: Dim, *index: Dim) -> Expr:
         return expr.select(expr.equal(steps, 0) & expr.equal(slot, window - 1), state[index], 0)

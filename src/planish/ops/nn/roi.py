@@ -118,12 +118,12 @@ def _by_size(
         )
         return sum(doublings, expr.position(0))
 
-    def add_group(number: Dim, result: Tensor) -> control.Step:
+    def add_group(number: Dim, result: Tensor) -> control.LoopStep:
         chosen = true_positions(
             pointwise(lambda a: expr.equal(a, number), levels, dtype=DType.bool)
         )
         part = pooled(gather(regions, chosen, 0), gather(items, chosen, 0))
-        return control.Step([scatter(result, part, lambda k, *rest: [chosen[k], *rest])])
+        return control.LoopStep([scatter(result, part, lambda k, *rest: [chosen[k], *rest])])
 
     levels = graph.map(items.shape, _INDEX, level)
     groups = _greatest(graph, levels.shape, lambda region: levels[region] + 1)

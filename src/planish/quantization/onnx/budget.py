@@ -20,7 +20,7 @@ from planish.executable.signature import Feeds
 from planish.jit.program import Program
 from planish.quantization.onnx.draft import Draft, Nodes
 from planish.quantization.onnx.layers import Layer
-from planish.quantization.onnx.measuring import Distance, Limits, distance
+from planish.quantization.onnx.measuring import Distance, ErrorLimits, distance
 from planish.quantization.onnx.running import compile_draft
 from planish.quantization.onnx.splicing import Replacements, spliced
 from planish.runtime.device import Device
@@ -83,7 +83,7 @@ class _Probe:
         return self._program.run({**feeds, self._flags: flags})
 
 
-class Trial(NamedTuple):
+class DraftTrial(NamedTuple):
     draft: Draft
     program: Program
     distance: Distance
@@ -99,7 +99,7 @@ class Judge:
     samples: Sequence[Feeds]
     device: Device
 
-    def check(self, trial: Trial, to: str, limits: Limits | None) -> None:
+    def check(self, trial: DraftTrial, to: str, limits: ErrorLimits | None) -> None:
         """Refuse a model that is much worse than the original."""
         advice = "with data and an error budget (--max-error), the layers at fault are left alone"
         if trial.distance.spoiled:
@@ -116,7 +116,7 @@ class Judge:
                 f"{reason}; {advice}, and a budget of inf accepts any error"
             )
 
-    def within(self, budget: float | None) -> Trial:
+    def within(self, budget: float | None) -> DraftTrial:
         """Quantise as many layers as the budget allows."""
         trial = self._keeping({})
         if budget is None or trial.distance.error <= budget:
@@ -131,12 +131,12 @@ class Judge:
             count += 1 + count // 8
         raise AccuracyError(f"no layer can be quantised within an error of {budget:g}")
 
-    def _keeping(self, kept: dict[Layer, float]) -> Trial:
+    def _keeping(self, kept: dict[Layer, float]) -> DraftTrial:
         progress.report("trying the new model")
         chosen = {layer: nodes for layer, nodes in self.replacements.items() if layer not in kept}
         draft = spliced(self.draft, chosen)
         program = compile_draft(draft, self.device)
-        return Trial(draft, program, self._distance(program), kept)
+        return DraftTrial(draft, program, self._distance(program), kept)
 
     def _distance(self, program: Program) -> Distance:
         return distance(program, self.original, self.samples, _vocabularies(self.replacements))

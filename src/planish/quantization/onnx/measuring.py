@@ -20,14 +20,14 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 50
 _LOGITS_AT_ONCE = 1 << 20
 
 
-class Limits(NamedTuple):
+class ErrorLimits(NamedTuple):
     error: float
     """Half of it is the share of labels that may change."""
     divergence: float
     on_noise: float = 1
     """By this the divergence may be greater on made-up inputs."""
 
-    def for_made_up_inputs(self) -> Limits:
+    def for_made_up_inputs(self) -> ErrorLimits:
         return self._replace(divergence=self.divergence * self.on_noise)
 
 
@@ -101,7 +101,7 @@ class Distance:
         means = (max(total / rows, 0) for total, rows in self._divergences.values() if rows)
         return max(map(float, means), default=None)
 
-    def excesses(self, limits: Limits, chance: Distance) -> Iterator[str]:
+    def excesses(self, limits: ErrorLimits, chance: Distance) -> Iterator[str]:
         """Say how each output passes the limits, and twice what chance alone changes in it."""
         noise = chance._errors()
         if chance.reshaped:

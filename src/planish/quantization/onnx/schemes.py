@@ -21,7 +21,7 @@ from planish.quantization.onnx import forms, rounding
 from planish.quantization.onnx.draft import Draft, Nodes
 from planish.quantization.onnx.fills import reached_by_fills
 from planish.quantization.onnx.layers import Layer, weighted_layers, with_links
-from planish.quantization.onnx.measuring import Limits
+from planish.quantization.onnx.measuring import ErrorLimits
 from planish.quantization.onnx.ranges import NARROWERS, Range
 from planish.quantization.onnx.smoothing import FEWEST_ROWS, Smoothing, smoothings, typical
 from planish.quantization.onnx.statistics import (
@@ -253,17 +253,17 @@ def _largest_safe_input(layer: Layer) -> float:
 class Scheme(NamedTuple):
     least_opset: int
     forms: Callable[[Task], Forms]
-    limits: Limits
+    limits: ErrorLimits
     """Past these, a result counts as much worse than the original."""
 
 
-_FOUR_BIT_LIMITS = Limits(0.5, 0.3, on_noise=2)
+_FOUR_BIT_LIMITS = ErrorLimits(0.5, 0.3, on_noise=2)
 """A small language model that is good in four bits diverges by 0.3 on random tokens."""
 
 SCHEMES = {
-    "int8": Scheme(13, _int8, Limits(error=0.25, divergence=0.04)),
+    "int8": Scheme(13, _int8, ErrorLimits(error=0.25, divergence=0.04)),
     "int4": Scheme(21, partial(_four_bits, dtype=DType.uint4), _FOUR_BIT_LIMITS),
-    "fp8": Scheme(21, _fp8, Limits(0.25, 0.1)),
+    "fp8": Scheme(21, _fp8, ErrorLimits(0.25, 0.1)),
     "fp4": Scheme(23, partial(_four_bits, dtype=DType.float4_e2m1fn), _FOUR_BIT_LIMITS),
-    "float16": Scheme(7, _float16, Limits(0.1, 0.04)),
+    "float16": Scheme(7, _float16, ErrorLimits(0.1, 0.04)),
 }

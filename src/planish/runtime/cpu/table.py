@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from planish.executable.cpu.abi import FAULT_TAG_STEP, Base, Header, LaunchWord
-from planish.executable.cpu.code import Computed, CpuCode, Word
+from planish.executable.cpu.code import CpuCode, EntryValue, Word
 from planish.ir.dtypes import Array
 from planish.ir.expr import Value
 
@@ -37,8 +37,8 @@ def launch_table(
         }
         words += (*(head[field] for field in sorted(head)), *arguments)
     # A constant picks the first value, which `run` has cleared.
-    constants = [0 if isinstance(word, Computed) else word for word in words]
-    picks = [word.number if isinstance(word, Computed) else 0 for word in words]
+    constants = [0 if isinstance(word, EntryValue) else word for word in words]
+    picks = [word.number if isinstance(word, EntryValue) else 0 for word in words]
     return np.array([constants, picks], np.int64)
 
 

@@ -44,7 +44,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TuningTrial:
     """A kernel's place in a real call, in which its candidates are timed."""
 
     bound: Callable[[Choice], Work]
@@ -60,7 +60,7 @@ class Autotuner:
         """Of the candidates that have been chosen."""
         hardware.prepare(code.images)
 
-    def choose(self, kernel: GpuKernel, sizes: Sizes, trial: Trial) -> Choice:
+    def choose(self, kernel: GpuKernel, sizes: Sizes, trial: TuningTrial) -> Choice:
         """`sizes` has LENGTH, AHEAD and the launch's arguments too."""
         value = partial(dims.evaluate, sizes=sizes)
         if min(map(value, kernel.extents), default=1) <= 0:
@@ -75,7 +75,7 @@ class Autotuner:
         return choice or self._readied(ours[0], sizes, self._launchers)
 
     def _winner(
-        self, kernel: GpuKernel, allowed: Sequence[Candidate], sizes: Sizes, trial: Trial
+        self, kernel: GpuKernel, allowed: Sequence[Candidate], sizes: Sizes, trial: TuningTrial
     ) -> Candidate:
         scales = [sizes[symbol].bit_length() for symbol in kernel.symbols]
         places = [*map(kernel.candidates.index, allowed)]
@@ -92,7 +92,7 @@ class Autotuner:
             self._cache.put(key, str(winners[key]).encode())
         return kernel.candidates[winners[key]]
 
-    def _fastest(self, choices: Mapping[Candidate, Choice], trial: Trial) -> Candidate:
+    def _fastest(self, choices: Mapping[Candidate, Choice], trial: TuningTrial) -> Candidate:
         """A trial finds its weights in the L2 cache, as a model does not. The first wins a tie."""
         works = [*map(trial.bound, choices.values())]
         earlier, seconds = trial.earlier, self._hardware.seconds
@@ -105,7 +105,11 @@ class Autotuner:
         return next(x for x, time in times.items() if time <= min(times.values()) + _TIE_SECONDS)
 
     def _usable(
-        self, candidate: Candidate, sizes: Sizes, trial: Trial, loaded: dict[Routine, Launcher]
+        self,
+        candidate: Candidate,
+        sizes: Sizes,
+        trial: TuningTrial,
+        loaded: dict[Routine, Launcher],
     ) -> Choice | None:
         """Try a candidate once. A library may refuse it, and must plan it outside a capture."""
         if not candidate.call:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import triton
 
-from planish.executable.gpu.candidates import Matrix, Routine, Source
+from planish.executable.gpu.candidates import Matrix, Routine, TritonSource
 from planish.executable.gpu.libraries import Attention, Convolution, LibraryCall, Matmul
 from planish.executable.gpu.target import H100, Target
 from planish.runtime.gpu import cublas, cudnn, modules
@@ -36,7 +36,7 @@ class Hardware:
         self.model = "interpreter"
         self.target = replace(H100, processors=8, interpreted=True)
 
-    def prepare(self, images: Mapping[Source, bytes]) -> None:
+    def prepare(self, images: Mapping[TritonSource, bytes]) -> None:
         """Do for all of these at once what `load` would do for one at a time."""
 
     def load(self, routine: Routine, image: bytes) -> Launcher:
@@ -95,10 +95,10 @@ class Card(Hardware):
         )
         # Of high priority only so that it is not one of the pooled streams that callers get.
         self._capture_stream = torch.cuda.Stream(self.place, priority=-1)
-        self._modules = weakref.WeakValueDictionary[tuple[Source, bool], modules.Module]()
+        self._modules = weakref.WeakValueDictionary[tuple[TritonSource, bool], modules.Module]()
         self._unused: list[Any] = []
 
-    def prepare(self, images: Mapping[Source, bytes]) -> None:
+    def prepare(self, images: Mapping[TritonSource, bytes]) -> None:
         """Also unloads the modules of the programs that have gone since the last time."""
         with _capturing:
             if count := len(self._unused):

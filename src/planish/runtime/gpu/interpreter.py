@@ -17,7 +17,7 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
-from planish.executable.gpu.candidates import Source
+from planish.executable.gpu.candidates import TritonSource
 from planish.executable.gpu.libraries import Attention, Convolution, LibraryCall, Matmul, View
 from planish.ir import scalar
 from planish.ir.dtypes import Array
@@ -64,7 +64,7 @@ _MODULES = {
 
 
 class Interpreted:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TritonSource) -> None:
         self._types = [TORCH_TYPES[dtype] for dtype in source.pointers]
         self._function = InterpretedFunction(source.function(_MODULES))
 

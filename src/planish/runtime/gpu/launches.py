@@ -19,7 +19,7 @@ from planish.ir.graph import Segment
 from planish.numerics.precision import NarrowingOverflowError
 from planish.runtime.device import Sizes, Tensors
 from planish.runtime.gpu import tensors
-from planish.runtime.gpu.autotune import Autotuner, Choice, Trial
+from planish.runtime.gpu.autotune import Autotuner, Choice, TuningTrial
 from planish.runtime.gpu.hardware import Hardware, Work
 
 _LAUNCHES_BEFORE_TRIAL = 2
@@ -86,7 +86,7 @@ class Launches:
                 latest.clear()  # Those launches may read what this one changes.
             if number == len(choices):
                 own = {LENGTH: live[launch.values[0]].numel(), AHEAD: len(self.ahead[number])}
-                trial = Trial(bound, tuple(latest))
+                trial = TuningTrial(bound, tuple(latest))
                 known = {**sizes, **own, **launch.arguments}
                 choices.append(self.autotuner.choose(launch.kernel, known, trial))
             live[launch.values[0]] = run(launch, work := bound(choices[number]))

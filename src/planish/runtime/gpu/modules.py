@@ -19,7 +19,7 @@ from triton.compiler import CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from planish.errors import DeviceError
-from planish.executable.gpu.candidates import Matrix, Source
+from planish.executable.gpu.candidates import Matrix, TritonSource
 from planish.executable.gpu.target import Target
 from planish.runtime.gpu.triton_cache import our_cache
 from planish.system.cache import key_of
@@ -76,7 +76,7 @@ def unload(kernel: Any) -> None:
         ctypes.CDLL(host.CUDA_DRIVER).cuModuleUnload(ctypes.c_void_p(kernel.module))
 
 
-def build_launchers(images: Mapping[Source, bytes], target: Target) -> None:
+def build_launchers(images: Mapping[TritonSource, bytes], target: Target) -> None:
     """Triton 3.6 builds a C module for each signature, all of one name.
 
     Threads that load two at once get them mixed up, so these are only for its cache.

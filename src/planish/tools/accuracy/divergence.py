@@ -40,7 +40,7 @@ class Divergence:
 
 
 @dataclass(frozen=True)
-class Part:
+class GraphPart:
     """Some nodes that can stand alone."""
 
     nodes: Sequence[Node]
@@ -82,12 +82,12 @@ class Search:
         first = min(wrong, key=lambda each: nodes.index(self._producers[each.output]))
         return Divergence(self._producers[first.output], first)
 
-    def smallest_part(self, found: Divergence) -> Part | None:
+    def smallest_part(self, found: Divergence) -> GraphPart | None:
         """Returns None if even all the nodes up to the divergence are right when run alone."""
         tensor = found.comparison.output
         ancestors = self._ancestors([tensor], lambda _: True)
         steps = [node for node in ancestors if not self._varying.isdisjoint(node.outputs)]
-        parts: dict[int, Part] = {}
+        parts: dict[int, GraphPart] = {}
 
         def is_wrong_with(count: int) -> bool:
             progress.report(f"running {count} of the nodes alone")
@@ -107,7 +107,7 @@ class Search:
             too_few, count = count, min(2 * count, len(steps))
         return parts[_least(is_wrong_with, too_few, count)]
 
-    def write(self, part: Part, folder: Path) -> None:
+    def write(self, part: GraphPart, folder: Path) -> None:
         used = {name for node in part.nodes for name in node.uses} - part.feeds.keys()
         weights = {name: array for name, array in self._graph.weights.items() if name in used}
         model = folder / MODEL_FILE
@@ -125,7 +125,7 @@ class Search:
                 found.append(node)
         return found[::-1]
 
-    def _part(self, tensor: str, steps: set[Node]) -> Part:
+    def _part(self, tensor: str, steps: set[Node]) -> GraphPart:
         """Constants stay constant and dynamic sizes dynamic, so that the kernels stay the same."""
         nodes = self._ancestors(
             [tensor], lambda node: node in steps or self._varying.isdisjoint(node.outputs)
@@ -139,7 +139,7 @@ class Search:
         *inputs, output = map(_port, [*names, tensor], values)
         feeds = {p.name: _rounded({**self._feeds, **known}[p.name], p) for p in inputs}
         suspects = [node for node in nodes if node in steps] or nodes[-1:]
-        return Part(nodes, suspects, inputs, [output], feeds)
+        return GraphPart(nodes, suspects, inputs, [output], feeds)
 
 
 def _least(is_wrong: Callable[[int], bool], right: int, wrong: int) -> int:

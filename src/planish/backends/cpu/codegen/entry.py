@@ -11,7 +11,7 @@ from planish.backends.cpu.codegen.scope import Frame, Scope
 from planish.backends.cpu.codegen.work import Work
 from planish.executable.cpu import abi
 from planish.executable.cpu.abi import Status
-from planish.executable.cpu.code import Computed, Word
+from planish.executable.cpu.code import EntryValue, Word
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Symbol
 from planish.ir.expr import Expr
@@ -44,16 +44,16 @@ class EntryFunction:
         for number, symbol in enumerate(symbols, 1):
             self._sizes.bind(symbol, block.word(frame, number))
         self._threads = Runtime(block, block.word(frame, 0))
-        self._words: dict[Reg, Computed] = {}
+        self._words: dict[Reg, EntryValue] = {}
         self._partitions: dict[Work, tuple[Word, ...]] = {}
         self._largest: Int = 0
         self.value_count = 1
 
-    def append(self, x: Int) -> Computed:
+    def append(self, x: Int) -> EntryValue:
         """Write the next value."""
         self._block.store(reg_of(x), self._block.offset(self._values, self.value_count, "i64"))
         self.value_count += 1
-        return Computed(self.value_count - 1)
+        return EntryValue(self.value_count - 1)
 
     def size(self, dim: Dim) -> Int:
         if isinstance(dim, int):

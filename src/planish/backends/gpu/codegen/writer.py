@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from planish.backends.gpu.codegen.arithmetic import hides_last_bits, type_name
-from planish.backends.gpu.job import Job
-from planish.executable.gpu.candidates import AHEAD, Matrix, Routine, Source
+from planish.backends.gpu.job import KernelJob
+from planish.executable.gpu.candidates import AHEAD, Matrix, Routine, TritonSource
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
@@ -72,7 +72,7 @@ def common_shape(*operands: object) -> tuple[int, ...]:
 
 
 class Writer:
-    def __init__(self, job: Job, scratch: DType = DType.float32) -> None:
+    def __init__(self, job: KernelJob, scratch: DType = DType.float32) -> None:
         self.job = job
         self.body = Block()
         self.index_type = type_name(job.index_type)
@@ -185,7 +185,7 @@ class Writer:
         pointers = (*buffers, self._scratch, DType.uint8, DType.int32)
         sizes = (self.job.index_type,) * len(self._sizes)
         blocks = tuple((matrix.dtype, matrix.block) for matrix in self._matrices)
-        source = Source(text, pointers, sizes, blocks, warps, stages)
+        source = TritonSource(text, pointers, sizes, blocks, warps, stages)
         return Routine(source, programs, tuple(self._sizes), tuple(self._matrices))
 
     def _prefetch(self, programs: Dim) -> None:

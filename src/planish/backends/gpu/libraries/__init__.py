@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.libraries import attention, convolution, matmul
 from planish.executable.gpu.candidates import Candidate
 from planish.ir.reductions import Attend, Dot, anchor_of
 
 
-def library_candidates(job: Job) -> list[Candidate]:
+def library_candidates(job: KernelJob) -> list[Candidate]:
     if job.target.backend == "cuda" and job.kernel.kind == "map" and not job.kernel.in_place:
         match anchor_of(job.kernel.body):
             case Dot() as dot:

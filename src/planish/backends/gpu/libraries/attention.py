@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from planish.backends.gpu.codegen.arithmetic import without_scale
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.libraries.epilogue import LEAST_WORK, Epilogue, may_round
 from planish.backends.gpu.libraries.views import HALVES, view_of
 from planish.backends.kernel import Kernel, stride_in
@@ -22,7 +22,7 @@ LEAST_DYNAMIC_WORK = 1 << 36
 _FEWEST_TOKENS = 64
 
 
-def candidates(job: Job, attend: Attend) -> list[Candidate]:
+def candidates(job: KernelJob, attend: Attend) -> list[Candidate]:
     dtype, kernel = attend.precision, _with_heads_split(job.kernel, attend)
     anchor = anchor_of(kernel.body)
     assert isinstance(anchor, Attend)

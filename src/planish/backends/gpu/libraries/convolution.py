@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from planish.backends.gpu.codegen.emitter import bare_load
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.libraries.epilogue import Epilogue, may_round
 from planish.backends.gpu.libraries.views import HALVES, Axis, strided, view_of
 from planish.backends.kernel import offset_of
@@ -41,7 +41,7 @@ class _Slide:
         return self.position * self.stride + self.tap * self.dilation - self.padding
 
 
-def candidates(job: Job, dot: Dot) -> list[Candidate]:
+def candidates(job: KernelJob, dot: Dot) -> list[Candidate]:
     """Offer cuDNN if the sizes are fixed: it plans afresh for each new one."""
     kernel, dtype = job.kernel, dot.precision
     if kernel.symbols or dtype not in HALVES or reductions_in(kernel.body) != [dot]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.libraries.views import Axis, strided
 from planish.backends.gpu.offsets import narrow_guards
 from planish.backends.gpu.schedules import rows
@@ -51,7 +51,7 @@ class Epilogue:
     """
 
     def __init__(
-        self, job: Job, parts: Sequence[Expr], order: Sequence[Index], dtype: DType
+        self, job: KernelJob, parts: Sequence[Expr], order: Sequence[Index], dtype: DType
     ) -> None:
         self._job, self._parts, self._dtype = job, parts, dtype
         self._offset = row_major.flatten(order, [index.extent for index in order])

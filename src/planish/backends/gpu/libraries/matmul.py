@@ -9,7 +9,7 @@ from typing import Any
 
 from planish.backends.gpu.codegen.arithmetic import without_scale
 from planish.backends.gpu.codegen.emitter import stand_in
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.libraries.epilogue import HALF, Epilogue, least_work, may_round
 from planish.backends.gpu.libraries.views import HALVES, Axis, view_of
 from planish.backends.kernel import Kernel, by_falling_stride
@@ -32,7 +32,7 @@ _LEAST_DEPTH = 1024
 """With shorter sums, an epilogue's pass over memory costs more than the library can gain."""
 
 
-def candidates(job: Job, anchor: Dot) -> list[Candidate]:
+def candidates(job: KernelJob, anchor: Dot) -> list[Candidate]:
     kernel, dtype = job.kernel, anchor.precision
     batch, rows, columns = anchor.roles(kernel.indices)
     if dtype not in (*HALVES, DType.float32, _FLOAT8) or not columns:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.schedules import (
     attention,
     depthwise,
@@ -20,7 +20,7 @@ from planish.executable.gpu.candidates import Candidate
 from planish.ir.reductions import Attend, Dot, anchor_of
 
 
-def candidates_for(job: Job) -> list[Candidate]:
+def candidates_for(job: KernelJob) -> list[Candidate]:
     """Return the candidates that are worth compiling. Each is right within its guards."""
     match job.kernel.kind, anchor_of(job.kernel.body):
         case "scan", _:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from planish.backends.gpu.codegen.float32 import Method
 from planish.backends.gpu.codegen.writer import power_of_two
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.schedules.flash_attention import MOST_SPLITS, FlashAttention, Tiling
 from planish.backends.kernel import Kernel
 from planish.executable.gpu.candidates import Candidate
@@ -46,7 +46,7 @@ def suits(kernel: Kernel, anchor: Attend) -> bool:
     return fits_a_head(anchor.roles(kernel.indices).columns) and fits_a_head(anchor.product.over)
 
 
-def candidates(job: Job, anchor: Attend) -> list[Candidate]:
+def candidates(job: KernelJob, anchor: Attend) -> list[Candidate]:
     attention = FlashAttention(job)
     queries, keys = attention.row.extent, attention.key.extent
     work = dims.estimate(dims.extent_of([*job.kernel.indices, *anchor.over]))
@@ -73,7 +73,7 @@ def candidates(job: Job, anchor: Attend) -> list[Candidate]:
     return whole
 
 
-def _is_better_halved(job: Job, anchor: Attend) -> bool:
+def _is_better_halved(job: KernelJob, anchor: Attend) -> bool:
     """The sums of 64 queries, the fewest that Hopper's wgmma takes, must fit in registers."""
     columns = anchor.roles(job.kernel.indices).columns
     is_wide = [index.extent for index in columns] == [_WIDEST]

@@ -6,7 +6,7 @@ import math
 
 from planish.backends.gpu.codegen.emitter import MOST_UNROLLED, Emitter, flattened
 from planish.backends.gpu.codegen.writer import Tile, Writer
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.schedules.rows import snug
 from planish.backends.kernel import Kernel, stride_in
 from planish.executable.gpu.candidates import Candidate
@@ -22,7 +22,7 @@ _FEWEST_OUTPUTS = 1 << 18
 _AREAS = (512, 1024)
 
 
-def candidates(job: Job, dot: Dot) -> list[Candidate]:
+def candidates(job: KernelJob, dot: Dot) -> list[Candidate]:
     """Return alternatives to `rows`, if the window slides across channels-last data."""
     along, outputs = _sliding_index(job.kernel, dot), dims.extent_of(job.kernel.indices)
     if along is None or dims.estimate(outputs) < _FEWEST_OUTPUTS:
@@ -45,7 +45,7 @@ def _sliding_index(kernel: Kernel, dot: Dot) -> Index | None:
     return next((index for index in kernel.indices[:-1] if stride(index) in shifts), None)
 
 
-def _candidate(job: Job, dot: Dot, along: Index, run: int, area: int) -> Candidate:
+def _candidate(job: KernelJob, dot: Dot, along: Index, run: int, area: int) -> Candidate:
     *outer, channel = job.kernel.indices
     number = Index(along.number, dims.floordiv(along.extent, run))
     terms = [

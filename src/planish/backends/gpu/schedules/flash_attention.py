@@ -13,7 +13,7 @@ from planish.backends.gpu.codegen import float32
 from planish.backends.gpu.codegen.arithmetic import without_scale
 from planish.backends.gpu.codegen.emitter import Emitter, flattened
 from planish.backends.gpu.codegen.writer import Block, Tile, Writer, power_of_two
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.schedules.key_blocks import KeyBlocks, Keys
 from planish.backends.kernel import Kernel
 from planish.executable.gpu.candidates import Routine
@@ -76,7 +76,7 @@ def _attend_in(x: Expr) -> Attend:
 class FlashAttention:
     """A kernel with one index for each of batch, rows (queries), columns, keys and depth."""
 
-    def __init__(self, job: Job, *, halves_values: bool = False) -> None:
+    def __init__(self, job: KernelJob, *, halves_values: bool = False) -> None:
         self.job, kernel = job, _with_groups_apart(job.kernel, _attend_in(job.kernel.body))
         roles = _attend_in(kernel.body).roles(kernel.indices)
         if halves_values:  # Each half has programs of its own, which both compute the scores.

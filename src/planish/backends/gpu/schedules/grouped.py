@@ -10,7 +10,7 @@ from dataclasses import replace
 from planish.backends.gpu.codegen import float32
 from planish.backends.gpu.codegen.emitter import Emitter, bare_load
 from planish.backends.gpu.codegen.writer import Block, Tile
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.passes.words import fields_in
 from planish.backends.gpu.schedules.matmul import Matmul
 from planish.backends.kernel import by_falling_stride, offset_of
@@ -24,7 +24,7 @@ from planish.ir.terms import substitute, swapped
 _CHANNELS_OF_A_TILE = 32
 
 
-def merged_groups(job: Job, dot: Dot) -> Matmul | None:
+def merged_groups(job: KernelJob, dot: Dot) -> Matmul | None:
     """Return the matmul over several groups at once, if they are neighbours in memory."""
     kernel = job.kernel
     batch, rows, columns = dot.roles(kernel.indices)
@@ -43,7 +43,7 @@ def merged_groups(job: Job, dot: Dot) -> Matmul | None:
 
 
 class _BlockDiagonal(Matmul):
-    def __init__(self, job: Job, dot: Dot, group: Index, channel: Index, count: int) -> None:
+    def __init__(self, job: KernelJob, dot: Dot, group: Index, channel: Index, count: int) -> None:
         kernel, size = job.kernel, channel.extent
         outer, member = Index(group.number, group.extent // count), Index(-6, count)
         wide = Index(channel.number, count * size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from planish.backends.gpu.codegen.emitter import Emitter, flattened
 from planish.backends.gpu.codegen.writer import Writer
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.executable.gpu.candidates import Candidate
 from planish.ir import dims
 from planish.ir.dtypes import DType
@@ -12,7 +12,7 @@ from planish.ir.dtypes import DType
 _WIDTH = 128
 
 
-def candidate(job: Job) -> Candidate:
+def candidate(job: KernelJob) -> Candidate:
     kernel, writer = job.kernel, Writer(job)
     *rows, state, along = kernel.indices
     flat, (target, body, start) = flattened([*rows, along], kernel.target, kernel.body, along)

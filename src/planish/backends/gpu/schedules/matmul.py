@@ -22,7 +22,7 @@ from planish.backends.gpu.codegen.writer import (
     power_of_two,
     powers_in,
 )
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.passes.words import fields_in
 from planish.backends.gpu.schedules.tilings import Problem, Tiling, cost, options
 from planish.backends.gpu.schedules.unpacking import Words
@@ -79,7 +79,7 @@ def _starts(pieces: list[Emitter], side: Index, number: Tile) -> list[Tile]:
 class Matmul:
     """A kernel with one index for each of batch, rows, columns and depth."""
 
-    def __init__(self, job: Job, anchor: Dot) -> None:
+    def __init__(self, job: KernelJob, anchor: Dot) -> None:
         self.job = job
         roles = anchor.roles(job.kernel.indices)
         self.batch, terms = flattened(roles.batch, job.kernel.target, job.kernel.body)

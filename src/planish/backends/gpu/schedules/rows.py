@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from planish.backends.gpu.codegen.emitter import MOST_UNROLLED, Emitter, flattened
 from planish.backends.gpu.codegen.pairs import with_pairs
 from planish.backends.gpu.codegen.writer import Writer, power_of_two
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.kernel import by_falling_stride, offset_of
 from planish.executable.gpu.candidates import Candidate
 from planish.ir import dims, expr
@@ -21,7 +21,7 @@ _ENOUGH_OUTPUTS = 1 << 15
 """With this many, a thread to each output fills the GPU."""
 
 
-def candidates(job: Job) -> list[Candidate]:
+def candidates(job: KernelJob) -> list[Candidate]:
     indices = job.kernel.indices
     reductions = [r for r in reductions_in(job.kernel.body) if _only_needs(r, indices)]
     if not reductions:
@@ -38,13 +38,13 @@ def candidates(job: Job) -> list[Candidate]:
     return [_by_rows(job, outer, inner, length, *tile) for tile in tiles]
 
 
-def _is_worth_tuning(job: Job, rows: Dim, length: int) -> bool:
+def _is_worth_tuning(job: KernelJob, rows: Dim, length: int) -> bool:
     outputs = dims.extent_of(job.kernel.indices)
     is_large = dims.at_most(1 << 20, outputs) or dims.at_most(1 << 24, rows * length)
     return is_large and not job.kernel.symbols
 
 
-def _is_gemv(job: Job) -> bool:
+def _is_gemv(job: KernelJob) -> bool:
     """Tell whether it is one with enough rows to fill the GPU."""
     outputs = dims.estimate(dims.extent_of(job.kernel.indices))
     return isinstance(anchor_of(job.kernel.body), Dot) and outputs >= 4 * job.target.processors
@@ -82,7 +82,7 @@ def snug(extent: Dim, most: int) -> int:
     return width
 
 
-def _elementwise(job: Job, area: int) -> Candidate:
+def _elementwise(job: KernelJob, area: int) -> Candidate:
     """Columns follow the output through memory, and rows the input."""
     kernel = job.kernel
     order = by_falling_stride(kernel.indices[:-1], kernel.body)
@@ -113,7 +113,7 @@ def _elementwise(job: Job, area: int) -> Candidate:
     return Candidate((emitter.writer.finish(dims.product(counts), warps=2 if area == 512 else 4),))
 
 
-def _row_tiles(job: Job, rows: Dim, length: Dim, across: bool) -> list[tuple[int, int, int]]:
+def _row_tiles(job: KernelJob, rows: Dim, length: Dim, across: bool) -> list[tuple[int, int, int]]:
     """With `across`, neighbouring rows are neighbours in memory, and so share a tile."""
     most_rows = power_of_two(rows) if isinstance(rows, int) else 1 << 10
     busy = power_of_two(dims.estimate(rows) // (2 * job.target.processors))
@@ -136,7 +136,7 @@ def _row_tiles(job: Job, rows: Dim, length: Dim, across: bool) -> list[tuple[int
 
 
 def _by_rows(
-    job: Job,
+    job: KernelJob,
     outer: Sequence[Index],
     inner: Sequence[Index],
     length: Dim,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from planish.backends.gpu.codegen.emitter import Emitter, flattened, stand_in
 from planish.backends.gpu.codegen.writer import Writer, power_of_two
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.kernel import encoded
 from planish.executable.gpu.candidates import Candidate
 from planish.ir import dims, expr, scalar
@@ -17,7 +17,7 @@ def _side(extent: Dim, most: int) -> int:
     return min(most, power_of_two(extent)) if isinstance(extent, int) else most
 
 
-def candidate(job: Job) -> Candidate:
+def candidate(job: KernelJob) -> Candidate:
     """A program sweeps along its rows, carrying the result so far from chunk to chunk."""
     kernel, writer = job.kernel, Writer(job)
     *outer, along = kernel.indices

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from planish.backends.gpu.codegen.emitter import Emitter, flattened, stand_in
 from planish.backends.gpu.codegen.writer import Tile, Writer
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.backends.kernel import combined, offset_of
 from planish.executable.gpu.candidates import LENGTH, Candidate, Routine
 from planish.ir import dims, expr
@@ -18,7 +18,7 @@ _LANES = 256
 _SHAPE = (_LANES, 1)
 
 
-def candidate(job: Job) -> Candidate:
+def candidate(job: KernelJob) -> Candidate:
     kernel = job.kernel
     if kernel.op is Op.add and kernel.target.value.dtype.bits >= 32:
         return Candidate((_Updates(job).add(),))
@@ -33,7 +33,7 @@ class _Updates:
     Scratch holds the head of each element's list, and then each update's link; -1 ends a list.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: KernelJob) -> None:
         self.kernel, self.writer = job.kernel, Writer(job, scratch=job.index_type)
         self.index, (self.target, self.update) = flattened(
             job.kernel.indices, job.kernel.target, job.kernel.body

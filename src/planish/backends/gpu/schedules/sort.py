@@ -11,7 +11,7 @@ from dataclasses import replace
 from planish.backends.gpu.codegen.arithmetic import type_name
 from planish.backends.gpu.codegen.emitter import Emitter, flattened
 from planish.backends.gpu.codegen.writer import Tile, Writer, power_of_two
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.executable.gpu.candidates import Candidate, Routine
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index, Symbol
@@ -32,7 +32,7 @@ _HALF = Symbol("half", False)
 """Which half of scratch holds them. Passes go back and forth between the two."""
 
 
-def candidate(job: Job) -> Candidate:
+def candidate(job: KernelJob) -> Candidate:
     length = job.kernel.indices[-1].extent
     if isinstance(length, int) and length <= _LONGEST_COUNTED:
         return Candidate((_Pass(job).count(max(length, 1)),))
@@ -55,7 +55,7 @@ def _is_over(length: Dim, limit: int) -> Dim:
     return dims.minimum(length // (limit + 1), 1)
 
 
-def _key(job: Job) -> Expr:
+def _key(job: KernelJob) -> Expr:
     return sort_key(job.kernel.body, job.kernel.descending)
 
 
@@ -65,7 +65,7 @@ class _Pass:
     Scratch holds two halves of indices, and then two of their keys.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: KernelJob) -> None:
         self.writer, self.needed = Writer(job, scratch=job.index_type), job.kernel.needed
         *outer, self.along = job.kernel.indices
         self.row, (self.target, self.key) = flattened(outer, job.kernel.target, _key(job))

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from planish.backends.gpu.codegen.emitter import Emitter, flattened
 from planish.backends.gpu.codegen.writer import Block, Tile, Writer
-from planish.backends.gpu.job import Job
+from planish.backends.gpu.job import KernelJob
 from planish.executable.gpu.candidates import Candidate
 from planish.ir import dims, expr
 from planish.ir.scalar import Op
@@ -15,7 +15,7 @@ from planish.numerics.ordering import sort_key
 _WIDTH = 1024
 
 
-def candidate(job: Job) -> Candidate:
+def candidate(job: KernelJob) -> Candidate:
     kernel = job.kernel
     *outer, earlier, along = kernel.indices
     row, (target, body) = flattened(outer, kernel.target, kernel.body)

@@ -47,10 +47,10 @@ def loop(
     }
     index_shape, flag_shape = ((1,) * len(port.shape or ()) for port in body.definition.inputs[:2])
 
-    def step(index: Dim, *carried: Tensor) -> control.Step:
+    def step(index: Dim, *carried: Tensor) -> control.LoopStep:
         number = creation.full(graph, index_shape, DType.int64, index)
         go_on, *rest = body(number, creation.full(graph, flag_shape, DType.bool, True), *carried)
-        return control.Step(rest[: len(carried)], rest[len(carried) :], go_on)
+        return control.LoopStep(rest[: len(carried)], rest[len(carried) :], go_on)
 
     first = [lists.get(place, x) for place, x in enumerate(initial)]
     carried, stacked = control.loop(graph, limit, first, step)

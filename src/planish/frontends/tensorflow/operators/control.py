@@ -157,7 +157,7 @@ def while_(*inputs: Tensor, cond: str, body: str, scope: Scope) -> list[Tensor]:
         [flag] = scope.call(cond, state(carried))
         return _truth(flag)
 
-    def step(_: Dim, *carried: Tensor) -> control.Step:
+    def step(_: Dim, *carried: Tensor) -> control.LoopStep:
         results = scope.call(body, state(effects.take(carried)))
         after = [results[place] for place in varying]
         if any(isinstance(x, Variable) for x in after) or any(
@@ -165,7 +165,7 @@ def while_(*inputs: Tensor, cond: str, body: str, scope: Scope) -> list[Tensor]:
         ):
             raise ModelError("a loop that swaps the handles of changing variables is not supported")
         go_on = goes_on(after)
-        return control.Step([*after, *effects.current()], go_on=go_on)
+        return control.LoopStep([*after, *effects.current()], go_on=go_on)
 
     first = [initial[place] for place in varying]
     limit = control.ENDLESS * control.as_size(goes_on(first))
