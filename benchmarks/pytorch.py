@@ -43,7 +43,16 @@ def unet():
     return model, (torch.randn(2, 4, 32, 32), torch.tensor(500), torch.randn(2, 77, 128))
 
 
-MODELS = {"bert-base": bert, "resnet-50": resnet, "unet": unet}
+def llama():
+    """Three rows, as in a step of decoding."""
+    sizes = {"hidden_size": 1536, "intermediate_size": 4096, "num_attention_heads": 12}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=4, use_cache=False)
+    return transformers.LlamaModel(config), (torch.randint(30000, (3, 1)),)
+
+
+MODELS = {"bert-base": bert, "resnet-50": resnet, "unet": unet, "llama-3x1": llama}
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
+"""Of the result's norm."""
 ENGINES = {
     "eager": None,
     "frozen": {"backend": "planish", "options": {"freeze": True, "fallback": False}},
@@ -53,16 +62,18 @@ ENGINES = {
 
 
 @torch.no_grad()
-def serve(name, engine, pipe):
+def serve(name, engine, dtype, pipe):
     """Compile one model with one engine, and then time a few calls whenever asked to."""
     torch.manual_seed(0)
     model, inputs = MODELS[name]()
-    expected = model.eval()(*inputs)[0]
+    model = model.eval().to(getattr(torch, dtype))
+    inputs = [x.to(model.dtype) if x.is_floating_point() else x for x in inputs]
+    expected = model(*inputs)[0].float()
     start = time.perf_counter()
     runner = torch.compile(model, **ENGINES[engine]) if ENGINES[engine] else model
     runner(*inputs)
     first_call = time.perf_counter() - start
-    torch.testing.assert_close(runner(*inputs)[0], expected, rtol=1e-3, atol=1e-3)
+    assert (runner(*inputs)[0] - expected).norm() <= TOLERANCES[dtype] * expected.norm()
     pipe.send(first_call)
     while pipe.recv():
         pipe.send([seconds_of(runner, *inputs) for _ in range(3)][1:])
@@ -73,7 +84,7 @@ def turn(pipe):
     return pipe.recv()
 
 
-def race(name, engines, rounds, folder):
+def race(name, engines, dtype, rounds, folder):
     """Engines compile one after another, and then take turns, so that they see the same load."""
     context = multiprocessing.get_context("spawn")
     pipes, first_calls = {}, {}
@@ -83,7 +94,7 @@ def race(name, engines, rounds, folder):
         os.environ |= dict.fromkeys(["PLANISH_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"], cache)
         os.environ["TORCHINDUCTOR_FREEZING"] = str(int(engine == "inductor"))
         pipes[engine], theirs = context.Pipe()
-        context.Process(target=serve, args=(name, engine, theirs)).start()
+        context.Process(target=serve, args=(name, engine, dtype, theirs)).start()
         theirs.close()
         first_calls[engine] = pipes[engine].recv()
     times = take_turns(pipes, turn, range(rounds), SECONDS_BETWEEN_TURNS)
@@ -99,11 +110,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--engines", nargs="+", default=list(ENGINES), choices=ENGINES)
+    parser.add_argument("--dtype", default="float32", choices=TOLERANCES)
     parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for name in options.models:
-            race(name, options.engines, options.rounds, folder)
+            race(name, options.engines, options.dtype, options.rounds, folder)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import argparse
 import collections
 import heapq
 import itertools
+import operator
 import os
 import tempfile
 import time
@@ -32,7 +33,7 @@ from planish.backends.cpu.codegen.llvm import I64, constant
 from planish.cli import options
 from planish.executable.cpu.abi import Base, LaunchWord
 from planish.system.targets import SystemCall
-from planish.system.timing import seconds_of
+from planish.system.timing import seconds_of, take_turns
 
 RUNS = 5
 PROMPT = [*range(128)]
@@ -92,14 +93,19 @@ def decoding(model, threads, arguments):
     return generator._engine._decoder._program, step
 
 
-def task_seconds(model, threads, arguments):
-    """Return the program, and for each launch the least time of each of its tasks."""
-    workload = inference if model.suffix == ".onnx" else decoding
-    program, run = workload(model, threads, arguments)
-    _, *runs = (run() for _ in range(1 + RUNS))
+def least_seconds(runs):
+    """Return for each launch the least time of each of its tasks."""
     least = [np.min(alike, axis=0) for alike in zip(*runs, strict=True)]
     clock = np.median([times[0] for times in least])
-    return program, [np.maximum(times[1:] - clock, 0) for times in least]
+    return [np.maximum(times[1:] - clock, 0) for times in least]
+
+
+def task_seconds(model, arguments):
+    """Return a program, and its launches for each count of threads. The counts take turns."""
+    workload = inference if model.suffix == ".onnx" else decoding
+    made = {threads: workload(model, threads, arguments) for threads in (1, *arguments.threads)}
+    times = take_turns({n: run for n, (_, run) in made.items()}, operator.call, range(1 + RUNS))
+    return made[1][0], {threads: least_seconds(runs[1:]) for threads, runs in times.items()}
 
 
 def barrier_seconds():
@@ -171,21 +177,19 @@ def main():
     arguments = parser.parse_args()
     barrier = arguments.barrier / 1e6 if arguments.barrier else barrier_seconds()
     print(f"A barrier takes {barrier * 1e6:.2f} us.\n")
-    print("| model | threads | ms | efficiency |\n" + "|---" * 4 + "|")
+    print(f"| model | {' | '.join(f'{n} threads' for n in arguments.threads)} |")
+    print("|---" + "|--:" * len(arguments.threads) + "|")
     pool._launch = logged_launch
     lowering._pool_sources.cache_clear()
     for path in arguments.models:
+        program, launches = task_seconds(path, arguments)
+        seconds = {n: simulated(launches[n], n, barrier) for n in launches}
+        shares = (seconds[1].sum() / n / seconds[n].sum() for n in arguments.threads)
         name = path.parent.name if path.stem == "model" else path.stem
-        _, serial = task_seconds(path, 1, arguments)
-        for threads in arguments.threads:
-            program, launches = task_seconds(path, threads, arguments)
-            seconds = simulated(launches, threads, barrier)
-            efficiency = sum(map(sum, serial)) / threads / seconds.sum()
-            print(
-                f"| {name} | {threads} | {seconds.sum() * 1e3:.2f} | {efficiency:.0%} |", flush=True
-            )
-            if arguments.kernels:
-                print_worst(program, serial, launches, seconds, threads)
+        print(f"| {name} | {' | '.join(f'{share:.0%}' for share in shares)} |", flush=True)
+        for n in arguments.threads if arguments.kernels else ():
+            print(f"  {seconds[n].sum() * 1e3:.2f} ms on {n} threads")
+            print_worst(program, launches[1], launches[n], seconds[n], n)
 
 
 if __name__ == "__main__":
