@@ -41,7 +41,9 @@ class Partition(NamedTuple):
     def of(units: Int, cycles: Int, threads: Int, *settings: Int) -> Partition:
         """`cycles` is a rough figure for the whole kernel."""
         limit = where(threads > 1, threads * _TASKS_PER_THREAD, 1)
-        tasks = least(least(units, limit), 1 + cycles // _CYCLES_PER_TASK)
+        # Once a barrier is paid for, more threads add little to it.
+        finer = where((threads > 4) & (cycles >= _CYCLES_PER_TASK), 4, 1)
+        tasks = least(least(units, limit), 1 + finer * cycles // _CYCLES_PER_TASK)
         even = where((units > tasks) & (tasks > threads), tasks - tasks % threads, tasks)
         return Partition(units, even, settings)
 
