@@ -1,5 +1,6 @@
 """Matmuls and convolutions that skip the zeros of a ReLU."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support.built import Built
@@ -46,6 +47,13 @@ def test_convolution(channels, window):
     layers = between_layers(lambda x: conv(relu(conv(x, channels, windows(1))), 128, window))
     source = Built(layers, x=["b", "h", 7, 8])
     assert skips_zeros(source.check({"b": 2, "h": 9}, {"b": 1, "h": 1}))
+
+
+@pytest.mark.parametrize("dtype", ["float16", ml_dtypes.bfloat16])
+def test_16_bit_weights(dtype):
+    source = Built(lambda x: dense(relu(dense(x, 192)), 128), x=(dtype, ["n", 40]))
+    device = CpuDevice(2, named_target("x86-64-v3"))
+    assert skips_zeros(source.check({"n": 1}, {"n": 50}, device=device, tolerance=2e-2))
 
 
 def test_a_row_has_the_same_bits_beside_any_others():

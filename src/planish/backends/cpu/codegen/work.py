@@ -153,7 +153,8 @@ class SparseWork(MatmulWork):
         height, panels, tile = size(self.height), size(self.panels), self.tile_rows
         depth = size(self.taps) * size(self.depth)
         blocks = most(1, ceil(height, MOST_BLOCK_ROWS // 2))
-        by_rows = height * size(self.depth) * 8 >= depth * panels * self.panel_bytes
+        left_bytes = height * size(self.depth) * 4
+        by_rows = 2 * left_bytes >= depth * panels * self.panel_bytes
         # Shorter blocks cost more, so take few turns unless that leaves many threads idle.
         turns = ceil(panels * blocks, threads)
         is_even = 6 * (turns * threads % panels) <= turns * threads

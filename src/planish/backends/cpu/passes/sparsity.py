@@ -28,16 +28,16 @@ def where_it_pays(
     tile = replace(dense.tile, rows=_ROWS, vectors=_VECTORS)
     width, depth = dims.extent_of(columns), dense.over[-1].extent
     # It takes a quick way from a comparison to a word of bits, which Arm lacks.
-    if batch or not operands.target.has("avx2") or tile.packed is not DType.float32:
+    if batch or not operands.target.has("avx2") or tile.sums is not DType.float32:
         return dense
-    if not (isinstance(left, Load) and isinstance(width, int) and isinstance(depth, int)):
+    if not (isinstance(left, Load) and isinstance(width, int) and isinstance(dense.extent, int)):
         return dense
     if not operands.rewriter.is_weight(weights):
         return dense
     producer = operands.rewriter.graph.producers.get(left.value)
     if not (isinstance(producer, Map) and _is_rectified(producer.body)):
         return dense
-    if depth % SPARSE_DEPTH or -width % tile.width > width * _MOST_WASTE:
+    if dims.mod(depth, SPARSE_DEPTH) != 0 or -width % tile.width > width * _MOST_WASTE:
         return dense
     right = operands.panels(weights, tile, [batch, columns, dense.over, ()])
     assert isinstance(right, Load)

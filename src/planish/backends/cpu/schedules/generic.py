@@ -39,9 +39,8 @@ def generalised(kernel: Kernel, target: Target, *, runs_once: bool) -> Generalis
             return _matmul(kernel, anchor)
         if anchor is None and (window := windows.window_of(kernel, target)) is not None:
             return _sliding(kernel, window, target)
-        is_flat = all(
-            isinstance(x, Reduce) and len(x.over) == 1 for x in reductions_in(kernel.body)
-        )
+        found = reductions_in(kernel.body)
+        is_flat = all(isinstance(x, Reduce) and len(x.over) == 1 for x in found)
         if runs_once and is_flat and _is_plain(kernel):
             return _copy(kernel)
     return kernel, {}

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import chain
 
+from planish.backends.cpu.codegen import arithmetic
 from planish.backends.cpu.codegen.frame import KernelFrame
 from planish.backends.cpu.codegen.llvm import I64, PTR, Reg, Type, constant
 from planish.backends.cpu.codegen.scope import Places, Scope, element
@@ -26,6 +27,7 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
 from planish.ir.terms import substitute
+from planish.numerics import narrow
 
 _FLOAT = Type("float")
 _LONE_STEP, _SHARED_STEP = 10, 21
@@ -118,10 +120,9 @@ class SparseMatmul(Matmul):
             left, later = self._left(scope, slot), self._left(scope, slot + self.tile.rows)
             for number, zero in enumerate(skipped):
                 x = b.load(self.vector, b.offset(left, number * lanes, "float"))
-                part = b.convert(
-                    "zext", b.reinterpret(b.compare("une", x, zero), f"i{lanes}"), "i64"
-                )
-                word = b.binary("or", word, b.binary("shl", part, number * lanes))
+                part = b.reinterpret(b.compare("une", x, zero), f"i{lanes}")
+                part = b.binary("shl", b.convert("zext", part, "i64"), number * lanes)
+                word = b.binary("or", word, part)
             for offset in range(0, 4 * SPARSE_DEPTH, CACHE_LINE):
                 b.prefetch(b.offset(later, offset))
             exists = scope[expr.less(slot, self.count)]
@@ -131,18 +132,23 @@ class SparseMatmul(Matmul):
         """Add to some rows' sums the steps that `bits` picks, as many columns at a time as fit."""
         tile, lefts = self.tile, [self._left(outer, top + n) for n in range(rows)]
         vectors = tile.vectors // (1 if rows * tile.vectors < self.target.registers else 2)
+        packed = Type(arithmetic.element_of(narrow.storage(tile.packed)), tile.lanes)
         starts = range(0, vectors * tile.lanes, tile.lanes)
         with outer.loop(tile.vectors // vectors) as (scope, part):
             block, column = scope.block, part * vectors * tile.lanes
             total = Accumulators(block, [[constant(0, self.vector)] * vectors] * rows, tile.unit)
-            rest, corner = block.variable(bits), block.offset(weights, scope[column], "float")
+            rest, corner = (
+                block.variable(bits),
+                block.offset(weights, scope[column], packed.element),
+            )
             with block.when(block.compare("ne", bits, 0)) as some, some.repeat() as (b, again):
                 k = b.call("llvm.cttz.i64", I64, rest.get(b), constant(1, Type("i1")))
                 right = b.offset(corner, b.mul(k, tile.step_bytes))
                 factors = [b.load(_FLOAT, b.offset(left, k, "float")) for left in lefts]
                 # Column by column, so that one register serves all the weights.
                 for n, cells in zip(starts, zip(*total.cells, strict=True), strict=True):
-                    weight = b.load(self.vector, b.offset(right, n, "float"))
+                    weight = b.load(packed, b.offset(right, n, packed.element))
+                    weight = arithmetic.widen(b, weight, tile.packed)
                     for cell, factor in zip(cells, factors, strict=True):
                         cell.set(b, b.fma(factor, weight, cell.get(b)))
                 b.prefetch(b.offset(self.following, self.fetched.get(b)))
