@@ -21,6 +21,9 @@ from planish.ops.core.scatter import scatter
 from planish.ops.nn import pooling
 from planish.ops.nn.transposed_conv import conv_transpose
 
+_FEW_WINDOWS = 16
+"""Trying each of so few is quicker than gathering those that cover a position."""
+
 
 def _spread(
     x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, sizes: Sequence[Dim]
@@ -126,15 +129,17 @@ def adaptive_pool(_: Call, gradient: Tensor, x: Tensor) -> Tensor:
 
 def _shared_out(x: Tensor, axis: int, length: Dim) -> Tensor:
     count = x.shape[axis]
+    is_few = dims.estimate(count) <= _FEW_WINDOWS
+    tried = count if is_few else dims.ceildiv(count, length) + 1
 
     def element(*index: Dim) -> Expr:
         def share(step: Dim) -> Expr:
-            window = dims.floordiv(index[axis] * count, length) + step
+            window = step if is_few else dims.floordiv(index[axis] * count, length) + step
             start = dims.floordiv(window * length, count)
             width = dims.ceildiv((window + 1) * length, count) - start
-            covers = expr.in_range([index[axis] - start, window], [width, count])
-            return expr.branch(covers, x[with_item(index, axis, window)] / width, 0)
+            covers = expr.in_range([index[axis] - start], [width])
+            return expr.select(covers, x.padded(with_item(index, axis, window)) / width, 0)
 
-        return reductions.reduce(Op.add, [dims.ceildiv(count, length) + 1], share)
+        return reductions.reduce(Op.add, [tried], share)
 
     return x.graph.map(with_item(x.shape, axis, length), x.dtype, element)
