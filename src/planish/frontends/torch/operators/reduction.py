@@ -110,16 +110,16 @@ def distances(call: Call, a: Tensor, b: Tensor, p: float, _mode: object) -> Tens
 def distances_within(call: Call, x: Tensor, p: float = 2) -> Tensor:
     count = x.shape[0]
 
-    def difference(pair: Dim, feature: Dim) -> Expr:
+    def element(pair: Dim) -> Expr:
         later = dims.floordiv(count * (count - 1), 2) - 1 - pair
         # Counted from the end, the rows of the triangle have 1, 2, 3... pairs.
         side = expr.apply(Op.sqrt, scalar(8 * later + 1, DType.float64))
         back = expr.cast((side - 1) / 2, DType.int64)
         row, column = count - 2 - back, back * (back + 1) / 2 + (count - 1 - later)
-        return x[expr.computed(row, count), feature] - x[expr.computed(column, count), feature]
+        return table[expr.computed(row, count), expr.computed(column, count)]
 
-    shape = dims.floordiv(count * (count - 1), 2), x.shape[1]
-    return norm(call, call.graph.map(shape, x.dtype, difference), p, -1)
+    table = distances(call, x, x, p, None)
+    return call.graph.map([dims.floordiv(count * (count - 1), 2)], x.dtype, element)
 
 
 def _position(op: Op, _: Call, x: Tensor, axis: int | None = None, keep: bool = False) -> Tensor:
