@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,8 @@ from planish.runtime.device import Device, DirectRunner, Sizes
 
 Run = Callable[[Sequence[Any]], list[Any]]
 Picker = Callable[[list[Any]], Sequence[Any]]
+Found = tuple[int, ...] | bytes
+"""Sizes that a run has found, or the int64s that hold them."""
 
 _REMEMBERED_SIZES = 256
 
@@ -32,7 +35,7 @@ class _Stretch:
     steps: Sequence[tuple[Run, Picker]]
     stop: int
     bound: Sequence[dims.Dim]
-    read: Picker | None
+    read: Callable[[list[Any]], Found] | None
 
 
 class StraightLine:
@@ -85,7 +88,7 @@ class StraightLine:
                     return [*outputs(known)]
                 check_cancelled()
                 found = stretch.read(known)
-                stretch = self._later.get((stretch, *found)) or self._following(stretch, found)
+                stretch = self._later.get((stretch, found)) or self._following(stretch, found)
 
         return run
 
@@ -94,22 +97,22 @@ class StraightLine:
         for place, node in enumerate(self._nodes[start:], start):
             arguments = self._arguments[place]
             if isinstance(node, ReadSizes):
-                return _Stretch(
-                    sizes, steps, place + 1, node.symbols, partial(_elements, arguments)
-                )
+                read = partial(_bytes_of, arguments)
+                return _Stretch(sizes, steps, place + 1, node.symbols, read)
             steps.append((self._function(node, sizes), arguments))
             if node.binds_sizes:
                 shapes = [size for value in node.outputs for size in value.shape]
                 return _Stretch(sizes, steps, place + 1, shapes, partial(_shapes, node.outputs))
         return _Stretch(sizes, steps, len(self._nodes), (), None)
 
-    def _following(self, stretch: _Stretch, found: Sequence[int]) -> _Stretch:
-        pairs = zip(stretch.bound, found, strict=True)
+    def _following(self, stretch: _Stretch, found: Found) -> _Stretch:
+        numbers = array("q", found) if isinstance(found, bytes) else found
+        pairs = zip(stretch.bound, numbers, strict=True)
         sizes = {**stretch.sizes, **{x: n for x, n in pairs if isinstance(x, dims.Symbol)}}
         check_requirements(self._undecided, sizes)
         if len(self._later) >= _REMEMBERED_SIZES:
             self._later = {}
-        following = self._later[stretch, *found] = self._stretch(stretch.stop, sizes)
+        following = self._later[stretch, found] = self._stretch(stretch.stop, sizes)
         return following
 
     def _function(self, node: Node, sizes: Sizes) -> Run:
@@ -138,10 +141,14 @@ def _picker(places: Sequence[int]) -> Picker:
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
-def _elements(source: Picker, known: list[Any]) -> list[int]:
-    elements: list[int] = source(known)[0].ravel().tolist()
-    return elements
+def _bytes_of(source: Picker, known: list[Any]) -> Found:
+    content: bytes = source(known)[0].tobytes()
+    return content
 
 
-def _shapes(latest: Sequence[Value], known: list[Any]) -> list[int]:
-    return [n for at, x in enumerate(latest, -len(latest)) if x.shape for n in known[at].shape]
+def _shapes(latest: Sequence[Value], known: list[Any]) -> Found:
+    found: tuple[int, ...] = ()
+    for place, value in enumerate(latest, -len(latest)):
+        if value.shape:
+            found += known[place].shape
+    return found

@@ -96,8 +96,11 @@ class Launcher:
         if threads > POOL.threads:
             threads = POOL.grow(threads, loaded.code.worker)
         words, frame = workspace.words, workspace.address
-        bases = 0, workspace.scratch, ZEROS, 0, id(arena), *map(id, inputs), *map(id, results)
-        loaded.frame.pack_into(words, 0, threads, *self._sizes, *bases)
+        fields: list[Any]
+        fields = [words, 0, threads, *self._sizes, 0, workspace.scratch, ZEROS, 0, id(arena)]
+        for tensor in (*inputs, *results):  # Quicker than `map`, for so few.
+            fields.append(id(tensor))
+        loaded.frame.pack_into(*fields)
         (native or loaded.run)(loaded.header_address, frame, 1, frame + loaded.frame.size)
         fault = words[loaded.fault_word]
         allocator.workspaces.append(workspace)
