@@ -15,6 +15,8 @@ from unittest.mock import patch
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from planish.errors import ModelError
@@ -53,9 +55,24 @@ class Step(torch.nn.Module):  # type: ignore[misc]
 
     def plain(self, **arguments: Any) -> Any:
         """Return the model's logits."""
+        if self._widens and not torch.compiler.is_exporting():
+            with _Widening():
+                return self.model(**arguments).logits
         weights = self.model.named_parameters() if self._widens else ()
         wide = {name: x.float() for name, x in weights if x.is_floating_point()}
         return torch.func.functional_call(self.model, wide, (), arguments).logits
+
+
+class _Widening(TorchFunctionMode):  # type: ignore[misc]
+    """Gives each function its parameters in float32. All at once, they would triple the memory."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(torch.nn.Parameter, _widened, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _widened(weight: Any) -> Any:
+    return weight.float() if weight.is_floating_point() else weight
 
 
 class _NoLayers(list[Any]):
