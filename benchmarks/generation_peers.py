@@ -23,6 +23,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import gguf
 import llama_cpp
 import numpy as np
+import tokenizers
 import transformers
 from decoding import OnnxRuntime
 from generation import LLAMAS, random_llama, seconds_of
@@ -79,7 +80,7 @@ def genai_int4(checkpoint, folder):
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", *source]
         options = ["-e", "cpu", "-p", "int4", "-o", folder, "-c", folder / "scratch"]
         command = [*builder, *options, "--extra_options", "hf_token=false"]
-        subprocess.run(command, check=False, stdout=sys.stderr)  # It fails last, on no tokenizer.
+        subprocess.run(command, check=True, stdout=sys.stderr)
     return folder / "model.onnx"
 
 
@@ -151,6 +152,9 @@ def main():
     checkpoint = str(folder / "checkpoint") if given.model in LLAMAS else given.model
     if given.model in LLAMAS and not Path(checkpoint).exists():
         random_llama(given.model, "cpu").save_pretrained(checkpoint)
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="?")
+        tokenizer.save_pretrained(checkpoint)  # ONNX Runtime's builder needs one.
     capacity = max(PASSAGE, given.prompt + given.steps)
     llama = LlamaCpp(q4_0(checkpoint, folder), given.threads, capacity)
     runtime = OnnxRuntime(genai_int4(checkpoint, folder / "genai"), given.threads, 4)
