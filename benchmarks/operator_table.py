@@ -38,9 +38,9 @@ def spoilt(x, value):
     """Return a copy of an array or a tensor in which every other float is special."""
     if "float" not in str(x.dtype) or np.prod(x.shape) < 64:
         return x
-    copy = x.reshape(-1) * 1
-    copy[::2] = value
-    return copy.reshape(x.shape)
+    copy = x * 1  # It keeps the layout.
+    copy[np.arange(np.prod(x.shape)).reshape(x.shape) % 2 == 0] = value
+    return copy
 
 
 def agree(ours, theirs):
