@@ -66,7 +66,7 @@ def test_commands_and_their_flags_exist(page):
         if words[0] == "planish" and words[1:]:
             assert set(flags) <= flags_of(words[1]), words
         elif words[0] == "python" and words[1].endswith(".py"):
-            script = (ROOT / words[1]).read_text()
+            script = with_its_neighbours(ROOT / words[1])
             assert all(f'"{flag}"' in script for flag in flags), words
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
@@ -122,6 +122,13 @@ def test_every_pass_of_a_gpu_is_described():
 def test_ci_runs_the_test_command_of_the_readme():
     command = re.search(r"^pip install .*pytest.*$", (ROOT / "README.md").read_text(), re.M)[0]
     assert command in (ROOT / ".ci/run").read_text().splitlines()
+
+
+def with_its_neighbours(script):
+    """Return the text of a script, and of the modules beside it that it imports from."""
+    text = script.read_text()
+    modules = (script.with_name(f"{name}.py") for name in re.findall(r"^from (\w+) ", text, re.M))
+    return text + "".join(path.read_text() for path in modules if path.exists())
 
 
 def spans(page):
