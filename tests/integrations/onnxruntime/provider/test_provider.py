@@ -204,6 +204,14 @@ def test_a_session_that_goes_takes_its_programs():
     assert len(plugin._plugin()._objects) == before
 
 
+def test_an_added_initializer_is_honoured():
+    options, ones = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.ones_like(WEIGHT))
+    options.add_provider_for_devices([x for x in ort.get_ep_devices() if x.ep_name == NAME][:1], {})
+    options.add_initializer("w", ones)
+    session = ort.InferenceSession(LAYER.SerializeToString(), options, enable_fallback=False)
+    np.testing.assert_allclose(session.run(None, {"x": np.ones((2, 4), np.float32)})[0], 1 / 64)
+
+
 def test_patched_sessions_outlive_python(tmp_path, python):
     onnx.save(LAYER, tmp_path / "model.onnx")
     script = """

@@ -6,20 +6,18 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from planish.errors import DeviceError
 from planish.extras import needing
 from planish.integrations.onnxruntime.provider.api import NAME, VERSION
+from planish.integrations.onnxruntime.provider.initializers import MARK, is_set
 from planish.integrations.onnxruntime.provider.plugin import execution_provider_library
 
 _ON_THE_CPU = {"CPUExecutionProvider", "AzureExecutionProvider", NAME}
 _patching = threading.Lock()
 _given_provider: weakref.WeakSet[Any] = weakref.WeakSet()
 """Session options to which the provider has been added."""
-_given_weights: weakref.WeakSet[Any] = weakref.WeakSet()
-"""Those with `add_initializer`'s weights. A provider is shown the model's own instead."""
 
 
 def patch_onnxruntime() -> None:
@@ -41,8 +39,6 @@ def patch_onnxruntime() -> None:
             session._create_inference_session = _wrap(
                 onnxruntime, session._create_inference_session
             )
-            options = onnxruntime.SessionOptions
-            options.add_initializer = _noting_weights(options.add_initializer)
 
 
 def _devices(onnxruntime: Any) -> list[Any]:
@@ -62,21 +58,9 @@ def _wrap(onnxruntime: Any, create: Callable[..., None]) -> Callable[..., None]:
     return create_session
 
 
-def _noting_weights(add: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(add)
-    def add_initializer(settings: Any, *arguments: Any) -> None:
-        add(settings, *arguments)
-        _given_weights.add(settings)
-
-    return add_initializer
-
-
 def _is_written_out(settings: Any) -> bool:
     """ONNX Runtime cannot write out a model that has planish's compiled nodes."""
-    with suppress(RuntimeError):  # There is no such entry.
-        if settings.get_session_config_entry("ep.context_enable") == "1":
-            return True
-    return bool(settings.optimized_model_filepath)
+    return is_set(settings, "ep.context_enable") or bool(settings.optimized_model_filepath)
 
 
 def _suits(onnxruntime: Any, session: Any, providers: Any) -> bool:
@@ -89,7 +73,7 @@ def _suits(onnxruntime: Any, session: Any, providers: Any) -> bool:
         return False
     if settings is not None:
         has_own = settings.has_providers() and settings not in _given_provider
-        if settings in _given_weights or _is_written_out(settings) or (has_own and not providers):
+        if is_set(settings, MARK) or _is_written_out(settings) or (has_own and not providers):
             return False
     names = [x[0] if isinstance(x, tuple) and x else x for x in providers or ()]
     available = onnxruntime.get_available_providers()

@@ -7,6 +7,7 @@ import ctypes
 import inspect
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
@@ -17,7 +18,7 @@ from planish.errors import DeviceError, InputError, PlanishError
 from planish.executable.cpu.target import host_target
 from planish.export import systems, toolchain
 from planish.frontends.onnx.model import Model
-from planish.integrations.onnxruntime.provider import native
+from planish.integrations.onnxruntime.provider import initializers, native
 from planish.integrations.onnxruntime.provider.api import NAME, VERSION, Api, Code, EpApi, Runtime
 from planish.integrations.onnxruntime.provider.graphs import GraphReader
 from planish.integrations.onnxruntime.provider.part import CompiledPart
@@ -51,6 +52,10 @@ def _plugin() -> _Plugin:
     plugin = _Plugin()
     # ONNX Runtime may be running a part while Python ends, so nothing of it may be freed then.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(plugin))
+    with suppress(ImportError):
+        import onnxruntime
+
+        initializers.mark_from_now_on(onnxruntime.SessionOptions)
     return plugin
 
 
@@ -74,7 +79,8 @@ def _words(address: int, count: int) -> Any:
 class _Provider:
     """What one session has asked for."""
 
-    def __init__(self, options: dict[str, str]) -> None:
+    def __init__(self, options: dict[str, str], *, sees_weights: bool) -> None:
+        self.sees_weights = sees_weights
         for name in options.keys() - _OPTIONS:
             raise InputError(f"unknown option {name!r}; expected one of {', '.join(_OPTIONS)}")
         threads = options.pop("threads", "0")
@@ -141,14 +147,15 @@ class _Plugin:
     def create_provider(
         self, factory: int, devices: int, notes: int, count: int, session: int, log: int, made: int
     ) -> None:
-        entries, own = self._runtime.config_entries(session).items(), f"ep.{NAME.lower()}."
-        provider = _Provider(
-            {key.removeprefix(own): x for key, x in entries if key.startswith(own)}
-        )
+        entries, own = self._runtime.config_entries(session), f"ep.{NAME.lower()}."
+        options = {key.removeprefix(own): x for key, x in entries.items() if key.startswith(own)}
+        provider = _Provider(options, sees_weights=initializers.MARK not in entries)
         _words(made, 1)[0] = address = self._new("provider")
         self._objects[address] = provider
 
     def capability(self, address: int, graph: int, support: int) -> None:
+        if not self._objects[address].sees_weights:
+            return
         with collector_paused(), default_floating_point():
             claims = claims_in(self._runtime, graph)
         self._objects[address].claimed = {
