@@ -7,6 +7,7 @@ import textwrap
 from collections import defaultdict
 
 import planish.frontends.torch.operators  # noqa: F401
+from planish.frontends.dataflow.model import LASTING
 from planish.frontends.mxnet.source import REGISTRY as MXNET
 from planish.frontends.mxnet.symbols import VARIABLE
 from planish.frontends.onnx import registry as onnx
@@ -31,7 +32,7 @@ def paragraphs():
     yield from listing("## PyTorch", torch.operators())
     yield "Other ATen operators are read too if PyTorch can decompose them into these."
     yield from listing("### On complex tensors", torch.operators(is_complex=True))
-    yield from listing("## TensorFlow", TENSORFLOW.decoders)
+    yield from listing("## TensorFlow", TENSORFLOW.decoders.keys() - {LASTING})
     yield "Placeholders become inputs, and the variables of a SavedModel become weights."
     yield from listing("## MXNet", MXNET.decoders.keys() - {VARIABLE})
 

@@ -122,12 +122,18 @@ def test_random_numbers_in_a_tensors_shape(draw, mean, deviation):
     assert not np.array_equal(first, second)
 
 
-@pytest.mark.parametrize(
-    ("model", "cause"), [(nn.BatchNorm1d(3), "running_mean"), (Function(torch.i0), "i0")]
-)
-def test_refusals(model, cause):
-    with pytest.raises(planish.PlanishError, match=cause):
-        planish.compile(export(model, (torch.ones(2, 3),)))
+def test_an_unknown_operator_is_refused():
+    with pytest.raises(planish.PlanishError, match="i0"):
+        planish.compile(export(Function(torch.i0), (torch.ones(2, 3),)))
+
+
+def test_a_norm_in_training_mode_keeps_its_statistics():
+    norm, inputs = nn.BatchNorm1d(3), torch.randn(3, 4, 3)
+    model = nn.Sequential(norm, Function(lambda x: x + norm.running_mean * norm.running_var))
+    program = planish.compile(export(model, (inputs[0],)))
+    for x in inputs:
+        [actual] = program.run({"input": x.numpy()}).values()
+        np.testing.assert_allclose(actual, model(x).detach(), atol=1e-5)
 
 
 def test_what_is_not_an_exported_program(tmp_path):
