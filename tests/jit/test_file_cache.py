@@ -11,6 +11,7 @@ from support.onnx_text import parse
 import planish
 from planish.backends.backend import Backend
 from planish.frontends import custom_operators
+from planish.jit.compiler import open_source
 
 TEXT = "g (float[n, 64] x, float[m, 600] z) => (y) { a = MatMul(x, w) y = Add(a, z) }"
 X, Z = noise(3, 64), noise(3, 600, seed=2)
@@ -96,3 +97,11 @@ def test_the_command_line_shows_and_clears_it(tmp_path, cli, builds):
     assert "whole programs 0" in " ".join(cli("cache", "--clear").out.split())
     assert [x for x in tmp_path.glob("cache/**/*") if x.is_file()] == [note]
     check(planish.compile(path), 0)
+
+
+def test_outputs_that_were_read_early_still_learn_their_shapes(tmp_path):
+    onnx.save(parse("g (float[n, 3] x) => (y) { y = Neg(x) }"), tmp_path / "model.onnx")
+    source = open_source(tmp_path / "model.onnx", None, None)
+    assert source.outputs[0].shape is None
+    source.build(None)
+    assert source.outputs[0].shape == ("n", 3)

@@ -65,6 +65,8 @@ class OnnxFile:
 
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
         built: tuple[Graph, Guards] = self.original.build(example)
+        if example is None:  # That fills in their shapes.
+            self.outputs = self.original.outputs
         return built
 
     def describe(self) -> Any:
