@@ -15,7 +15,7 @@ class Resident:
     """For one caller at a time, who owns the state and makes the other inputs as ports want them.
 
     The state is the program's last inputs, and its new values are the last outputs. Checking and
-    placing the dozens of tensors of a KV cache would take a fifth of a small model's step.
+    placing the dozens of tensors of a KV cache would take a tenth of a small model's step.
     """
 
     def __init__(self, program: Program, state: Mapping[str, Any]) -> None:

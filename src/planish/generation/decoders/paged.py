@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -125,9 +124,7 @@ class PagedDecoder:
         shape = (pages, *self._page_shapes[port.name])
         if self._device.name == "cpu":
             assert port.dtype is not None
-            return (
-                memory.pages(math.prod(shape) * port.dtype.itemsize).view(port.dtype).reshape(shape)
-            )
+            return memory.end_to_end([(shape, port.dtype)])[0]
         try:
             return self._device.upload(np.zeros(1, port.dtype)).new_zeros(shape)
         except torch.OutOfMemoryError:
