@@ -31,8 +31,11 @@ def accept(
         ready: dict[str, Any] = {}
         for port in ports:
             x = ready[port.name] = feeds.get(port.name)
-            is_array = type(x) is np.ndarray and x.dtype == port.dtype and x.flags.c_contiguous
-            if not is_array or port.containers:
+            if type(x) is np.ndarray:
+                is_ready = x.dtype == port.dtype and x.flags.c_contiguous
+            else:
+                is_ready = device.takes(x, port.dtype, keep_strides=port.name in donated)
+            if not is_ready or port.containers:
                 break
             if port.dtype is _STRINGS and not _are_strings(ready[port.name]):
                 break

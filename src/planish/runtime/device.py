@@ -121,5 +121,8 @@ class Device(Protocol):
 
     def copy(self, tensor: Any) -> Any: ...
 
+    def takes(self, x: Any, dtype: np.dtype[Any] | None, /, *, keep_strides: bool) -> bool:
+        """Tell quickly whether it is a tensor of this type that `adopt` would return as it is."""
+
     def adopt(self, foreign: Any, *, keep_strides: bool = False) -> tuple[Any, np.dtype[Any]]:
         """Return another library's tensor (DLPack) as one that a runner takes, and its type."""

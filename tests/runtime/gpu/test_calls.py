@@ -228,3 +228,18 @@ def test_modules_graphs_and_arenas_go_with_their_last_program(card, monkeypatch)
     monkeypatch.setattr(modules, "unload", lambda x: unloaded.append(x) or unload(x))
     compiled(23)
     assert kernel in unloaded
+
+
+def test_a_call_of_one_kernel_makes_new_results_and_reports_faults(gpu):
+    def lookup(x, at):
+        return indexing.gather(x, at, 0)
+
+    source = Built(lookup, x=[4, 16], at=("int64", [2]))
+    program = source.program(gpu)
+    calls = [source.feeds(n) | {"at": np.array([n, -1])} for n in range(3)]
+    results = [program.run(on(gpu, feeds))["y0"] for feeds in calls]
+    with pytest.raises(ExecutionError, match="index out of range"):
+        program.run(calls[0] | {"at": np.array([0, 4])})
+    results.append(program.run(calls[0])["y0"])
+    for result, feeds in zip(results, [*calls, calls[0]], strict=True):
+        assert_close(gpu.download(result), source.expected(feeds)[0], 0)

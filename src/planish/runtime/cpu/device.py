@@ -63,6 +63,9 @@ class CpuDevice:
     def copy(self, tensor: Array) -> Array:
         return tensor.copy()
 
+    def takes(self, _x: Any, _dtype: np.dtype[Any] | None, /, *, keep_strides: bool) -> bool:
+        return False
+
     def adopt(self, foreign: Any, *, keep_strides: bool = False) -> tuple[Array, np.dtype[Any]]:
         try:
             # DLPack drops the flag by which PyTorch negates a tensor lazily.

@@ -11,6 +11,7 @@ import triton
 
 from planish.errors import InputError
 from planish.executable.executable import Executable
+from planish.executable.gpu.candidates import ALIGNMENT
 from planish.executable.gpu.code import GpuCode
 from planish.ir.dtypes import Array, DType
 from planish.ir.graph import Segment
@@ -22,6 +23,8 @@ from planish.runtime.gpu.runner import GpuRunner
 from planish.runtime.gpu.state import GpuMemory
 from planish.system.cores import usable_memory
 from planish.system.disk import release_pages
+
+_TORCH_TYPES: dict[Any, Any] = {ours.numpy: x for ours, x in tensors.TORCH_TYPES.items()}
 
 
 class GpuDevice:
@@ -69,6 +72,16 @@ class GpuDevice:
     def copy(self, tensor: Any) -> Any:
         with tensors.reporting_memory():
             return tensor.clone() if isinstance(tensor, torch.Tensor) else tensor.copy()
+
+    def takes(self, x: Any, dtype: np.dtype[Any] | None, /, *, keep_strides: bool) -> bool:
+        return (
+            type(x) is torch.Tensor
+            and x.dtype is _TORCH_TYPES.get(dtype)
+            and x.device == self.hardware.place
+            and x.layout is torch.strided
+            and not (x.requires_grad or x.is_neg())
+            and (keep_strides or (x.is_contiguous() and not x.data_ptr() % ALIGNMENT))
+        )
 
     def adopt(self, foreign: Any, *, keep_strides: bool = False) -> tuple[Any, np.dtype[Any]]:
         try:

@@ -26,6 +26,8 @@ _LAUNCHES_BEFORE_TRIAL = 2
 _REPEATS = 8
 _MOST_BYTES_AHEAD = 12 << 20
 
+Shapes = Mapping[Value, Sequence[int]]
+
 
 class Launches:
     def __init__(self, segment: Segment, code: GpuCode, weights: Tensors, gpu: Hardware) -> None:
@@ -35,6 +37,7 @@ class Launches:
         inputs = segment.inputs
         self.weights = {v: tensors.on_device(weights[v], place) for v in inputs if v in weights}
         self.fed = [value for value in inputs if value not in weights]
+        self._nothing = tensors.empty(DType.uint8, [0], place)
         self.ahead = self._weights_ahead()
         last_use = {value: n for n, launch in enumerate(code.launches) for value in launch.values}
         self.dying = [
@@ -45,15 +48,14 @@ class Launches:
         failing = (n for n, launch in enumerate(code.launches, 1) if launch.kernel.can_fail)
         self.fallible = len(code.launches) if segment.prepares else max(failing, default=0)
         """A call waits for this many launches, to hear of faults. The rest run on after it."""
-        self.faults = gpu.words_on_host(len(code.launches))
-        self.faults_on_host = self.faults.numpy()
+        faults = gpu.words_on_host(len(code.launches))
+        self.faults, self.faults_on_host = faults.split(1), faults.numpy()
         self.checkpoint = gpu.timeline()
         """It is marked after the last launch that may fail."""
 
     def _weights_ahead(self) -> list[Any]:
         """Return for each launch the bytes that it should prefetch for the next."""
-        nothing = tensors.empty(DType.uint8, [0], self.place)
-        result = []
+        nothing, result = self._nothing, []
         for launch in self.code.launches[1:]:
             used = [self.weights[v] for v in launch.values if v in self.weights]
             biggest = max(used * launch.kernel.is_dense, key=lambda x: x.nbytes, default=nothing)
@@ -63,7 +65,10 @@ class Launches:
 
     def given(self, inputs: Sequence[Any], placed: Tensors) -> dict[Value, Any]:
         """Return the tensors that are there before the first launch."""
-        return {**self.weights, **dict(zip(self.fed, inputs, strict=True)), **placed}
+        live = self.weights.copy()
+        live.update(zip(self.fed, inputs, strict=True))
+        live.update(placed)
+        return live
 
     def step_through(
         self,
@@ -98,15 +103,31 @@ class Launches:
                 del live[value]
         return [live[value] for value in self.segment.results]
 
+    def again(
+        self, choices: Sequence[Choice], inputs: Sequence[Any], made: Shapes, placed: Tensors
+    ) -> list[Any]:
+        """A quicker `step_through` for a few launches. `made` has the values that need memory."""
+        live = self.given([tensors.on_device(x, self.place) for x in inputs], placed)
+        for value, shape in made.items():
+            live[value] = tensors.empty(value.dtype, shape, self.place)
+        for number, choice in enumerate(choices):
+            live[self.code.launches[number].values[0]] = self.bound(number, live, None, choice)()
+            if number + 1 == self.fallible:
+                self.checkpoint.mark()
+        return [live[value] for value in self.segment.results]
+
     def bound(self, number: int, live: Mapping[Value, Any], scratch: Any, choice: Choice) -> Work:
         """Return one launch on these tensors. If `scratch` is None, it gets its own."""
-        if scratch is None:
+        if not choice.scratch_bytes:
+            scratch = self._nothing
+        elif scratch is None:
             scratch = tensors.empty(DType.uint8, [choice.scratch_bytes], self.place)
-        scratch = scratch[: choice.scratch_bytes]
+        else:
+            scratch = scratch[: choice.scratch_bytes]
         launch = self.code.launches[number]
         pairs = zip(launch.values, launch.starts, strict=True)
         buffers = [live[v].view(-1)[start:] if start else live[v] for v, start in pairs]
-        return partial(choice.launch, [*buffers, scratch, self.ahead[number], self.faults[number:]])
+        return partial(choice.launch, [*buffers, scratch, self.ahead[number], self.faults[number]])
 
     def time_nodes(self, inputs: Sequence[Any], sizes: Sizes) -> list[float]:
         seconds: dict[int, float] = {}

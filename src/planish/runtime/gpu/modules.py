@@ -27,23 +27,30 @@ from planish.system.host import host
 
 _launchers: set[object] = set()
 """The signatures whose launchers this process has built."""
+_NO_HOOKS = None, None, None
 
 
 class Module:
     """One image on the GPU. A CUDA graph that launches it must keep it alive."""
 
     def __init__(self, kernel: Any, place: Any, unused: list[Any]) -> None:
-        self._kernel, self._place = kernel, place
+        self._kernel, self._number = kernel, place.index
+        self._current_stream = triton.runtime.driver.active.get_current_stream
         with torch.cuda.device(place), our_cache():
             kernel[1, 1, 1]  # Loads it, which cannot be done during a capture.
         # It may still be running when it is collected, or a capture may be under way.
         weakref.finalize(self, unused.append, kernel)
 
     def __call__(self, programs: int, tensors: Sequence[Any], rest: Sequence[int | Matrix]) -> None:
-        pointers = [tensor.data_ptr() for tensor in tensors]
+        """Triton's `kernel[grid]` and a change of device would each take as long as the launch."""
+        if torch.cuda.current_device() != self._number:
+            with torch.cuda.device(self._number):
+                return self(programs, tensors, rest)
+        kernel, stream = self._kernel, self._current_stream(self._number)
+        code = kernel.function, kernel.packed_metadata, *_NO_HOOKS
         others = [_descriptor(x, tensors) if isinstance(x, Matrix) else x for x in rest]
-        with torch.cuda.device(self._place):
-            self._kernel[programs, 1, 1](*pointers, *others)
+        kernel.run(programs, 1, 1, stream, *code, *map(torch.Tensor.data_ptr, tensors), *others)
+        return None
 
 
 def _descriptor(matrix: Matrix, tensors: Sequence[Any]) -> Any:

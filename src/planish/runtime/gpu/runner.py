@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from planish.executable.gpu.code import GpuCode
@@ -21,7 +20,7 @@ from planish.runtime.device import Sizes, Tensors
 from planish.runtime.gpu import tensors
 from planish.runtime.gpu.autotune import Choice
 from planish.runtime.gpu.hardware import Hardware, Work
-from planish.runtime.gpu.launches import Launches, shape_of
+from planish.runtime.gpu.launches import Launches, Shapes, shape_of
 from planish.runtime.state import when_copied
 
 MOST_SHAPES = 32
@@ -55,13 +54,13 @@ class _Shape:
     addresses: list[int | None] = field(default_factory=list)
     """Where each input has always been. A graph reads it there; one that has moved is copied."""
     captured: _Captured | None = None
+    made: Shapes | None = None
+    """The values that a call allocates, if it has too few launches for a graph."""
     thread: threading.local = field(default_factory=threading.local)
 
     @property
     def can_replay(self) -> bool:
         """PyTorch plans cuDNN's calls for each thread, and cannot do so during a capture."""
-        if len(self.choices) < _FEWEST_LAUNCHES:
-            return False
         if self.captured or hasattr(self.thread, "has_run"):
             return True
         calls = (x.candidate.call for x in self.choices if x.candidate)
@@ -143,12 +142,20 @@ class GpuRunner:
         self, key: tuple[int, ...], inputs: Sequence[Any], sizes: Sizes, placed: Tensors
     ) -> list[Any]:
         shape = self.shapes.get(key)
+        if shape is not None and shape.made is not None:
+            self.shapes.move_to_end(key)
+            return self.launches.again(shape.choices, inputs, shape.made, placed)
         if shape is not None and shape.can_replay:
             self.shapes.move_to_end(key)
             results = self._replay(shape, inputs, sizes, placed)
         else:
             shape = shape or _Shape([])
             results = self.launches.step_through(shape.choices, inputs, sizes, placed)
+            if len(shape.choices) < _FEWEST_LAUNCHES:
+                made = [
+                    x for x in (*self.segment.offsets, *self.segment.results) if x not in placed
+                ]
+                shape.made = {value: shape_of(value, sizes) for value in made}
             shape.addresses, shape.thread.has_run = _addresses(inputs), True
             self.shapes[key] = shape
             if len(self.shapes) > MOST_SHAPES:
@@ -228,10 +235,7 @@ class GpuRunner:
 
 def _addresses(inputs: Sequence[Any]) -> list[int | None]:
     """A NumPy array has none on the GPU."""
-    return [None if isinstance(x, _ON_HOST) else x.data_ptr() for x in inputs]
-
-
-_ON_HOST = np.ndarray, np.generic
+    return [None if isinstance(x, tensors.ON_HOST) else x.data_ptr() for x in inputs]
 
 
 def _padded(count: int) -> int:

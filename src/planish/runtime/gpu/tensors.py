@@ -22,6 +22,7 @@ TORCH_TYPES: dict[DType, Any] = {
 OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
 
 
+ON_HOST = np.ndarray, np.generic
 _MOST_BYTES_STAGED = 1 << 16
 
 
@@ -62,7 +63,7 @@ def fill(tensor: Any, source: Any) -> None:
 
 def on_device(tensor: Any, place: Any) -> Any:
     """Return a tensor as it is, and a copy of a NumPy array."""
-    if not isinstance(tensor, np.ndarray | np.generic):
+    if not isinstance(tensor, ON_HOST):
         return tensor
     array = np.asarray(tensor, order="C")
     result = empty(DType.of(array.dtype), array.shape, place)
