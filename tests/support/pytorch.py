@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from planish import progress
 from planish.frontends.torch.region import RegionSource
 from planish.integrations.torch.backend import backend
-from planish.integrations.torch.part import Part
+from planish.integrations.torch.caller import Caller
 
 
 def compiled(function, *, dynamic=None, fallback=False, freeze=False):
@@ -87,29 +87,57 @@ class Holder(torch.nn.Module):
 class Cached(torch.nn.Module):
     """Writes a row into a buffer and then reads it all, as attention with a static cache does."""
 
-    def __init__(self):
+    def __init__(self, counters=0):
         super().__init__()
         self.layer, self.cache = torch.nn.Linear(8, 8), torch.nn.Buffer(torch.zeros(2, 6, 8))
+        self.counters = [f"counter{n}" for n in range(counters)]
+        for n, name in enumerate(self.counters):
+            self.register_buffer(name, torch.tensor(n))
 
     def forward(self, x, at):
-        self.cache.index_add_(1, at, self.layer(x))
+        for name in self.counters:
+            at = at + getattr(self, name)
+            getattr(self, name).add_(1)
+        self.cache.index_add_(1, at % 6, self.layer(x))
         return self.cache @ x.mT
 
 
-def check_update_in_place(place, freeze, monkeypatch):
-    ours, is_in_place, run = Cached().to(place), [], Part._run_in_place
-    theirs, fast = copy.deepcopy(ours), compiled(ours, freeze=freeze)
+def noting_donations(monkeypatch):
+    """Collect, for each call that checks all its inputs, how many it updated in place."""
+    counts, run = [], Caller._donating
 
     def noting(*arguments):
-        results = run(*arguments)
-        is_in_place.append(any(x is ours.cache for x in results))
-        return results
+        results, in_place = run(*arguments)
+        counts.append(len(in_place))
+        return results, in_place
 
-    monkeypatch.setattr(Part, "_run_in_place", noting)
+    monkeypatch.setattr(Caller, "_donating", noting)
+    return counts
+
+
+def check_update_in_place(place, freeze, monkeypatch):
+    ours, donations = Cached().to(place), noting_donations(monkeypatch)
+    theirs, fast = copy.deepcopy(ours), compiled(ours, freeze=freeze)
     for at in torch.tensor([[0], [3], [3], [5]], device=place):
         x, version = torch.randn(2, 1, 8, device=place), ours.cache._version
         assert_same([fast(x, at), ours.cache], [theirs(x, at), theirs.cache])
         assert ours.cache._version > version
         for each in (ours, theirs):
             each.layer.bias.data += 1
-    assert is_in_place == [True] * 4
+    assert set(donations) == {1}
+
+
+def check_steady_state(place, counters, monkeypatch):
+    """A cache is checked twice when it is new, and from then on only that it has not moved."""
+    ours, donations = Cached(counters).to(place), noting_donations(monkeypatch)
+    theirs, fast = copy.deepcopy(ours), compiled(ours)
+    at, kept = torch.tensor([1], device=place), []
+    for _ in range(2):
+        for x in torch.randn(5, 2, 1, 8, device=place):
+            versions = [each._version for each in ours.buffers()]
+            assert_same([fast(x, at), ours.state_dict()], [theirs(x, at), theirs.state_dict()])
+            assert all(each._version > n for each, n in zip(ours.buffers(), versions, strict=True))
+        kept.append((ours.cache, ours.cache.clone()))
+        ours.cache = ours.cache.clone()
+    assert donations == [1] * 4
+    assert_same(*kept[0], error=0)

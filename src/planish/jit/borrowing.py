@@ -41,7 +41,7 @@ class _Bound(Variant):
         graph = replace(graph, inputs=tuple(value for value in graph.inputs if value not in held))
         guards = replace(whole.guards, fed={k: x for k, x in fed.items() if k not in borrowed})
         super().__init__(Executable(graph, guards, whole.code), whole.device, whole.weights | held)
-        self._borrowed = borrowed
+        self._borrowed, self.checks_values = borrowed, whole.checks_values
         self._on_borrowed = Guards(fed={k: x for k, x in fed.items() if k in borrowed})
 
     def bind(self, tensors: Mapping[str, Any]) -> Binding | None:

@@ -126,11 +126,13 @@ class Program:
         return results
 
     def _updating(self, feeds: Mapping[str, Any], state: Set[str]) -> Run | None:
-        """Return `Variant.updating` for calls with these shapes, if their values do not matter."""
+        """Return a function of the other inputs, for these shapes, if values do not matter."""
         tensors = accept(feeds, self._source, self._device, state)
-        variant, (sizes, _) = self._variants.find(tensors) or self._specialise(tensors)
-        if variant.guards.fed or self._precision:
+        variant, (sizes, direct) = self._variants.find(tensors) or self._specialise(tensors)
+        if variant.checks_values or (self._precision and not self._precision.is_tf32):
             return None
+        if not state:
+            return direct
         return variant.updating({name: tensors[name] for name in state}, sizes)
 
     def _compile_for(self, feeds: Mapping[str, Any]) -> None:

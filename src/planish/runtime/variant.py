@@ -42,6 +42,7 @@ class Variant:
         self.executable, self.device, self.weights = executable, device, weights
         self.graph = graph = executable.graph
         self.guards, self.code = executable.guards, executable.code
+        self.checks_values = bool(self.guards.fed)
         self.runners: dict[Node, Runner] = {
             segment: device.load(segment, code, weights)
             for segment, code in self.code.items()

@@ -6,6 +6,7 @@ from support.onnx_text import parse
 from support.pytorch import (
     Holder,
     assert_same,
+    check_steady_state,
     check_update_in_place,
     compiled,
     counting_compiles,
@@ -241,3 +242,7 @@ def test_tf32_follows_pytorchs_switch(card, place, monkeypatch):
 @pytest.mark.parametrize("freeze", [False, True])
 def test_a_cache_is_updated_in_place(place, freeze, monkeypatch):
     check_update_in_place(place, freeze, monkeypatch)
+
+
+def test_a_cache_that_stays_is_checked_once(place, monkeypatch):
+    check_steady_state(place, 3, monkeypatch)

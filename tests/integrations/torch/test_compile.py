@@ -10,10 +10,12 @@ import pytest
 import torch
 from support.pytorch import (
     assert_same,
+    check_steady_state,
     check_update_in_place,
     compiled,
     counting_compiles,
     fresh_inference,
+    noting_donations,
     planish_warnings,
 )
 from torch import nn
@@ -297,10 +299,10 @@ def test_samples_cover_each_tensor_and_nothing_beside_it():
     tensors = [memory[1], memory[3:6], memory[7:3007].view(30, 100)[:, :10].t()]
     samples = Samples(tensors)
     memory[[0, 2, 6, 3999]] = 1
-    assert samples.start_check()()
+    assert samples.are_same()
     for x in tensors:
         x.fill_(1)
-        assert not samples.start_check()()
+        assert not samples.are_same()
         x.fill_(0)
 
 
@@ -399,3 +401,36 @@ def test_a_result_does_not_share_memory_with_an_input_that_it_was_copied_to():
 @pytest.mark.parametrize("freeze", [False, True])
 def test_a_cache_is_updated_in_place(freeze, monkeypatch):
     check_update_in_place("cpu", freeze, monkeypatch)
+
+
+@pytest.mark.parametrize("counters", [1, 3])
+def test_a_cache_that_stays_is_checked_once(counters, monkeypatch):
+    check_steady_state("cpu", counters, monkeypatch)
+
+
+def test_an_input_that_comes_to_lie_in_a_cache(monkeypatch):
+    def function(cache, rows, at):
+        cache.index_copy_(0, at, rows)
+
+    cache, at = torch.randn(6, 4).bfloat16(), torch.tensor([1, 2, 3])
+    fast, donations = compiled(function), noting_donations(monkeypatch)
+    for is_inside in (False, False, False, True, False):
+        rows = cache[:3] if is_inside else torch.randn(3, 4).bfloat16()
+        expected = cache.index_copy(0, at, rows)
+        fast(cache, rows, at)
+        assert_same(cache, expected, error=0)
+    assert donations == [1, 1, 0]
+
+
+def test_inputs_that_swap_their_values():
+    def function(a, b, at):
+        new_a, new_b = b.index_fill(0, at, 1), a.index_fill(0, at, 2)
+        a.copy_(new_a)
+        b.copy_(new_b)
+
+    ours, fast = [torch.randn(4, 3), torch.randn(4, 3)], compiled(function)
+    theirs = [x.clone() for x in ours]
+    for at in torch.arange(4)[:, None]:
+        fast(*ours, at)
+        function(*theirs, at)
+        assert_same(ours, theirs)

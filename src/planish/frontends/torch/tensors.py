@@ -101,10 +101,10 @@ def tensor_at(address: int, device: Any, dtype: DType, shape: Sequence[int]) -> 
 class _Memory:
     """Unlike `Tensor.numpy`, this takes every type and leaves the storage resizable."""
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: Any, is_writable: bool) -> None:
         self.storage = tensor.untyped_storage()
         self.__array_interface__ = {
-            "data": (tensor.data_ptr(), True),
+            "data": (tensor.data_ptr(), not is_writable),
             "shape": tuple(tensor.shape),
             "typestr": f"u{tensor.itemsize}",
             "version": 3,
@@ -116,12 +116,12 @@ def as_reals(tensor: Any) -> Any:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def as_array(tensor: Any) -> Array:
+def as_array(tensor: Any, *, writable: bool = False) -> Array:
     """Return a C-contiguous array, which shares the memory of a contiguous CPU tensor."""
     dtype = dtype_of(tensor.dtype).numpy
     if not tensor.numel():
         return np.empty(tuple(tensor.shape), dtype)
-    return np.asarray(_Memory(tensor.cpu().contiguous())).view(dtype)
+    return np.asarray(_Memory(tensor.cpu().contiguous(), writable)).view(dtype)
 
 
 def as_tensor(array: Array) -> Any:

@@ -100,4 +100,4 @@ def _compiled_lazily(options: Options, trace: Trace) -> Run:
                 compiled = compile_parts(trace.module, weights, options)
             return compiled
 
-    return lambda *arguments: (compiled or compile_for(arguments))(*arguments)
+    return lambda *arguments: (compiled or compile_for(arguments))(arguments)

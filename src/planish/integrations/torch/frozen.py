@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,9 @@ import torch
 
 from planish.errors import InputError, PlanishError
 from planish.frontends.torch.region import RegionSource
-from planish.integrations.torch.stamps import Stamp, addresses_of
+from planish.integrations.torch.caller import Caller, Feeds, Signature
+from planish.integrations.torch.samples import Samples, samples_of
+from planish.integrations.torch.stamps import Stamp, Tensors
 from planish.jit.compiler import compile_source
 from planish.jit.program import Program
 from planish.jit.quantizing import quantized
@@ -23,8 +24,9 @@ _ALL: weakref.WeakSet[Frozen] = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class _Packed:
-    program: Program
+    caller: Caller
     stamp: Stamp
+    samples: Sequence[Samples]
     watchers: Sequence[object]
     """Weak references that drop this before a weight's id or address can be used again."""
 
@@ -34,64 +36,64 @@ class Frozen:
 
     def __init__(
         self,
-        weights: Sequence[Any],
-        source_for: Callable[[Sequence[Any]], RegionSource],
+        weights: Tensors,
+        source_for: Callable[[Tensors], RegionSource],
+        signature: Signature,
         device: Device,
         precision: str | None,
         quantize: str | None,
     ) -> None:
-        stamp, source = Stamp(weights), source_for(weights)
+        checks, source = _checks_of(weights), source_for(weights)
         program = compile_source(source, device, precision, quantize)
-        self._quantize = quantize
+        self._signature, self._quantize = signature, quantize
         self._source_for, self._names = source_for, set(source.weights)
-        self._is_asynchronous = device.name != "cpu"
+        self._starts_early = device.name != "cpu" and not signature.state
+        """A GPU may start on a program that changes nothing while the samples are read."""
         self._packed: dict[tuple[int, ...], _Packed] = {}
-        self._latest: tuple[int, ...] = ()
-        """The key of the last call's weights, which are tried first."""
         self._refill = program._without_weights(self._names)
         """It outlives every program, as Dynamo's graph outlives the model."""
-        self._keep(program, weights, stamp)
+        self._latest: Callable[[], _Packed | None]
+        """A weak reference to the last call's entry, which is tried first."""
+        self._keep(program, weights, *checks)
         _ALL.add(self)
 
-    def run(
-        self, weights: Sequence[Any], feeds: dict[str, Any], donated: Collection[str]
-    ) -> Mapping[str, Any]:
-        latest = self._packed.get(self._latest)
-        results = self._run_if_unchanged(latest, weights, feeds, donated)
+    def run(self, weights: Tensors, feeds: Feeds, state: Tensors) -> list[Any]:
+        latest = self._latest()
+        results = self._run_if_unchanged(latest, weights, feeds, state)
         if results is None:
-            self._latest = key = tuple(map(id, weights))
-            if (packed := self._packed.get(key)) is not latest:
-                results = self._run_if_unchanged(packed, weights, feeds, donated)
-        return self._pack(weights).run(feeds, donated) if results is None else results
+            packed = self._packed.get(tuple(map(id, weights)))
+            if packed and packed is not latest:
+                self._latest = weakref.ref(packed)
+                results = self._run_if_unchanged(packed, weights, feeds, state)
+        return self._pack(weights).caller.run(feeds, state) if results is None else results
 
     def _run_if_unchanged(
-        self,
-        packed: _Packed | None,
-        weights: Sequence[Any],
-        feeds: dict[str, Any],
-        donated: Collection[str],
-    ) -> Mapping[str, Any] | None:
-        """A GPU may start on a program that changes nothing while its weights are checked.
-
-        Only their addresses come first, for it reads some of them where they lie.
-        """
-        if packed is None or addresses_of(weights) != packed.stamp.addresses:
+        self, packed: _Packed | None, weights: Tensors, feeds: Feeds, state: Tensors
+    ) -> list[Any] | None:
+        if packed is None or not packed.stamp.holds(weights):
             return None
-        are_unchanged, results = packed.stamp.start_check(weights), None
-        if self._is_asynchronous and not donated:
-            with suppress(PlanishError):
-                results = packed.program.run(feeds)
-        return (results or packed.program.run(feeds, donated)) if are_unchanged() else None
+        results = None
+        for samples in packed.samples:
+            samples.start()
+        if self._starts_early:
+            try:  # noqa: SIM105 - `suppress` would add a microsecond
+                results = packed.caller.run(feeds, state)
+            except PlanishError:  # Stale weights may be the cause.
+                pass
+        if not all(map(Samples.are_same, packed.samples)):
+            return None
+        return packed.caller.run(feeds, state) if results is None else results
 
-    def _pack(self, weights: Sequence[Any]) -> Program:
+    def _pack(self, weights: Tensors) -> _Packed:
         for other in [*self._packed.values()][-1:]:  # It may have compiled more variants by now.
-            self._refill = other.program._without_weights(self._names)
-        stamp, source = Stamp(weights), self._source_for(weights)
+            self._refill = other.caller.program._without_weights(self._names)
+        checks, source = _checks_of(weights), self._source_for(weights)
         program = self._refill(quantized(source, self._quantize), source.weights)
-        self._keep(program, weights, stamp)
-        return program
+        return self._keep(program, weights, *checks)
 
-    def _keep(self, program: Program, weights: Sequence[Any], stamp: Stamp) -> None:
+    def _keep(
+        self, program: Program, weights: Tensors, stamp: Stamp, samples: Sequence[Samples]
+    ) -> _Packed:
         key = tuple(map(id, weights))
 
         def drop(_: object) -> None:
@@ -99,16 +101,24 @@ class Frozen:
                 self._drop(key)
 
         watched = [*weights, *(x.untyped_storage() for x in weights)]
-        self._packed[key] = _Packed(program, stamp, [weakref.ref(x, drop) for x in watched])
+        watchers = [weakref.ref(x, drop) for x in watched]
+        packed = _Packed(Caller(self._signature, program), stamp, samples, watchers)
+        self._packed[key], self._latest = packed, weakref.ref(packed)
+        return packed
 
     def _drop(self, key: tuple[int, ...]) -> None:
+        self._latest = lambda: None
         if packed := self._packed.pop(key, None):
-            self._refill = packed.program._without_weights(self._names)
+            self._refill = packed.caller.program._without_weights(self._names)
 
     def forget(self, weights: set[int] | None) -> None:
         for key in list(self._packed):
             if weights is None or not weights.isdisjoint(key):
                 self._drop(key)
+
+
+def _checks_of(weights: Tensors) -> tuple[Stamp, Sequence[Samples]]:
+    return Stamp(weights, versions=True), samples_of(weights)
 
 
 def can_freeze(weight: Any) -> bool:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,13 @@ import torch
 from planish.errors import ExecutionError, InputError
 from planish.frontends.torch.region import RegionSource, TensorInput, input_for
 from planish.frontends.torch.tensors import as_array
+from planish.integrations.torch.caller import Caller, Feeds, Signature
 from planish.integrations.torch.frozen import Frozen
 from planish.integrations.torch.live import Live
 from planish.integrations.torch.options import Options, describe
 from planish.integrations.torch.results import restorer
 from planish.integrations.torch.sharing import SharingDevice, lent
+from planish.integrations.torch.stamps import Tensors
 from planish.jit.compiler import compile_source
 from planish.jit.devices import open_device
 from planish.runtime.device import Device
@@ -38,78 +40,73 @@ class Part:
         weights: Mapping[Any, Any],
         options: Options,
     ) -> None:
-        self.nodes, self.results, self.repeated = nodes, results, repeated
-        self._options = options
+        self.nodes, self.repeated, self._options = nodes, repeated, options
         inside = set(nodes)
         outer = {n: None for node in nodes for n in node.all_input_nodes if n not in inside}
         if not options.freeze and not any(_is_on(device, n) for n in outer if n not in weights):
             weights = {}  # A program that is fed nothing on its GPU answers on the host.
-        self._fed = {node: input_for(node) for node in outer if node not in weights}
+        copies = _copies_back(results, inside.difference(repeated), outer, device)
+        self.copies = [*copies.values()]
+        """The nodes that change inputs, and that the part sees to itself."""
+        self.results = [node for node in results if node not in copies]
+        self._outputs = [*self.results, *copies]
         self._held = {node: TensorInput(node) for node in outer if node in weights}
-        self.reads = {**self._fed, **self._held}
-        self._restorers = [restorer(node.meta["val"]) for node in results]
-        self._updates = self._updated_inputs(device)
-        self._donated = [name for name, _ in self._updates.values()]
+        state = {copy.args[0]: TensorInput(copy.args[0]) for copy in self.copies}
+        fed = {node: input_for(node) for node in outer if node not in weights and node not in state}
+        self.reads = {**fed, **self._held, **state}
+        self._feeders = [(each.port.name, each.feed, at) for at, each in enumerate(fed.values())]
+        self._weights = slice(len(fed), len(fed) + len(self._held))
+        self._state = slice(self._weights.stop, None)
+        restorers = [restorer(node.meta["val"]) for node in self._outputs]
         target = open_like(device)
         self._stays_on_device = target.name != "cpu"
-        self._run_program = self._compile([weights[node] for node in self._held], target, device)
+        self._adopted = partial(_adopted, target if self._stays_on_device else None)
+        signature = Signature(device, self._adopted, [*state.values()], restorers)
+        self._run = self._compile(tuple(weights[node] for node in self._held), target, signature)
         self._has_failed = False
 
-    def _updated_inputs(self, device: Any) -> dict[int, tuple[str, int]]:
-        """Find the results that are only copied back to an input, which nothing else reads.
-
-        Return the name and the place of each one's input. The program may update it in place.
-        """
-        computed, places = set(self.nodes).difference(self.repeated), [*self._fed]
-        updates = {}
-        for at, result in enumerate(self.results):
-            copy, *others = (user for user in result.users if user not in computed)
-            if not others and copy.target is torch.ops.aten.copy_.default:
-                old = copy.args[0]
-                is_alone = old.op == "placeholder" and old.users.keys() <= {*computed, copy}
-                if is_alone and old in self._fed and _is_on(device, old):
-                    updates[at] = old.name, places.index(old)
-        return updates
-
     def _compile(
-        self, weights: Sequence[Any], target: Device, place: Any
-    ) -> Callable[[Sequence[Any], dict[str, Any], Collection[str]], Mapping[str, Any]]:
+        self, weights: Tensors, target: Device, signature: Signature
+    ) -> Callable[[Tensors, Feeds, Tensors], list[Any]]:
+        place, options = signature.place, self._options
         precision = "tf32" if place.type == "cuda" and _allows_tf32(self.nodes) else None
-        if weights and self._options.freeze:
+        if weights and options.freeze:
             device = SharingDevice(target)
             source_for = partial(self._frozen_source, device, place)
-            return Frozen(weights, source_for, device, precision, self._options.quantize).run
-        source = RegionSource(self.nodes, self.reads, self.results, {})
+            return Frozen(weights, source_for, signature, device, precision, options.quantize).run
+        source = RegionSource(self.nodes, self.reads, self._outputs, {})
         program = compile_source(source, target, precision)
         if weights:
-            held = [*self._held.values()]
-            return Live(program, held, self._adopted, place, self._stays_on_device).run
-        return lambda _, feeds, donated: program.run(feeds, donated)
+            return Live(program, signature, [*self._held.values()]).run
+        caller = Caller(signature, program)
+        return lambda _, feeds, state: caller.run(feeds, state)
 
-    def _frozen_source(
-        self, device: SharingDevice, place: Any, weights: Sequence[Any]
-    ) -> RegionSource:
+    def _frozen_source(self, device: SharingDevice, place: Any, weights: Tensors) -> RegionSource:
         arrays = {}
         for each, weight in zip(self._held.values(), weights, strict=True):
             if not each.admits(weight):
                 raise InputError("a weight has changed its shape or type since it was traced")
             original = lent(each, weight, place) if self._stays_on_device else None
             arrays[each.port.name] = device.host_copy(each.feed(weight), original)
-        return RegionSource(self.nodes, self.reads, self.results, arrays)
+        return RegionSource(self.nodes, self.reads, self._outputs, arrays)
 
-    def as_function(self) -> Callable[..., Sequence[Any]]:
-        """FX needs a name for what it calls."""
+    def as_function(self, given: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+        """Return a function of the values of these nodes: a tuple of some, and then the rest."""
+        place_of = {node: at for at, node in enumerate(given)}
+        places = [place_of[node] for node in self.reads]
+        pick = itemgetter(*places) if len(places) > 1 else lambda x: (*(x[at] for at in places),)
 
-        def compiled_part(*arguments: Any) -> Sequence[Any]:
-            return self._call(arguments)
+        def compiled_part(arguments: Tensors, *others: Any) -> Sequence[Any]:
+            return self._call(pick(arguments + others))
 
         return compiled_part
 
-    def _call(self, arguments: Sequence[Any]) -> Sequence[Any]:
+    def _call(self, arguments: Tensors) -> Sequence[Any]:
         if self._has_failed:
             return self._in_pytorch(*arguments)
         try:
-            return self._run(arguments)
+            feeds = {name: self._adopted(feed(arguments[at])) for name, feed, at in self._feeders}
+            return self._run(arguments[self._weights], feeds, arguments[self._state])
         except (InputError, ExecutionError) as error:
             # On a GPU, PyTorch meets a bad index with an assertion, after which no call works.
             is_final = self._stays_on_device and isinstance(error, ExecutionError)
@@ -124,41 +121,40 @@ class Part:
             results = self._in_pytorch(*arguments)
         return results
 
-    def _run(self, arguments: Sequence[Any]) -> list[Any]:
-        feeds = {
-            each.port.name: self._adopted(each.feed(argument))
-            for each, argument in zip(self._fed.values(), arguments, strict=False)
-        }
-        if self._updates:
-            return self._run_in_place(arguments, feeds)
-        results = self._run_program(arguments[len(feeds) :], feeds, ())
-        return [*map(operator.call, self._restorers, results.values())]
-
-    def _run_in_place(self, arguments: Sequence[Any], feeds: dict[str, Any]) -> list[Any]:
-        """An input that was updated where it lies is returned itself, so its copy back is free."""
-        inputs, updated = [*self._fed.values()], {}
-        for at, (name, place) in self._updates.items():
-            feeds[name] = inputs[place].feed(arguments[place].detach())
-            updated[arguments[place].data_ptr()] = at, arguments[place]
-        stored = self._run_program(arguments[len(feeds) :], feeds, self._donated)
-        results = [*map(operator.call, self._restorers, stored.values())]
-        for at, result in enumerate(results):
-            if result.numel() and (found := updated.get(result.data_ptr())):
-                results[at] = found[1] if found[0] == at else result.clone()
-        return results
-
-    def _adopted(self, fed: Any) -> Any:
-        return fed if self._stays_on_device or isinstance(fed, np.ndarray) else as_array(fed)
-
     @cached_property
     def _in_pytorch(self) -> Callable[..., Sequence[Any]]:
         graph = torch.fx.Graph()
         new = {node: graph.placeholder(node.name) for node in self.reads}
-        for node in self.nodes:
+        for node in (*self.nodes, *self.copies):
             new[node] = graph.node_copy(node, new.__getitem__)
         graph.output([new[node] for node in self.results])
         run: Callable[..., Sequence[Any]] = torch.fx.GraphModule({}, graph).forward
         return run
+
+
+def _adopted(gpu: Device | None, fed: Any) -> Any:
+    """Return an input as the device's runners take it."""
+    if isinstance(fed, np.ndarray):
+        return fed
+    return gpu.adopt(fed)[0] if gpu else as_array(fed, writable=True)
+
+
+def _copies_back(
+    results: Sequence[Any], computed: Collection[Any], read: Collection[Any], device: Any
+) -> dict[Any, Any]:
+    """Find the results that are only copied back to an input, which nothing else reads.
+
+    Return the `copy_` of each. The program may update that input in place.
+    """
+    copies = {}
+    for result in results:
+        copy, *others = (user for user in result.users if user not in computed)
+        if not others and copy.target is torch.ops.aten.copy_.default:
+            old = copy.args[0]
+            is_alone = all(user in computed or user is copy for user in old.users)
+            if old.op == "placeholder" and is_alone and old in read and _is_on(device, old):
+                copies[result] = copy
+    return copies
 
 
 def _allows_tf32(nodes: Sequence[Any]) -> bool:

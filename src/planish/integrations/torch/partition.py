@@ -17,6 +17,7 @@ from planish.frontends.torch.decompositions import draws_random_numbers
 from planish.frontends.torch.packed_matmuls import packed_matmuls
 from planish.frontends.torch.reader import NodeError, check_node, tensors_of
 from planish.frontends.torch.tensors import declared_shape, traced_size
+from planish.integrations.torch.counters import read_counters, stack_counters, write_counters
 from planish.integrations.torch.options import Options, describe
 from planish.integrations.torch.part import Part
 
@@ -27,10 +28,11 @@ _MOST_HOISTED = 1 << 16
 
 
 def compile_parts(module: Any, weights: Mapping[int, Any], options: Options) -> Callable[..., Any]:
-    """Return the graph as a function. `weights` are some of its arguments, by their places."""
+    """Return the graph as a function of a tuple. `weights` are some of its items, by place."""
     arguments = module.graph.find_nodes(op="placeholder")
     held = {arguments[at]: x for at, x in weights.items() if _has_fixed_shape(arguments[at])}
     cutter = _Cutter(held | _literals(module), options)
+    stack_counters(module.graph)
     _hoist_host_work(module.graph)
     calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
     runs = [(device, list(nodes)) for device, nodes in groupby(calls, cutter.device_for)]
@@ -95,6 +97,8 @@ def _is_pytorchs_job(node: Any) -> bool:
 
     A functional graph changes its inputs only at its end, and mostly with `copy_`.
     """
+    if node.target in (read_counters, write_counters):
+        return True
     name = getattr(node.target, "__name__", "").partition(".")[0]
     is_transfer = name in ("_to_copy", "copy") and _crosses_devices(node)
     return is_transfer or name in _ON_STORAGE + _ON_INPUTS or draws_random_numbers(node.target)
@@ -183,17 +187,32 @@ def _boundary(nodes: Sequence[Any]) -> tuple[list[Any], set[Any]]:
 
 
 def _joined(module: Any, parts: Sequence[Part]) -> Any:
-    """Return a module that calls the parts, and runs every other node as it is."""
+    """Return a module that calls the parts, and runs every other node as it is.
+
+    Its hundreds of arguments stay in one tuple, from which each part picks its own.
+    """
     graph = torch.fx.Graph()
-    new: dict[Any, Any] = {}
+    arguments, new = graph.placeholder("arguments"), dict[Any, Any]()
+    places = {node: at for at, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+
+    def value_of(node: Any) -> Any:
+        if node not in new:
+            new[node] = graph.call_function(operator.getitem, (arguments, places[node]))
+        return new[node]
+
     starts = {part.nodes[0]: part for part in parts}
     replaced = {node for part in parts for node in part.nodes if node not in part.repeated}
+    copies = {copy for part in parts for copy in part.copies}
     # Constants go first, for a part may need one that comes after its own first node.
-    for node in sorted(module.graph.nodes, key=lambda n: n.op not in ("placeholder", "get_attr")):
+    for node in sorted(module.graph.nodes, key=lambda n: n.op != "get_attr"):
         if part := starts.get(node):
-            call = graph.call_function(part.as_function(), tuple(new[n] for n in part.reads))
+            others = [n for n in part.reads if n not in places]
+            function = part.as_function([*places, *others])
+            call = graph.call_function(function, (arguments, *map(value_of, others)))
             for place, result in enumerate(part.results):
                 new[result] = graph.call_function(operator.getitem, (call, place))
-        if node not in replaced:
-            new[node] = graph.node_copy(node, new.__getitem__)
+        if node in copies and node.users:
+            new[node] = value_of(node.args[0])
+        elif not (node in replaced or node in copies or node in places):
+            new[node] = graph.node_copy(node, value_of)
     return torch.fx.GraphModule(module, graph)

@@ -7,7 +7,7 @@ The words of all the weights on a device are read by one gather, from one array 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -34,18 +34,25 @@ class Samples:
         span = tensor_at(first * _WORD, device, DType.int64, [int(words.max()) - first + 1])
         self._masks = masks
         self._gather = (_HostGather if span.is_cpu else _GpuGather)(span, words - first)
-        self._words = self._gather.start()()
+        self.start()
+        self._words = self._gather.finish()
 
-    def start_check(self) -> Callable[[], bool]:
-        """Begin to read the words, and return a function that tells if they are as they were."""
-        finish = self._gather.start()
-        return lambda: self._are_same(finish())
+    def start(self) -> None:
+        """Begin to read the words."""
+        self._gather.start()
 
-    def _are_same(self, words: bytes) -> bool:
+    def are_same(self) -> bool:
+        """Tell whether the words that `start` has read are as they were."""
+        words = self._gather.finish()
         if words == self._words:
             return True
         new, old = (np.frombuffer(each, np.uint8) for each in (words, self._words))
         return not (new != old)[self._masks].any()
+
+
+def samples_of(weights: Sequence[Any]) -> list[Samples]:
+    filled = [x for x in weights if x.numel()]
+    return [Samples([x for x in filled if x.device == at]) for at in {x.device for x in filled}]
 
 
 def _words_of(tensor: Any) -> tuple[Array, Array]:
@@ -75,8 +82,11 @@ class _HostGather:
     def __init__(self, span: Any, offsets: Array) -> None:
         self._span, self._offsets = as_array(span), offsets
 
-    def start(self) -> Callable[[], bytes]:
-        return self._span.take(self._offsets).tobytes
+    def start(self) -> None:
+        """There is nothing to wait for."""
+
+    def finish(self) -> bytes:
+        return self._span.take(self._offsets).tobytes()
 
 
 class _GpuGather:
@@ -88,7 +98,7 @@ class _GpuGather:
     def __init__(self, span: Any, offsets: Array) -> None:
         self._span, self._offsets = span, torch.from_numpy(offsets).to(span.device)
         self._pinned = torch.empty(len(offsets), dtype=torch.int64, device="cpu", pin_memory=True)
-        self._host = self._pinned.numpy()
+        self._host: Array = self._pinned.numpy()
         with torch.inference_mode(False):
             self._mapped = tensor_at(
                 self._pinned.data_ptr(), span.device, DType.int64, offsets.shape
@@ -99,13 +109,12 @@ class _GpuGather:
         self._replay, self._timeline = hardware.capture(gather), hardware.timeline()
         self._lock = threading.Lock()
 
-    def start(self) -> Callable[[], bytes]:
+    def start(self) -> None:
         with self._lock:
             self._timeline.follow([self._offsets])
             self._replay()
             self._timeline.mark()
-        return self._finish
 
-    def _finish(self) -> bytes:
+    def finish(self) -> bytes:
         self._timeline.wait()
-        return bytes(self._host.data)
+        return self._host.tobytes()
