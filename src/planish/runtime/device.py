@@ -57,8 +57,8 @@ class LoopingRunner(Protocol):
 class InPlaceRunner(Protocol):
     """The runner of a segment that has state."""
 
-    def in_place(self, tensors: Tensors, sizes: Sizes, buffers: Tensors, /) -> Sequence[Any]:
-        """Like a call, with the sizes and the buffers of a `state.Placement`."""
+    def in_place(self, sizes: Sizes, buffers: Tensors, /) -> Callable[[Tensors], Sequence[Any]]:
+        """Take those of a `state.Placement`. Return a function of the other tensors."""
 
 
 class Memory(Protocol):

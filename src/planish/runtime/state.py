@@ -84,7 +84,7 @@ class Placement:
                 else self._moved(copies, axis, after, capacity)
             )
         self.sizes.update(dict.fromkeys(state.capacities, capacity))
-        self.sizes[state.filled] = after - before
+        self.sizes[state.filled] = 0  # The spare rows of a block are zeros already.
         found = dict(zip([*given, *kept], placed, strict=True))
         for old, new in state.pairs:
             self.buffers[old], self.views[new] = found[old]

@@ -139,11 +139,10 @@ class Variant:
         if not placed.views or any(placed.buffers[value] is not x for value, x in held.items()):
             return None
         others = [value for value in self.graph.inputs if value not in held]
-        in_place = cast(InPlaceRunner, runner).in_place
+        in_place = cast(InPlaceRunner, runner).in_place(placed.sizes, placed.buffers)
 
         def run(inputs: Sequence[Any]) -> list[Any]:
-            given = dict(zip(others, inputs, strict=True))
-            return [*_picked(in_place(given, placed.sizes, placed.buffers), outputs)]
+            return [*_picked(in_place(dict(zip(others, inputs, strict=True))), outputs)]
 
         return run
 
@@ -203,9 +202,8 @@ class _Run(Interpreter):
         if self.donated and isinstance(node, Segment) and node.states:
             memory = self.variant.device.memory
             placed = Placement(node.states, self.tensors, self.sizes, self.donated, memory)
-            in_place = cast(InPlaceRunner, runner).in_place
-            results = in_place(self.tensors, placed.sizes, placed.buffers)
-            self.tensors.update(zip(node.outputs, results, strict=True))
+            in_place = cast(InPlaceRunner, runner).in_place(placed.sizes, placed.buffers)
+            self.tensors.update(zip(node.outputs, in_place(self.tensors), strict=True))
             self.tensors.update(placed.views)
         else:
             self.tensors.update(zip(node.outputs, runner(self.tensors, self.sizes), strict=True))

@@ -9,10 +9,13 @@ import pytest
 import support.attention
 from fuzz import gpu_kernels
 from support.built import Built, weight
+from support.caches import CONCAT
 from support.forests import random_forest
 from support.gpus import L4, MI300, T4
+from support.onnx_text import parse, read
 
 from planish.backends.gpu import build
+from planish.backends.gpu.backend import GpuBackend
 from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.schedules import candidates_for
 from planish.backends.kernel import launches
@@ -192,6 +195,14 @@ def test_the_other_families_compile(target):
     text = assembly(others, target, shape=["n", 600])
     assert ("griddepcontrol" in text) == (target is H100)
     assert "trap" not in text.replace("trap_", "")
+
+
+@on_each_target
+def test_kernels_that_read_a_length_on_the_device_compile(target):
+    [code] = GpuBackend(target).build(*read(parse(CONCAT)).build(None), None).code.values()
+    reading = [source for source in code.images if "length0" in source.text]
+    assert any("return" in source.text for source in reading)
+    assert all(opened(code.images[x], target).kernel.startswith(b"\x7fELF") for x in reading)
 
 
 def test_a_compilers_worker_does_not_import_pytorch():

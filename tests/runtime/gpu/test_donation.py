@@ -1,14 +1,16 @@
-"""Donated state changes in place on a GPU too, and a fixed cache replays one CUDA graph."""
+"""Donated state changes in place on a GPU too, and one CUDA graph serves every token."""
 
 import numpy as np
 import pytest
 import torch
 from support.arrays import assert_same, noise
-from support.caches import BOTH, CONCAT, GROUPED, SLOTS
+from support.caches import BOTH, CONCAT, GROUPED, MASKED, SLOTS
 from support.onnx_text import parse, read
 from support.peer import peer
 
 from planish.jit.compiler import compile_source
+from planish.runtime.gpu.launches import Launches
+from planish.runtime.gpu.runner import GpuRunner
 
 
 def on_host(gpu, tensors):
@@ -22,6 +24,20 @@ def step(gpu, program, text, feeds, donate=BOTH):
     results = program.run(tensors, donate=donate)
     assert_same(on_host(gpu, results).values(), wanted)
     return results
+
+
+@pytest.fixture
+def captures(gpu, monkeypatch):
+    """Notes each capture of a graph, and each call that is launched kernel by kernel."""
+    seen = []
+
+    def counted(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *x: seen.append(name) or method(*x))
+
+    counted(GpuRunner, "_capture")
+    counted(Launches, "step_through")
+    return seen
 
 
 def token(number):
@@ -86,3 +102,44 @@ def test_grouped_attention_works_in_place(gpu, capacity):
         has_moved = results["k_out"].data_ptr() != caches["k"].data_ptr()
         assert has_moved == (not capacity and count > 1)
         caches = {name: results[f"{name}_out"] for name in BOTH}
+
+
+@pytest.mark.parametrize(
+    ("lengths", "capacity"), [(range(7, 17), 16), (range(254, 259), 600)], ids=["whole", "split"]
+)
+def test_one_graph_serves_every_length(gpu, captures, monkeypatch, lengths, capacity):
+    monkeypatch.setattr("planish.runtime.state._FIRST_ROWS", capacity)
+    program = compile_source(read(parse(MASKED)), gpu)
+    caches = {name: gpu.upload(noise(1, 2, lengths[0] - 1, 20)) for name in BOTH}
+    mask = gpu.upload(noise(1, lengths[-1]))
+    for length in lengths:
+        feeds = {"x": noise(1, 2, 1, 20) + length % 3, "mask": mask[:, :length]}
+        results = step(gpu, program, MASKED, feeds | caches)
+        caches = {name: results[f"{name}_out"] for name in BOTH}
+    assert captures == ["step_through", "_capture"]
+
+
+def test_a_cache_that_outgrows_its_block_gets_another_graph(gpu, captures, monkeypatch):
+    monkeypatch.setattr("planish.runtime.state._FIRST_ROWS", 1)
+    program = compile_source(read(parse(MASKED)), gpu)
+    caches = {name: gpu.upload(noise(1, 2, 7, 20)) for name in BOTH}
+    for length in range(8, 20):
+        feeds = {"x": noise(1, 2, 1, 20) - length % 3, "mask": noise(1, length) * length}
+        wanted = peer(parse(MASKED)).run(None, feeds | on_host(gpu, caches))
+        results = program.run(feeds | caches, donate=BOTH)
+        assert_same(on_host(gpu, results).values(), wanted)
+        caches = {name: results[f"{name}_out"] for name in BOTH}
+    assert captures == ["step_through", "_capture"] * 2
+
+
+@pytest.mark.parametrize("capacity", [0, 12])
+def test_one_graph_serves_grouped_attention(gpu, captures, capacity):
+    program = compile_source(read(parse(GROUPED)), gpu)
+    caches = {name: gpu.upload(np.zeros((1, 2, capacity, 16), np.float32)) for name in BOTH}
+    for total in range(1, 7):
+        lengths = {"last": np.int32([total - 1]), "total": np.array(total, np.int32)}
+        results = step(gpu, program, GROUPED, {"x": noise(1, 1, 96) + total} | caches | lengths)
+        caches = {name: results[f"{name}_out"] for name in BOTH}
+        if total == 3:
+            captures.clear()
+    assert not captures

@@ -21,11 +21,11 @@ from planish.executable.gpu.candidates import LENGTH, SPLITS, Candidate, TritonS
 from planish.executable.gpu.code import GpuCode, GpuKernel, GpuLaunch
 from planish.executable.gpu.target import Target
 from planish.ir import dims
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, Symbol
 from planish.ir.expr import Check
-from planish.ir.graph import Segment
+from planish.ir.graph import Scatter, Segment
 from planish.ir.reductions import anchor_of
-from planish.ir.terms import walk
+from planish.ir.terms import variables_of, walk
 from planish.numerics.precision import Precision
 from planish.rewrite.driver import Pipeline
 from planish.system.cache import Cache, key_of
@@ -45,36 +45,41 @@ class GpuBackend(Backend):
     def compile(self, segments: Sequence[Segment]) -> Sequence[GpuCode]:
         scheduled = cache(self._scheduled)
 
-        def launches(segment: Segment) -> Iterable[GpuLaunch]:
+        def launches(segment: Segment, lengths: tuple[Symbol, ...]) -> Iterable[GpuLaunch]:
             places = {node: place for place, node in enumerate(segment.nodes)}
             for x in lowered(segment):
                 # A scatter's lists are as long as its output.
                 is_scatter, size = x.kernel.kind == "scatter", x.values[0].size
                 length = 0 if not is_scatter else size if isinstance(size, int) else LENGTH
-                kernel, node = scheduled(x.kernel, length), places[x.node]
+                kernel, node = scheduled(x.kernel, length, lengths), places[x.node]
                 yield GpuLaunch(kernel, x.values, x.starts, x.arguments, node, x.node.origins)
 
-        groups = [tuple(launches(segment)) for segment in segments]
+        tables = [*map(_lengths_of, segments)]
+        groups = [*map(tuple, map(launches, segments, tables))]
         kernels = dict.fromkeys(launch.kernel for group in groups for launch in group)
         candidates = (candidate for kernel in kernels for candidate in kernel.candidates)
         images = self._images({routine.source: None for x in candidates for routine in x.routines})
-        return [GpuCode(self.target, triton.__version__, group, images) for group in groups]
+        pairs = zip(groups, tables, strict=True)
+        return [GpuCode(self.target, triton.__version__, x, images, table) for x, table in pairs]
 
-    def _scheduled(self, kernel: Kernel, length: Dim) -> GpuKernel:
-        candidates = self._candidates(kernel, narrow_guards(kernel, length))
+    def _scheduled(self, kernel: Kernel, length: Dim, lengths: tuple[Symbol, ...]) -> GpuKernel:
+        extents = tuple(index.extent for index in kernel.indices)
+        job = KernelJob(kernel, self.target, False, lengths)
+        job = replace(job, varying_extents=tuple(filter(job.varies, extents)))
+        candidates = self._candidates(job, narrow_guards(kernel, length))
         return GpuKernel(
             key_of(*(repr((x.routines, x.splits, x.call)) for x in candidates)),
             tuple(candidates),
             kernel.symbols,
-            tuple(index.extent for index in kernel.indices),
+            extents,
             can_fail=any(isinstance(term, Check) for term in walk(kernel.body, kernel.target)),
             is_dense=anchor_of(kernel.body) is not None,
             is_repeatable=kernel.kind != "scatter" and not kernel.in_place,
         )
 
-    def _candidates(self, kernel: Kernel, guards: tuple[Dim, ...]) -> list[Candidate]:
+    def _candidates(self, narrow: KernelJob, guards: tuple[Dim, ...]) -> list[Candidate]:
         """Where the sizes decide whether offsets fit 32 bits, one candidate has 64-bit ones."""
-        narrow, wide = (KernelJob(kernel, self.target, is_wide) for is_wide in (False, True))
+        wide = replace(narrow, wide=True)
         if not guards:
             return [*_placed(narrow, candidates_for(narrow)), *library_candidates(narrow)]
         if any(isinstance(guard, int) for guard in guards):
@@ -94,6 +99,14 @@ class GpuBackend(Backend):
             images[source] = image
             cached.put(keys[source], image)
         return images
+
+
+def _lengths_of(segment: Segment) -> tuple[Symbol, ...]:
+    """If a cache grows, any size may grow with it but those of the rows that are added."""
+    growing = {new for state in segment.states if state.capacities for _, new in state.pairs}
+    appends = [x for x in segment.nodes if isinstance(x, Scatter) and x.output in growing]
+    steady = variables_of(*(index.extent for node in appends for index in node.over))
+    return tuple(x for x in segment.symbols if x not in steady) if growing else ()
 
 
 def _placed(job: KernelJob, candidates: list[Candidate]) -> list[Candidate]:

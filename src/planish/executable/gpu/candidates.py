@@ -21,6 +21,8 @@ LENGTH = Symbol("length", False)
 """How many elements a kernel's output has."""
 AHEAD = Symbol("ahead", False)
 """How many bytes of a later kernel's weights to prefetch."""
+LENGTHS = Symbol("lengths", False)
+"""The address on the device of the segment's `GpuCode.lengths`, as int64s."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Routine:
 
     source: TritonSource
     programs: Dim
+    """If it depends on a length that is read on the device, more are launched, and end at once."""
     sizes: tuple[Dim, ...]
     matrices: tuple[Matrix, ...]
     alone: bool = False

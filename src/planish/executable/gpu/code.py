@@ -51,6 +51,8 @@ class GpuCode:
     launches: tuple[GpuLaunch, ...]
     images: Mapping[TritonSource, bytes]
     """Triton's metadata, which is JSON, then a zero and the machine code. Segments share it."""
+    lengths: tuple[Symbol, ...]
+    """The sizes that kernels read on the device, for they may grow with a cache."""
     winners: dict[str, int] = field(default_factory=dict)
     """The candidates that autotuning has picked so far. The runtime adds to it."""
 

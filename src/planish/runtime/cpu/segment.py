@@ -49,7 +49,10 @@ class SegmentRunner:
         values = map(sizes.__getitem__, self._code.symbols)
         return Launcher(self._loaded, self._allocator, *values).run  # The caller remembers it.
 
-    def in_place(self, tensors: Tensors, sizes: Sizes, buffers: Tensors) -> list[Array]:
+    def in_place(self, sizes: Sizes, buffers: Tensors) -> Callable[[Tensors], list[Array]]:
+        return partial(self._in_place, sizes, buffers)
+
+    def _in_place(self, sizes: Sizes, buffers: Tensors, tensors: Tensors) -> list[Array]:
         launcher = self._launchers(*[sizes[symbol] for symbol in self._code.symbols])
         forms = zip(self._segment.results, launcher.shapes, self._loaded.dtypes, strict=True)
         inputs = [buffers[x] if x in buffers else _dense(tensors[x]) for x in self._fed]

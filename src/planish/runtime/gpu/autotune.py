@@ -15,8 +15,8 @@ from typing import Any
 from planish.executable.gpu.candidates import AHEAD, SPLITS, Candidate, Matrix, Routine
 from planish.executable.gpu.code import GpuCode, GpuKernel
 from planish.ir import dims
-from planish.runtime.device import Sizes
 from planish.runtime.gpu.hardware import Hardware, Launcher, Step, Work
+from planish.runtime.gpu.ranges import Ranges
 from planish.system.cache import Cache, key_of
 
 _TIE_SECONDS = 1.5e-7
@@ -60,24 +60,25 @@ class Autotuner:
         """Of the candidates that have been chosen."""
         hardware.prepare(code.images)
 
-    def choose(self, kernel: GpuKernel, sizes: Sizes, trial: TuningTrial) -> Choice:
-        """`sizes` has LENGTH, AHEAD and the launch's arguments too."""
-        value = partial(dims.evaluate, sizes=sizes)
-        if min(map(value, kernel.extents), default=1) <= 0:
+    def choose(self, kernel: GpuKernel, ranges: Ranges, trial: TuningTrial) -> Choice:
+        """The sizes include LENGTH, LENGTHS, AHEAD and the launch's arguments."""
+        if min(map(ranges.most, kernel.extents), default=1) <= 0:
             return Choice()
-        allowed = [x for x in kernel.candidates if all(value(guard) >= 0 for guard in x.guards)]
+        allowed = [x for x in kernel.candidates if all(ranges.least(y) >= 0 for y in x.guards)]
         ours = [x for x in allowed if not x.call]
         if kernel.symbols or self._code.target.interpreted:
-            ours = [min(ours, key=lambda candidate: value(candidate.cost))]
-        allowed = [*ours, *(x for x in allowed if x.call)]
-        winner = allowed[0] if len(allowed) == 1 else self._winner(kernel, allowed, sizes, trial)
-        choice = self._usable(winner, sizes, trial, self._launchers)
-        return choice or self._readied(ours[0], sizes, self._launchers)
+            longest = {**ranges.sizes, **ranges.limits}
+            ours = [min(ours, key=lambda candidate: dims.evaluate(candidate.cost, longest))]
+        # A library cannot read a length on the device.
+        allowed = [*ours, *(x for x in allowed if x.call and not ranges.varies(*kernel.symbols))]
+        winner = allowed[0] if len(allowed) == 1 else self._winner(kernel, allowed, ranges, trial)
+        choice = self._usable(winner, ranges, trial, self._launchers)
+        return choice or self._readied(ours[0], ranges, self._launchers)
 
     def _winner(
-        self, kernel: GpuKernel, allowed: Sequence[Candidate], sizes: Sizes, trial: TuningTrial
+        self, kernel: GpuKernel, allowed: Sequence[Candidate], ranges: Ranges, trial: TuningTrial
     ) -> Candidate:
-        scales = [sizes[symbol].bit_length() for symbol in kernel.symbols]
+        scales = [ranges.sizes[symbol].bit_length() for symbol in kernel.symbols]
         places = [*map(kernel.candidates.index, allowed)]
         key = key_of(self._hardware.model, kernel.key, str(scales), str(places))
         winners = self._code.winners
@@ -85,7 +86,7 @@ class Autotuner:
             winners[key] = int(cached)
         if key not in winners:
             loaded: dict[Routine, Launcher] = {}
-            choices = (self._usable(candidate, sizes, trial, loaded) for candidate in allowed)
+            choices = (self._usable(candidate, ranges, trial, loaded) for candidate in allowed)
             winner = self._fastest({x.candidate: x for x in choices if x and x.candidate}, trial)
             self._launchers |= {x: loaded[x] for x in winner.routines if x in loaded}
             winners[key] = kernel.candidates.index(winner)
@@ -107,27 +108,27 @@ class Autotuner:
     def _usable(
         self,
         candidate: Candidate,
-        sizes: Sizes,
+        ranges: Ranges,
         trial: TuningTrial,
         loaded: dict[Routine, Launcher],
     ) -> Choice | None:
         """Try a candidate once. A library may refuse it, and must plan it outside a capture."""
         if not candidate.call:
-            return self._readied(candidate, sizes, loaded)
+            return self._readied(candidate, ranges, loaded)
         try:
-            trial.bound(choice := self._readied(candidate, sizes, loaded))()
+            trial.bound(choice := self._readied(candidate, ranges, loaded))()
         except RuntimeError:
             return None
         return choice
 
     def _readied(
-        self, candidate: Candidate, sizes: Sizes, loaded: dict[Routine, Launcher]
+        self, candidate: Candidate, ranges: Ranges, loaded: dict[Routine, Launcher]
     ) -> Choice:
-        known = {**sizes, SPLITS: candidate.splits}
-        steps = [self._hardware.library_step(candidate.call.at(sizes))] if candidate.call else []
-        value = partial(dims.evaluate, sizes=known)
+        known = {**ranges.sizes, SPLITS: candidate.splits}
+        steps = [self._hardware.library_step(candidate.call.at(known))] if candidate.call else []
+        value = Ranges(known, ranges.limits).most  # Only the grid and the scratch vary.
         for routine in candidate.routines:
-            if programs := value(routine.programs):
+            if (programs := value(routine.programs)) > 0:
                 if routine not in loaded:
                     image = self._code.images[routine.source]
                     loaded[routine] = self._hardware.load(routine, image)

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from planish.errors import ExecutionError
-from planish.executable.gpu.candidates import AHEAD, LENGTH
+from planish.executable.gpu.candidates import AHEAD, LENGTH, LENGTHS
 from planish.executable.gpu.code import GpuCode, GpuLaunch
 from planish.ir import dims
 from planish.ir.dtypes import DType
@@ -21,6 +22,7 @@ from planish.runtime.device import Sizes, Tensors
 from planish.runtime.gpu import tensors
 from planish.runtime.gpu.autotune import Autotuner, Choice, TuningTrial
 from planish.runtime.gpu.hardware import Hardware, Work
+from planish.runtime.gpu.ranges import Ranges
 
 _LAUNCHES_BEFORE_TRIAL = 2
 _REPEATS = 8
@@ -52,6 +54,12 @@ class Launches:
         self.faults, self.faults_on_host = faults.split(1), faults.numpy()
         self.checkpoint = gpu.timeline()
         """It is marked after the last launch that may fail."""
+        with torch.inference_mode(False):  # Or a later call, outside it, could not write.
+            self.lengths = tensors.empty(DType.int64, [len(code.lengths)], place)
+
+    def send_lengths(self, sizes: Sizes) -> None:
+        """Do so before a call's launches, which read them on the device."""
+        tensors.fill(self.lengths, np.array([sizes[x] for x in self.code.lengths], np.int64))
 
     def _weights_ahead(self) -> list[Any]:
         """Return for each launch the bytes that it should prefetch for the next."""
@@ -74,12 +82,12 @@ class Launches:
         self,
         choices: list[Choice],
         inputs: Sequence[Any],
-        sizes: Sizes,
+        ranges: Ranges,
         placed: Tensors,
         run: Callable[[GpuLaunch, Work], Any] = lambda _, work: work(),
     ) -> list[Any]:
         """Each tensor lives only while it is needed. Fills `choices` if it is empty."""
-        live = self.given(inputs, placed)
+        live, sizes, chosen = self.given(inputs, placed), ranges.sizes, dict[object, Choice]()
         latest: deque[Work] = deque(maxlen=0 if self.segment.prepares else _LAUNCHES_BEFORE_TRIAL)
         for number, launch in enumerate(self.code.launches):
             for value in launch.values:
@@ -90,10 +98,12 @@ class Launches:
             if not launch.kernel.is_repeatable:
                 latest.clear()  # Those launches may read what this one changes.
             if number == len(choices):
-                own = {LENGTH: live[launch.values[0]].numel(), AHEAD: len(self.ahead[number])}
-                trial = TuningTrial(bound, tuple(latest))
-                known = {**sizes, **own, **launch.arguments}
-                choices.append(self.autotuner.choose(launch.kernel, known, trial))
+                own = self._own_sizes(number, live[launch.values[0]], ranges)
+                if (key := (launch.kernel, *own.items())) not in chosen:  # Layers repeat.
+                    known = Ranges({**sizes, **own}, ranges.limits)
+                    trial = TuningTrial(bound, tuple(latest))
+                    chosen[key] = self.autotuner.choose(launch.kernel, known, trial)
+                choices.append(chosen[key])
             live[launch.values[0]] = run(launch, work := bound(choices[number]))
             if launch.kernel.is_repeatable:
                 latest.append(work)
@@ -102,6 +112,12 @@ class Launches:
             for value in self.dying[number]:
                 del live[value]
         return [live[value] for value in self.segment.results]
+
+    def _own_sizes(self, number: int, output: Any, ranges: Ranges) -> Sizes:
+        launch = self.code.launches[number]
+        length = max(output.numel(), ranges.most(launch.values[0].size))
+        own = {LENGTH: length, LENGTHS: self.lengths.data_ptr(), AHEAD: len(self.ahead[number])}
+        return {**own, **launch.arguments}
 
     def again(
         self, choices: Sequence[Choice], inputs: Sequence[Any], made: Shapes, placed: Tensors
@@ -138,7 +154,8 @@ class Launches:
             seconds[launch.node] = seconds.get(launch.node, 0) + time / _REPEATS
             return output
 
-        self.step_through([], inputs, sizes, {}, timed)
+        self.send_lengths(sizes)
+        self.step_through([], inputs, Ranges(sizes), {}, timed)
         self.clear_faults()  # A scatter that is repeated may add up to a bad index.
         result: list[float] = []
         for node, time in seconds.items():  # One kernel may make the nodes before its own too.

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from planish.backends.gpu.codegen.arithmetic import hides_last_bits, type_name
+from planish.backends.gpu.codegen.lengths import Prologue
 from planish.backends.gpu.job import KernelJob
-from planish.executable.gpu.candidates import AHEAD, Matrix, Routine, TritonSource
+from planish.executable.gpu.candidates import AHEAD, LENGTHS, Matrix, Routine, TritonSource
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
@@ -79,7 +80,8 @@ class Writer:
         self.hides_last_bits = hides_last_bits(job.kernel)
         self.reductions: dict[object, Tile] = {}
         self._scratch = scratch
-        self._sizes: dict[Dim, Tile] = {}
+        self._sizes: dict[Dim, str] = {}
+        self._prologue = Prologue(job, self._passed_in)
         self._names = (f"v{number}" for number in itertools.count())
         self._matrices: dict[Matrix, str] = {}
         self._has_waited = False
@@ -131,10 +133,12 @@ class Writer:
         return self.let(text, shape=(1, count) if axis else (count, 1))
 
     def size(self, dim: Dim) -> Tile:
-        """Return a size that the host works out and passes in."""
-        if dim not in self._sizes:
-            self._sizes[dim] = self.as_index(self.literal(f"size{len(self._sizes)}"))
-        return self._sizes[dim]
+        """Return a size. The host works it out, unless it depends on a growing cache's length."""
+        name = self._prologue.size(dim) if self.job.varies(dim) else self._passed_in(dim)
+        return self.as_index(self.literal(name))
+
+    def _passed_in(self, dim: Dim) -> str:
+        return self._sizes.setdefault(dim, f"size{len(self._sizes)}")
 
     def matrix(self, matrix: Matrix) -> str:
         """Return the name of a tensor descriptor, which is about to be used."""
@@ -174,16 +178,18 @@ class Writer:
     ) -> Routine:
         if prefetches and self.job.target.overlaps_launches:
             self._prefetch(programs)
+        self._prologue.end_spare_programs(programs)
         buffers: Sequence[DType] = [in_memory(value.dtype) for value in self.job.kernel.buffers]
         parameters = [
             *(f"buffer{slot}" for slot in range(len(buffers))),
             *("scratch", "ahead", "fault"),
-            *(f"size{slot}" for slot in range(len(self._sizes))),
+            *self._sizes.values(),
             *self._matrices.values(),
         ]
-        text = "\n    ".join([f"def kernel({', '.join(parameters)}):", *self.body.lines]) + "\n"
+        lines = f"def kernel({', '.join(parameters)}):", *self._prologue.lines, *self.body.lines
+        text = "\n    ".join(lines) + "\n"
         pointers = (*buffers, self._scratch, DType.uint8, DType.int32)
-        sizes = (self.job.index_type,) * len(self._sizes)
+        sizes = tuple(DType.int64 if x is LENGTHS else self.job.index_type for x in self._sizes)
         blocks = tuple((matrix.dtype, matrix.block) for matrix in self._matrices)
         source = TritonSource(text, pointers, sizes, blocks, warps, stages)
         return Routine(source, programs, tuple(self._sizes), tuple(self._matrices))

@@ -117,7 +117,7 @@ class Matmul:
 
     def _matrix(self, load: Load, dtype: DType, down: Index, along: Index) -> Matrix | None:
         """TMA needs contiguous, aligned rows."""
-        if not self.job.target.copies_in_bulk or self.job.wide:
+        if not self.job.target.copies_in_bulk or self.job.wide or self.job.varies(down.extent):
             return None
         stride, length = dims.stride_along(offset_of(load), down), along.extent
         if not (isinstance(stride, int) and isinstance(length, int)) or load.mask is not expr.TRUE:

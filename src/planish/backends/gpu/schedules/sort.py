@@ -40,9 +40,7 @@ def candidate(job: KernelJob) -> Candidate:
     while run < (length if isinstance(length, int) else job.index_type.limits[1]):
         known = {_RUN: run, _HALF: (len(routines) - 1) % 2}
         sizes = tuple(substitute(size, known) for size in merge.sizes)
-        # A row that is one run already takes no programs.
-        programs = substitute(merge.programs, known) * _is_over(length, run)
-        routines.append(replace(merge, programs=programs, sizes=sizes))
+        routines.append(replace(merge, programs=substitute(merge.programs, known), sizes=sizes))
         run *= _WAYS
     word = job.index_type.itemsize
     count = dims.extent_of(job.kernel.indices) * _is_over(length, _BLOCK)
@@ -51,7 +49,7 @@ def candidate(job: KernelJob) -> Candidate:
     )
 
 
-def _is_over(length: Dim, limit: int) -> Dim:
+def _is_over(length: Dim, limit: Dim) -> Dim:
     return dims.minimum(length // (limit + 1), 1)
 
 
@@ -124,7 +122,8 @@ class _Pass:
         place = let("{} * {} + {} + {}", first, run, offset, emitter.across(Op.add, found))
         is_last = writer.condition("{} <= {}", runs, _WAYS)
         self._put(emitter, 1 - _HALF, place, index, mine, live, is_last)
-        return writer.finish(programs, warps=4, prefetches=False)
+        # A row that is one run already takes no programs.
+        return writer.finish(programs * _is_over(self.length, _RUN), warps=4, prefetches=False)
 
     def _spread(self, count: Dim, height: int) -> tuple[Emitter, Tile, Tile, Dim]:
         """Take `count` elements of each row. Return also their numbers, their mask and the grid."""
