@@ -84,6 +84,13 @@ def test_long_prompts_run_in_chunks_and_a_known_prefix_is_not_run_again(generato
     assert requests[1].reused == 576
 
 
+def test_threads_share_the_keys_of_one_head():
+    model = small_model("gpt_oss", num_key_value_heads=1, **KINDS["gpt_oss"])
+    prompt = ids(800)
+    [got] = planish.Generator(model, threads=3).generate([prompt], max_new_tokens=5)
+    assert got.tokens == greedy(model, prompt, 5)
+
+
 def test_score(generator, llama):
     tokens = torch.tensor(ids(300))
     expected = llama(tokens[None]).logits[0].log_softmax(-1)[range(299), tokens[1:]]

@@ -1,11 +1,13 @@
 from functools import partial
+from itertools import cycle
 
 import numpy as np
 import pytest
 from support.attention import attention
 from support.built import Built, assert_close
-from support.masks import MASKS, awkward_mask
+from support.masks import MASKS, awkward_mask, masked
 
+from planish.backends.cpu import schedules
 from planish.ir import expr
 from planish.ir.reductions import Zeroed
 from planish.jit.devices import open_device
@@ -14,6 +16,12 @@ from planish.ops.core.scatter import scatter
 from planish.ops.nn.attention import attend
 
 LOWEST = np.finfo(np.float32).min
+
+
+def check_on_any_threads(source, feeds, want):
+    results = [source.program(open_device("cpu", n)).run(feeds)["y0"] for n in (1, 2, 5, 13)]
+    assert_close(results[0], want, 1e-5)
+    np.testing.assert_array_equal(results[1:], results[:-1])
 
 
 def masked_attention(depth=16, width=16, zeroed=Zeroed.none):
@@ -140,6 +148,65 @@ def test_the_unused_slots_of_a_cache_are_not_read(queries):
     feeds = source.feeds(b=3, m=queries, n=500) | {"lengths": np.array([1, 129, 320])}
     want = source.expected(feeds)[0]
     feeds["k"][:, :, 320:] = feeds["v"][:, :, 320:] = np.nan
-    results = [source.program(open_device("cpu", n)).run(feeds)["y0"] for n in (1, 2, 5)]
-    assert_close(results[0], want, 1e-5)
-    np.testing.assert_array_equal(results[1:], results[:-1])
+    check_on_any_threads(source, feeds, want)
+
+
+@pytest.mark.parametrize("queries", [1, 3, 40])
+@pytest.mark.parametrize("zeroed", Zeroed)
+def test_keys_in_parts_with_masks_and_poison(queries, zeroed):
+    source = masked_attention(zeroed=zeroed)
+    feeds = source.feeds(b=3, m=queries, n=1100)
+    mask = feeds["mask"][:, 0]
+    mask[0, 0], mask[1, :, :600], mask[1, :, 700:], mask[2] = -np.inf, -np.inf, LOWEST, LOWEST
+    feeds["q"][1, :, 0] *= 4096
+    feeds["v"][1, 9, 1, 3], feeds["v"][2, 900, 1, 5], feeds["k"][2, 500, 0, 0] = (
+        np.inf,
+        np.inf,
+        np.nan,
+    )
+    check_on_any_threads(source, feeds, source.expected(feeds)[0])
+
+
+@pytest.mark.parametrize("queries", [1, 4, 9])
+def test_a_cache_in_parts_of_which_few_are_in_range(queries):
+    source = cached_attention("fed", mask=["m", "n"])
+    feeds = source.feeds(b=2, m=queries, n=2100)
+    for row, (first, stop) in zip(
+        feeds["mask"], cycle([(700, 1500), (0, 0), (2090, 2100), (0, 9)])
+    ):
+        row[:first] = row[stop:] = -np.inf
+    check_on_any_threads(source, feeds, source.expected(feeds)[0])
+
+
+@pytest.mark.parametrize("heads", [2, 8])
+def test_the_widest_heads_in_parts(device, heads):
+    source = masked("causal", "float32", queries=1, keys=600, heads=(heads, 1), head=512)
+    source.check(device=device)
+
+
+@pytest.mark.parametrize(
+    ("heads", "keys", "threads", "is_split"),
+    [
+        ((1, 1), 4096, 2, True),
+        ((32, 1), 4096, 2, True),
+        ((32, 8), 4096, 64, True),
+        ((32, 8), 4096, 8, False),
+        ((32, 8), 400, 64, False),
+        ((1, 1), 4096, 1, False),
+    ],
+)
+def test_threads_share_keys_only_if_they_are_many_and_heads_few(
+    monkeypatch, heads, keys, threads, is_split
+):
+    works, usual = [], schedules.alternatives
+
+    def recorded(*arguments):
+        made = usual(*arguments)
+        works[:] = [x.work for x in made]
+        return made
+
+    monkeypatch.setattr(schedules, "alternatives", recorded)
+    masked("causal", "float32", queries=1, keys=keys, heads=heads).check()
+    tasks = [x.partition(int, threads).tasks for x in works]
+    assert tasks[0] >= min(threads, 2)
+    assert any(tasks[1:]) == is_split

@@ -75,6 +75,12 @@ def test_attention_keeps_values_that_are_not_finite(device, key):
         source.check(feeds, device=device, tolerance=1e-2)
 
 
+@on_each_unit
+def test_attention_with_keys_in_parts(device):
+    source, _ = bfloat16_models.MODELS["attention"]
+    source.check({"m": 20, "n": 700}, device=device, tolerance=1e-2)
+
+
 def test_winograd_keeps_an_infinity_in_its_windows():
     source, _ = bfloat16_models.MODELS["winograd"]
     feeds, target = source.feeds(), named_target("znver4").on_host()

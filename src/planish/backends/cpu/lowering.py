@@ -126,7 +126,8 @@ class _Lowering:
         for launch, (nodes, _, _, made) in zip(self._launches, self.scheduled, strict=True):
             helper = places[made.helper] if made.helper else None
             launches.append(launch._replace(kernel=places[made.source], helper=helper))
-            sources[nodes.start] += made.source
+            if not sources[nodes.start].endswith(made.source):
+                sources[nodes.start] += made.source
         return CpuCode(
             image=image,
             entry=places[self._entry],

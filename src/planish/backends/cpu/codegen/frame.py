@@ -40,10 +40,12 @@ class KernelFrame(Frame):
     def reduce(self, scope: Scope, reduction: Reduction) -> Reg:
         return reduce(scope, reduction)
 
-    def scratch(self, root: Scope, count: int, dtype: DType) -> Value:
-        """Return a buffer that belongs to the thread."""
+    def scratch(self, root: Scope, count: int, dtype: DType, *, is_shared: bool = False) -> Value:
+        """Return a buffer that belongs to the thread, or a shared one in the calling thread's
+        scratch, which lasts until another kernel runs."""
+        base = root.block.word(self.bases, Base.scratch, PTR) if is_shared else self._scratch
         buffer = Value(dtype, (count,))
-        self.pointers[buffer] = root.block.offset(self._scratch, self._scratch_used)
+        self.pointers[buffer] = root.block.offset(base, self._scratch_used)
         self._scratch_used += -(-count * dtype.itemsize // CACHE_LINE) * CACHE_LINE
         assert self._scratch_used <= abi.SCRATCH_BYTES
         return buffer

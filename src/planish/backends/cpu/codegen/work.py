@@ -27,6 +27,7 @@ _CACHED_BYTES = 256 << 10
 _TILES_PER_THREAD = 8
 _FEWEST_PATCHES = 4
 _FEWEST_SPARSE_ROWS = 6
+_MERGING_CYCLES = 100
 
 Size = Callable[[Dim], Int]
 
@@ -70,11 +71,14 @@ class PlainWork:
 class DecodingWork:
     """The work of attention for single queries. The setting is how many of them a unit takes."""
 
-    queries: Dim
+    members: Dim
+    """The queries."""
+    sharing: Dim
+    """How many neighbours read the same keys."""
     cycles: Dim
 
     def partition(self, size: Size, threads: Int) -> Partition:
-        queries = size(self.queries)
+        queries = size(self.members)
         together = most(1, least(ceil(queries, threads), MOST_QUERIES_TOGETHER))
         return Partition.of(ceil(queries, together), size(self.cycles), threads, together)
 
@@ -201,11 +205,38 @@ class AttentionWork:
 
     heads: Dim
     panels: Dim
-    panel_cycles: Dim
+    cycles: Dim
+    sharing = 1
+
+    @property
+    def members(self) -> Dim:
+        return self.heads * self.panels
 
     def partition(self, size: Size, threads: Int) -> Partition:
         heads, panels = size(self.heads), size(self.panels)
         wanted = where(threads > 1, ceil(_units_wanted(threads), heads), 1)
         each = most(1, ceil(panels, most(wanted, ceil(panels, MOST_QUERY_PANELS))))
-        cycles = heads * panels * size(self.panel_cycles)
-        return Partition.of(heads * ceil(panels, each), cycles, threads, each)
+        return Partition.of(heads * ceil(panels, each), size(self.cycles), threads, each)
+
+
+@dataclass(frozen=True)
+class SplitWork:
+    """Attention whose keys are in parts. Settles too how many units share a group's parts.
+
+    If several do, a second launch merges them, with a unit for each query or panel and no shares.
+    """
+
+    whole: AttentionWork | DecodingWork
+    parts: Dim
+    only_merges: bool = False
+
+    def partition(self, size: Size, threads: Int) -> Partition:
+        members, parts, cycles = map(size, (self.whole.members, self.parts, self.whole.cycles))
+        is_short_of_work = (threads > 1) & (members < threads * size(self.whole.sharing))
+        most_shares = where(is_short_of_work, parts, 1)
+        groups, _, (together,) = self.whole.partition(size, ceil(threads, most_shares))
+        shares = least(most_shares, ceil(_units_wanted(threads), groups))
+        if self.only_merges:
+            units = where(shares > 1, members, 0)
+            return Partition.of(units, units * parts * _MERGING_CYCLES, threads, 1, parts, 0)
+        return Partition.of(groups * shares, cycles, threads, together, parts, shares)

@@ -8,7 +8,7 @@ from functools import partial
 
 from planish.backends.cpu.codegen.frame import Generated
 from planish.backends.cpu.codegen.self_check import checked
-from planish.backends.cpu.codegen.work import Alternative
+from planish.backends.cpu.codegen.work import Alternative, SplitWork
 from planish.backends.cpu.dots import (
     BlockDot,
     FedDot,
@@ -64,9 +64,20 @@ def alternatives(kernel: Kernel, target: Target) -> list[Generated]:
         return [generate(kernel, target)]
     count = dims.extent_of(counted)
     if isinstance(count, int):
-        return [for_few() if count <= few else generate(kernel, target)]
+        return _with_merging(for_few() if count <= few else generate(kernel, target))
     both = {True: for_few(), False: generate(kernel, target)}
-    return [replace(x, work=Alternative(x.work, count, few, is_few)) for is_few, x in both.items()]
+    return [
+        replace(x, work=Alternative(x.work, count, few, is_few))
+        for is_few, made in both.items()
+        for x in _with_merging(made)
+    ]
+
+
+def _with_merging(made: Generated) -> list[Generated]:
+    """Attention whose keys are in parts is launched again to merge them."""
+    if not isinstance(made.work, SplitWork):
+        return [made]
+    return [made, replace(made, work=replace(made.work, only_merges=True))]
 
 
 def generate(kernel: Kernel, target: Target) -> Generated:

@@ -17,6 +17,7 @@ from planish.backends.cpu.codegen.llvm import Module, Reg, Type, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
 from planish.backends.cpu.codegen.work import MOST_QUERY_PANELS, AttentionWork
 from planish.backends.cpu.schedules import softmax
+from planish.backends.cpu.schedules.key_parts import KeyParts, State
 from planish.backends.cpu.schedules.keys import blocks_seen, prefetch_rows
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.matmul_units import FMA, MatmulUnit
@@ -70,8 +71,11 @@ class Attention:
         return self.dot if term is self.product else None
 
     def generate(self) -> Generated:
-        module = Module()
-        frames = kernel_frame(module, self.kernel, self.target, self.lanes, settings=1)
+        module, heads = Module(), dims.extent_of(self.batch)
+        self.panels = dims.ceildiv(self.queries, self.panel)
+        slots, rows = heads * self.panels * self.vectors, self.width_stride
+        self.key_parts = KeyParts(self.kernel, self.attend, slots, rows, self.lanes, self._state)
+        frames = kernel_frame(module, self.kernel, self.target, self.lanes, self.key_parts.settings)
         with frames as (frame, root), amx.configured(root.block, self.unit):
 
             def scratch(count: int) -> Value:
@@ -87,8 +91,8 @@ class Attention:
             self._more_scratch(scratch)
             unit_queries = frame.settings[0] * self.panel
             blocks = root.named(root[dims.ceildiv(self.queries, unit_queries)])
-            units = dims.extent_of(self.batch) * blocks
-            with frame.units(root, units) as (scope, unit):
+            units = heads * blocks
+            with self.key_parts.units(frame, root, units) as (scope, unit):
                 following = scope.fixed(dims.minimum(unit + 1, units - 1), units)
                 self.at, self.next_at = (
                     scope.spread(n // blocks, self.batch) for n in (unit, following)
@@ -99,22 +103,31 @@ class Attention:
                 self.count = scope.named(
                     scope[dims.minimum(unit_queries, self.queries - self.first)]
                 )
-                self._unit(scope)
+                self._unit(scope, unit // blocks)
         cycles = self.key.extent * (
             self.vectors * ((self.depth + self.width) // self.unit.group + 16) // 2
         )
-        panels = dims.ceildiv(self.queries, self.panel)
-        return Generated(str(module), AttentionWork(dims.extent_of(self.batch), panels, cycles))
+        work = AttentionWork(heads, self.panels, heads * self.panels * cycles)
+        return Generated(str(module), self.key_parts.work(work))
 
     def _more_scratch(self, scratch: Callable[[int], Value]) -> None:
         """For a subclass."""
 
-    def _unit(self, unit: Scope) -> None:
+    def _state(self, scope: Scope, group: Dim) -> State:
+        peak, total = (self._lanes_of(scope, x, 1, group, 0) for x in (self.peaks, self.totals))
+        sums = partial(self._lanes_of, scope, self.out, self.width_stride, group)
+        return State(peak, total, sums)
+
+    def _unit(self, unit: Scope, head: Dim) -> None:
         panels = dims.ceildiv(self.count, self.panel)
         with unit.loop(panels * self.vectors) as (scope, group):
             self._start(scope, group)
-        blocks = blocks_seen(unit, self.attend, BLOCK_KEYS, self.count, self._query_at)
-        with unit.loop(*blocks) as (block, number):
+        seen = blocks_seen(unit, self.attend, BLOCK_KEYS, self.count, self._query_at)
+        first_slot = (head * self.panels + self.first // self.panel) * self.vectors
+        with self.key_parts.blocks(unit, seen, first_slot, panels * self.vectors) as (
+            block,
+            number,
+        ):
             start = number * BLOCK_KEYS
             keys = block.named(block[dims.minimum(BLOCK_KEYS, self.key.extent - start)])
             self._stage_keys(block, start, keys)
@@ -128,7 +141,10 @@ class Attention:
                     inner = scope.inside(needed)
                     scales = self._weigh(inner, panel, keys, peaks)
                     self._multiply_values(inner, panel, number, keys, scales)
-        with unit.loop(dims.ceildiv(self.count, self.lanes)) as (scope, group):
+        with (
+            unit.when(self.key_parts.finishes) as last,
+            last.loop(dims.ceildiv(self.count, self.lanes)) as (scope, group),
+        ):
             self._finish(scope, group)
 
     def _query_at(self, scope: Scope, number: Dim) -> Places:
@@ -244,11 +260,6 @@ class Attention:
             at = self.at | row_major.spread(inner.fixed(row, self.queries), self.rows)
             self._stage(inner, self.product.left, at, self.staged, n * self.depth_stride)
         self._transpose(scope, self.q, self.depth_stride, group, inwards=True)
-        lowest = constant(-math.inf, self.zero.type)
-        scope.store(self._lanes_of(scope, self.peaks, 1, group, 0), lowest)
-        scope.store(self._lanes_of(scope, self.totals, 1, group, 0), self.zero)
-        with scope.loop(self.width_stride) as (inner, d):
-            inner.store(self._lanes_of(inner, self.out, self.width_stride, group, d), self.zero)
 
     def _finish(self, scope: Scope, group: Dim) -> None:
         stride = self.width_stride

@@ -17,6 +17,7 @@ from planish.backends.cpu.codegen.llvm import Module, Reg, Type, constant
 from planish.backends.cpu.codegen.scope import Given, Places, Scope, element
 from planish.backends.cpu.codegen.work import MOST_QUERIES_TOGETHER, DecodingWork
 from planish.backends.cpu.schedules import softmax
+from planish.backends.cpu.schedules.key_parts import KeyParts, State
 from planish.backends.cpu.schedules.keys import blocks_seen, key_range, prefetch_rows
 from planish.backends.kernel import Kernel
 from planish.executable.cpu.target import Target
@@ -41,6 +42,8 @@ class FewQueries:
         self.outer, [self.key], self.lanes = (*batch, *rows), attend.over, target.lanes()
         self.head = batch[-1] if batch else None
         self.sharing = _heads_sharing(self.product.right, batch[-1]) if batch else 1
+        self.readers = self.sharing * dims.extent_of(rows)
+        """How many neighbouring queries read the same keys."""
         self.depth = dims.estimate(self.product.extent)
         self.width = dims.estimate(dims.extent_of(self.columns))
         self.stride = sum(n + -n % self.lanes for n in (self.depth, self.width)) + 2 * self.lanes
@@ -52,29 +55,37 @@ class FewQueries:
 
     def generate(self) -> Generated:
         module, queries = Module(), dims.extent_of(self.outer)
-        frames = kernel_frame(module, self.kernel, self.target, self.lanes, settings=1)
+        vectors = -(-self.width // self.lanes)
+        self.key_parts = KeyParts(
+            self.kernel, self.attend, queries, vectors, self.lanes, self._state
+        )
+        frames = kernel_frame(module, self.kernel, self.target, self.lanes, self.key_parts.settings)
         with frames as (frame, root):
             sizes = (self.stride * MOST_QUERIES_TOGETHER, _BLOCK_KEYS, self.lanes**2)
             self.state, self.weights, self.parts = (
                 frame.scratch(root, size + self.lanes, DType.float32) for size in sizes
             )
-            [together] = frame.settings
-            with frame.units(root, dims.ceildiv(queries, together)) as (scope, unit):
+            together = frame.settings[0]
+            with self.key_parts.units(frame, root, dims.ceildiv(queries, together)) as (
+                scope,
+                unit,
+            ):
                 self.first = scope.named(scope[unit * together])
                 self.count = scope.named(scope[dims.minimum(together, queries - self.first)])
                 self._unit(scope)
         cycles = (self.key.extent + 16) * (2 * (self.depth + self.width) // self.lanes + 4)
-        return Generated(str(module), DecodingWork(queries, queries * cycles))
+        work = DecodingWork(queries, self.readers, queries * cycles)
+        return Generated(str(module), self.key_parts.work(work))
+
+    def _state(self, scope: Scope, member: Dim) -> State:
+        start = member * self.stride + self.depth + -self.depth % self.lanes
+        return State.at(scope, self.state, start, self.key_parts.vectors)
 
     @contextmanager
     def _each_query(self, outer: Scope) -> Iterator[Scope]:
         with outer.loop(MOST_QUERIES_TOGETHER, 0, self.count) as (scope, member):
             self.at, self.query = self._query_at(scope, member), member * self.stride
-            self.out = self.query + self.depth + -self.depth % self.lanes
-            self.peak, self.total = (
-                _vector(scope, self.state, self.query + self.stride - n * self.lanes)
-                for n in (1, 2)
-            )
+            self.peak, self.total, self.sums = self._state(scope, member)
             yield scope
 
     def _query_at(self, scope: Scope, member: Dim) -> Places:
@@ -84,24 +95,21 @@ class FewQueries:
     def _unit(self, unit: Scope) -> None:
         with self._each_query(unit) as scope:
             self._start(scope)
-        blocks = blocks_seen(unit, self.attend, _BLOCK_KEYS, self.count, self._query_at)
-        with unit.loop(*blocks) as (block, number), self._each_query(block) as scope:
+        seen = blocks_seen(unit, self.attend, _BLOCK_KEYS, self.count, self._query_at)
+        blocks = self.key_parts.blocks(unit, seen, self.first, self.count)
+        with blocks as (block, number), self._each_query(block) as scope:
             first, stop = key_range(scope, self.attend, self.at)
             self.start = scope.named(scope[dims.maximum(first, number * _BLOCK_KEYS)])
             self.stop = scope.named(scope[dims.minimum(stop, (number + 1) * _BLOCK_KEYS)])
             with scope.when(expr.less(self.start, self.stop)) as inner:
                 self._add_values(inner, self._weigh(inner, self._score(inner)))
-        with self._each_query(unit) as scope:
+        with unit.when(self.key_parts.finishes) as last, self._each_query(last) as scope:
             self._finish(scope, scope.block.across(scope.block.add, scope.load(self.total)))
 
     def _start(self, scope: Scope) -> None:
         for start in range(0, self.depth, self.lanes):
             query = self._piece(scope, self.product.left, self.at, self.product.over, start)
             scope.store(_vector(scope, self.state, self.query + start), query)
-        for start in range(0, self.width, self.lanes):
-            scope.store(_vector(scope, self.state, self.out + start), self.zero)
-        scope.store(self.peak, constant(-math.inf, self.zero.type))
-        scope.store(self.total, self.zero)
 
     def _piece(self, scope: Scope, x: Expr, at: Places, along: Sequence[Index], start: int) -> Reg:
         """Return one vector of a query, a key or a value, with zeros past its end."""
@@ -178,7 +186,7 @@ class FewQueries:
                         piece = self._piece(scope, self.attend.value, at, self.columns, place)
                         total.set(b, b.fma(piece, weight, total.get(b)))
             for place, total in sums.items():
-                b, out = block.block, _vector(block, self.state, self.out + place)
+                b, out = block.block, self.sums(place // self.lanes)
                 block.store(out, b.fma(block.load(out), scale, total.get(b)))
 
     def _prefetch(self, group: Scope, x: Expr, along: Sequence[Index], first: Dim) -> None:
@@ -194,7 +202,7 @@ class FewQueries:
     def _finish(self, unit: Scope, total: Reg) -> None:
         normalised = softmax.normaliser(unit, self.attend, total)
         for vector, column, active in unit.vectors(self.width):
-            result = normalised(vector.block, vector.load(element(self.state, self.out + column)))
+            result = normalised(vector.block, vector.load(self.sums(column // self.lanes)))
             if not self.columns:
                 result = vector.block.lane_of(result, 0)
             scope, at = (
