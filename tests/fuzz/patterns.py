@@ -105,6 +105,16 @@ def scatters(g, x):
     return x
 
 
+def late_writes(g, x):
+    """Layers that each write a row to a cache, at a place that is fed."""
+    cache, new = g.input("float32", [20, 4]), g.input("float32", [1, 4])
+    for _ in range(2):
+        new = g.add("MatMul", new, g.weight("float32", 4, 4))
+        at = g.add("Mod", g.input("int64", [1, 1]), 20)
+        cache = g.add("ScatterND", cache, at, new, exact=True)
+    return cache
+
+
 def cached_attention(g, x):
     cache, new = g.input("float32", [20, 4]), g.input("float32", [1, 4])
     return masked_attention(g, x, g.add("ScatterND", cache, [[3]], new, exact=True), -1e31)
@@ -202,6 +212,7 @@ PATTERNS = {
     "shorten_requantization": quantised_layers,
     "choose_layouts": moves.convolve,
     "isolate_updates": row_assignments,
+    "check_writes_first": late_writes,
     "update_in_place": scatters,
     "split_reductions": long_group_norm,
     "transpose_gathered_operands": long_group_norm,

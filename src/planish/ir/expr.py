@@ -328,6 +328,8 @@ def _simplify_binary(op: Op, a: Expr, b: Expr) -> Expr | None:
         return b if a is neutral else a if b is neutral or a is b else None
     if op is Op.mul and isinstance(a, Const) and a.value == 1:
         return b
+    if op is Op.add and isinstance(a, Const) and a.value == 0 and not a.dtype.is_float:
+        return b
     if isinstance(b, Const):
         if op in (Op.mul, Op.div) and b.value == 1:
             return a

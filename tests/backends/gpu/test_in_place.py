@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from support.built import Built, weight
 from support.updates import one_write_a_row, scatters, slice_assignments
 
 from planish.errors import ExecutionError
 from planish.ir.graph import SliceUpdate
+from planish.ops.core import linear, scatter
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -28,3 +30,22 @@ def test_updates_that_cannot_meet_run_in_parallel(gpu, shape):
     feeds["at"][-1] = 5
     with pytest.raises(ExecutionError, match="index out of range"):
         program.run(feeds)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_the_writes_of_all_layers_are_checked_by_the_first_kernel(gpu, rows):
+    def layers(x, cache, first, second):
+        for at in (first, second):
+            x = linear.matmul(x, weight(x, 16, 16))
+            cache = scatter.scatter(cache, x, lambda i, j, at=at: (at[i], j))
+        return cache
+
+    places = {"first": np.arange(rows), "second": np.arange(rows) - 4}
+    source = Built(layers, x=[rows, 16], cache=[8, 16], **dict.fromkeys(places, ("int64", [rows])))
+    feeds = source.feeds() | places
+    program = source.check(feeds, device=gpu)
+    [runner] = program._variants[0].runners.values()
+    assert runner.launches.fallible == 1
+    for name in places:
+        with pytest.raises(ExecutionError, match="index out of range"):
+            program.run(feeds | {name: np.arange(9 - rows, 9)})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from planish.backends.gpu.passes.biases import pack_biases
+from planish.backends.gpu.passes.checks import check_writes_first
 from planish.backends.gpu.passes.copies import fuse_narrow_copies, quantize_before_views
 from planish.backends.gpu.passes.epilogues import fuse_reshaped_epilogues
 from planish.backends.gpu.passes.float8 import quantize_activations
@@ -71,6 +72,7 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         fuse_reshaped_epilogues,
         choose_layouts,
         isolate_updates,
+        check_writes_first,
         # Lay out their operands for the GPU's schedules, and save launches.
         remove_zero_points,
         pack_quantized_weights,
