@@ -255,6 +255,19 @@ def test_matmuls_with_one_input_become_one(gpu):
     assert sum("tl.dot" in text for text in listing(program)) == 1
 
 
+@pytest.mark.parametrize(("dtype", "rows"), [("float32", 1), ("float32", 20), ("bfloat16", 20)])
+def test_matmuls_with_fed_weights_become_one(gpu, check_every_candidate, dtype, rows):
+    def siblings(x, a, b, c, bias):
+        matmuls = [linear.matmul(x, w) for w in (a, views.transpose(b, [1, 0]), c)]
+        matmuls[1] = elementwise.apply(Op.add, matmuls[1], bias)
+        return views.concat(matmuls, -1)
+
+    shapes = {"x": [rows, 40], "a": [40, 8], "b": [16, 40], "c": [40, 72], "bias": [16]}
+    source = Built(siblings, **{name: (dtype, shape) for name, shape in shapes.items()})
+    check_every_candidate(source, tolerance=TOLERANCES[dtype])
+    assert len(listing(source.program(gpu))) == 2
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_gate_is_one_kernel(gpu, check_every_candidate, dtype):
     def gated(x):

@@ -329,10 +329,23 @@ class Emitter:
         load = bare_load(x, dtype)
         if load is not None and depth in load.variables:
             tile = self.load(load, None if load.value.dtype is dtype else dtype)
+        elif _is_choice_of_loads(x, dtype, depth):
+            address, mask = self._chosen(x, dtype)
+            tile = self.read(address, self.live(x, where=mask))
         else:
             tile = self.or_else(self.of(x), depth, expr.const(0, x.dtype))
             tile = self.writer.let("{}.to({})", tile, type_name(dtype))
         return self.writer.broadcast(tile, (self.count(row), self.count(column)))
+
+    def _chosen(self, x: Expr, dtype: DType) -> tuple[Tile, Expr]:
+        """Return the address and the mask of one load that stands for a choice among several."""
+        if not isinstance(x, Select):
+            load = bare_load(x, dtype)
+            assert load is not None
+            return self.address(load, None if load.value.dtype is dtype else dtype), load.mask
+        (a, a_mask), (b, b_mask) = self._chosen(x.then, dtype), self._chosen(x.otherwise, dtype)
+        mask = (x.condition & a_mask) | (~x.condition & b_mask)
+        return self.choose(self.of(x.condition), a, b), mask
 
     def multiply(
         self, left: Tile, right: Tile, total: Tile | None, precision: DType = DType.float32
@@ -414,6 +427,14 @@ def bare_load(x: Expr, dtype: DType) -> Load | None:
         if load.value.dtype is narrow.storage(dtype) and narrow.decode(load, dtype) is x:
             return load
     return None
+
+
+def _is_choice_of_loads(x: Expr, dtype: DType, depth: Index) -> bool:
+    """Tell whether each row or column of an operand is all of one tensor, as it is stored."""
+    if not isinstance(x, Select):
+        return dtype.bits >= 16 and depth in x.variables and bare_load(x, dtype) is not None
+    sides = (_is_choice_of_loads(side, dtype, depth) for side in (x.then, x.otherwise))
+    return depth not in x.condition.variables and all(sides)
 
 
 def _unrolled(x: Reduce, identity: Expr) -> Expr:

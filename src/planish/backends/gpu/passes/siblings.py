@@ -1,4 +1,7 @@
-"""Merges matmuls that share their left operand, such as the Q, K and V projections, into one."""
+"""Merges matmuls that share their left operand, such as the Q, K and V projections, into one.
+
+Constant weights are stored side by side. Fed ones stay apart, and each column chooses among them.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,9 @@ from planish.rewrite.uses import Uses
 _MOST_SIBLINGS = 32
 _LARGE_WORK = 1 << 37
 """A matmul of so many multiplications is faster alone, but for the two halves of a gate."""
+_MOST_FED_SIBLINGS = 3
+_LARGE_FED_WORK = 1 << 30
+"""From here on TMA or a library, which take one matrix, gain more than a merge would."""
 _WIDTH_MULTIPLE = 8
 """Keeps every part aligned for vector loads."""
 
@@ -41,6 +47,7 @@ class _Linear:
     scale: Expr | None
     row_scale: Expr | None
     bias: Expr
+    is_fed: bool
 
     @property
     def width(self) -> int:
@@ -62,7 +69,7 @@ class _Linear:
             for number, part in enumerate(self.parts)
         )
         first, last = self.nodes[0].output, self.nodes[-1].output
-        types = first.dtype, last.dtype, self.precision, self.scale is None
+        types = first.dtype, last.dtype, self.precision, self.scale is None, self.is_fed
         is_large = dims.estimate(first.size * self.depth.extent) >= _LARGE_WORK
         shape = first.shape if is_large else first.shape[:-1]
         return self.left, self.row_scale, self.weight_of([*blanks]), shape, types
@@ -83,8 +90,9 @@ def merge_sibling_matmuls(graph: Graph) -> Graph:
 
     before: dict[Node, list[Map]] = {}
     for family in families.values():
-        for start in range(0, len(family) - 1, _MOST_SIBLINGS):
-            siblings = family[start : start + _MOST_SIBLINGS]
+        most = _MOST_FED_SIBLINGS if family[0].is_fed else _MOST_SIBLINGS
+        for start in range(0, len(family) - 1, most):
+            siblings = family[start : start + most]
             before[siblings[0].nodes[0]] = _merged(siblings, rewriter)
     if not before:
         return graph
@@ -101,10 +109,13 @@ def _linear(node: Map, uses: Uses) -> _Linear | None:
     if not isinstance(width, int) or width % _WIDTH_MULTIPLE or not isinstance(dot.extent, int):
         return None
 
-    def is_weight(x: Expr, *indices: object) -> bool:
-        return x.variables <= {*indices} and uses.is_weight(x)
-
     left, weight = (substitute(x, {dot.over[0]: depth}) for x in (dot.left, dot.right))
+    is_small = dims.estimate(output.size * dot.extent) < _LARGE_FED_WORK
+    is_fed = is_small and dot.precision.bits >= 16 and _is_input(weight, uses)
+
+    def is_weight(x: Expr, *indices: object) -> bool:
+        return x.variables <= {*indices} and (_is_input(x, uses) if is_fed else uses.is_weight(x))
+
     if not is_weight(weight, depth, column) or len(weight.variables) < 2:
         return None
     gathers = any(expr.loads_in(*load.children) for load in expr.loads_in(weight))
@@ -139,7 +150,11 @@ def _linear(node: Map, uses: Uses) -> _Linear | None:
         return None
     bias = next_operand(Op.add, is_by_column)
     bias = expr.const(-0.0, nodes[-1].body.dtype) if bias is None else bias
-    return _Linear(tuple(nodes), depth, left, weight, dot.precision, scale, row_scale, bias)
+    return _Linear(tuple(nodes), depth, left, weight, dot.precision, scale, row_scale, bias, is_fed)
+
+
+def _is_input(x: Expr, uses: Uses) -> bool:
+    return isinstance(x, Load) and x.mask is TRUE and x.value in uses.graph.inputs
 
 
 def _merged(siblings: Sequence[_Linear], rewriter: Rewriter) -> list[Map]:
@@ -149,8 +164,19 @@ def _merged(siblings: Sequence[_Linear], rewriter: Rewriter) -> list[Map]:
     shape = (*first.nodes[0].output.shape[:-1], width)
     axes, depth = dims.axes(shape), dims.indices_in(dims.fresh_indices([first.depth.extent]))
 
+    def chosen(parts: Sequence[Expr]) -> Expr:
+        *earlier, result = (
+            substitute(part, {x.nodes[0].axes[-1]: axes[-1] - start, first.depth: depth[0]})
+            for x, start, part in zip(siblings, starts, parts, strict=True)
+        )
+        for part, end in [*zip(earlier, starts[1:], strict=True)][::-1]:
+            result = expr.branch(expr.less(axes[-1], end), part, result)
+        return result
+
     def joined(parts: Sequence[Expr], dtype: DType) -> Expr:
         """Store the parts side by side, and return the load that stands for them."""
+        if first.is_fed:
+            return chosen(parts)
         run = run_length(first.depth, *parts)
         value = Value(dtype, (width, dims.ceildiv(first.depth.extent, run)))
         column, number = dims.axes(value.shape)
