@@ -39,7 +39,8 @@ def assert_as_transformers(generator, llama):
     assert generator.chat([{"role": "user", "content": "hi"}], max_new_tokens=3).text
 
 
-def test_optimum_layout(llama, folder, generator, tmp_path):
+@pytest.fixture
+def exported(llama, folder, tmp_path):
     exported = shutil.copytree(folder, tmp_path / "m", ignore=shutil.ignore_patterns("*.safe*"))
     inputs = [
         "input_ids",
@@ -60,9 +61,22 @@ def test_optimum_layout(llama, folder, generator, tmp_path):
             dynamic_axes=axes,
             dynamo=False,
         )
+    return exported
+
+
+def test_optimum_layout(llama, generator, exported):
     from_onnx = planish.Generator(exported)
     assert_as_transformers(from_onnx, llama)
     assert from_onnx.score(ids(200)) == pytest.approx(generator.score(ids(200)), abs=1e-3)
+
+
+def test_on_a_gpu_each_request_replays_one_graph(llama, exported, gpu, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(gpu.target.interpreted)))
+    generator, prompts = planish.Generator(exported, device="cuda"), [ids(3), ids(6, 1)]
+    got = generator.generate(prompts, max_new_tokens=5)
+    assert [completion.tokens for completion in got] == [greedy(llama, x, 5) for x in prompts]
+    [runner] = generator._engine._decoder._program._variants[-1].runners.values()
+    assert sum(bool(shape.captured) for shape in runner.shapes.values()) == len(prompts)
 
 
 def test_genai_layout(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 
 import triton
 
@@ -102,11 +103,13 @@ class GpuBackend(Backend):
 
 
 def _lengths_of(segment: Segment) -> tuple[Symbol, ...]:
-    """If a cache grows, any size may grow with it but those of the rows that are added."""
-    growing = {new for state in segment.states if state.capacities for _, new in state.pairs}
+    """If a cache grows, any size may grow with it but those of a row, and the count of new rows."""
+    states = [state for state in segment.states if state.capacities]
+    growing = {new for state in states for _, new in state.pairs}
     appends = [x for x in segment.nodes if isinstance(x, Scatter) and x.output in growing]
-    steady = variables_of(*(index.extent for node in appends for index in node.over))
-    return tuple(x for x in segment.symbols if x not in steady) if growing else ()
+    rows = (dims.with_item(state.pairs[0][0].shape, state.axis, 1) for state in states)
+    steady = variables_of(*chain(*rows), *(index.extent for x in appends for index in x.over))
+    return tuple(x for x in segment.symbols if x not in steady) if states else ()
 
 
 def _placed(job: KernelJob, candidates: list[Candidate]) -> list[Candidate]:

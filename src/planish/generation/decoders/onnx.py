@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,6 @@ from planish.jit.program import Program
 
 _PAST, _PRESENT = "past_key_values", "present"
 _KNOWN = {"input_ids", "attention_mask", "position_ids", "use_cache_branch"}
-_TOKENS_AXIS = 2
 
 
 class OnnxDecoder:
@@ -37,11 +35,10 @@ class OnnxDecoder:
             raise ModelError(f"a decoder must have the inputs input_ids and {_PAST}.*")
         for name in {"logits", *self._presents.values()} - outputs.keys():
             raise ModelError(f"cannot generate with this model: it has no output {name!r}")
-        self._empty = {port.name: _empty_cache(port, head_size) for port in pasts}
-        shapes = (
-            x.shape[:_TOKENS_AXIS] + x.shape[_TOKENS_AXIS + 1 :] for x in self._empty.values()
-        )
-        self.token_bytes = sum(map(math.prod, shapes)) * self._empty[pasts[0].name].itemsize
+        empty = {port.name: _empty_cache(port, head_size) for port in pasts}
+        self.token_bytes = sum(x.shape[1] * x.shape[3] * x.itemsize for x in empty.values())
+        # They are on the device, so that the results stay there.
+        self._empty = {name: program._device.upload(x) for name, x in empty.items()}
         self._caches: dict[Request, dict[str, Any]] = {}
         vocabulary = (outputs["logits"].shape or [None])[-1]
         if not isinstance(vocabulary, int):
@@ -69,9 +66,7 @@ class OnnxDecoder:
             "use_cache_branch": [start > 0],
         }
         feeds = {k: np.asarray(x, self._types[k]) for k, x in known.items() if k in self._types}
-        # Results stay on the device if an input is there.
-        feeds["input_ids"] = self._program._device.upload(feeds["input_ids"])
-        results = self._program.run(feeds | caches, donate=caches if start else ())
+        results = self._program.run(feeds | caches, donate=caches)
         self._caches[request] = {past: results[present] for past, present in self._presents.items()}
         return results["logits"]
 

@@ -16,15 +16,14 @@ Interval = tuple[int, int]
 
 def limits_of(lengths: Sequence[Symbol], states: Sequence[State], sizes: Sizes) -> Sizes:
     """Return the capacity for each of these that is a cache's length, or as a mask's equals it."""
-    limits = {}
+    capacities: dict[object, int] = {}
     for state in states:
         if state.capacities:
-            length, capacity = state.pairs[0][1].shape[state.axis], sizes[state.capacities[-1]]
-            own, count = variables_of(length), dims.evaluate(length, sizes)
-            for symbol in lengths:
-                if (symbol in own or sizes[symbol] == count) and 0 <= sizes[symbol] <= capacity:
-                    limits[symbol] = capacity
-    return limits
+            length = state.pairs[0][1].shape[state.axis]
+            for sign in (*variables_of(length), dims.evaluate(length, sizes)):
+                capacities[sign] = sizes[state.capacities[-1]]
+    limits = {x: capacities.get(x, capacities.get(sizes[x], -1)) for x in lengths}
+    return {x: limit for x, limit in limits.items() if 0 <= sizes[x] <= limit}
 
 
 @dataclass(frozen=True)

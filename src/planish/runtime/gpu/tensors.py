@@ -53,12 +53,16 @@ def fill(tensor: Any, source: Any) -> None:
     if not isinstance(source, np.ndarray):
         tensor.copy_(source)
     elif source.size:
-        # By address, for PyTorch knows neither ml_dtypes nor read-only arrays.
-        memory = (ctypes.c_char * source.nbytes).from_address(source.ctypes.data)
         # The driver stages a small copy from pageable memory, so that need not wait for the stream.
         is_small = source.nbytes <= _MOST_BYTES_STAGED
-        data = torch.frombuffer(bytearray(memory) if is_small else memory, dtype=torch.uint8)
+        # As bytes, for PyTorch knows neither ml_dtypes nor read-only arrays.
+        memory = bytearray(source.tobytes()) if is_small else _in_place(source)
+        data = torch.frombuffer(memory, dtype=torch.uint8)
         tensor.view(-1).view(torch.uint8).copy_(data, non_blocking=is_small)
+
+
+def _in_place(source: Array) -> Any:
+    return (ctypes.c_char * source.nbytes).from_address(source.ctypes.data)
 
 
 def on_device(tensor: Any, place: Any) -> Any:
