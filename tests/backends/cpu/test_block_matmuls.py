@@ -24,6 +24,8 @@ from planish.rewrite.driver import stages
 WEIGHTS = {
     # The type, depth, width, block size, and type of the zero points.
     "uint4 with a short last block": (DType.uint4, 80, 41, 32, DType.uint4),
+    "uint4 in two long blocks": (DType.uint4, 128, 16, 64, DType.uint4),
+    "uint4 in one block": (DType.uint4, 32, 19, 32, DType.uint4),
     "int4 in long blocks": (DType.int4, 256, 64, 128, None),
     "uint8 in one block": (DType.uint8, 32, 19, 32, DType.uint8),
     "int8 by column": (DType.int8, 100, 48, 0, None),
@@ -61,7 +63,7 @@ def test_sums_are_exact_for_any_count_of_rows(name, device):
 
 
 @pytest.mark.parametrize(
-    ("level", "names"), [("cascadelake", WEIGHTS), ("x86-64-v3", [*WEIGHTS][:2]), ("x86-64", [])]
+    ("level", "names"), [("cascadelake", WEIGHTS), ("x86-64-v3", [*WEIGHTS][:4]), ("x86-64", [])]
 )
 def test_the_pass_takes_what_the_unit_can_and_keeps_the_meaning(level, names):
     for name, (_, depth, *_) in WEIGHTS.items():

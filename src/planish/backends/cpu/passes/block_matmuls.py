@@ -51,12 +51,21 @@ def packed(dot: Dot, roles: Roles, operands: Operands) -> Expr | None:
         load = operands.panels(element, tile, [matrices, columns, dims.indices_in([along]), ()])
         return substitute(load, {along: place}) if isinstance(along, Index) else load
 
+    def in_nibbles(x: Expr, run: Dim) -> Expr:
+        """Two successive blocks' zero points share a byte, since decoding waits for memory."""
+        [pair] = dims.fresh_indices([dims.ceildiv(length, 2 * run)])
+        low, high = (expr.cast(at(x, (2 * pair + n) * run), DType.uint8) for n in (0, 1))
+        both = in_panels(low | high << 4, pair, step // (2 * run), DType.uint8)
+        return expr.cast(both, DType.int32) >> step // run % 2 * 4 & 15
+
     def parameter(x: Expr) -> Expr:
         if not x.reads_memory:
             return x
         [load], run = expr.loads_in(x)[:1], shared if depth in x.variables else step.extent
-        [number] = dims.fresh_indices([dims.ceildiv(length, run)])
         stored = load.value.dtype
+        if stored is DType.uint4 and depth in x.variables:
+            return expr.cast(in_nibbles(load, run), DType.float32)
+        [number] = dims.fresh_indices([dims.ceildiv(length, run)])
         is_slow = stored is DType.float16 and not operands.target.converts_float16
         stored = stored.compute if is_slow or stored.is_integer else stored
         place = step // run if isinstance(number, Index) else 0
