@@ -11,6 +11,7 @@ import math
 import operator
 import re
 import warnings
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -48,11 +49,13 @@ _OPERATORS: dict[object, Any] = {
 
 def add_guards(original: Any, functional: Any) -> None:
     """`functional` is what `run_decompositions` made of `original`, without its guards."""
-    graph = functional.graph
     lines = [x for x in getattr(original, "_guards_code", ()) if not re.search(r"\.st\w+\(", x)]
-    if not lines:  # Strides and storage offsets mean nothing to a program.
-        return
-    inputs = _inputs_by_name(functional)
+    if lines:  # Strides and storage offsets mean nothing to a program.
+        assert_lines(functional.graph, lines, _inputs_by_name(functional))
+
+
+def assert_lines(graph: Any, lines: Sequence[str], inputs: dict[str, Any]) -> None:
+    """Start a graph with an assertion of each line, in which `L` stands for `inputs`."""
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         for line in lines:
             try:

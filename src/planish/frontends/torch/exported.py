@@ -37,24 +37,16 @@ class Exported:
     """For each weight that a call changes, the name of the node that makes its new value."""
 
     @staticmethod
-    def of(
-        model: Any, outputs: Sequence[str] | None, shared: Mapping[str, Array] | None = None
-    ) -> Exported:
-        """Weights are copied, but for those that `shared` has, by their names in the module."""
+    def of(model: Any, outputs: Sequence[str] | None) -> Exported:
+        """Weights are copied."""
         program = _functional(model)
         add_guards(model, program)
         held, given = held_values(program), program.graph.find_nodes(op="placeholder")
         fed = [node for node in given if node.name not in held and _is_variable(node)]
         results, places = _results(program), output_places(model, outputs)
-        specs = program.graph_signature.input_specs
-        lent = {x.arg.name: shared[x.target] for x in specs if shared and x.target in shared}
         return Exported(
             graph=program.graph,
-            weights={
-                n.name: lent[n.name] if n.name in lent else _copy(held[n.name])
-                for n in given
-                if n.name in held and n.users
-            },
+            weights={n.name: _copy(held[n.name]) for n in given if n.name in held and n.users},
             inputs={node.name: _sizes(node.meta["val"]) for node in fed},
             outputs={name: results[at].name for name, at in places.items()},
             ranges={

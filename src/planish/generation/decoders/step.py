@@ -1,4 +1,4 @@
-"""One step of a transformers model over a paged KV cache, as a module that PyTorch can export.
+"""One step of a transformers model over a paged KV cache, as a module that PyTorch can trace.
 
 The model's own code does all the arithmetic. Only its cache and its masks are ours, and those it
 takes through interfaces that every architecture shares.
@@ -36,7 +36,7 @@ class Step(torch.nn.Module):  # type: ignore[misc]
         self._parameters_taken = inspect.signature(model.forward).parameters
 
     def forward(
-        self, tokens: Any, positions: Any, pages: Any, wanted: Any, caches: Sequence[Any]
+        self, tokens: Any, positions: Any, pages: Any, wanted: Any, *caches: Any
     ) -> tuple[Any, ...]:
         """Return the logits at the `wanted` positions, and the updated caches.
 

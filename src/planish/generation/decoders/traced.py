@@ -15,15 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from torch.export import Dim
 
 from planish import progress
 from planish.errors import ModelError
 from planish.executable.guards import Guards
 from planish.executable.signature import Port
-from planish.frontends.torch.exported import Exported
 from planish.frontends.torch.source import ExportedSource
-from planish.frontends.torch.tensors import as_array, as_tensor, dtype_of
+from planish.frontends.torch.symbolic import traced_source
+from planish.frontends.torch.tensors import as_array, dtype_of
 from planish.generation.decoders.step import Step, exportable, rescaled_rotations
 from planish.ir.dtypes import Array, DType
 from planish.ir.expr import Check, Value, loads_in
@@ -37,6 +36,7 @@ _INDICES = (
     Port("pages", np.dtype(np.int32), ("rows", "width")),
     Port("wanted", np.dtype(np.int64), ("wanted",)),
 )
+_EXAMPLE_SIZES = {"rows": 2, "new": 3, "width": 5, "wanted": 7, "pool": 11}
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 _MODULE_FIELDS = {*vars(torch.nn.Module()), "training"}
 
@@ -125,8 +125,8 @@ class TracedSource:
         tokens = (torch.arange(7, device=place)[None] * 37 + 11) % vocabulary
         positions, pages = torch.arange(7, device=place)[None], tokens.new_ones(1, 1)
         last = tokens.new_zeros(1)
-        _, *caches = self._step(tokens[:, :6], positions[:, :6], pages, last, ())
-        got = self._step(tokens[:, 6:], positions[:, 6:], pages, last, caches)[0].float()
+        _, *caches = self._step(tokens[:, :6], positions[:, :6], pages, last)
+        got = self._step(tokens[:, 6:], positions[:, 6:], pages, last, *caches)[0].float()
         want = self._step.plain(input_ids=tokens, use_cache=False)[:, -1:].float()
         is_wide = self._widens or self._model.dtype.itemsize > 2
         if not caches or (got - want).norm() > want.norm() * (1e-3 if is_wide else 0.1):
@@ -136,38 +136,9 @@ class TracedSource:
     @cached_property
     def _exported(self) -> ExportedSource:
         progress.report("tracing the model")
-        sizes: dict[Any, Any] = {"rows": 2, "new": 3, "width": 5, "wanted": 7, "pool": 11}
-
-        def example(port: Port) -> Any:
-            shape = [sizes.get(size, size) for size in port.shape or ()]
-            return as_tensor(np.zeros(shape, port.dtype)).to(self._model.device)
-
-        # Caches that share their sizes are one state, which a call places at once.
-        kinds = dict.fromkeys(sizes, Dim.DYNAMIC) | {"pool": Dim("pool")}
-
-        def dynamic(port: Port) -> list[Any]:
-            return [kinds.get(size, Dim.STATIC) for size in port.shape or ()]
-
-        arguments, shapes = (
-            (*map(each, _INDICES), [*map(each, self.inputs[len(_INDICES) :])])
-            for each in (example, dynamic)
-        )
         with self._refusing(), warnings.catch_warnings(action="ignore", category=FutureWarning):
-            program = torch.export.export(self._step, arguments, dynamic_shapes=shapes)
-            tensors = {**dict(self._step.named_parameters()), **dict(self._step.named_buffers())}
-            names = {id(x): name for name, x in tensors.items()}
-            shared = {
-                name: names[id(x)]
-                for each in (self._step.named_parameters, self._step.named_buffers)
-                for name, x in each(remove_duplicate=False)
-            }
-            exported = Exported.of(program, None, {k: self.weights[n] for k, n in shared.items()})
-            if exported.updates:
-                raise ModelError("it changes its own buffers as it runs")
-        specs = program.graph_signature.input_specs
-        return ExportedSource(
-            exported, {}, {x.arg.name: shared[x.target] for x in specs if x.target in shared}
-        )
+            place = self._model.device
+            return traced_source(self._step, self.inputs, _EXAMPLE_SIZES, place, self.weights)
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
