@@ -7,6 +7,7 @@ PyTorch's exporter writes, or that of onnxruntime-genai's builder, with GroupQue
 """
 
 import argparse
+import copy
 import statistics
 import sys
 import tempfile
@@ -55,16 +56,21 @@ class WithPast(torch.nn.Module):
 
 
 def optimum_form(model, path):
-    """Return the graph, and the weights that it names. They would slow the exporter down."""
-    wrapper, pasts = WithPast(model).eval(), cache_names(model.config)
+    """Return the graph, and the weights that it names.
+
+    The exporter is slow on large weights, so it traces a narrow model with the same heads.
+    """
+    narrow, pasts = copy.deepcopy(model.config), cache_names(model.config)
+    narrow.hidden_size = narrow.intermediate_size = narrow.vocab_size = narrow.num_attention_heads
+    twin = transformers.AutoModelForCausalLM.from_config(narrow, dtype=model.dtype)
     axes = {name: {0: "batch", 1: "tokens"} for name in ("input_ids", "position_ids")}
     axes |= {"attention_mask": {0: "batch", 1: "total"}}
     axes |= {name: {0: "batch", 2: "past"} for name in pasts}
-    example = [torch.ones(2, n, dtype=torch.int64, device=model.device) for n in (3, 8, 3)]
+    example = [torch.ones(2, n, dtype=torch.int64) for n in (3, 8, 3)]
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
-            wrapper,
-            (*example, *(empty_cache(model, 2, 5) for _ in pasts)),
+            WithPast(twin).eval(),
+            (*example, *(empty_cache(twin, 2, 5) for _ in pasts)),
             path,
             input_names=["input_ids", "attention_mask", "position_ids", *pasts],
             output_names=["logits", *(name.replace(PAST, PRESENT) for name in pasts)],
@@ -73,9 +79,11 @@ def optimum_form(model, path):
             do_constant_folding=False,
             dynamo=False,
         )
-    proto, known = onnx.load(path), wrapper.state_dict() | dict(wrapper.named_buffers())
+    proto, wrapper = onnx.load(path), WithPast(model)
+    known = wrapper.state_dict() | dict(wrapper.named_buffers())
     weights = {port.name: known[port.name] for port in proto.graph.input if port.name not in axes}
     del proto.graph.input[len(axes) :]
+    proto.graph.output[0].type.tensor_type.ClearField("shape")
     return proto, weights
 
 

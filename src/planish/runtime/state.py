@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import operator
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
@@ -53,19 +54,26 @@ class Placement:
         """What the caller gets for those results that have spare capacity."""
         self._tensors, self._memory = tensors, memory
         self._shared = _sharing_memory(tensors.values(), memory)
+        # An exporter may name each cache's length differently, but they can still share a block.
+        alike: dict[object, list[State]] = defaultdict(list)
         for state in states:
             given = {old: tensors[old] for old, _ in state.pairs if old in donated}
             if given and not _is_cropped(state, sizes) and all(map(memory.holds, given.values())):
-                self._place(state, given)
+                old, growth = state.pairs[0][0], (state.axis, self.sizes[state.filled])
+                alike[old.dtype, tensors[old].shape, growth, not state.capacities].append(state)
             else:
                 self.buffers.update({old: memory.dense(x) for old, x in given.items()})
+        for group in alike.values():
+            self._place(group, donated)
 
-    def _place(self, state: State, given: dict[Value, Any]) -> None:
+    def _place(self, states: Sequence[State], donated: Set[Value]) -> None:
         """A state's tensors share their sizes, so those that are not donated are moved as well."""
-        memory, axis, olds = self._memory, state.axis, [*given.values()]
-        kept = {old: self._tensors[old] for old, _ in state.pairs if old not in given}
-        before, after = olds[0].shape[axis], self.sizes[state.filled]
-        block = self._claimed(olds, axis) if state.capacities else None
+        pairs = [pair for state in states for pair in state.pairs]
+        given = {old: self._tensors[old] for old, _ in pairs if old in donated}
+        kept = {old: self._tensors[old] for old, _ in pairs if old not in donated}
+        memory, axis, olds = self._memory, states[0].axis, [*given.values()]
+        before, after = olds[0].shape[axis], self.sizes[states[0].filled]
+        block = self._claimed(olds, axis) if states[0].capacities else None
         if block is not None and block.capacity >= after:
             capacity, placed = block.capacity, self._carved(block, olds, after)
         elif after == before:
@@ -83,10 +91,11 @@ class Placement:
                 if is_full
                 else self._moved(copies, axis, after, capacity)
             )
-        self.sizes.update(dict.fromkeys(state.capacities, capacity))
-        self.sizes[state.filled] = 0  # The spare rows of a block are zeros already.
+        for state in states:
+            self.sizes.update(dict.fromkeys(state.capacities, capacity))
+            self.sizes[state.filled] = 0  # The spare rows of a block are zeros already.
         found = dict(zip([*given, *kept], placed, strict=True))
-        for old, new in state.pairs:
+        for old, new in pairs:
             self.buffers[old], self.views[new] = found[old]
             self.buffers[new] = self.buffers[old]
 

@@ -225,6 +225,20 @@ def test_dynamic_sizes_are_autotuned_once_for_each_power_of_two(gpu, monkeypatch
     assert len(tunings) == 2
 
 
+def test_a_kernels_trials_share_their_scratch(gpu, monkeypatch):
+    addresses, fastest = [], Autotuner._fastest
+
+    def spy(tuner, choices, trial):
+        scratches = [work.args[0][-3] for work in trial.bound(choices.values())]
+        addresses.extend(x.data_ptr() for x in scratches if len(x))
+        return fastest(tuner, choices, trial)
+
+    monkeypatch.setattr(Autotuner, "_fastest", spy)
+    source = Built(lambda x: elementwise.apply(Op.tanh, dense(x)), x=("float32", [24, 32]))
+    source.check(device=gpu, tolerance=1e-4)
+    assert len(addresses) > len(set(addresses)) == 1
+
+
 def test_our_kernel_stands_in_when_the_library_refuses(gpu, monkeypatch):
     def refuse(*_):
         raise RuntimeError

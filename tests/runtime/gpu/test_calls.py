@@ -243,3 +243,17 @@ def test_a_call_of_one_kernel_makes_new_results_and_reports_faults(gpu):
     results.append(program.run(calls[0])["y0"])
     for result, feeds in zip(results, [*calls, calls[0]], strict=True):
         assert_close(gpu.download(result), source.expected(feeds)[0], 0)
+
+
+def test_several_lists_of_indices_are_read_on_each_call(gpu):
+    def lookups(x, w, first, second):
+        return layers(outer_sum(indexing.gather(x, first, 0), indexing.gather(w, second, 0)), w)
+
+    source = Built(lookups, x=[4, 16], w=[16, 16], first=("int64", [2]), second=("int64", [2]))
+    program = source.program(gpu)
+    calls = [
+        source.feeds(n) | {"first": np.int64([n, 1]), "second": np.int64([9, n])} for n in range(4)
+    ]
+    for feeds, tensors in [(feeds, on(gpu, feeds)) for feeds in calls]:
+        got = program.run(tensors | {"x": feeds["x"]})["y0"]
+        assert_close(gpu.download(got), source.expected(feeds)[0], 1e-5)

@@ -143,3 +143,14 @@ def test_one_graph_serves_grouped_attention(gpu, captures, capacity):
         if total == 3:
             captures.clear()
     assert not captures
+
+
+def test_caches_whose_lengths_have_different_names_share_a_block(gpu, captures):
+    text = CONCAT.replace("float[b, 2, p, 20] v", "float[b, 2, q, 20] v")
+    program = compile_source(read(parse(text)), gpu)
+    caches = {name: gpu.upload(noise(1, 2, 3, 20) * n) for n, name in enumerate(BOTH, 1)}
+    for number in range(4):
+        results = step(gpu, program, text, {"x": noise(1, 2, 1, 20) + number} | caches)
+        caches = {name: results[f"{name}_out"] for name in BOTH}
+        assert len({x.untyped_storage().data_ptr() for x in caches.values()}) == 1
+    assert captures.count("step_through") == 1

@@ -7,7 +7,7 @@ library's candidate too is then timed, once for each power of two of its sizes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -47,8 +47,8 @@ class Choice:
 class TuningTrial:
     """A kernel's place in a real call, in which its candidates are timed."""
 
-    bound: Callable[[Choice], Work]
-    """Returns a launch on the call's tensors."""
+    bound: Callable[[Collection[Choice]], list[Work]]
+    """Returns launches on the call's tensors. They share their scratch."""
     earlier: Sequence[Work]
     """The launches just before it, with which a short kernel overlaps."""
 
@@ -95,7 +95,7 @@ class Autotuner:
 
     def _fastest(self, choices: Mapping[Candidate, Choice], trial: TuningTrial) -> Candidate:
         """A trial finds its weights in the L2 cache, as a model does not. The first wins a tie."""
-        works = [*map(trial.bound, choices.values())]
+        works = trial.bound(choices.values())
         earlier, seconds = trial.earlier, self._hardware.seconds
         whole, alone = seconds([[*earlier, works[0]], works[:1]])
         earlier = earlier if whole < _LONG_SECONDS else ()
@@ -116,7 +116,8 @@ class Autotuner:
         if not candidate.call:
             return self._readied(candidate, ranges, loaded)
         try:
-            trial.bound(choice := self._readied(candidate, ranges, loaded))()
+            [work] = trial.bound([choice := self._readied(candidate, ranges, loaded)])
+            work()
         except RuntimeError:
             return None
         return choice

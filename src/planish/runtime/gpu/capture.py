@@ -57,7 +57,7 @@ class Captured:
         """A tensor of `given` is used where it is, unless the layout has room for a copy."""
         segment, own = launches.segment, layout.carved(arena)
         planned = {**given, **own}
-        live, scratch, results = dict(planned), arena[layout.scratch :], dict[Value, Any]()
+        live, scratch, results = dict(planned), arena[layout.scratch :], list[tuple[Value, Any]]()
 
         def launch(numbers: range) -> None:
             """An output that a library allocates is in the graph's own memory while it lives."""
@@ -65,7 +65,7 @@ class Captured:
                 output = launches.code.launches[n].values[0]
                 live[output] = launches.bound(n, live, scratch, choices[n])()
                 live.update({value: planned[value] for value in launches.dying[n]})
-            results.update({x: live[x] for x in segment.results if x in own})
+            results[:] = [(x, live[x] if x in own else None) for x in segment.results]
 
         def graph_of(numbers: range) -> list[Work]:
             if any(choices[n].steps for n in numbers):  # PyTorch warns of an empty graph.
@@ -76,22 +76,25 @@ class Captured:
         fallible = launches.fallible
         head = [*graph_of(range(fallible)), launches.checkpoint.mark] if fallible else []
         self._steps = head + graph_of(range(fallible, len(choices)))
-        self._order, self._results = segment.results, results
+        self._results = results
+        """None for one that is updated in the caller's memory."""
         self._varying = {x for x in own if ranges.varies(*x.shape)}
         self._copied = [(slot, x, own[x]) for slot, x in enumerate(launches.fed) if x in own]
         self.arena_bytes = layout.bytes
 
     def replay(self, inputs: Sequence[Any], sizes: Sizes, placed: Tensors) -> list[Any]:
-        varying = self._varying
+        varying, pairs, results = self._varying, [], []
         for slot, x, tensor in self._copied:
-            tensors.fill(_start_of(tensor, x, sizes) if x in varying else tensor, inputs[slot])
+            pairs.append((_start_of(tensor, x, sizes) if x in varying else tensor, inputs[slot]))
+        tensors.fill_all(pairs)
         for step in self._steps:
             step()
-        made = {
-            x: (_start_of(tensor, x, sizes) if x in varying else tensor).clone()
-            for x, tensor in self._results.items()
-        }
-        return [made[x] if x in made else placed[x] for x in self._order]
+        for x, tensor in self._results:
+            if tensor is None:
+                results.append(placed[x])
+            else:
+                results.append((_start_of(tensor, x, sizes) if x in varying else tensor).clone())
+        return results
 
 
 def _start_of(tensor: Any, value: Value, sizes: Sizes) -> Any:

@@ -69,8 +69,9 @@ class Hardware:
 class Timeline:
     """Orders the calls that use some memory, whatever their streams."""
 
-    def follow(self, memory: Iterable[Any]) -> None:
-        """Make the current stream wait for the last mark."""
+    def follow(self, memory: Iterable[Any]) -> bool:
+        """Make the current stream wait for the last mark. Tell whether that was on another."""
+        return False
 
     def mark(self) -> None:
         """Note how far the current stream has been filled."""
@@ -178,14 +179,16 @@ class _StreamTimeline(Timeline):
         self._handle = self._stream.cuda_stream
         self._mark = self._stream.record_event()
 
-    def follow(self, memory: Iterable[Any]) -> None:
-        if self._current_handle(self._number) != self._handle:
-            self._stream = torch.cuda.current_stream(self._number)
-            self._handle = self._stream.cuda_stream
-            self._stream.wait_event(self._mark)
-            # Once freed, it must not be handed out again before this stream is done with it.
-            for tensor in memory:
-                tensor.record_stream(self._stream)
+    def follow(self, memory: Iterable[Any]) -> bool:
+        if self._current_handle(self._number) == self._handle:
+            return False
+        self._stream = torch.cuda.current_stream(self._number)
+        self._handle = self._stream.cuda_stream
+        self._stream.wait_event(self._mark)
+        # Once freed, it must not be handed out again before this stream is done with it.
+        for tensor in memory:
+            tensor.record_stream(self._stream)
+        return True
 
     def mark(self) -> None:
         self._mark.record(self._stream)

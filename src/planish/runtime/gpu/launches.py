@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -52,6 +52,7 @@ class Launches:
         """A call waits for this many launches, to hear of faults. The rest run on after it."""
         faults = gpu.words_on_host(len(code.launches))
         self.faults, self.faults_on_host = faults.split(1), faults.numpy()
+        self._no_faults = bytes(faults.nbytes)
         self.checkpoint = gpu.timeline()
         """It is marked after the last launch that may fail."""
         with torch.inference_mode(False):  # Or a later call, outside it, could not write.
@@ -94,17 +95,17 @@ class Launches:
                 if value not in live:
                     live[value] = tensors.empty(value.dtype, shape_of(value, sizes), self.place)
                 live[value] = tensors.on_device(live[value], self.place)
-            bound = partial(self.bound, number, live, None)
             if not launch.kernel.is_repeatable:
                 latest.clear()  # Those launches may read what this one changes.
             if number == len(choices):
                 own = self._own_sizes(number, live[launch.values[0]], ranges)
                 if (key := (launch.kernel, *own.items())) not in chosen:  # Layers repeat.
                     known = Ranges({**sizes, **own}, ranges.limits)
-                    trial = TuningTrial(bound, tuple(latest))
+                    trial = TuningTrial(partial(self._trials, number, live), tuple(latest))
                     chosen[key] = self.autotuner.choose(launch.kernel, known, trial)
                 choices.append(chosen[key])
-            live[launch.values[0]] = run(launch, work := bound(choices[number]))
+            work = self.bound(number, live, None, choices[number])
+            live[launch.values[0]] = run(launch, work)
             if launch.kernel.is_repeatable:
                 latest.append(work)
             if number + 1 == self.fallible:
@@ -112,6 +113,10 @@ class Launches:
             for value in self.dying[number]:
                 del live[value]
         return [live[value] for value in self.segment.results]
+
+    def _trials(self, number: int, live: Tensors, choices: Collection[Choice]) -> list[Work]:
+        scratch = tensors.empty(DType.uint8, [max(x.scratch_bytes for x in choices)], self.place)
+        return [self.bound(number, live, scratch, choice) for choice in choices]
 
     def _own_sizes(self, number: int, output: Any, ranges: Ranges) -> Sizes:
         launch = self.code.launches[number]
@@ -169,13 +174,15 @@ class Launches:
     def raise_any_fault(self, results: Sequence[Any]) -> None:
         """The first one decides, for it may have caused the rest."""
         words, launches = self.faults_on_host, self.code.launches
+        if words.tobytes() == self._no_faults:
+            return
         faults = [(Fault(words[n]), launches[n].origins) for n in words.nonzero()[0]]
-        for fault, origins in faults[:1]:
-            self.clear_faults()
-            if fault is not Fault.overflow:
-                raise ExecutionError(fault.describe(origins))
-            flagged = [name for kind, names in faults if kind is fault for name in names]
-            raise NarrowingOverflowError(flagged, results)
+        self.clear_faults()
+        fault, origins = faults[0]
+        if fault is not Fault.overflow:
+            raise ExecutionError(fault.describe(origins))
+        flagged = [name for kind, names in faults if kind is fault for name in names]
+        raise NarrowingOverflowError(flagged, results)
 
 
 def shape_of(value: Value, sizes: Sizes) -> list[int]:

@@ -105,8 +105,7 @@ class GpuRunner:
     def _call(self, key: Key, ranges: Ranges, placed: Tensors, inputs: Sequence[Any]) -> list[Any]:
         """`placed` has the results whose memory is the caller's."""
         with self.lock:
-            self.timeline.follow(self._memory())
-            if self.fallible:
+            if self.timeline.follow(self._memory()):
                 self.checkpoint.follow(())
             try:
                 if self.code.lengths:
@@ -128,7 +127,8 @@ class GpuRunner:
 
     def time_nodes(self, given: Tensors, sizes: Sizes) -> list[float]:
         with self.lock, tensors.reporting_memory():
-            self.timeline.follow(self._memory())
+            if self.timeline.follow(self._memory()):
+                self.checkpoint.follow(())
             inputs = [given[value] for value in self.fed]
             return self.launches.time_nodes(inputs, when_copied(self.segment.states, sizes))
 

@@ -48,17 +48,29 @@ def carve(arena: Any, offset: int, dtype: DType, shape: Sequence[int]) -> Any:
     return part.view(TORCH_TYPES.get(dtype, torch.uint8)).view(shape)
 
 
-def fill(tensor: Any, source: Any) -> None:
-    """Copy a tensor, or a C-contiguous NumPy array, into a tensor of the same size."""
-    if not isinstance(source, np.ndarray):
-        tensor.copy_(source)
-    elif source.size:
+def fill(tensor: Any, source: Array) -> None:
+    """Copy a C-contiguous array into a tensor of the same size."""
+    if source.size:
         # The driver stages a small copy from pageable memory, so that need not wait for the stream.
         is_small = source.nbytes <= _MOST_BYTES_STAGED
         # As bytes, for PyTorch knows neither ml_dtypes nor read-only arrays.
         memory = bytearray(source.tobytes()) if is_small else _in_place(source)
         data = torch.frombuffer(memory, dtype=torch.uint8)
         tensor.view(-1).view(torch.uint8).copy_(data, non_blocking=is_small)
+
+
+def fill_all(pairs: Sequence[tuple[Any, Any]]) -> None:
+    """Fill each tensor from its source. One launch copies all those of indices."""
+    indices = []
+    for tensor, source in pairs:
+        if isinstance(source, np.ndarray):
+            fill(tensor, source)
+        elif len(pairs) > 1 and source.dtype is torch.int64:
+            indices.append((tensor, source))
+        else:
+            tensor.copy_(source)
+    if indices:
+        torch._foreach_copy_(*zip(*indices, strict=True))
 
 
 def _in_place(source: Array) -> Any:
