@@ -2,20 +2,24 @@
 
     python benchmarks/gpu/overhead.py [bert-base:1x128 ...]
 
-Dynamo's own time is that of a back end which returns ready results. Each call starts on an idle
-GPU, with inputs that have moved. All figures are medians, in microseconds.
+Each call starts on an idle GPU, with inputs that have moved. Figures are medians, in microseconds.
 
-    before    until the model's first CUDA graph is launched; the GPU idles so long
-    total     until the call returns, with any wait for a check of indices
-    launches  of that, in the launches of the model's CUDA graphs
+    own       from Dynamo's call of the back end until that returns, with any wait for a check
+    before    of that, until the model's first CUDA graph is launched, while the GPU idles
+    launches  of that, in launching the model's CUDA graphs
     weights   of that, in checking that the weights have not moved or changed
+    extra     the host's whole time, less that with a back end which returns ready results;
+              unlike `own` it counts what Dynamo loses to colder caches
     whole     until the GPU is idle again, with Dynamo's time
+
+`before`, `launches` and `weights` come from a second compile with probes, which slow it a little.
 """
 
 import statistics
 import sys
 from collections import defaultdict
 from contextlib import ExitStack
+from functools import partial
 from time import perf_counter
 from unittest.mock import patch
 
@@ -23,39 +27,46 @@ import torch
 from measuring import at_two_addresses, converted
 from models import MODELS
 
+from planish.integrations.torch import shortcuts
 from planish.integrations.torch.backend import backend
 from planish.integrations.torch.samples import Samples
-from planish.integrations.torch.stamps import Stamp
 from planish.runtime.gpu.hardware import Card
 
 _ROUNDS, _CALLS = 5, 60
-_launches = []
-"""The start and the end of each in the current call."""
+_OPTIONS = {"unfrozen": {"fallback": False}, "frozen": {"fallback": False, "freeze": True}}
+_spans = []
+"""The kind, the start and the end of each probed step of the current call."""
 
 
-def _noting_launches(capture):
-    def capture_noted(*arguments):
-        replay = capture(*arguments)
+def _probed(kind, function):
+    def probed(*arguments):
+        start = perf_counter()
+        result = function(*arguments)
+        _spans.append((kind, start, perf_counter()))
+        return result
 
-        def noted():
-            start = perf_counter()
-            replay()
-            _launches.append((start, perf_counter()))
+    return probed
 
-        return noted
 
-    return patch.object(Card, "capture", capture_noted)
+def _making_probed(kind, make):
+    return lambda *arguments, **keywords: _probed(kind, make(*arguments, **keywords))
+
+
+def _probes():
+    probes = ExitStack()
+    for owner, name, wrap in [
+        (Card, "capture", partial(_making_probed, "launches")),
+        (shortcuts, "fingerprint_of", partial(_making_probed, "weights")),
+        (Samples, "start", partial(_probed, "weights")),
+        (Samples, "are_same", partial(_probed, "weights")),
+    ]:
+        probes.enter_context(patch.object(owner, name, wrap(getattr(owner, name))))
+    return probes
 
 
 def _doing_nothing(graph, example_inputs):
     results = graph(*example_inputs)
-
-    def run(*_):
-        now = perf_counter()
-        _launches.append((now, now))
-        return results
-
-    return run
+    return lambda *_: results
 
 
 @torch.no_grad()
@@ -64,70 +75,66 @@ def prepare(case, device="cuda"):
     name, sizes = case.split(":")
     with torch.device(device):
         model = MODELS[name](*map(int, sizes.split("x")))
-    module, inputs = model.module.half(), converted(model.inputs, torch.float16)
-    functions = {
-        "nothing": torch.compile(module, backend=_doing_nothing),
-        "unfrozen": torch.compile(module, backend=backend, options={"fallback": False}),
-        "frozen": torch.compile(
-            module, backend=backend, options={"fallback": False, "freeze": True}
-        ),
-    }
-    input_sets = at_two_addresses(inputs.values())
-    with _noting_launches(Card.capture):
-        for function in functions.values():
-            for each in input_sets * 3:
-                function(*each)
+    module = model.module.half()
+    input_sets = at_two_addresses(converted(model.inputs, torch.float16).values())
+
+    def warmed(compiler, **settings):
+        function = torch.compile(module, backend=_making_probed("own", compiler), **settings)
+        for inputs in input_sets * 4:
+            function(*inputs)
+        return function
+
+    functions = {"nothing": warmed(_doing_nothing)}
+    for name, options in _OPTIONS.items():
+        functions[name] = warmed(backend, options=options)
+        with _probes():
+            functions[f"{name}, probed"] = warmed(backend, options=options)
     return functions, input_sets
 
 
-def _time_calls(function, input_sets, times, sampling_launches):
-    for number in range(_CALLS):
-        inputs = input_sets[number % 2]
-        torch.cuda.synchronize()
-        _launches.clear()
-        start = perf_counter()
-        function(*inputs)
-        returned = perf_counter()
-        torch.cuda.synchronize()
-        times["whole"].append(perf_counter() - start)
-        launches = _launches[sampling_launches:]
-        times["before"].append(launches[0][0] - start)
-        times["total"].append(returned - start)
-        times["launches"].append(sum(end - begin for begin, end in launches))
-
-
-def _without_checks():
-    patches = ExitStack()
-    for kind, method in ((Stamp, "holds"), (Samples, "start"), (Samples, "are_same")):
-        patches.enter_context(patch.object(kind, method, lambda *_: True))
-    return patches
+def _time_call(function, inputs):
+    torch.cuda.synchronize()
+    _spans.clear()
+    start = perf_counter()
+    function(*inputs)
+    returned = perf_counter()
+    torch.cuda.synchronize()
+    times = defaultdict(float, whole=perf_counter() - start, host=returned - start)
+    checks = [(begin, end) for kind, begin, end in _spans if kind == "weights"]
+    for kind, begin, end in _spans:
+        if not any(first < begin < last for first, last in checks):  # Samples have a graph too.
+            times[kind] += end - begin
+            if kind == "launches":
+                times.setdefault("before", begin - _spans[-1][1])
+    return times
 
 
 @torch.no_grad()
 def measure(functions, input_sets):
-    """Return the figures of the two ways through planish, and Dynamo's own time."""
-    checked, unchecked = ({name: defaultdict(list) for name in functions} for _ in range(2))
+    """Return the figures of each way through planish, and Dynamo's own time."""
+    calls = {name: [] for name in functions}
     for _ in range(_ROUNDS):
         for name, function in functions.items():
-            _time_calls(function, input_sets, checked[name], int(name == "frozen"))
-            with _without_checks():
-                _time_calls(function, input_sets, unchecked[name], 0)
+            calls[name] += [_time_call(function, input_sets[n % 2]) for n in range(_CALLS)]
+
+    def median(name, kind):
+        return statistics.median(times[kind] for times in calls[name]) * 1e6
+
+    dynamo = median("nothing", "host")
     figures = {
-        name: {kind: statistics.median(x) * 1e6 for kind, x in times.items()}
-        | {"weights": (statistics.median(times["total"]) - statistics.median(bare["total"])) * 1e6}
-        for (name, times), bare in zip(checked.items(), unchecked.values(), strict=True)
+        name: {"own": median(name, "own")}
+        | {kind: median(f"{name}, probed", kind) for kind in ("before", "launches", "weights")}
+        | {"extra": median(name, "host") - dynamo, "whole": median(name, "whole")}
+        for name in _OPTIONS
     }
-    dynamo = figures.pop("nothing")
-    for own in figures.values():
-        own |= {kind: own[kind] - dynamo[kind] for kind in ("before", "total")}
-    return figures, dynamo["total"]
+    return figures, dynamo
 
 
 def report(case, figures, dynamo):
-    kinds = "before", "total", "launches", "weights", "whole"
-    print(f"{case}: Dynamo takes {dynamo:.0f}\n{'':10}", *(f"{kind:>9}" for kind in kinds))
+    print(f"{case}: Dynamo takes {dynamo:.0f}")
+    print(f"{'':10}", *(f"{kind:>9}" for kind in figures["frozen"]))
     for name, own in figures.items():
-        print(f"{name:10}", *(f"{own[kind]:9.1f}" for kind in kinds))
+        print(f"{name:10}", *(f"{x:9.1f}" for x in own.values()))
 
 
 if __name__ == "__main__":

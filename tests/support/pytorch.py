@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from planish import progress
 from planish.frontends.torch.region import RegionSource
 from planish.integrations.torch.backend import backend
-from planish.integrations.torch.caller import Caller
+from planish.integrations.torch.signature import Signature
 
 
 def compiled(function, *, dynamic=None, fallback=False, freeze=False):
@@ -104,14 +104,14 @@ class Cached(torch.nn.Module):
 
 def noting_donations(monkeypatch):
     """Collect, for each call that checks all its inputs, how many it updated in place."""
-    counts, run = [], Caller._donating
+    counts, run = [], Signature.call
 
     def noting(*arguments):
         results, in_place = run(*arguments)
         counts.append(len(in_place))
         return results, in_place
 
-    monkeypatch.setattr(Caller, "_donating", noting)
+    monkeypatch.setattr(Signature, "call", noting)
     return counts
 
 

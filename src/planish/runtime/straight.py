@@ -20,7 +20,7 @@ from planish.runtime.cancellation import check_cancelled
 from planish.runtime.device import Device, DirectRunner, Sizes
 
 Run = Callable[[Sequence[Any]], list[Any]]
-Picker = Callable[[list[Any]], Sequence[Any]]
+Picker = Callable[[Sequence[Any]], Sequence[Any]]
 Found = tuple[int, ...] | bytes
 """Sizes that a run has found, or the int64s that hold them."""
 
@@ -63,8 +63,8 @@ class StraightLine:
         self._fixed = [*fixed.values()]
         order = [*fixed, *graph.inputs, *(x for node in graph.nodes for x in node.outputs)]
         places = {x: place for place, x in enumerate(order)}
-        self._arguments = [_picker([places[x] for x in each]) for each in arguments]
-        self._outputs = _picker([places[x] for x in graph.outputs])
+        self._arguments = [picker([places[x] for x in each]) for each in arguments]
+        self._outputs = picker([places[x] for x in graph.outputs])
         self._later: dict[object, _Stretch] = {}
 
     @staticmethod
@@ -125,7 +125,7 @@ class StraightLine:
             return call
         counts = [dims.evaluate(x, sizes) for x in node.arguments if not isinstance(x, Value)]
         order = [*node.inputs, *(x for x in node.arguments if not isinstance(x, Value))]
-        arranged = _picker([*map(order.index, node.arguments)])
+        arranged = picker([*map(order.index, node.arguments)])
         return lambda given: call(arranged([*given, *counts]))
 
     def _call(self, node: HostCall, arguments: Sequence[Any]) -> list[Any]:
@@ -135,7 +135,7 @@ class StraightLine:
         )
 
 
-def _picker(places: Sequence[int]) -> Picker:
+def picker(places: Sequence[int]) -> Picker:
     if len(places) > 1:
         return itemgetter(*places)
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))

@@ -1,9 +1,12 @@
 """The quick checks of weights notice all that PyTorch would say has changed."""
 
+import itertools
+
 import pytest
 import torch
 
-from planish.integrations.torch import snapshots
+from planish.integrations.torch import fingerprints
+from planish.integrations.torch.fingerprints import Watch, fingerprint_of
 from planish.integrations.torch.stamps import Stamp
 
 
@@ -39,26 +42,37 @@ def weights(rank):
 @pytest.mark.parametrize(("rank", "has_fields"), [(2, True), (6, True), (2, False)])
 def test_a_change_is_noticed(change, rank, has_fields, monkeypatch):
     if not has_fields:
-        monkeypatch.setattr(snapshots, "_fields", lambda: None)
+        monkeypatch.setattr(fingerprints, "_method", lambda: None)
     tensors = weights(rank)
-    stamp, unversioned = Stamp(tensors, versions=True), Stamp(tensors)
+    stamp, unversioned = Stamp(tensors, Watch.version), Stamp(tensors, Watch.address)
     assert stamp.holds(tensors)
     CHANGES[change](tensors[1])
     assert not stamp.holds(tensors)
     assert unversioned.holds(tensors) == (change == "in place")
 
 
-def test_snapshots_work_with_this_release_of_pytorch():
-    tensors = weights(5)
-    matches = snapshots.snapshot(tensors, versions=True)
-    assert sum(x.sum() for x in tensors)  # Reading them changes nothing.
-    assert matches((*tensors,))
-    assert not matches(tensors[::-1])
+@pytest.mark.parametrize("rank", [0, 2, 5, 7])
+def test_inputs_of_one_layout_and_alignment_have_one_fingerprint(rank):
+    fingerprint, memory = fingerprint_of({1: Watch.alignment}), torch.zeros(1000)
+
+    def at(start):
+        return fingerprint((None, memory[start:][: 2**rank].view([2] * rank)))
+
+    assert at(0) == at(16) == fingerprint((0, torch.ones([2] * rank))) != 0
+    assert at(0) != at(1)
 
 
-def test_other_objects_for_the_same_memory_are_the_same():
-    tensors = weights(2)
-    stamp = Stamp(tensors, versions=True)
-    for _ in range(3):
-        tensors = tuple(x.detach() for x in tensors)
-        assert stamp.holds(tensors)
+def test_small_layouts_all_differ():
+    fingerprint, memory = fingerprint_of({0: Watch.address}), torch.zeros(1000)
+    pairs = [*itertools.product(range(8), repeat=2)]
+    views = [memory.as_strided(*x) for x in itertools.product(pairs, pairs, range(3))]
+    assert len({fingerprint((x,)) for x in views}) == len(views)
+
+
+def test_what_is_no_plain_tensor_has_no_fingerprint():
+    class Other(torch.Tensor):
+        pass
+
+    fingerprint = fingerprint_of({0: Watch.version})
+    for items in [(), (3,), (torch.ones(2).as_subclass(Other),), (torch.ones(2).to_sparse(),)]:
+        assert fingerprint(items) == 0

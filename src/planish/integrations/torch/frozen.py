@@ -1,4 +1,4 @@
-"""Runs programs whose weights are packed once, and packs them again when they change."""
+"""Keeps programs whose weights are packed once, and packs them again when they change."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from planish.errors import InputError, PlanishError
+from planish.errors import InputError
 from planish.frontends.torch.region import RegionSource
-from planish.integrations.torch.caller import Caller, Feeds, Signature
+from planish.integrations.torch.fingerprints import Watch
 from planish.integrations.torch.samples import Samples, samples_of
+from planish.integrations.torch.signature import Bound
 from planish.integrations.torch.stamps import Stamp, Tensors
 from planish.jit.compiler import compile_source
 from planish.jit.program import Program
@@ -24,9 +25,8 @@ _ALL: weakref.WeakSet[Frozen] = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class _Packed:
-    caller: Caller
+    bound: Bound
     stamp: Stamp
-    samples: Sequence[Samples]
     watchers: Sequence[object]
     """Weak references that drop this before a weight's id or address can be used again."""
 
@@ -38,62 +38,41 @@ class Frozen:
         self,
         weights: Tensors,
         source_for: Callable[[Tensors], RegionSource],
-        signature: Signature,
         device: Device,
         precision: str | None,
         quantize: str | None,
+        on_change: Callable[[], None],
     ) -> None:
         checks, source = _checks_of(weights), source_for(weights)
         program = compile_source(source, device, precision, quantize)
-        self._signature, self._quantize = signature, quantize
+        self._quantize, self._on_change = quantize, on_change
         self._source_for, self._names = source_for, set(source.weights)
-        self._starts_early = device.name != "cpu" and not signature.state
-        """A GPU may start on a program that changes nothing while the samples are read."""
         self._packed: dict[tuple[int, ...], _Packed] = {}
         self._refill = program._without_weights(self._names)
         """It outlives every program, as Dynamo's graph outlives the model."""
-        self._latest: Callable[[], _Packed | None]
-        """A weak reference to the last call's entry, which is tried first."""
         self._keep(program, weights, *checks)
         _ALL.add(self)
 
-    def run(self, weights: Tensors, feeds: Feeds, state: Tensors) -> list[Any]:
-        latest = self._latest()
-        results = self._run_if_unchanged(latest, weights, feeds, state)
-        if results is None:
-            packed = self._packed.get(tuple(map(id, weights)))
-            if packed and packed is not latest:
-                self._latest = weakref.ref(packed)
-                results = self._run_if_unchanged(packed, weights, feeds, state)
-        return self._pack(weights).caller.run(feeds, state) if results is None else results
+    def bound(self, weights: Tensors) -> Bound:
+        packed = self._packed.get(tuple(map(id, weights)))
+        if packed and packed.stamp.holds(weights):
+            for samples in packed.bound.samples:
+                samples.start()
+            if all(map(Samples.are_same, packed.bound.samples)):
+                return packed.bound
+        return self._pack(weights)
 
-    def _run_if_unchanged(
-        self, packed: _Packed | None, weights: Tensors, feeds: Feeds, state: Tensors
-    ) -> list[Any] | None:
-        if packed is None or not packed.stamp.holds(weights):
-            return None
-        results = None
-        for samples in packed.samples:
-            samples.start()
-        if self._starts_early:
-            try:  # noqa: SIM105 - `suppress` would add a microsecond
-                results = packed.caller.run(feeds, state)
-            except PlanishError:  # Stale weights may be the cause.
-                pass
-        if not all(map(Samples.are_same, packed.samples)):
-            return None
-        return packed.caller.run(feeds, state) if results is None else results
-
-    def _pack(self, weights: Tensors) -> _Packed:
+    def _pack(self, weights: Tensors) -> Bound:
+        self._on_change()
         for other in [*self._packed.values()][-1:]:  # It may have compiled more variants by now.
-            self._refill = other.caller.program._without_weights(self._names)
+            self._refill = other.bound.program._without_weights(self._names)
         checks, source = _checks_of(weights), self._source_for(weights)
         program = self._refill(quantized(source, self._quantize), source.weights)
         return self._keep(program, weights, *checks)
 
     def _keep(
         self, program: Program, weights: Tensors, stamp: Stamp, samples: Sequence[Samples]
-    ) -> _Packed:
+    ) -> Bound:
         key = tuple(map(id, weights))
 
         def drop(_: object) -> None:
@@ -101,15 +80,14 @@ class Frozen:
                 self._drop(key)
 
         watched = [*weights, *(x.untyped_storage() for x in weights)]
-        watchers = [weakref.ref(x, drop) for x in watched]
-        packed = _Packed(Caller(self._signature, program), stamp, samples, watchers)
-        self._packed[key], self._latest = packed, weakref.ref(packed)
-        return packed
+        bound = Bound(program, samples=samples)
+        self._packed[key] = _Packed(bound, stamp, [weakref.ref(x, drop) for x in watched])
+        return bound
 
     def _drop(self, key: tuple[int, ...]) -> None:
-        self._latest = lambda: None
+        self._on_change()
         if packed := self._packed.pop(key, None):
-            self._refill = packed.caller.program._without_weights(self._names)
+            self._refill = packed.bound.program._without_weights(self._names)
 
     def forget(self, weights: set[int] | None) -> None:
         for key in list(self._packed):
@@ -118,7 +96,7 @@ class Frozen:
 
 
 def _checks_of(weights: Tensors) -> tuple[Stamp, Sequence[Samples]]:
-    return Stamp(weights, versions=True), samples_of(weights)
+    return Stamp(weights, Watch.version), samples_of(weights)
 
 
 def can_freeze(weight: Any) -> bool:

@@ -1,23 +1,15 @@
-"""Runs programs that read their weights on every call, from where PyTorch keeps them."""
+"""Binds programs that read their weights on every call to where PyTorch keeps them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
-from planish.frontends.torch.region import TensorInput
-from planish.integrations.torch.caller import Caller, Feeds, Signature
+from planish.integrations.torch.fingerprints import Watch
 from planish.integrations.torch.sharing import lent
+from planish.integrations.torch.signature import Bound, Signature
 from planish.integrations.torch.stamps import Stamp, Tensors, addresses_of
 from planish.jit.borrowing import BorrowingProgram
 from planish.jit.program import Program
-
-
-class _Binding(NamedTuple):
-    stamp: Stamp
-    caller: Caller
-    copied: Sequence[int]
-    """The places of the weights that cannot be read where they are."""
 
 
 class Live:
@@ -28,37 +20,30 @@ class Live:
     """
 
     def __init__(
-        self, program: Program, signature: Signature, inputs: Sequence[TensorInput]
+        self, program: Program, signature: Signature, on_change: Callable[[], None]
     ) -> None:
-        self._unbound, self._signature = Caller(signature, program), signature
-        self._inputs, self._adopt = inputs, signature.adopt
-        self._binding: _Binding | None = None
+        self._program, self._signature, self._on_change = program, signature, on_change
+        self._binding: tuple[Stamp, Bound] | None = None
         self._latest: list[int] = []
         """The addresses at the last call, if they were not the binding's."""
 
-    def run(self, weights: Tensors, feeds: Feeds, state: Tensors) -> list[Any]:
+    def bound(self, weights: Tensors) -> Bound:
         binding = self._binding
-        if not (binding and binding.stamp.holds(weights)):
+        if not (binding and binding[0].holds(weights)):
+            self._on_change()
             previous, self._latest = self._latest, addresses_of(weights)
             if binding and self._latest != previous:
-                return self._unbound.run(self._with(feeds, weights, range(len(weights))), state)
-            binding = self._binding = self._bind(weights)
+                return Bound(self._program, range(len(weights)), lasts=False)
+            binding = self._binding = Stamp(weights, Watch.address), self._bind(weights)
         self._latest = []
-        if binding.copied:
-            feeds = self._with(feeds, weights, binding.copied)
-        return binding.caller.run(feeds, state)
+        return binding[1]
 
-    def _with(self, feeds: Feeds, weights: Tensors, places: Sequence[int]) -> Feeds:
-        """Return the feeds with the weights at these places."""
-        pairs = [(self._inputs[at], weights[at]) for at in places]
-        return {**feeds, **{each.port.name: self._adopt(each.feed(x)) for each, x in pairs}}
-
-    def _bind(self, weights: Tensors) -> _Binding:
-        borrowed, copied = {}, []
-        for at, (each, weight) in enumerate(zip(self._inputs, weights, strict=True)):
-            if (tensor := lent(each, weight, self._signature.place)) is not None:
-                borrowed[each.port.name] = self._adopt(tensor)
+    def _bind(self, weights: Tensors) -> Bound:
+        signature, borrowed, copied = self._signature, {}, []
+        inputs = signature.tensor_inputs(signature.weights)
+        for at, (each, weight) in enumerate(zip(inputs, weights, strict=True)):
+            if (tensor := lent(each, weight, signature.place)) is not None:
+                borrowed[each.port.name] = signature.adopt(tensor)
             else:
                 copied.append(at)
-        program = BorrowingProgram(self._unbound.program, borrowed)
-        return _Binding(Stamp(weights), Caller(self._signature, program), copied)
+        return Bound(BorrowingProgram(self._program, borrowed), copied)

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
-from operator import itemgetter
 from typing import Any
 
-import numpy as np
 import torch
 
-from planish.errors import ExecutionError, InputError
+from planish.errors import ExecutionError, InputError, PlanishError
 from planish.frontends.torch.region import RegionSource, TensorInput, input_for
-from planish.frontends.torch.tensors import as_array
-from planish.integrations.torch.caller import Caller, Feeds, Signature
+from planish.integrations.torch.fingerprints import Watch
 from planish.integrations.torch.frozen import Frozen
 from planish.integrations.torch.live import Live
 from planish.integrations.torch.options import Options, describe
-from planish.integrations.torch.results import restorer
 from planish.integrations.torch.sharing import SharingDevice, lent
+from planish.integrations.torch.shortcuts import Shortcut, key_function, shortcut_for
+from planish.integrations.torch.signature import Bound, Signature
 from planish.integrations.torch.stamps import Tensors
 from planish.jit.compiler import compile_source
 from planish.jit.devices import open_device
 from planish.runtime.device import Device
+from planish.runtime.straight import picker
 from planish.system.cores import usable_cores
+
+_MOST_SHORTCUTS = 256
 
 
 def open_like(device: Any) -> Device:
@@ -54,39 +56,32 @@ class Part:
         state = {copy.args[0]: TensorInput(copy.args[0]) for copy in self.copies}
         fed = {node: input_for(node) for node in outer if node not in weights and node not in state}
         self.reads = {**fed, **self._held, **state}
-        self._feeders = [(each.port.name, each.feed, at) for at, each in enumerate(fed.values())]
-        self._weights = slice(len(fed), len(fed) + len(self._held))
-        self._state = slice(self._weights.stop, None)
-        restorers = [restorer(node.meta["val"]) for node in self._outputs]
-        target = open_like(device)
-        self._stays_on_device = target.name != "cpu"
-        self._adopted = partial(_adopted, target if self._stays_on_device else None)
-        signature = Signature(device, self._adopted, [*state.values()], restorers)
-        self._run = self._compile(tuple(weights[node] for node in self._held), target, signature)
+        inputs = [[*group.values()] for group in (fed, self._held, state)]
+        traced = [node.meta["val"] for node in self._outputs]
+        self._signature = Signature(open_like(device), device, inputs, traced)
+        self._shortcuts: dict[object, Shortcut | bool] = {}
+        """True for a key that has been seen once, and False for one that can have no shortcut."""
+        self._bound = self._compile(tuple(weights[node] for node in self._held))
         self._has_failed = False
 
-    def _compile(
-        self, weights: Tensors, target: Device, signature: Signature
-    ) -> Callable[[Tensors, Feeds, Tensors], list[Any]]:
-        place, options = signature.place, self._options
+    def _compile(self, weights: Tensors) -> Callable[[Tensors], Bound]:
+        target, place, options = self._signature.device, self._signature.place, self._options
         precision = "tf32" if place.type == "cuda" and _allows_tf32(self.nodes) else None
+        forget = self._shortcuts.clear
         if weights and options.freeze:
             device = SharingDevice(target)
             source_for = partial(self._frozen_source, device, place)
-            return Frozen(weights, source_for, signature, device, precision, options.quantize).run
+            return Frozen(weights, source_for, device, precision, options.quantize, forget).bound
         source = RegionSource(self.nodes, self.reads, self._outputs, {})
         program = compile_source(source, target, precision)
-        if weights:
-            return Live(program, signature, [*self._held.values()]).run
-        caller = Caller(signature, program)
-        return lambda _, feeds, state: caller.run(feeds, state)
+        return Live(program, self._signature, forget).bound if weights else lambda _: Bound(program)
 
     def _frozen_source(self, device: SharingDevice, place: Any, weights: Tensors) -> RegionSource:
         arrays = {}
         for each, weight in zip(self._held.values(), weights, strict=True):
             if not each.admits(weight):
                 raise InputError("a weight has changed its shape or type since it was traced")
-            original = lent(each, weight, place) if self._stays_on_device else None
+            original = lent(each, weight, place) if self._signature.is_gpu else None
             arrays[each.port.name] = device.host_copy(each.feed(weight), original)
         return RegionSource(self.nodes, self.reads, self._outputs, arrays)
 
@@ -94,31 +89,55 @@ class Part:
         """Return a function of the values of these nodes: a tuple of some, and then the rest."""
         place_of = {node: at for at, node in enumerate(given)}
         places = [place_of[node] for node in self.reads]
-        pick = itemgetter(*places) if len(places) > 1 else lambda x: (*(x[at] for at in places),)
+        watch = Watch.version if self._options.freeze else Watch.address
+        key_of, shortcut_of = key_function(self._signature, places, watch), self._shortcuts.get
+        pick = picker(places)
 
         def compiled_part(arguments: Tensors, *others: Any) -> Sequence[Any]:
-            return self._call(pick(arguments + others))
+            values = arguments + others
+            if self._has_failed:
+                return self._in_pytorch(*pick(values))
+            try:
+                shortcut = shortcut_of(key := key_of(values))
+                if callable(shortcut) and (results := shortcut(values)) is not None:
+                    return results
+                return self._call(values, (*pick(values),), places, key)
+            except Exception as error:
+                return self._recover(error, pick(values))
 
         return compiled_part
 
-    def _call(self, arguments: Tensors) -> Sequence[Any]:
-        if self._has_failed:
-            return self._in_pytorch(*arguments)
-        try:
-            feeds = {name: self._adopted(feed(arguments[at])) for name, feed, at in self._feeders}
-            return self._run(arguments[self._weights], feeds, arguments[self._state])
-        except (InputError, ExecutionError) as error:
-            # On a GPU, PyTorch meets a bad index with an assertion, after which no call works.
-            is_final = self._stays_on_device and isinstance(error, ExecutionError)
-            if is_final or not self._options.fallback:
-                raise
-            # The data is at fault, so PyTorch most likely raises the error that eager mode would.
-            results = self._in_pytorch(*arguments)
-            self._options.fall_back(f"a call that failed ({describe(error)})")
-        except Exception as error:
+    def _call(
+        self, values: Tensors, arguments: Tensors, places: Sequence[int], key: object
+    ) -> list[Any]:
+        """A shortcut is made at the second call, for state that moves would never take it."""
+        signature, shortcuts = self._signature, self._shortcuts
+        bound = self._bound(arguments[signature.weights.start : signature.weights.stop])
+        results, in_place = signature.call(bound, arguments)
+        if len(shortcuts) >= _MOST_SHORTCUTS:
+            shortcuts.clear()
+        if shortcuts.get(key) is True:
+            shortcuts[key] = False
+            with suppress(PlanishError, MemoryError):  # The call itself must not be made again.
+                shortcuts[key] = shortcut_for(signature, bound, places, values, in_place) or False
+        elif key and bound.lasts:
+            shortcuts.setdefault(key, True)
+        return results
+
+    def _recover(self, error: Exception, arguments: Sequence[Any]) -> Sequence[Any]:
+        if isinstance(error, MemoryError):
+            error = ExecutionError(f"out of memory: {error}")
+        if not isinstance(error, InputError | ExecutionError):
             self._options.fall_back(f"a part that failed ({describe(error)})", error)
             self._has_failed = True
-            results = self._in_pytorch(*arguments)
+            return self._in_pytorch(*arguments)
+        # On a GPU, PyTorch meets a bad index with an assertion, after which no call works.
+        is_final = self._signature.is_gpu and isinstance(error, ExecutionError)
+        if is_final or not self._options.fallback:
+            raise error
+        # The data is at fault, so PyTorch most likely raises the error that eager mode would.
+        results = self._in_pytorch(*arguments)
+        self._options.fall_back(f"a call that failed ({describe(error)})")
         return results
 
     @cached_property
@@ -130,13 +149,6 @@ class Part:
         graph.output([new[node] for node in self.results])
         run: Callable[..., Sequence[Any]] = torch.fx.GraphModule({}, graph).forward
         return run
-
-
-def _adopted(gpu: Device | None, fed: Any) -> Any:
-    """Return an input as the device's runners take it."""
-    if isinstance(fed, np.ndarray):
-        return fed
-    return gpu.adopt(fed)[0] if gpu else as_array(fed, writable=True)
 
 
 def _copies_back(

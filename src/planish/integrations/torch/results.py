@@ -29,6 +29,15 @@ def restorer(traced: Any) -> Callable[[Any], Any]:
     return restore
 
 
+def is_as_stored(traced: Any, device: Any) -> bool:
+    """Tell whether a tensor that a program has made on this device needs no restoring."""
+    return traced.device == device and not traced.is_complex() and _arranger(traced) is _unchanged
+
+
+def _unchanged(stored: Any) -> Any:
+    return stored
+
+
 def _arranger(traced: Any) -> Callable[[Any], Any]:
     order = inverse(memory_order(traced))
     shape, strides = (tuple(map(declared_size, each)) for each in (traced.shape, traced.stride()))
@@ -43,6 +52,6 @@ def _arranger(traced: Any) -> Callable[[Any], Any]:
             .copy_(stored.permute(order))
         )
     if order == sorted(order) and strides == torch.empty(shape, device="meta").stride():
-        return lambda stored: stored
+        return _unchanged
     # In place, so that the result is no view, and may be changed in place by autograd's rules.
     return lambda stored: stored.as_strided_(shape, strides)
