@@ -14,14 +14,13 @@ from planish.runtime.gpu.runner import GpuRunner
 
 
 def on_host(gpu, tensors):
-    return {name: gpu.download(x.contiguous()).copy() for name, x in tensors.items()}
+    return {name: gpu.download(gpu.memory.dense(x)).copy() for name, x in tensors.items()}
 
 
 def step(gpu, program, text, feeds, donate=BOTH):
     """Check one step against ONNX Runtime, and return its results."""
-    tensors = {k: gpu.upload(x) if isinstance(x, np.ndarray) else x for k, x in feeds.items()}
-    wanted = peer(parse(text)).run(None, on_host(gpu, tensors))
-    results = program.run(tensors, donate=donate)
+    wanted = peer(parse(text)).run(None, on_host(gpu, feeds))
+    results = program.run(feeds, donate=donate)
     assert_same(on_host(gpu, results).values(), wanted)
     return results
 
@@ -124,10 +123,8 @@ def test_a_cache_that_outgrows_its_block_gets_another_graph(gpu, captures, monke
     program = compile_source(read(parse(MASKED)), gpu)
     caches = {name: gpu.upload(noise(1, 2, 7, 20)) for name in BOTH}
     for length in range(8, 20):
-        feeds = {"x": noise(1, 2, 1, 20) - length % 3, "mask": noise(1, length) * length}
-        wanted = peer(parse(MASKED)).run(None, feeds | on_host(gpu, caches))
-        results = program.run(feeds | caches, donate=BOTH)
-        assert_same(on_host(gpu, results).values(), wanted)
+        feeds = {"x": noise(1, 2, 1, 20) - length % 3, "mask": noise(1, length) + length}
+        results = step(gpu, program, MASKED, feeds | caches)
         caches = {name: results[f"{name}_out"] for name in BOTH}
     assert captures == ["step_through", "_capture"] * 2
 
