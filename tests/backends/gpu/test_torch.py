@@ -53,16 +53,17 @@ def test_a_graph_reads_weights_that_change_unseen(place, freeze, monkeypatch):
     with counting_compiles(monkeypatch) as compiles:
         for _ in range(4):
             model[1].weight.data.copy_(torch.randn(16, 16))
-            assert_same(fast(x), model(x))
+            for _ in range(3):  # The third takes a shortcut, and so does the next after a change.
+                assert_same(fast(x), model(x))
     assert len(compiles) == 1
 
 
 @pytest.mark.parametrize("freeze", [False, True])
-def test_a_call_that_started_on_the_old_layout_is_redone(place, freeze):
+def test_a_weight_that_is_transposed_where_it_lies(place, freeze):
     model = torch.nn.Sequential(torch.nn.Linear(4, 4)).to(place)
     fast, x = compiled(model, freeze=freeze), torch.randn(3, 4, device=place)
     for _ in range(3):
-        for _ in range(2):
+        for _ in range(3):
             assert_same(fast(x), model(x))
         model[0].weight.data = model[0].weight.data.t()
 
@@ -88,10 +89,11 @@ def test_a_frozen_model_that_leaves_the_gpu_frees_it(card, place):
 
 
 @pytest.mark.parametrize("fallback", [False, True])
-def test_a_bad_index_leaves_the_gpu_usable(place, fallback):
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_bad_index_leaves_the_gpu_usable(place, fallback, freeze):
     table = torch.nn.Embedding(5, 3).to(place)
-    fast = compiled(table, fallback=fallback)
-    for _ in range(2):
+    fast = compiled(table, fallback=fallback, freeze=freeze)
+    for _ in range(4):
         with pytest.raises(planish.PlanishError, match="index out of range"):
             fast(torch.tensor([1, 5], device=place))
         assert_same(fast(torch.tensor([1, 4], device=place)), table.weight[[1, 4]])

@@ -25,6 +25,7 @@ import planish
 from planish.backends.cpu.backend import CpuBackend
 from planish.frontends.torch.tensors import as_array, as_tensor
 from planish.integrations.torch import backend, sharing
+from planish.integrations.torch.live import Live
 from planish.integrations.torch.samples import Samples
 
 
@@ -270,9 +271,14 @@ CHANGES = {
 def test_changed_weights_show_and_compile_nothing(freeze, monkeypatch):
     model, x = network(), torch.randn(4, 6)
     fast = compiled(model, freeze=freeze)
-    before = fast(x)
+    before, checked = fast(x), noting_donations(monkeypatch)
     with counting_compiles(monkeypatch) as compiles:
         for how, change in CHANGES.items():
+            for _ in range(2):
+                fast(x)
+            checked.clear()
+            assert_same(fast(x), before, error=0)
+            assert not checked, "it is a shortcut that must notice the change"
             change(model[0])
             if freeze and how == "one element":
                 planish.refresh(fast)
@@ -357,7 +363,7 @@ def test_weight_that_decides_structure(freeze):
 @pytest.mark.parametrize("freeze", [False, True])
 def test_modules_of_one_kind_keep_their_own_weights(freeze, monkeypatch):
     models, x = [network(), network()], torch.randn(4, 6)
-    for model in models * 2 + models[1:] * 2:
+    for model in models * 3 + models[1:] * 4:
         check(model, x, freeze=freeze)
     memory = [weakref.ref(each[0].weight.untyped_storage()) for each in models]
     del model, models
@@ -366,6 +372,25 @@ def test_modules_of_one_kind_keep_their_own_weights(freeze, monkeypatch):
     with counting_compiles(monkeypatch) as compiles:
         check(network(), x, freeze=freeze)
     assert not compiles
+
+
+def test_layers_that_share_a_graph_do_not_take_turns_to_be_bound(monkeypatch):
+    first, second, x, bound = network(), network(), torch.randn(4, 6), []
+    bind = Live._bind
+    monkeypatch.setattr(Live, "_bind", lambda *given: bound.append(1) or bind(*given))
+    for model in [first] * 3 + [second, first] * 3:
+        check(model, x)
+    assert len(bound) == 1
+
+
+def test_a_shortcut_is_for_one_layout_and_type():
+    graph = torch.fx.symbolic_trace(lambda x: (x * 2,))
+    x = torch.randn(4, 4)
+    fast = backend.backend(graph, [x], {"fallback": False})
+    for each in (x, x, x, x.t(), x.t(), x.t(), x.t().contiguous()):
+        assert torch.equal(fast(each)[0], each * 2)
+    with pytest.raises(planish.PlanishError, match="dtype"):
+        fast(x.int())
 
 
 def test_graphs_of_one_model_share_their_frozen_weights(monkeypatch):

@@ -35,7 +35,7 @@ class Samples:
         self._masks = masks
         self._gather = (_HostGather if span.is_cpu else _GpuGather)(span, words - first)
         self.start()
-        self._words = self._gather.finish()
+        self._words = self._gather.finish().tobytes()
 
     def start(self) -> None:
         """Begin to read the words."""
@@ -44,9 +44,9 @@ class Samples:
     def are_same(self) -> bool:
         """Tell whether the words that `start` has read are as they were."""
         words = self._gather.finish()
-        if words == self._words:
+        if self._words.startswith(words.data):  # It compares them without a copy.
             return True
-        new, old = (np.frombuffer(each, np.uint8) for each in (words, self._words))
+        new, old = (np.frombuffer(each, np.uint8) for each in (words.data, self._words))
         return not (new != old)[self._masks].any()
 
 
@@ -85,8 +85,8 @@ class _HostGather:
     def start(self) -> None:
         """There is nothing to wait for."""
 
-    def finish(self) -> bytes:
-        return self._span.take(self._offsets).tobytes()
+    def finish(self) -> Array:
+        return self._span.take(self._offsets)
 
 
 class _GpuGather:
@@ -115,6 +115,6 @@ class _GpuGather:
             self._replay()
             self._timeline.mark()
 
-    def finish(self) -> bytes:
+    def finish(self) -> Array:
         self._timeline.wait()
-        return self._host.tobytes()
+        return self._host
