@@ -15,7 +15,7 @@ from planish.ir import dims, expr, row_major, scalar
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import Expr
 from planish.ir.graph import Graph, Map
-from planish.ir.reductions import Reduce, anchor_of
+from planish.ir.reductions import Reduce, anchor_of, reductions_in
 from planish.ir.terms import Term, Visit, rewrite, substitute, walk, with_children
 from planish.rewrite.rewriter import Rewriter
 
@@ -39,9 +39,9 @@ def split_reductions(graph: Graph, enough_results: int) -> Graph:
             whole = with_children(term, [visit(term.body)])
             if dims.estimate(whole.extent, _LONG_SIZE) < _SHORTEST_SPLIT:
                 return whole
-            if whole.body.loops:
-                return _in_memory_order(whole)
             own = [index for index in axes if index in whole.variables]
+            if whole.body.loops and not (len(own) == len(axes) and _merges_parts(whole, own)):
+                return _in_memory_order(whole)
             if len(own) < len(dims.indices_in(whole.variables)):
                 return whole
             if len(own) == len(axes):
@@ -56,6 +56,14 @@ def split_reductions(graph: Graph, enough_results: int) -> Graph:
         return replace(node, body=rewrite(node.body, rule))
 
     return rewriter.replace_maps(split)
+
+
+def _merges_parts(whole: Reduce, axes: Sequence[Index]) -> bool:
+    """Tell whether it is long and its inner reductions short, as with an argmax's split maximum."""
+    return dims.at_most(4 * _CHUNK, whole.extent) and all(
+        dims.at_most(x.extent, _SHORTEST_SPLIT) and {*dims.indices_in(x.variables)} <= {*axes}
+        for x in reductions_in(whole.body)
+    )
 
 
 def _without_divisions(whole: Reduce) -> Reduce:
@@ -112,7 +120,8 @@ def _in_two_steps(rewriter: Rewriter, whole: Reduce, axes: Sequence[Index], enou
         *kept, within = dims.fresh_indices([dims.ceildiv(first.extent, chunk), chunk])
         at, rest = kept[0] * chunk + within, [*dims.indices_in([within])]
         nothing = scalar.identity(whole.op, whole.dtype)
-        body = expr.branch(expr.less(at, first.extent), substitute(body, {first: at}), nothing)
+        inside, body = expr.less(at, first.extent), substitute(body, {first: at})
+        body = expr.select(inside, expr.only_if(inside, body, reductions_in(body)), nothing)
     else:
         return whole
     coarse = [index for index in axes if stride(index) > stride(first)]

@@ -380,7 +380,19 @@ def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
         return b
     if isinstance(a, Load) and a.mask is condition and b is const(0, b.dtype):
         return a
+    if isinstance(a, Load) and a.mask is condition and _is_rest_of(a, b):
+        return Load(a.value, a.index, TRUE)
     return Select(condition, a, b)
+
+
+def _is_rest_of(a: Load, b: Expr) -> bool:
+    """Tell whether `b` reads on where `a` stops, as when a split is concatenated again."""
+    if not (isinstance(b, Load) and (b.value, b.index) == (a.value, a.index)):
+        return False
+    is_bound = isinstance(mask := a.mask, Apply) and mask.op is Op.lt
+    return (
+        is_bound and mask.children[0].dtype.is_integer and b.mask is at_most(*mask.children[::-1])
+    )
 
 
 def cast(x: Expr, to: DType) -> Expr:
@@ -457,7 +469,7 @@ def in_range(index: Sequence[Operand], shape: Sequence[Dim]) -> Expr:
     return all_of([bound for i, size in pairs for bound in (at_most(0, i), less(i, size))])
 
 
-def only_if(condition: Expr, x: Expr, safe: Sequence[Dim] = ()) -> Expr:
+def only_if(condition: Expr, x: Expr, safe: Sequence[Any] = ()) -> Expr:
     """Switch off the loads and checks of `x` where `condition` is false; it is junk there.
 
     Those in `condition` and in `safe` run anyway. Masking them would double their length.
