@@ -84,13 +84,12 @@ def _order(node: Map, wanted: list[int], uses: Uses) -> list[int]:
 def _order_of_input(node: Map, weights: set[Value]) -> list[int]:
     """Return the node's axes in the order in which its largest input holds them."""
     axes = dims.indices_in(node.axes)
-    full = [load for load in node.loads if load.variables.issuperset(axes)]
+    full = [load for load in node.loads if variables_of(*load.index).issuperset(axes)]
     if not full:
         return []
 
-    def importance(x: Load) -> tuple[bool, int, bool]:
-        is_whole = variables_of(*x.index).issuperset(axes)  # Or only its mask has every axis.
-        return x.value not in weights, dims.estimate(x.value.size), is_whole
+    def importance(x: Load) -> tuple[bool, int]:
+        return x.value not in weights, dims.estimate(x.value.size)
 
     return _order_in(max(full, key=importance), node)
 

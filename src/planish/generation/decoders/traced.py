@@ -25,7 +25,7 @@ from planish.frontends.torch.symbolic import traced_source
 from planish.frontends.torch.tensors import as_array, dtype_of
 from planish.generation.decoders.step import Step, exportable, rescaled_rotations
 from planish.ir.dtypes import Array, DType
-from planish.ir.expr import Check, Value, loads_in
+from planish.ir.expr import Check, Expr, Value, in_range, loads_in
 from planish.ir.graph import Graph, Map
 from planish.ir.terms import Term, Visit, rewrite
 from planish.system.cache import Cache, key_of
@@ -83,7 +83,9 @@ class TracedSource:
 
     def build(self, example: Mapping[str, Any] | None) -> tuple[Graph, Guards]:
         graph, guards = self._exported.build(example)
-        return _trusting(graph, graph.inputs[len(_INDICES) - 1]), guards
+        tokens, _, _, wanted, *_ = graph.inputs
+        vocabulary = self._model.get_input_embeddings().weight.shape[0]
+        return _trusting(graph, tokens, vocabulary, wanted), guards
 
     @cached_property
     def _key(self) -> str | None:
@@ -153,18 +155,23 @@ class TracedSource:
             raise ModelError(f"cannot generate with {name}: {reason}") from error
 
 
-def _trusting(graph: Graph, wanted: Value) -> Graph:
-    """Drop the checks of the wanted positions, or the host would wait for the whole step."""
+def _trusting(graph: Graph, tokens: Value, vocabulary: int, wanted: Value) -> Graph:
+    """Drop the checks that the engine has made, for the host would have to wait for them."""
     trusted = {wanted}
 
+    def holds(ok: Expr) -> bool:
+        match loads_in(ok):
+            case [load] if load.value is tokens:
+                return ok is in_range([load], [vocabulary])
+            case loads:
+                return bool(loads) and trusted.issuperset(load.value for load in loads)
+
     def rule(term: Term, visit: Visit) -> Any:
-        loads = loads_in(term.ok) if isinstance(term, Check) else []
-        is_trusted = loads and trusted.issuperset(load.value for load in loads)
-        return visit(term.children[1]) if is_trusted else None
+        return visit(term.result) if isinstance(term, Check) and holds(term.ok) else None
 
     nodes = []
     for node in graph.nodes:
-        if isinstance(node, Map) and not trusted.isdisjoint(node.inputs):
+        if isinstance(node, Map) and not {tokens, *trusted}.isdisjoint(node.inputs):
             if trusted.issuperset(node.inputs):
                 trusted.add(node.output)
             node = replace(node, body=rewrite(node.body, rule))

@@ -286,7 +286,8 @@ class Emitter:
     def load(self, x: Load, view: DType | None = None) -> Tile:
         """Return the elements in the type they are stored in."""
         zero = 0.0 if view in FLOAT8 else 0  # Triton converts no integer to float8.
-        return self.read(self.address(x, view), self.live(x, where=x.mask), zero)
+        policy = ', eviction_policy="evict_first"' * (x.value in self.writer.streamed)
+        return self.read(self.address(x, view), self.live(x, where=x.mask), zero, policy)
 
     def preload(self, x: Expr) -> None:
         """Start the loads that need no reduction, so that they arrive while reductions run."""
@@ -294,12 +295,12 @@ class Emitter:
             if load not in self.tiles:
                 self.load(load)
 
-    def read(self, address: Tile, live: Tile | None, other: float = 0) -> Tile:
+    def read(self, address: Tile, live: Tile | None, other: float = 0, options: str = "") -> Tile:
         self.writer.wait_for_memory()
         if live is None:
-            return self.writer.let("tl.load({})", address)
+            return self.writer.let("tl.load({}{})", address, options)
         address = self.writer.broadcast(address, common_shape(address, live))
-        return self.writer.let("tl.load({}, mask={}, other={})", address, live, other)
+        return self.writer.let("tl.load({}, mask={}, other={}{})", address, live, other, options)
 
     def store(self, target: Load, tile: Tile) -> None:
         stored = type_name(in_memory(target.value.dtype))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +14,7 @@ from planish.executable.gpu.candidates import AHEAD, LENGTHS, Matrix, Routine, T
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.dtypes import DType
+from planish.ir.expr import Value
 
 _MOST_PREFETCHED = 1 << 16
 """By one program."""
@@ -84,7 +85,9 @@ class Writer:
         self._prologue = Prologue(job, self._passed_in)
         self._names = (f"v{number}" for number in itertools.count())
         self._matrices: dict[Matrix, str] = {}
-        self._has_waited = False
+        self._has_waited = self._has_released = False
+        self.streamed: Container[Value] = ()
+        """The buffers that are read once, and so should not push others out of the L2 cache."""
 
     def block_of(self, *operands: object) -> Block:
         blocks = (x.block for x in operands if isinstance(x, Tile))
@@ -170,8 +173,15 @@ class Writer:
     def wait_for_memory(self) -> None:
         """Call before any access. What comes earlier overlaps with the previous kernel."""
         if self.job.target.overlaps_launches and not self._has_waited:
-            self.body.lines += ["cuda.gdc_wait()", "cuda.gdc_launch_dependents()"]
+            self.body.do("cuda.gdc_wait()")
+            self.release_next()
         self._has_waited = True
+
+    def release_next(self) -> None:
+        """Let the next kernel start. A short one does so at once, or the next would start late."""
+        if self.job.target.overlaps_launches and not self._has_released:
+            self.body.do("cuda.gdc_launch_dependents()")
+        self._has_released = True
 
     def finish(
         self, programs: Dim, warps: int, stages: int = 1, *, prefetches: bool = True

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from planish.backends.gpu.lowering.arguments import with_arguments
 from planish.backends.gpu.lowering.slices import SlicedLaunch, sliced
-from planish.backends.gpu.passes.copies import paired_launches
+from planish.backends.gpu.lowering.updates import launches_with_updates
 from planish.backends.state import launches_of
 from planish.ir.graph import Segment
 
 
 def lowered(segment: Segment) -> list[SlicedLaunch]:
-    launches = launches_of(segment, paired_launches)
+    launches = launches_of(segment, partial(launches_with_updates, arena=segment.offsets))
     return with_arguments([*map(sliced, launches)], prepares=segment.prepares)

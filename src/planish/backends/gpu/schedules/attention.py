@@ -36,8 +36,10 @@ _HALVED = (
 )
 _WIDEST = 512
 _FEW_QUERIES = 16
-_FEWEST_KEYS_SPLIT = 512
+_FEWEST_KEYS_SPLIT, _FEWEST_KEYS_DECODED_SPLIT = 512, 128
 _KEYS_OF_A_SPLIT = 128
+_SHORT_SPLITS = 8
+"""Up to so many splits take half as many keys."""
 _WORTH_TUNING = 1 << 20
 """Outputs times keys."""
 
@@ -60,7 +62,7 @@ def candidates(job: KernelJob, anchor: Attend) -> list[Candidate]:
             Candidate((halved.routine(x),)) for x in _HALVED[: None if is_tuned else 1]
         ] + whole
     if not job.kernel.symbols:
-        split = [x for tiling in tilings[:2] for x in _split(attention, tiling)]
+        split = [x for tiling in tilings[:2] for x in _split(attention, tiling, is_decoding)]
         # The autotuner sees one call, in which a cache may still be nearly empty.
         is_of_data = any(x.reads_memory for x in anchor.bounds)
         return split if split and (not is_tuned or (is_decoding and is_of_data)) else whole + split
@@ -69,7 +71,7 @@ def candidates(job: KernelJob, anchor: Attend) -> list[Candidate]:
         [few, *_] = _tilings(attention, is_decoding=True)
         if not is_decoding:
             whole.append(Candidate((attention.routine(few),), _saving(attention)))
-        return whole + _split(attention, few)
+        return whole + _split(attention, few, is_decoding=True)
     return whole
 
 
@@ -85,17 +87,17 @@ def _saving(attention: FlashAttention) -> Dim:
     return dims.maximum(attention.row.extent - _FEW_QUERIES - 1, -1)
 
 
-def _split(attention: FlashAttention, tiling: Tiling) -> list[Candidate]:
+def _split(attention: FlashAttention, tiling: Tiling, is_decoding: bool) -> list[Candidate]:
     """Return the flash-decoding candidate, unless it is sure to have one part."""
     keys, wanted = attention.key.extent, 2 * attention.job.target.processors
     splits = dims.minimum(wanted // dims.maximum(attention.tiles(tiling), 1), MOST_SPLITS)
-    splits = dims.maximum(dims.minimum(splits, keys // _KEYS_OF_A_SPLIT), 1)
-    if splits == 1 or dims.at_most(keys + 1, _FEWEST_KEYS_SPLIT):
+    short = dims.minimum(dims.ceildiv(keys, _KEYS_OF_A_SPLIT // 2), _SHORT_SPLITS)
+    splits = dims.maximum(dims.minimum(splits, dims.maximum(keys // _KEYS_OF_A_SPLIT, short)), 1)
+    fewest = _FEWEST_KEYS_DECODED_SPLIT if is_decoding else _FEWEST_KEYS_SPLIT
+    if splits == 1 or dims.at_most(keys + 1, fewest):
         return []
     # It wins if all three are negative.
-    cost = 2 * dims.maximum(
-        dims.maximum(_saving(attention), _FEWEST_KEYS_SPLIT - 1 - keys), 1 - splits
-    )
+    cost = 2 * dims.maximum(dims.maximum(_saving(attention), fewest - 1 - keys), 1 - splits)
     routines = attention.routine(tiling, splits), attention.merging(splits)
     return [Candidate(routines, cost, attention.scratch_bytes(splits))]
 

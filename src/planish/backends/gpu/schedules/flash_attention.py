@@ -26,6 +26,7 @@ from planish.ir.scalar import Op
 from planish.ir.terms import substitute, swapped, variables_of, walk
 
 MOST_SPLITS = 32
+_MERGED_COLUMNS = 32
 _FEWEST_BLOCKS_WITH_INTERIOR = 4
 _FLOAT = DType.float32
 _LOWEST = expr.const(-math.inf, _FLOAT)
@@ -269,14 +270,15 @@ class FlashAttention:
             piece.write(address, value, piece.live(self.row))
 
     def merging(self, splits: Dim) -> Routine:
-        """A program takes one query, with its columns down the tile and the parts along it."""
+        """A program takes some of one query's columns down its tile, and the parts along it."""
         writer = Writer(self.job)
         emitter, let = Emitter(writer), writer.let
-        item, row = emitter.program(self.batch.extent, self.row.extent)
-        height = power_of_two(dims.estimate(self.column.extent))
+        height = min(power_of_two(dims.estimate(self.column.extent)), _MERGED_COLUMNS)
+        counts = self.batch.extent, self.row.extent, dims.ceildiv(self.column.extent, height)
+        item, row, chunk = emitter.program(*counts)
         width = power_of_two(splits) if isinstance(splits, int) else MOST_SPLITS
         emitter = emitter.given(self.batch, item).given(self.row, row)
-        emitter = emitter.spanning(self.column, 0, height)
+        emitter = emitter.spanning(self.column, 0, height, chunk)
         part = writer.lanes(width, 1)
         exists = let("{} < {}", part, emitter.dim(splits))
         inside = emitter.given(self.key, part, exists).live(self.key, self.column)
@@ -286,4 +288,4 @@ class FlashAttention:
         factors = self._exp(emitter, peaks, emitter.across(Op.max, peaks), self.scores[False][1])
         merged = (emitter.across(Op.add, let("{} * {}", x, factors)) for x in (sums, totals))
         self._store(emitter, *merged)
-        return writer.finish(self.batch.extent * self.row.extent, warps=4)
+        return writer.finish(dims.product(counts), warps=4)

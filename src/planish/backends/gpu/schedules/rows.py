@@ -12,11 +12,14 @@ from planish.backends.kernel import by_falling_stride, offset_of
 from planish.executable.gpu.candidates import Candidate
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
-from planish.ir.expr import Expr
+from planish.ir.dtypes import DType
+from planish.ir.expr import Apply, Expr, Load
 from planish.ir.reductions import Dot, Reduction, anchor_of, reductions_in
-from planish.ir.terms import substitute
+from planish.ir.scalar import TRANSCENDENTALS
+from planish.ir.terms import substitute, walk
 
 _LONGEST_ROW_IN_REGISTERS = 1 << 14
+_SHORTEST_STREAMED = 256
 _ENOUGH_OUTPUTS = 1 << 15
 """With this many, a thread to each output fills the GPU."""
 
@@ -25,7 +28,7 @@ def candidates(job: KernelJob) -> list[Candidate]:
     indices = job.kernel.indices
     reductions = [r for r in reductions_in(job.kernel.body) if _only_needs(r, indices)]
     if not reductions:
-        return [_elementwise(job, 1024)]
+        return [_elementwise(job, 128 if _has_long_functions(job.kernel.body) else 1024)]
     first = min(reductions, key=lambda r: len(dims.indices_in(r.variables)))
     outer = [index for index in indices if index in first.variables]
     if len(outer) == len(indices) and all(_is_better_serial(r, indices) for r in reductions):
@@ -38,9 +41,17 @@ def candidates(job: KernelJob) -> list[Candidate]:
     return [_by_rows(job, outer, inner, length, *tile) for tile in tiles]
 
 
+def _has_long_functions(x: Expr) -> bool:
+    """In float64 they take so many registers that a thread has room for one element."""
+    return any(
+        isinstance(term, Apply) and term.op in TRANSCENDENTALS and term.dtype is DType.float64
+        for term in walk(x)
+    )
+
+
 def _is_worth_tuning(job: KernelJob, rows: Dim, length: int) -> bool:
     outputs = dims.extent_of(job.kernel.indices)
-    is_large = dims.at_most(1 << 20, outputs) or dims.at_most(1 << 24, rows * length)
+    is_large = dims.at_most(1 << 19, outputs) or dims.at_most(1 << 24, rows * length)
     return is_large and not job.kernel.symbols
 
 
@@ -48,6 +59,12 @@ def _is_gemv(job: KernelJob) -> bool:
     """Tell whether it is one with enough rows to fill the GPU."""
     outputs = dims.estimate(dims.extent_of(job.kernel.indices))
     return isinstance(anchor_of(job.kernel.body), Dot) and outputs >= 4 * job.target.processors
+
+
+def _is_read_once(load: Load, row: Index) -> bool:
+    """Only a long row is a matrix's; a convolution's windows overlap."""
+    stride = dims.stride_along(offset_of(load), row)
+    return stride is not None and dims.at_most(_SHORTEST_STREAMED, stride)
 
 
 def _only_needs(reduction: Reduction, indices: Sequence[Index]) -> bool:
@@ -109,7 +126,10 @@ def _elementwise(job: KernelJob, area: int) -> Candidate:
         emitter = emitter.spanning(row, 0, height, down)
     emitter = emitter.spanning(column, 1, width, along)
     target, body = terms
-    emitter.store(target, with_pairs(emitter, body, column).of(body))
+    emitter = with_pairs(emitter, body, column)
+    if kernel.in_place:  # It may have several stores, and no load could pass one.
+        emitter.preload(body)
+    emitter.store(target, emitter.of(body))
     return Candidate((emitter.writer.finish(dims.product(counts), warps=2 if area == 512 else 4),))
 
 
@@ -151,6 +171,11 @@ def _by_rows(
     row, terms = flattened(outer, job.kernel.target, job.kernel.body)
     column, (target, body) = flattened(inner, *terms)
     emitter = Emitter(Writer(job), most_lanes=width)
+    if _is_gemv(job):
+        weights = expr.loads_in(*reductions_in(body))
+        emitter.writer.streamed = {x.value for x in weights if _is_read_once(x, row)}
+    else:
+        emitter.writer.release_next()
     [down] = emitter.program(programs := dims.ceildiv(row.extent, height))
     emitter = emitter.spanning(row, 0, height, down)
     count = min(width, power_of_two(column.extent)) if isinstance(column.extent, int) else width
