@@ -88,6 +88,8 @@ class Candidate:
     call: LibraryCall | None = None
     """It comes before the routines, which then get scratch as one more buffer. Only autotuning
     picks a candidate with a call, for it has no cost estimate, and the library may refuse it."""
+    is_timed: bool = False
+    """Whether, if its estimate wins, it is timed against the kernel's other such candidates."""
 
     @property
     def name(self) -> str:

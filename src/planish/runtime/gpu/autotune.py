@@ -2,55 +2,28 @@
 
 Where sizes are fixed, the candidates are timed once and the winner is cached. Where they are not,
 the cost estimates choose among the Triton candidates. Only a kernel that is large enough to have a
-library's candidate too is then timed, once for each power of two of its sizes.
+library's candidate too, or tilings that no estimate tells apart, is then timed, once for each power
+of two of its sizes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from planish.executable.gpu.candidates import AHEAD, SPLITS, Candidate, Matrix, Routine
 from planish.executable.gpu.code import GpuCode, GpuKernel
 from planish.ir import dims
-from planish.runtime.gpu.hardware import Hardware, Launcher, Step, Work
+from planish.runtime.gpu.hardware import Hardware, Launcher
 from planish.runtime.gpu.ranges import Ranges
+from planish.runtime.gpu.trials import Choice, TuningTrial
 from planish.system.cache import Cache, key_of
 
 _TIE_SECONDS = 1.5e-7
 _LIBRARY_SECONDS = 1e-6
 """A library's kernel prefetches no weights for the next, a loss that no trial shows."""
-_LONG_SECONDS = 1e-4
-"""Beside this, neither the overlap of launches nor the gap between two replays matters."""
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A candidate whose sizes are known, and whose modules are loaded."""
-
-    candidate: Candidate | None = None
-    """None for a kernel that has no elements."""
-    steps: tuple[Step, ...] = ()
-    scratch_bytes: int = 0
-
-    def launch(self, tensors: Sequence[Any]) -> Any:
-        """Take the kernel's buffers, and then `scratch`, `ahead` and `fault`. Return the output."""
-        current = [*tensors]
-        for step in self.steps:
-            step(current)
-        return current[0]
-
-
-@dataclass(frozen=True)
-class TuningTrial:
-    """A kernel's place in a real call, in which its candidates are timed."""
-
-    bound: Callable[[Collection[Choice]], list[Work]]
-    """Returns launches on the call's tensors. They share their scratch."""
-    earlier: Sequence[Work]
-    """The launches just before it, with which a short kernel overlaps."""
 
 
 class Autotuner:
@@ -68,7 +41,9 @@ class Autotuner:
         ours = [x for x in allowed if not x.call]
         if kernel.symbols or self._code.target.interpreted:
             longest = {**ranges.sizes, **ranges.limits}
-            ours = [min(ours, key=lambda candidate: dims.evaluate(candidate.cost, longest))]
+            best = min(ours, key=lambda candidate: dims.evaluate(candidate.cost, longest))
+            has_rivals = best.is_timed and not self._code.target.interpreted
+            ours = [x for x in ours if x.is_timed] if has_rivals else [best]
         # A library cannot read a length on the device.
         allowed = [*ours, *(x for x in allowed if x.call and not ranges.varies(*kernel.symbols))]
         winner = allowed[0] if len(allowed) == 1 else self._winner(kernel, allowed, ranges, trial)
@@ -94,15 +69,9 @@ class Autotuner:
         return kernel.candidates[winners[key]]
 
     def _fastest(self, choices: Mapping[Candidate, Choice], trial: TuningTrial) -> Candidate:
-        """A trial finds its weights in the L2 cache, as a model does not. The first wins a tie."""
-        works = trial.bound(choices.values())
-        earlier, seconds = trial.earlier, self._hardware.seconds
-        whole, alone = seconds([[*earlier, works[0]], works[:1]])
-        earlier = earlier if whole < _LONG_SECONDS else ()
-        repeats = 8 if alone < _LONG_SECONDS else 2
-        measured = seconds([[*earlier, work] * repeats for work in works])
-        pairs = zip(choices, measured, strict=True)
-        times = {x: time / repeats + _LIBRARY_SECONDS * bool(x.call) for x, time in pairs}
+        """The first wins a tie."""
+        pairs = zip(choices, trial.seconds(choices.values(), self._hardware), strict=True)
+        times = {x: time + _LIBRARY_SECONDS * bool(x.call) for x, time in pairs}
         return next(x for x, time in times.items() if time <= min(times.values()) + _TIE_SECONDS)
 
     def _usable(

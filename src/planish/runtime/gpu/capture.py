@@ -12,10 +12,10 @@ from typing import Any
 from planish.ir.expr import Value
 from planish.runtime.device import Sizes, Tensors
 from planish.runtime.gpu import tensors
-from planish.runtime.gpu.autotune import Choice
 from planish.runtime.gpu.hardware import Work
 from planish.runtime.gpu.launches import Launches, shape_of
 from planish.runtime.gpu.ranges import Ranges
+from planish.runtime.gpu.trials import Choice
 
 _ALIGNMENT = 256
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,9 +19,10 @@ from planish.ir.graph import Segment
 from planish.numerics.precision import NarrowingOverflowError
 from planish.runtime.device import Sizes, Tensors
 from planish.runtime.gpu import tensors
-from planish.runtime.gpu.autotune import Autotuner, Choice, TuningTrial
+from planish.runtime.gpu.autotune import Autotuner
 from planish.runtime.gpu.hardware import Hardware, Work
 from planish.runtime.gpu.ranges import Ranges
+from planish.runtime.gpu.trials import Bound, Choice, TuningTrial
 
 _LAUNCHES_BEFORE_TRIAL = 2
 _REPEATS = 8
@@ -40,7 +40,9 @@ class Launches:
         self.weights = {v: tensors.on_device(weights[v], place) for v in inputs if v in weights}
         self.fed = [value for value in inputs if value not in weights]
         self._nothing = tensors.empty(DType.uint8, [0], place)
-        self.ahead = self._weights_ahead()
+        self._matrices = [*map(self._matrix_of, code.launches)]
+        self.ahead = [*map(self._start_of, self._matrices[1:]), self._nothing]
+        """The bytes that each launch should prefetch for the next."""
         last_use = {value: n for n, launch in enumerate(code.launches) for value in launch.values}
         self.dying = [
             {value for value in launch.values if last_use[value] == n}.difference(segment.results)
@@ -62,15 +64,15 @@ class Launches:
         """Do so before a call's launches, which read them on the device."""
         tensors.fill(self.lengths, np.array([sizes[x] for x in self.code.lengths], np.int64))
 
-    def _weights_ahead(self) -> list[Any]:
-        """Return for each launch the bytes that it should prefetch for the next."""
-        nothing, result = self._nothing, []
-        for launch in self.code.launches[1:]:
-            used = [self.weights[v] for v in launch.values if v in self.weights]
-            biggest = max(used * launch.kernel.is_dense, key=lambda x: x.nbytes, default=nothing)
-            count = min(biggest.nbytes // 16 * 16, _MOST_BYTES_AHEAD)
-            result.append(biggest.view(-1).view(torch.uint8)[:count] if count else nothing)
-        return [*result, nothing]
+    def _matrix_of(self, launch: GpuLaunch) -> Value | None:
+        """Return the biggest of the weights that it reads whole."""
+        used = [x for x in launch.values if x in self.weights and launch.kernel.is_dense]
+        return max(used, key=lambda x: self.weights[x].nbytes, default=None)
+
+    def _start_of(self, matrix: Value | None) -> Any:
+        x = self._nothing if matrix is None else self.weights[matrix]
+        count = min(x.nbytes // 16 * 16, _MOST_BYTES_AHEAD)
+        return x.view(-1).view(torch.uint8)[:count] if count else self._nothing
 
     def given(self, inputs: Sequence[Any], placed: Tensors) -> dict[Value, Any]:
         """Return the tensors that are there before the first launch."""
@@ -89,7 +91,7 @@ class Launches:
     ) -> list[Any]:
         """Each tensor lives only while it is needed. Fills `choices` if it is empty."""
         live, sizes, chosen = self.given(inputs, placed), ranges.sizes, dict[object, Choice]()
-        latest: deque[Work] = deque(maxlen=0 if self.segment.prepares else _LAUNCHES_BEFORE_TRIAL)
+        latest: deque[Bound] = deque(maxlen=0 if self.segment.prepares else _LAUNCHES_BEFORE_TRIAL)
         for number, launch in enumerate(self.code.launches):
             for value in launch.values:
                 if value not in live:
@@ -101,7 +103,7 @@ class Launches:
                 own = self._own_sizes(number, live[launch.values[0]], ranges)
                 if (key := (launch.kernel, *own.items())) not in chosen:  # Layers repeat.
                     known = Ranges({**sizes, **own}, ranges.limits)
-                    trial = TuningTrial(partial(self._trials, number, live), tuple(latest))
+                    trial = self._trial(number, live, tuple(latest))
                     chosen[key] = self.autotuner.choose(launch.kernel, known, trial)
                 choices.append(chosen[key])
             work = self.bound(number, live, None, choices[number])
@@ -114,9 +116,21 @@ class Launches:
                 del live[value]
         return [live[value] for value in self.segment.results]
 
-    def _trials(self, number: int, live: Tensors, choices: Collection[Choice]) -> list[Work]:
-        scratch = tensors.empty(DType.uint8, [max(x.scratch_bytes for x in choices)], self.place)
-        return [self.bound(number, live, scratch, choice) for choice in choices]
+    def _trial(self, number: int, live: Tensors, earlier: Sequence[Bound]) -> TuningTrial:
+        def bound(choices: Collection[Choice]) -> list[Bound]:
+            count = max(x.scratch_bytes for x in choices)
+            scratch = tensors.empty(DType.uint8, [count], self.place)
+            return [self.bound(number, live, scratch, choice) for choice in choices]
+
+        launch, matrix = self.code.launches[number], self._matrices[number]
+        slot = None
+        # Other numbers could overflow, or be indices out of range. Packed codes are uint32.
+        if matrix and not launch.kernel.can_fail:
+            is_data = matrix.dtype.is_float or matrix.dtype is DType.uint32
+            at = launch.values.index(matrix)
+            slot = at if is_data and not launch.starts[at] else None
+        matrices = [self.weights[x] for x in dict.fromkeys(self._matrices) if x is not None]
+        return TuningTrial(bound, earlier, slot, matrices)
 
     def _own_sizes(self, number: int, output: Any, ranges: Ranges) -> Sizes:
         launch = self.code.launches[number]
@@ -137,7 +151,7 @@ class Launches:
                 self.checkpoint.mark()
         return [live[value] for value in self.segment.results]
 
-    def bound(self, number: int, live: Mapping[Value, Any], scratch: Any, choice: Choice) -> Work:
+    def bound(self, number: int, live: Mapping[Value, Any], scratch: Any, choice: Choice) -> Bound:
         """Return one launch on these tensors. If `scratch` is None, it gets its own."""
         if not choice.scratch_bytes:
             scratch = self._nothing
@@ -148,7 +162,7 @@ class Launches:
         launch = self.code.launches[number]
         pairs = zip(launch.values, launch.starts, strict=True)
         buffers = [live[v].view(-1)[start:] if start else live[v] for v, start in pairs]
-        return partial(choice.launch, [*buffers, scratch, self.ahead[number], self.faults[number]])
+        return Bound(choice, [*buffers, scratch, self.ahead[number], self.faults[number]])
 
     def time_nodes(self, inputs: Sequence[Any], sizes: Sizes) -> list[float]:
         seconds: dict[int, float] = {}

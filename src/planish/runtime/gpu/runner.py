@@ -18,11 +18,11 @@ from planish.ir.expr import Value
 from planish.ir.graph import Segment
 from planish.runtime.device import Sizes, Tensors
 from planish.runtime.gpu import tensors
-from planish.runtime.gpu.autotune import Choice
 from planish.runtime.gpu.capture import Captured, Layout
 from planish.runtime.gpu.hardware import Hardware
 from planish.runtime.gpu.launches import Launches, Shapes, shape_of
 from planish.runtime.gpu.ranges import Ranges, limits_of
+from planish.runtime.gpu.trials import Choice
 from planish.runtime.state import when_copied
 
 MOST_SHAPES = 32

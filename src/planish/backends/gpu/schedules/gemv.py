@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from planish.backends.gpu.codegen.emitter import Emitter
+from planish.backends.gpu.codegen.wide_loads import with_wide_loads
 from planish.backends.gpu.codegen.writer import Tile, Writer, power_of_two
 from planish.backends.gpu.passes.words import depth_multiple, place_of
 from planish.backends.gpu.schedules import rows
@@ -32,17 +33,16 @@ class Tiling:
     runs: int
     """How many runs of depth a program takes in each step."""
     warps: int
-    fenced: bool = False
-    """Whether a barrier keeps the loads at the start of a step, which takes more registers."""
 
 
 _TILINGS = (
-    Tiling(32, 32, warps=4),
-    Tiling(16, 64, warps=8, fenced=True),
-    Tiling(16, 64, warps=8),
-    Tiling(16, 128, warps=16),
     Tiling(32, 16, warps=4),
-    Tiling(32, 64, warps=16, fenced=True),
+    Tiling(32, 64, warps=16),
+    Tiling(16, 128, warps=8),
+    Tiling(32, 128, warps=16),
+    Tiling(16, 32, warps=4),
+    Tiling(16, 64, warps=8),
+    Tiling(32, 32, warps=8),
 )
 """The first three are the defaults for many, some and few columns."""
 _MOST_ROWS = 16
@@ -79,9 +79,9 @@ def _packed(matmul: Matmul) -> list[Candidate]:
     each = dims.estimate(problem.columns) / problem.target.processors
     tilings: Sequence[Tiling] = [_TILINGS[0 if each >= 64 else 1 if each >= 24 else 2]]
     weights = dims.estimate(problem.columns * problem.depth)
-    if weights >= _WORTH_TUNING and not matmul.job.kernel.symbols:
+    if weights >= _WORTH_TUNING and not matmul.job.wide:
         tilings = _TILINGS
-    return [Candidate((routine(matmul, tiling),), _cost(matmul)) for tiling in tilings]
+    return [Candidate((routine(matmul, x),), _cost(matmul), is_timed=True) for x in tilings]
 
 
 def _cost(matmul: Matmul) -> dims.Dim:
@@ -104,21 +104,21 @@ def routine(matmul: Matmul, tiling: Tiling) -> Routine:
     item, along, row = emitter.program(*counts)
     emitter = emitter.given(matmul.batch, item).given(matmul.row, row)
     emitter = emitter.spanning(column, 0, tiling.columns, along)
-    emitter.preload(matmul.body)
 
     # Weights are loaded a step ahead. Else ptxas starts each load just before its use.
     loads = expr.loads_in(*itertools.chain(*rights))
     loads = [x for x in loads if run in x.variables and not expr.loads_in(*x.children)]
     first = emitter.spanning(run, 1, lanes)
+    writer.streamed = {x.value for x in loads if column in x.variables}
     held = [writer.variable(writer.body, tile.name, tile.shape) for tile in map(first.load, loads)]
+    emitter.preload(matmul.body)
     totals = [writer.filled(writer.body, (tiling.columns, lanes), 0, DType.float32) for _ in rights]
     with writer.loop(writer.body, 0, emitter.dim(dims.ceildiv(run.extent, lanes))) as step:
         inner = emitter.spanning(run, 1, lanes, step)
         onward = writer.let("{} + {}", inner.dim(run), lanes)
         later = emitter.given(run, onward, writer.let("{} < {}", onward, run.extent))
         coming = [*map(later.load, loads)]
-        if tiling.fenced:
-            step.block.do("tl.debug_barrier()")
+        inner = with_wide_loads(inner, expr.loads_in(*lefts))
         for x, tile in zip(loads, held, strict=True):
             inner = inner.given(x, emitter.convert(tile.inside(step.block), x.value.dtype, x.dtype))
         for total, weights in zip(totals, rights, strict=True):
