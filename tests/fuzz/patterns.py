@@ -147,6 +147,14 @@ def residual_and_norm(g, x):
     return [total, g.add("LayerNormalization", total, g.weight("float32", 16))]
 
 
+def joined_projections(g, x):
+    rows = g.input("float32", [3, 4, 8])
+    pieces = [g.add("MatMul", y, g.weight("float32", 8, 8)) for y in (rows, g.add("Tanh", rows))]
+    pieces.insert(g.rng.randrange(3), rows)
+    joined = g.add("Concat", *pieces, axis=g.rng.randrange(3), exact=True)
+    return g.add("MatMul", joined, g.weight("float32", joined.shape[-1], 4))
+
+
 def rotated_heads(g, x):
     heads = g.add("Split", g.input("float32", [2, 5, 4]), [3, 2], axis=1, outputs=2, exact=True)
     scaled = [g.add("Mul", g.add("Tanh", each), g.weight("float32", 4)) for each in heads]
@@ -207,6 +215,7 @@ PATTERNS = {
     "keep_weights_quantized": moves.blocked_weights,
     "convert_quantized_activations": moves.integer_matmul,
     "recognise_appends": growing_cache,
+    "concatenate_in_place": joined_projections,
     "find_state": growing_cache,
     "narrow_matmuls": moves.attend_in_heads,
     "shorten_requantization": quantised_layers,

@@ -15,7 +15,16 @@ from planish.ir import dims, expr, row_major
 from planish.ir.dims import Dim, Index, Symbol
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Cast, Expr, Load, Position, Value
-from planish.ir.graph import Compute, Iterate, Scan, Scatter, SliceUpdate, Sort, Suppress
+from planish.ir.graph import (
+    Compute,
+    FirstPiece,
+    Iterate,
+    Scan,
+    Scatter,
+    SliceUpdate,
+    Sort,
+    Suppress,
+)
 from planish.ir.reductions import Reduce, Reduction, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import Term, Visit, rewrite, substitute, variables_of, walk
@@ -89,6 +98,8 @@ def launches(node: Compute) -> list[Launch]:
         updates = Kernel("scatter", node.over, target, node.update, op=node.op, stored=dtype)
         if isinstance(node, SliceUpdate):
             updates = Kernel("map", node.over, target, node.update)
+        if isinstance(node, FirstPiece):
+            return [_lower(node, updates)]
         if node.in_place:
             return [_lower(node, replace(updates, in_place=True))]
         return [_lower(node, whole), _lower(node, updates)]

@@ -208,6 +208,11 @@ class SliceUpdate(Scatter):
 
 
 @dataclass(frozen=True, eq=False)
+class FirstPiece(SliceUpdate):
+    """Later updates in place write all the rest, so `body` need not be stored."""
+
+
+@dataclass(frozen=True, eq=False)
 class Append(SliceUpdate):
     """Writes rows along `axis` of a KV cache. `body` loads the cache as it was.
 

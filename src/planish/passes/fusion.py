@@ -14,7 +14,7 @@ from typing import Any
 
 from planish.ir import dims
 from planish.ir.dims import Index
-from planish.ir.expr import TRUE, Cast, Check, Expr, Fault, Load, Value, loads_in
+from planish.ir.expr import TRUE, Cast, Check, Expr, Fault, Load, Select, Value, loads_in
 from planish.ir.graph import Compute, Graph, Map, Node, Scatter
 from planish.ir.reductions import Attend, Dot, Reduction, anchor_of, fits_a_head, reductions_in
 from planish.ir.terms import Term, Visit, rewrite, variables_of, walk
@@ -172,7 +172,7 @@ class _Fuser(Uses):
         if value in self.statistics or anchor_of(body) is not None:
             return len({(use.kernel, use.load) for use in uses}) == 1 and self._fits(node, uses[0])
         if value in self.expansion_cost or value in self.decoding_cost:
-            return True
+            return not _is_shared_table(node, uses)
         is_piece = len(uses) == 1 and uses[0].load.mask is not TRUE and len(node.loads) == 1
         if is_piece and cost_of(body) <= _ALMOST_FREE and not has_checks(body):
             return value not in self.after_anchor
@@ -305,6 +305,13 @@ class _Fuser(Uses):
         origins = {name: None for node in reversed(kernel.members) for name in node.origins}
         node = kernel.root.with_terms(lambda term: rewrite(term, rule))
         return replace(node, origins=tuple(origins))
+
+
+def _is_shared_table(node: Map, uses: list[_Use]) -> bool:
+    """Tell whether it joins tables into one that several kernels broadcast, as of rotary angles."""
+    is_joined = isinstance(node.body, Select) and len(node.loads) > 1
+    is_broadcast = all(use.place is _Place.top and not use.is_once for use in uses)
+    return is_joined and is_broadcast and len({use.kernel for use in uses}) > 1
 
 
 def _belongs_in_epilogue(node: Map, use: _Use) -> bool:

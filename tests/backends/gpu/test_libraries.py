@@ -216,6 +216,29 @@ def test_attention_with_an_epilogue_is_captured_by_another_thread(gpu):
     assert libraries_in(program) == [ATTENTION + EPILOGUE]
 
 
+@pytest.mark.parametrize("axis", [1, 2])
+def test_the_library_writes_into_a_concatenation(gpu, axis):
+    def pieces(x, y):
+        flat = dense(views.reshape(x, [48, 32]))
+        return dense(views.concat([views.reshape(flat, [2, 24, 48]), dense(y)], axis))
+
+    assert check(gpu, pieces, "float16", x=[2, 24, 32], y=[2, 24, 16]) == [MATMUL] * 3
+
+
+def test_trials_read_other_weights_in_turn_and_leave_no_trace(gpu, monkeypatch):
+    def seconds(_, trials):
+        read.append({x.data_ptr() for launch in trials[0] for x in launch.tensors})
+        return [len([launch() for launch in launches]) * 1e-6 for launches in trials]
+
+    read = []
+    monkeypatch.setattr(type(gpu.hardware), "seconds", seconds)
+    source = Built(lambda x: dense(dense(dense(x, 32), 32, 2), 32, 3), x=("float32", [24, 32]))
+    [runner] = source.check(device=gpu, tolerance=1e-4)._variants[0].runners.values()
+    matrices = {x.data_ptr() for x in runner.launches.weights.values() if x.ndim == 2}
+    assert len(matrices) == 3
+    assert matrices <= read[1]
+
+
 def test_dynamic_sizes_are_autotuned_once_for_each_power_of_two(gpu, monkeypatch):
     tunings, fastest = [], Autotuner._fastest
     monkeypatch.setattr(Autotuner, "_fastest", lambda *x: tunings.append(x) or fastest(*x))
@@ -229,7 +252,7 @@ def test_a_kernels_trials_share_their_scratch(gpu, monkeypatch):
     addresses, fastest = [], Autotuner._fastest
 
     def spy(tuner, choices, trial):
-        scratches = [work.args[0][-3] for work in trial.bound(choices.values())]
+        scratches = [work.tensors[-3] for work in trial.bound(choices.values())]
         addresses.extend(x.data_ptr() for x in scratches if len(x))
         return fastest(tuner, choices, trial)
 

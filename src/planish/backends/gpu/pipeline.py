@@ -6,6 +6,7 @@ from functools import partial
 
 from planish.backends.gpu.passes.biases import pack_biases
 from planish.backends.gpu.passes.checks import check_writes_first
+from planish.backends.gpu.passes.concatenations import concatenate_in_place
 from planish.backends.gpu.passes.copies import fuse_narrow_copies, quantize_before_views
 from planish.backends.gpu.passes.epilogues import fuse_reshaped_epilogues
 from planish.backends.gpu.passes.float8 import quantize_activations
@@ -92,6 +93,7 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         hoist_weights,
         cut_segments,
         update_in_place,
+        concatenate_in_place,
         find_state,
         plan_memory,
     ]

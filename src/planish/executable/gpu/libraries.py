@@ -25,7 +25,7 @@ class View:
 class LibraryCall:
     name: ClassVar[str]
     out: View
-    """Its elements are dense."""
+    """Its elements are dense, but for a matmul's."""
 
     def at(self, sizes: Any) -> Self:
         """Return the call with numbers for its sizes."""

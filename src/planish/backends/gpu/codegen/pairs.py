@@ -10,7 +10,7 @@ from planish.backends.gpu.codegen.writer import Tile, in_memory
 from planish.backends.kernel import offset_of
 from planish.ir import dims, expr
 from planish.ir.dims import Index
-from planish.ir.expr import Expr, Load
+from planish.ir.expr import FALSE, Expr, Load
 from planish.ir.reductions import outer_loads
 from planish.ir.terms import substitute, variables_of
 
@@ -29,6 +29,9 @@ def with_pairs(emitter: Emitter, x: Expr, column: Index) -> Emitter:
 def _from_pair(emitter: Emitter, load: Load, column: Index) -> Tile | None:
     pair, let = Index(-8, column.extent // 2), emitter.writer.let
     offsets = [substitute(offset_of(load), {column: 2 * pair + n}) - 2 * pair for n in (0, 1)]
+    even, odd = (substitute(load.mask, {column: 2 * pair + n}) for n in (0, 1))
+    if FALSE in (even, odd):  # What every other lane would read does not matter.
+        offsets = [offsets[even is FALSE]] * 2
     picks = [dims.mod(offset, 2) for offset in offsets]
     start = offsets[0] - picks[0]
     if picks not in ([0, 0], [1, 1], [1, 0]) or offsets[1] - picks[1] != start:
@@ -36,7 +39,6 @@ def _from_pair(emitter: Emitter, load: Load, column: Index) -> Tile | None:
     if pair in variables_of(start) or expr.loads_in(*load.children):
         return None
     # Both elements are read if either is wanted: they share an aligned word.
-    even, odd = (substitute(load.mask, {column: 2 * pair + n}) for n in (0, 1))
     wanted = substitute(even | odd, {pair: column // 2})
     whole = emitter.load(Load(load.value, (start + column,), wanted))
     height, width = whole.shape

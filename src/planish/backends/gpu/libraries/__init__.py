@@ -9,7 +9,7 @@ from planish.ir.reductions import Attend, Dot, anchor_of
 
 
 def library_candidates(job: KernelJob) -> list[Candidate]:
-    if job.target.backend == "cuda" and job.kernel.kind == "map" and not job.kernel.in_place:
+    if job.target.backend == "cuda" and job.kernel.kind == "map":
         match anchor_of(job.kernel.body):
             case Dot() as dot:
                 return matmul.candidates(job, dot) or convolution.candidates(job, dot)

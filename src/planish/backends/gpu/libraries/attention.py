@@ -7,15 +7,13 @@ from dataclasses import replace
 from planish.backends.gpu.codegen.arithmetic import without_scale
 from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.libraries.epilogue import LEAST_WORK, Epilogue, may_round
-from planish.backends.gpu.libraries.views import HALVES, view_of
+from planish.backends.gpu.libraries.views import HALVES, view_of, with_index_split
 from planish.backends.kernel import Kernel, stride_in
 from planish.executable.gpu.candidates import Candidate
 from planish.executable.gpu.libraries import Attention
 from planish.ir import dims
-from planish.ir.dims import Index
-from planish.ir.expr import Load
 from planish.ir.reductions import Attend, Zeroed, anchor_of
-from planish.ir.terms import substitute, walk
+from planish.ir.terms import walk
 
 LEAST_DYNAMIC_WORK = 1 << 36
 """cuDNN plans afresh for each new size, which only a long kernel makes up for."""
@@ -37,7 +35,7 @@ def candidates(job: KernelJob, attend: Attend) -> list[Candidate]:
     causal = attend.is_causal(token)
     work = dims.extent_of(kernel.indices) * attend.extent
     guards = (
-        work - (LEAST_DYNAMIC_WORK if kernel.symbols else LEAST_WORK // 4),
+        work - (LEAST_DYNAMIC_WORK if kernel.symbols else LEAST_WORK // 2),
         *(extent - _FEWEST_TOKENS for extent in (token.extent, attend.extent)),
     )
     # A causal model's length changes from prompt to prompt.
@@ -66,14 +64,6 @@ def candidates(job: KernelJob, attend: Attend) -> list[Candidate]:
 def _with_heads_split(kernel: Kernel, attend: Attend) -> Kernel:
     """Where keys are read at `head // n`, make the quotient and the remainder indices."""
     for term in walk(attend.product.right):
-        match term:
-            case dims.FloorDiv(left=Index() as head, right=int(count)) if (
-                head in kernel.indices and dims.mod(head.extent, count) == 0
-            ):
-                shared, member = Index(-5, head.extent // count), Index(-6, count)
-                at, spread = kernel.indices.index(head), {head: shared * count + member}
-                indices = (*kernel.indices[:at], shared, member, *kernel.indices[at + 1 :])
-                target, body = (substitute(x, spread) for x in (kernel.target, kernel.body))
-                assert isinstance(target, Load)
-                return replace(kernel, indices=indices, target=target, body=body)
+        if isinstance(term, dims.FloorDiv) and (split := with_index_split(kernel, *term.children)):
+            return split
     return kernel

@@ -20,7 +20,7 @@ from planish.ir.expr import TRUE, Check, Expr, Fault, Load, Value
 from planish.ir.terms import rewrite, substitute, walk
 from planish.numerics import narrow
 
-LEAST_WORK = 1 << 30
+LEAST_WORK = 1 << 29
 """Multiplications. With fewer, our kernels win by overlapping with their neighbours."""
 LEAST_DYNAMIC_WORK = 1 << 33
 """Where sizes vary, it takes this many to pay for autotuning again."""
@@ -47,18 +47,26 @@ def may_round(kernel: Kernel, dtype: DType) -> bool:
 class Epilogue:
     """A library call computes `parts` of a kernel's body, densely in the `order` of these indices.
 
-    A part that is the whole body goes straight to the output, if that has the same layout.
+    A part that is the whole body goes straight to the output, if that has the same layout or, with
+    `any_strides`, is rows of any strides along those axes.
     """
 
     def __init__(
-        self, job: KernelJob, parts: Sequence[Expr], order: Sequence[Index], dtype: DType
+        self,
+        job: KernelJob,
+        parts: Sequence[Expr],
+        order: Sequence[Index],
+        dtype: DType,
+        any_strides: Sequence[Axis] = (),
     ) -> None:
         self._job, self._parts, self._dtype = job, parts, dtype
         self._offset = row_major.flatten(order, [index.extent for index in order])
         self._size, target = dims.extent_of(order), job.kernel.target
         is_whole = encoded(parts[0], dtype) is job.kernel.body and target.mask is TRUE
-        is_alike = target.value.dtype is narrow.storage(dtype) and offset_of(target) == self._offset
-        self.is_needed = not (is_whole and is_alike)
+        is_whole = is_whole and target.value.dtype is narrow.storage(dtype)
+        if is_whole and any_strides and (strided(offset_of(target), any_strides) or [0])[-1] == 1:
+            self._offset = offset_of(target)
+        self.is_needed = not (is_whole and offset_of(target) == self._offset)
 
     def out(self, axes: Sequence[Axis]) -> View:
         form = strided(self._offset, axes)

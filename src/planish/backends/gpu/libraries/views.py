@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from planish.backends.gpu.codegen.emitter import bare_load, is_size
@@ -28,6 +29,19 @@ def view_of(kernel: Kernel, x: Expr, dtype: DType, axes: Sequence[Axis]) -> View
     start, *strides = form
     shape = tuple(map(dims.extent_of, axes))
     return View(kernel.buffers.index(load.value), dtype, start, shape, tuple(strides))
+
+
+def with_index_split(kernel: Kernel, index: Dim, count: Dim) -> Kernel | None:
+    """Make indices of the quotient and the remainder of one of a kernel's, if it divides evenly."""
+    if not (isinstance(index, Index) and index in kernel.indices and isinstance(count, int)):
+        return None
+    if dims.mod(index.extent, count) != 0:
+        return None
+    high, low = Index(-5, index.extent // count), Index(-6, count)
+    at, spread = kernel.indices.index(index), {index: high * count + low}
+    indices = (*kernel.indices[:at], high, low, *kernel.indices[at + 1 :])
+    target, body = substitute(kernel.target, spread), substitute(kernel.body, spread)
+    return replace(kernel, indices=indices, target=target, body=body)
 
 
 def strided(offset: Dim, axes: Sequence[Axis]) -> list[Dim] | None:
