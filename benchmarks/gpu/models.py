@@ -115,6 +115,18 @@ def _mistral(batch, length):
     return _model(transformers.MistralModel(config), _tokens(batch, length), "last_hidden_state")
 
 
+def _gemma3(batch, length):
+    sizes = _transformer(width=1152, layers=6, heads=4, inner=6912)
+    options = {"num_key_value_heads": 1, "sliding_window": 512, "use_cache": False}
+    module = transformers.Gemma3TextModel(transformers.Gemma3TextConfig(**sizes, **options))
+    return _model(module, _tokens(batch, length), "last_hidden_state")
+
+
+def _modernbert(batch, length):
+    config = transformers.ModernBertConfig(num_hidden_layers=6)
+    return _model(transformers.ModernBertModel(config), _tokens(batch, length), "last_hidden_state")
+
+
 def _classifier(module, batch, dynamo=True):
     """Batch norms get statistics that keep activations near unit scale."""
     module.eval()
@@ -154,12 +166,23 @@ def _vision(name, batch, **options):
     return _classifier(getattr(transformers, f"{name}ForImageClassification")(config), batch)
 
 
+def _efficientnet_b0(batch):
+    """transformers pools with a window of 1,280, at which Inductor would be unfairly slow."""
+    sizes = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+    config = transformers.EfficientNetConfig(num_labels=1000, **sizes)
+    module = transformers.EfficientNetForImageClassification(config)
+    module.efficientnet.pooler = torch.nn.AdaptiveAvgPool2d(1)
+    return _classifier(module, batch)
+
+
 def _vit_base(batch):
     return _vision("ViT", batch, **_attention())
 
 
-def _whisper_tiny_encoder(batch):
-    module = transformers.WhisperModel(transformers.WhisperConfig()).get_encoder()
+def _whisper_encoder(batch, width=384, layers=4):
+    sizes = {"d_model": width, "encoder_layers": layers, "encoder_ffn_dim": 4 * width}
+    heads = {f"{part}_attention_heads": width // 64 for part in ("encoder", "decoder")}
+    module = transformers.WhisperModel(transformers.WhisperConfig(**sizes, **heads)).get_encoder()
     return _model(module, {"input_features": torch.randn(batch, 80, 3000)}, "last_hidden_state")
 
 
@@ -167,6 +190,12 @@ def _wav2vec2(batch):
     """Ten seconds of sound."""
     module = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(layerdrop=0, **_attention()))
     return _model(module, {"input_values": torch.randn(batch, 160000)}, "last_hidden_state")
+
+
+def _w2v_bert(batch):
+    """A conformer, on ten seconds of sound."""
+    module = transformers.Wav2Vec2BertModel(transformers.Wav2Vec2BertConfig(num_hidden_layers=4))
+    return _model(module, {"input_features": torch.randn(batch, 500, 160)}, "last_hidden_state")
 
 
 def _flux(side, double=4, single=8):
@@ -203,6 +232,50 @@ def _wan(frames, layers=4):
         "hidden_states": torch.randn(1, 16, frames // 4 + 1, 60, 104),
         "timestep": torch.full([1], 500.0),
         "encoder_hidden_states": torch.randn(1, 512, 4096),
+    }
+    return _model(module, inputs, "sample")
+
+
+def _pixart(side, layers=4):
+    sizes = {"caption_channels": 4096, "use_additional_conditions": False}
+    inputs = {
+        "hidden_states": torch.randn(2, 4, side // 8, side // 8),
+        "encoder_hidden_states": torch.randn(2, 300, 4096),
+        "encoder_attention_mask": (torch.arange(300) < torch.tensor([[20], [120]])).long(),
+        "timestep": torch.full([2], 500.0),
+    }
+    return _model(diffusers.PixArtTransformer2DModel(num_layers=layers, **sizes), inputs, "sample")
+
+
+def _cogvideox(frames, layers=2):
+    """The width of the 2B model, at 480x720."""
+    module = diffusers.CogVideoXTransformer3DModel(num_layers=layers, sample_frames=frames)
+    inputs = {
+        "hidden_states": torch.randn(1, frames // 4 + 1, 16, 60, 90),
+        "encoder_hidden_states": torch.randn(1, 226, 4096),
+        "timestep": torch.full([1], 500.0),
+    }
+    return _model(module, inputs, "sample")
+
+
+def _sana(side, layers=4):
+    inputs = {
+        "hidden_states": torch.randn(2, 32, side // 32, side // 32),
+        "encoder_hidden_states": torch.randn(2, 300, 2304),
+        "timestep": torch.full([2], 500.0),
+    }
+    return _model(diffusers.SanaTransformer2DModel(num_layers=layers), inputs, "sample")
+
+
+def _latte(frames, layers=2):
+    sizes = {"attention_head_dim": 72, "in_channels": 4, "out_channels": 8, "patch_size": 2}
+    text = {"cross_attention_dim": 1152, "caption_channels": 4096, "norm_type": "ada_norm_single"}
+    options = {"activation_fn": "gelu-approximate", "attention_bias": True, "video_length": frames}
+    module = diffusers.LatteTransformer3DModel(num_layers=layers, **sizes, **text, **options)
+    inputs = {
+        "hidden_states": torch.randn(1, 4, frames, 64, 64),
+        "encoder_hidden_states": torch.randn(1, 120, 4096),
+        "timestep": torch.full([1], 500.0),
     }
     return _model(module, inputs, "sample")
 
@@ -262,21 +335,28 @@ MODELS = {
     "llama-1b": partial(_llama, width=2048, layers=8, heads=32, inner=8192, shared_heads=8),
     "llama-300m": partial(_llama, width=1024, layers=24, heads=16, inner=2816, shared_heads=16),
     "mistral": _mistral,
+    "gemma3": _gemma3,
+    "modernbert": _modernbert,
     "resnext50": _resnext50,
     "mobilenet-v2": partial(_vision, "MobileNetV2"),
-    "efficientnet-b0": partial(
-        _vision, "EfficientNet", width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280
-    ),
+    "efficientnet-b0": _efficientnet_b0,
+    "mobilevit-v2": partial(_vision, "MobileViTV2"),
     "regnet-y": partial(_vision, "RegNet"),
     "convnext-t": partial(_vision, "ConvNext", layer_scale_init_value=0.1),
     "swin-t": partial(_vision, "Swin"),
     "wav2vec2": _wav2vec2,
+    "w2v-bert": _w2v_bert,
     "flux": _flux,
     "sd3": _sd3,
     "wan": _wan,
+    "pixart": _pixart,
+    "cogvideox": _cogvideox,
+    "sana": _sana,
+    "latte": _latte,
     "vae-decoder": _vae_decoder,
     "vit-base": _vit_base,
-    "whisper-tiny-encoder": _whisper_tiny_encoder,
+    "whisper-tiny-encoder": _whisper_encoder,
+    "whisper-large-encoder": partial(_whisper_encoder, width=1280, layers=8),
     "unet-small": partial(_unet, channels=(64, 128, 256, 256), dynamo=False),
     "unet-sd15": partial(_unet, channels=(320, 640, 1280, 1280), dynamo=False),
     "unet-sdxl": _unet_sdxl,
