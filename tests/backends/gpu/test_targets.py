@@ -24,6 +24,7 @@ from planish.ir import expr, scalar
 from planish.ir.scalar import Op
 from planish.ops.classical import trees
 from planish.ops.core import elementwise, linear, ordering, reduction, scans, scatter, views
+from planish.rewrite.driver import optimise
 from planish.runtime.gpu.modules import opened
 
 MATRIX_INSTRUCTIONS = {H100: "wgmma.mma_async", MI300: "v_mfma"}
@@ -129,6 +130,21 @@ def test_images_from_a_worker_open_as_kernels(target, monkeypatch):
         assert kernel.metadata.shared == build.compiled(source, target).metadata.shared
         alone = opened(image, target, alone=True)
         assert target.shared_bytes / 2 < alone.metadata.shared <= target.shared_bytes
+
+
+@pytest.mark.parametrize("target", [H100, T4, MI300], ids=["sm_90", "sm_75", "gfx942"])
+def test_a_choice_among_fed_weights_is_loaded_in_vectors(target):
+    def siblings(x, **weights):
+        matmuls = [linear.matmul(x, views.transpose(w, [1, 0])) for w in weights.values()]
+        return views.concat(matmuls, -1)
+
+    source = Built(siblings, **dict.fromkeys("xqkv", ("float16", [128, 256])))
+    graph = optimise(source.build()[0], GpuBackend(target).pipeline())
+    [launch] = launches(graph.nodes[-1].nodes[0])
+    candidate = candidates_for(KernelJob(launch.kernel, target, wide=False))[0]
+    assert candidate.routines[0].source.text.count("tl.load(") == 2
+    code = build.compiled(candidate.routines[0].source, target).asm
+    assert not re.search(r"ld\.global\S*\.b16", code["amdgcn" if target is MI300 else "ptx"])
 
 
 def test_descriptors_that_ptxas_miscompiles_are_noticed():
