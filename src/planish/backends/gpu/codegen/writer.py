@@ -85,7 +85,7 @@ class Writer:
         self._prologue = Prologue(job, self._passed_in)
         self._names = (f"v{number}" for number in itertools.count())
         self._matrices: dict[Matrix, str] = {}
-        self._has_waited = self._has_released = False
+        self._has_waited = False
         self.streamed: Container[Value] = ()
         """The buffers that are read once, and so should not push others out of the L2 cache."""
 
@@ -173,15 +173,8 @@ class Writer:
     def wait_for_memory(self) -> None:
         """Call before any access. What comes earlier overlaps with the previous kernel."""
         if self.job.target.overlaps_launches and not self._has_waited:
-            self.body.do("cuda.gdc_wait()")
-            self.release_next()
+            self.body.lines += ["cuda.gdc_wait()", "cuda.gdc_launch_dependents()"]
         self._has_waited = True
-
-    def release_next(self) -> None:
-        """Let the next kernel start. A short one does so at once, or the next would start late."""
-        if self.job.target.overlaps_launches and not self._has_released:
-            self.body.do("cuda.gdc_launch_dependents()")
-        self._has_released = True
 
     def finish(
         self, programs: Dim, warps: int, stages: int = 1, *, prefetches: bool = True

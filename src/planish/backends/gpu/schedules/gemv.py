@@ -40,7 +40,7 @@ _TILINGS = (
     Tiling(32, 64, warps=16),
     Tiling(16, 128, warps=8),
     Tiling(32, 128, warps=16),
-    Tiling(16, 32, warps=4),
+    Tiling(32, 16, warps=8),
     Tiling(16, 64, warps=8),
     Tiling(32, 32, warps=8),
 )

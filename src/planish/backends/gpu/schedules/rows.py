@@ -20,6 +20,7 @@ from planish.ir.terms import substitute, walk
 
 _LONGEST_ROW_IN_REGISTERS = 1 << 14
 _SHORTEST_STREAMED = 256
+_FEW_TERMS, _FEW_OUTPUTS = 8, 128
 _ENOUGH_OUTPUTS = 1 << 15
 """With this many, a thread to each output fills the GPU."""
 
@@ -81,7 +82,7 @@ def _runs_along(x: Expr, indices: Sequence[Index]) -> bool:
 def _is_better_serial(reduction: Reduction, indices: Sequence[Index]) -> bool:
     extent, outputs = reduction.extent, dims.estimate(dims.extent_of(indices))
     if isinstance(extent, int) and extent <= MOST_UNROLLED:
-        return True
+        return extent <= _FEW_TERMS or outputs >= _FEW_OUTPUTS
     loads = expr.loads_in(reduction)
     is_outer_product = len(indices) > 1 and not any(x.variables >= {*indices} for x in loads)
     return outputs >= _ENOUGH_OUTPUTS and (
@@ -174,8 +175,6 @@ def _by_rows(
     if _is_gemv(job):
         weights = expr.loads_in(*reductions_in(body))
         emitter.writer.streamed = {x.value for x in weights if _is_read_once(x, row)}
-    else:
-        emitter.writer.release_next()
     [down] = emitter.program(programs := dims.ceildiv(row.extent, height))
     emitter = emitter.spanning(row, 0, height, down)
     count = min(width, power_of_two(column.extent)) if isinstance(column.extent, int) else width
