@@ -67,7 +67,7 @@ def test_a_gpu_starts_each_step_before_it_is_asked_for(llama, gpu, monkeypatch):
     assert sum(map(torch.is_tensor, asked)) == 3
     assert len(asked) == 2 + 5, "a step ran twice"
     [runner] = decoder._program._variants[0].runners.values()
-    assert runner.fallible <= 2, "the host waits for more than the embedding"
+    assert not runner.fallible, "the host waits for a check"
 
 
 def test_another_kind_of_state_is_refused_by_name():

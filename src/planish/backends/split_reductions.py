@@ -24,6 +24,7 @@ _LONG_SIZE = 4096
 """What a symbolic size is taken for: splitting a short reduction costs little."""
 _LONGEST_KEPT = 64
 _CHUNK = 4096
+_SHORTEST_STAGED = 4 * _CHUNK
 
 
 def split_reductions(graph: Graph, enough_results: int) -> Graph:
@@ -32,6 +33,7 @@ def split_reductions(graph: Graph, enough_results: int) -> Graph:
 
     def split(node: Map) -> Map:
         axes = dims.indices_in(node.axes)
+        is_nested = any(child.loops for x in reductions_in(node.body) for child in x.children)
 
         def rule(term: Term, visit: Visit) -> Any:
             if not isinstance(term, Reduce):
@@ -39,11 +41,16 @@ def split_reductions(graph: Graph, enough_results: int) -> Graph:
             whole = with_children(term, [visit(term.body)])
             if dims.estimate(whole.extent, _LONG_SIZE) < _SHORTEST_SPLIT:
                 return whole
-            own = [index for index in axes if index in whole.variables]
-            if whole.body.loops and not (len(own) == len(axes) and _merges_parts(whole, own)):
+            if whole.body.loops:
                 return _in_memory_order(whole)
+            own = [index for index in axes if index in whole.variables]
             if len(own) < len(dims.indices_in(whole.variables)):
                 return whole
+            if is_nested and dims.at_most(_SHORTEST_STAGED, whole.extent):
+                # Such as an argmax over a vocabulary, or the reductions around it could not split.
+                steps = _in_two_steps(rewriter, whole, own, enough_results)
+                if steps is not whole:
+                    return rewriter.staged(own, steps)
             if len(own) == len(axes):
                 return _in_two_steps(rewriter, _without_divisions(whole), own, enough_results)
             if axes[-1] not in own:
@@ -56,14 +63,6 @@ def split_reductions(graph: Graph, enough_results: int) -> Graph:
         return replace(node, body=rewrite(node.body, rule))
 
     return rewriter.replace_maps(split)
-
-
-def _merges_parts(whole: Reduce, axes: Sequence[Index]) -> bool:
-    """Tell whether it is long and its inner reductions short, as with an argmax's split maximum."""
-    return dims.at_most(4 * _CHUNK, whole.extent) and all(
-        dims.at_most(x.extent, _SHORTEST_SPLIT) and {*dims.indices_in(x.variables)} <= {*axes}
-        for x in reductions_in(whole.body)
-    )
 
 
 def _without_divisions(whole: Reduce) -> Reduce:
@@ -120,8 +119,7 @@ def _in_two_steps(rewriter: Rewriter, whole: Reduce, axes: Sequence[Index], enou
         *kept, within = dims.fresh_indices([dims.ceildiv(first.extent, chunk), chunk])
         at, rest = kept[0] * chunk + within, [*dims.indices_in([within])]
         nothing = scalar.identity(whole.op, whole.dtype)
-        inside, body = expr.less(at, first.extent), substitute(body, {first: at})
-        body = expr.select(inside, expr.only_if(inside, body, reductions_in(body)), nothing)
+        body = expr.branch(expr.less(at, first.extent), substitute(body, {first: at}), nothing)
     else:
         return whole
     coarse = [index for index in axes if stride(index) > stride(first)]

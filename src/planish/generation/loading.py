@@ -14,6 +14,7 @@ from planish.errors import InputError, ModelError
 from planish.extras import needing
 from planish.generation.decoders.decoder import Decoder
 from planish.generation.decoders.onnx import OnnxDecoder
+from planish.generation.decoders.paged import PagedDecoder
 from planish.jit.compiler import compile_source, open_source
 from planish.runtime.device import Device
 
@@ -73,7 +74,6 @@ def _open_transformers(
     model: Any, device: Device, quantize: str | None, *, is_ours: bool
 ) -> LanguageModel:
     """A model that the user loaded keeps its types. On a CPU, a checkpoint computes in float32."""
-    from planish.generation.decoders.paged import PagedDecoder
     from planish.generation.decoders.traced import TracedSource
 
     source = TracedSource(
@@ -81,8 +81,16 @@ def _open_transformers(
     )
     program = compile_source(source, device, quantize=quantize)
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    decoder = PagedDecoder(program, vocabulary, source.max_length)
+    decoder = _paged_decoder(device)(program, vocabulary, source.max_length)
     return LanguageModel(decoder, model.generation_config.to_dict(), model.name_or_path or None)
+
+
+def _paged_decoder(device: Device) -> type[PagedDecoder]:
+    if device.name == "cpu":
+        return PagedDecoder
+    from planish.generation.decoders.paged_gpu import GpuPagedDecoder  # It needs Triton.
+
+    return GpuPagedDecoder
 
 
 def _onnx_file(path: Path) -> Path | None:

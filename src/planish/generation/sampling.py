@@ -28,7 +28,7 @@ from planish.jit.program import Program
 from planish.ops.builder import Builder, Tensor
 from planish.ops.core import elementwise, ordering, reduction
 from planish.ops.core.creation import full
-from planish.ops.core.indexing import load_or_zero
+from planish.ops.core.indexing import clamped, load_or_zero
 from planish.ops.core.randomness import split_mix
 from planish.ops.core.scatter import scatter
 from planish.ops.inputs import declare_inputs
@@ -37,6 +37,8 @@ from planish.runtime.device import Device
 _FEWEST_RANKED = 64
 _LEAST_CHANCE_TO_RUN_AHEAD = 0.89
 """That no token is outside its nucleus. Otherwise the step that was started is wasted."""
+_ALL_BITS, _INFINITY_BITS = 0x7FFFFFFF, 0x7F800000
+"""Of a float32, but for its sign."""
 _COLDEST = 1e-5
 """Below this temperature, a draw is the greatest logit."""
 
@@ -140,7 +142,8 @@ def _penalised(logits: Tensor, seen: Tensor | None = None, penalty: Tensor | Non
     if seen is None or penalty is None:
         return x
     marks = full(graph, seen.shape, DType.int32, 1)
-    is_seen = scatter(full(graph, shape, DType.int32, 0), marks, lambda b, n: [b, seen[b, n]])
+    nothing = full(graph, shape, DType.int32, 0)
+    is_seen = scatter(nothing, marks, lambda b, n: [b, clamped(seen[b, n], shape[1])])
 
     def element(b: Dim, v: Dim) -> Expr:
         lowered = expr.select(x[b, v] < 0, x[b, v] * penalty[b], x[b, v] / penalty[b])
@@ -153,10 +156,28 @@ def _if_finite(greatest: Expr, token: Expr) -> Expr:
     return expr.select(expr.apply(Op.abs, greatest) < math.inf, token, -1)
 
 
+def _argmax(x: Tensor) -> Tensor:
+    """Return [rows, 1]: the first of each row's greatest, or -1 if that is NaN or infinite.
+
+    A key is a number's rank among the floats, and then its place. So one pass finds both.
+    """
+
+    def key(b: Dim, v: Dim) -> Expr:
+        magnitude = expr.bitcast(x[b, v], DType.int32) & _ALL_BITS
+        rank = expr.cast(expr.select(x[b, v] < 0, -magnitude, magnitude), DType.int64)
+        return (rank << 32) + (_ALL_BITS - v)
+
+    best = reduction.reduce(Op.max, x.graph.map(x.shape, DType.int64, key), [1])
+
+    def token(b: Dim, _: Dim) -> Expr:
+        is_finite = abs(best[b, 0] >> 32) < _INFINITY_BITS
+        return expr.select(is_finite, _ALL_BITS - (best[b, 0] & _ALL_BITS), -1)
+
+    return x.graph.map(best.shape, DType.int64, token)
+
+
 def _greedy(**feeds: Tensor) -> Tensor:
-    x = _penalised(**feeds)
-    best, greatest = ordering.arg_extreme(Op.max, x, 1), reduction.reduce(Op.max, x, [1])
-    return x.graph.map(best.shape, DType.int64, lambda b, _: _if_finite(greatest[b, 0], best[b, 0]))
+    return _argmax(_penalised(**feeds))
 
 
 def _drawn(
@@ -173,13 +194,15 @@ def _drawn(
     x = _penalised(**feeds)
     graph, (rows, vocabulary) = x.graph, x.shape
     greatest = reduction.reduce(Op.max, x, [1])
-    best = ordering.top_k(x, ranked, 1)[0] if ranked else None
+    best = ordering.top_k(x, ranked, 1)[1] if ranked else None
 
     def scaled_logit(b: Dim, v: Dim) -> Expr:
         scaled = (x[b, v] - greatest[b, 0]) / expr.select(temperature[b] > 0, temperature[b], 1)
         if best is None:
             return scaled
-        is_kept = (top_k[b] < 1) | (x[b, v] >= load_or_zero(best, [b, top_k[b] - 1]))
+        # No index is checked, or the host would wait for a GPU to catch up.
+        least = load_or_zero(x, [b, load_or_zero(best, [b, top_k[b] - 1])])
+        is_kept = (top_k[b] < 1) | (x[b, v] >= least)
         return expr.select(is_kept, scaled, -math.inf)
 
     scaled = graph.map(x.shape, DType.float32, scaled_logit)
@@ -192,7 +215,7 @@ def _drawn(
         noisy = scaled[b, v] + expr.select(temperature[b] > 0, noise, 0)
         return expr.select(is_open, noisy, -math.inf)
 
-    token = ordering.arg_extreme(Op.max, graph.map(x.shape, DType.float32, noisy_logit), 1)
+    token = _argmax(graph.map(x.shape, DType.float32, noisy_logit))
     weights = elementwise.apply(Op.exp, scaled)
     total = reduction.reduce(Op.add, weights, [1])
 

@@ -136,4 +136,4 @@ def test_an_argmax_over_a_vocabulary_is_shared_among_programs(request, device):
     if device == "gpu":
         nodes = runner_of(program).segment.nodes
         assert max(x.extent for node in nodes for x in reductions_in(node.body)) == 4096
-        assert all(len(x.variables) == 1 for x in reductions_in(nodes[1].body)[1:])
+        assert not any(x.body.loops for node in nodes for x in reductions_in(node.body))

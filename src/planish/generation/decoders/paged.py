@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
 from planish.errors import ExecutionError
 from planish.executable.signature import Port
@@ -18,21 +17,7 @@ from planish.jit.program import Program
 from planish.jit.resident import Resident
 from planish.runtime.cpu import memory
 
-_FEWEST_GPU_PAGES = 1024 // PAGE_TOKENS
-_GPU_ROW_STEP = 8
-
-
-class _Ahead(NamedTuple):
-    """A step that was started before the scheduler asked for it. Another step overwrites it."""
-
-    rows: list[object]
-    logits: Any
-
-
-def _rows(requests: Sequence[Request], tokens: Sequence[list[int]], later: int) -> list[object]:
-    """Return all that decides a step's results. Rows that only pad the batch are left out."""
-    pairs = zip(requests, tokens, strict=False)
-    return [(x, x.computed + later, [*x.pages], new) for x, new in pairs]
+FEWEST_PAGES = 1024 // PAGE_TOKENS
 
 
 class PagedDecoder:
@@ -47,40 +32,28 @@ class PagedDecoder:
         self._caches = Resident(program, {})
         self.token_bytes = sum(self._zeros(port, 1).nbytes for port in self._ports) // PAGE_TOKENS
         self.most_pages = self._pool = 0
-        self._ahead: _Ahead | None = None
 
     def run(self, batch: Batch, *, every_position: bool) -> Any:
-        requests, count = batch
-        tokens = [x.tokens[x.computed : x.computed + count] for x in requests]
-        ahead, self._ahead = self._ahead, None
-        if ahead and ahead.rows == _rows(requests, tokens, 0):
-            return ahead.logits
         positions, pages = self._places(batch, 0)
-        padded = np.zeros_like(positions)
-        padded[: len(requests)] = tokens
-        return self._step(padded, positions, pages, 0 if every_position else count - 1)
+        tokens = np.zeros_like(positions)
+        tokens[: len(batch.requests)] = tokens_of(batch)
+        return self._step(tokens, positions, pages, 0 if every_position else batch.tokens - 1)
 
     def fetch(self, drawn: Any, batch: Batch, *, runs_ahead: bool) -> Array:
-        """A GPU starts the next step at once, which hides the host's work between two steps."""
-        if not runs_ahead or self._device.name == "cpu":
-            return self._device.download(drawn)
-        on_host = drawn.to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream(drawn.device).record_event() if drawn.is_cuda else None
-        logits = self._step(drawn[:, :1].clamp(min=0), *self._places(batch, 1), 0)
-        if copied is not None:
-            copied.synchronize()
-        result: Array = on_host.numpy()
-        self._ahead = _Ahead(_rows(batch.requests, result[:, :1].tolist(), 1), logits)
-        return result
+        return self._device.download(drawn)
+
+    def release(self, request: Request) -> None:
+        """Its pages are the scheduler's to reuse."""
+
+    def clear(self, pages: Sequence[int]) -> None:
+        for cache in self._caches.state.values():
+            cache[[page for page in (PADDING_PAGE, *pages) if page < len(cache)]] = 0
 
     def _places(self, batch: Batch, later: int) -> tuple[Array, Array]:
         """Return each row's positions and pages, so many tokens later."""
         requests, count = batch
-        starts, rows = [request.computed + later for request in requests], len(requests)
-        width = pages_for(max(starts) + count)
-        if self._device.name != "cpu":  # A few shapes, and so a few CUDA graphs, serve every step.
-            rows = min(1 << (rows - 1).bit_length(), rows + -rows % _GPU_ROW_STEP)
-            width = max(_FEWEST_GPU_PAGES, 1 << (width - 1).bit_length())
+        starts = [request.computed + later for request in requests]
+        rows, width = self._padded(len(requests), pages_for(max(starts) + count))
         positions = np.zeros((rows, count), np.int64)
         positions[: len(starts)] = np.add.outer(starts, np.arange(count))
         pages = np.full((rows, width), PADDING_PAGE, np.int32)
@@ -89,28 +62,26 @@ class PagedDecoder:
             pages[row, : len(used)] = used
         return positions, pages
 
+    def _padded(self, rows: int, width: int) -> tuple[int, int]:
+        return rows, width
+
     def _step(self, tokens: Any, positions: Array, pages: Array, first_wanted: int) -> Any:
         self._reserve(int(pages.max()) + 1)
         wanted = np.arange(first_wanted, positions.shape[1])
         feeds = {"tokens": tokens, "positions": positions, "pages": pages, "wanted": wanted}
         try:
-            return self._caches.run(feeds)[0]
+            return self._logits(feeds)
         except MemoryError as error:
             raise ExecutionError(f"out of memory: {error}") from None
 
-    def release(self, request: Request) -> None:
-        """Its pages are the scheduler's to reuse."""
-        self._ahead = None
-
-    def clear(self, pages: Sequence[int]) -> None:
-        for cache in self._caches.state.values():
-            cache[[page for page in (PADDING_PAGE, *pages) if page < len(cache)]] = 0
+    def _logits(self, feeds: dict[str, Any]) -> Any:
+        return self._caches.run(feeds)[0]
 
     def _reserve(self, pages: int) -> None:
         """The pool doubles until it has `most_pages`, so that a short chat takes little memory."""
         if pages <= self._pool:
             return
-        pages = min(max(2 * pages, _FEWEST_GPU_PAGES), self.most_pages + 1)
+        pages = min(max(2 * pages, FEWEST_PAGES), self.most_pages + 1)
         # A new one refers to no old cache, so each goes as soon as it has been copied.
         self._caches = Resident(self._program, self._caches.state)
         for port in self._ports:
@@ -121,11 +92,9 @@ class PagedDecoder:
         self._pool = pages
 
     def _zeros(self, port: Port, pages: int) -> Any:
-        shape = (pages, *self._page_shapes[port.name])
-        if self._device.name == "cpu":
-            assert port.dtype is not None
-            return memory.end_to_end([(shape, port.dtype)])[0]
-        try:
-            return self._device.upload(np.zeros(1, port.dtype)).new_zeros(shape)
-        except torch.OutOfMemoryError:
-            raise ExecutionError("out of GPU memory for the KV cache") from None
+        assert port.dtype is not None
+        return memory.end_to_end([((pages, *self._page_shapes[port.name]), port.dtype)])[0]
+
+
+def tokens_of(batch: Batch) -> list[list[int]]:
+    return [x.tokens[x.computed : x.computed + batch.tokens] for x in batch.requests]

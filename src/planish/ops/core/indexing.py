@@ -40,6 +40,11 @@ def checked_load(x: Tensor, index: Sequence[Dim | Expr], *, from_end: bool = Tru
     return expr.check(ok, expr.only_if(ok, x[resolved]), Fault.index_out_of_range)
 
 
+def clamped(index: Expr, extent: Dim) -> Dim:
+    """Return an index that needs no check. The extent must not be 0."""
+    return expr.computed(expr.clip(expr.cast(index, DType.int64), 0, extent - 1), extent)
+
+
 def load_or_zero(x: Tensor, index: Sequence[Dim | Expr], *, from_end: bool = True) -> Expr:
     resolved, ok = resolve(index, x.shape, from_end=from_end)
     return expr.branch(ok, x[resolved], 0)

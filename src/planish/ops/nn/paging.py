@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from planish.ir import dims, expr
 from planish.ir.dims import Dim
-from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr, Value
 from planish.ir.graph import SliceUpdate
 from planish.ops.builder import Tensor
+from planish.ops.core.indexing import clamped
 
 
 def write_pages(cache: Tensor, new: Tensor, pages: Tensor, positions: Tensor) -> Tensor:
@@ -20,8 +20,8 @@ def write_pages(cache: Tensor, new: Tensor, pages: Tensor, positions: Tensor) ->
     graph.require(expr.less(0, pool) & expr.less(0, pages.shape[1]), "the KV cache has no pages")
     index = dims.fresh_indices(new.shape)
     row, head, token, feature = index
-    position = _clamped(positions[row, token], pages.shape[1] * page_tokens)
-    page = _clamped(pages[row, position // page_tokens], pool)
+    position = clamped(positions[row, token], pages.shape[1] * page_tokens)
+    page = clamped(pages[row, position // page_tokens], pool)
     target = page, head, position % page_tokens, feature
     output, body = Value(cache.dtype, cache.shape), cache[dims.axes(cache.shape)]
     update = SliceUpdate(output, body, dims.indices_in(index), target, new[index], TRUE, None)
@@ -33,11 +33,7 @@ def read_pages(cache: Tensor, pages: Tensor) -> Tensor:
     (pool, heads, page_tokens, features), (rows, width) = cache.shape, pages.shape
 
     def element(row: Dim, head: Dim, token: Dim, feature: Dim) -> Expr:
-        page = _clamped(pages[row, token // page_tokens], pool)
+        page = clamped(pages[row, token // page_tokens], pool)
         return cache[page, head, token % page_tokens, feature]
 
     return cache.graph.map([rows, heads, width * page_tokens, features], cache.dtype, element)
-
-
-def _clamped(index: Expr, extent: Dim) -> Dim:
-    return expr.computed(expr.clip(expr.cast(index, DType.int64), 0, extent - 1), extent)
