@@ -15,7 +15,7 @@ from support.quantized_weights import MATMULS, codes
 import planish
 from planish.backends.gpu import backend, build, lowering
 from planish.backends.gpu.job import KernelJob
-from planish.backends.gpu.schedules import candidates_for
+from planish.backends.gpu.schedules import candidates_for, gemv
 from planish.executable.gpu.target import H100, Target
 from planish.ir.dtypes import FLOAT8, DType
 from planish.ir.evaluator import evaluate
@@ -249,6 +249,16 @@ def test_every_candidate_of_a_packed_gate(gpu, check_every_candidate, dtype, flo
     assert len(launches_of(source)) == 1
     tolerance = {"float32": 1e-5, "float16": 4e-3}.get(floats, 3e-2)
     check_every_candidate(source, {"n": 3}, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("floats", ["float32", "float16"])
+@pytest.mark.parametrize("loads_ahead", [False, True])
+def test_a_packed_gemv_of_several_steps(gpu, monkeypatch, floats, loads_ahead):
+    monkeypatch.setattr(gemv, "_TILINGS", [gemv.Tiling(16, 2, 1, loads_ahead)] * 3)
+    source = Built(lambda x: gate(x, DType.uint4), x=(floats, [1, 160]))
+    program = source.check(device=gpu, tolerance=1e-5 if floats == "float32" else 4e-3)
+    [runner] = program._variants[0].runners.values()
+    assert "tl.uint64" in runner.code.listing()[0], "the vector is read an element at a time"
 
 
 @pytest.mark.parametrize(

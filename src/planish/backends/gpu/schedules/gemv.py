@@ -33,16 +33,18 @@ class Tiling:
     runs: int
     """How many runs of depth a program takes in each step."""
     warps: int
+    loads_ahead: bool = True
+    """Whether weights come a step early. That takes registers, and so lets fewer programs run."""
 
 
 _TILINGS = (
-    Tiling(32, 16, warps=4),
+    Tiling(32, 16, warps=4, loads_ahead=False),
     Tiling(32, 64, warps=16),
     Tiling(16, 128, warps=8),
     Tiling(32, 128, warps=16),
-    Tiling(32, 16, warps=8),
+    Tiling(16, 128, warps=16),
+    Tiling(32, 32, warps=8, loads_ahead=False),
     Tiling(16, 64, warps=8),
-    Tiling(32, 32, warps=8),
 )
 """The first three are the defaults for many, some and few columns."""
 _MOST_ROWS = 16
@@ -105,27 +107,29 @@ def routine(matmul: Matmul, tiling: Tiling) -> Routine:
     emitter = emitter.given(matmul.batch, item).given(matmul.row, row)
     emitter = emitter.spanning(column, 0, tiling.columns, along)
 
-    # Weights are loaded a step ahead. Else ptxas starts each load just before its use.
     loads = expr.loads_in(*itertools.chain(*rights))
     loads = [x for x in loads if run in x.variables and not expr.loads_in(*x.children)]
     first = emitter.spanning(run, 1, lanes)
     writer.streamed = {x.value for x in loads if column in x.variables}
-    held = [writer.variable(writer.body, tile.name, tile.shape) for tile in map(first.load, loads)]
+    early = {x: first.load(x) for x in loads if tiling.loads_ahead}
+    held = {x: writer.variable(writer.body, tile.name, tile.shape) for x, tile in early.items()}
     emitter.preload(matmul.body)
     totals = [writer.filled(writer.body, (tiling.columns, lanes), 0, DType.float32) for _ in rights]
     with writer.loop(writer.body, 0, emitter.dim(dims.ceildiv(run.extent, lanes))) as step:
         inner = emitter.spanning(run, 1, lanes, step)
         onward = writer.let("{} + {}", inner.dim(run), lanes)
         later = emitter.given(run, onward, writer.let("{} < {}", onward, run.extent))
-        coming = [*map(later.load, loads)]
+        fetched = {x: (later if held else inner).load(x) for x in loads}
+        if not held:  # Or ptxas would start each load just before its use.
+            step.block.do("tl.debug_barrier()")
         inner = with_wide_loads(inner, expr.loads_in(*lefts))
-        for x, tile in zip(loads, held, strict=True):
+        for x, tile in (held or fetched).items():
             inner = inner.given(x, emitter.convert(tile.inside(step.block), x.value.dtype, x.dtype))
         for total, weights in zip(totals, rights, strict=True):
             sums = _sum_of_run(inner, lefts, weights, total.shape)
             step.block.do("{} += {}", total, inner.or_else(sums, run, expr.const(0, DType.float32)))
-        for tile, new in zip(held, coming, strict=True):
-            step.block.do("{} = {}", tile, new)
+        for x, tile in held.items():
+            step.block.do("{} = {}", tile, fetched[x])
     sums_of_columns = [emitter.across(Op.add, total) for total in totals]
     emitter.store(matmul.target, matmul.result(emitter, sums_of_columns))
     # Memory is never idle here, so a prefetch for the next kernel would only get in the way.

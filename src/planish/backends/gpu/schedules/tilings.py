@@ -73,6 +73,7 @@ _HALF = (
     Tiling(128, 256, 64, warps=8, stages=3),
     Tiling(128, 192, 64, warps=8, stages=4, tma=True),
     Tiling(128, 160, 64, warps=8, stages=5, tma=True),
+    Tiling(128, 320, 64, warps=8, stages=3, tma=True),
     Tiling(128, 96, 64, warps=8, stages=4),
     Tiling(64, 16, 128, warps=4, stages=5),
     Tiling(128, 256, 64, warps=8, stages=3, tma=True, tma_store=True, persistent=1),
