@@ -167,6 +167,8 @@ class _Printer:
                 return f"reduce_{term.op}({arguments} for {self.loop(term.over)})"
             case Dot() | Attend():
                 name = {Attend: "attend", Tf32Dot: "dot_tf32"}.get(type(term), "dot")
-                bounds = " from {} until {}".format(*parts[2:]) if parts[2:] else ""
-                return f"{name}({parts[0]}, {parts[1]} for {self.loop(term.over)}{bounds})"
+                # A back end's own kind of dot may have more operands.
+                count = 2 if isinstance(term, Attend) else len(parts)
+                bounds = " from {} until {}".format(*parts[count:]) if parts[count:] else ""
+                return f"{name}({', '.join(parts[:count])} for {self.loop(term.over)}{bounds})"
         return str(term)
