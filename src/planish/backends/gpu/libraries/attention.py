@@ -8,12 +8,11 @@ from planish.backends.gpu.codegen.arithmetic import without_scale
 from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.libraries.epilogue import LEAST_WORK, Epilogue, may_round
 from planish.backends.gpu.libraries.views import HALVES, view_of, with_index_split
-from planish.backends.kernel import Kernel, stride_in
+from planish.backends.kernel import stride_in
 from planish.executable.gpu.candidates import Candidate
 from planish.executable.gpu.libraries import Attention
 from planish.ir import dims
 from planish.ir.reductions import Attend, Zeroed, anchor_of
-from planish.ir.terms import walk
 
 LEAST_DYNAMIC_WORK = 1 << 36
 """cuDNN plans afresh for each new size, which only a long kernel makes up for."""
@@ -21,7 +20,8 @@ _FEWEST_TOKENS = 64
 
 
 def candidates(job: KernelJob, attend: Attend) -> list[Candidate]:
-    dtype, kernel = attend.precision, _with_heads_split(job.kernel, attend)
+    # Grouped keys are read at `head // n`.
+    dtype, kernel = attend.precision, with_index_split(job.kernel, attend.product.right)
     anchor = anchor_of(kernel.body)
     assert isinstance(anchor, Attend)
     attend, (batch, rows, columns) = anchor, anchor.roles(kernel.indices)
@@ -59,11 +59,3 @@ def candidates(job: KernelJob, attend: Attend) -> list[Candidate]:
             call = Attention(epilogue.out([*outer, columns]), q, k, v, scale * a * b, causal)
             return [epilogue.after(call, *guards)]
     return []
-
-
-def _with_heads_split(kernel: Kernel, attend: Attend) -> Kernel:
-    """Where keys are read at `head // n`, make the quotient and the remainder indices."""
-    for term in walk(attend.product.right):
-        if isinstance(term, dims.FloorDiv) and (split := with_index_split(kernel, *term.children)):
-            return split
-    return kernel

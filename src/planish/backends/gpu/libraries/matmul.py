@@ -11,13 +11,13 @@ from planish.backends.gpu.codegen.arithmetic import without_scale
 from planish.backends.gpu.codegen.emitter import stand_in
 from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.libraries.epilogue import HALF, Epilogue, least_work, may_round
-from planish.backends.gpu.libraries.views import HALVES, Axis, view_of, with_index_split
+from planish.backends.gpu.libraries.views import HALVES, Axis, is_even, view_of, with_index_split
 from planish.backends.kernel import Kernel, by_falling_stride, offset_of
 from planish.executable.gpu.candidates import Candidate
 from planish.executable.gpu.libraries import Matmul, View
 from planish.ir import dims
 from planish.ir.dtypes import DType
-from planish.ir.expr import Apply, Expr, Load
+from planish.ir.expr import Apply, Expr
 from planish.ir.reductions import Dot, Tf32Dot, anchor_of, reductions_in
 from planish.ir.scalar import Op
 from planish.ir.terms import swapped, walk
@@ -33,7 +33,8 @@ _LEAST_DEPTH = 1024
 
 
 def candidates(job: KernelJob, anchor: Dot) -> list[Candidate]:
-    job = replace(job, kernel=_with_items_apart(job.kernel))
+    # A piece of a concatenation has gaps between its items, which one index may count through.
+    job = replace(job, kernel=with_index_split(job.kernel, job.kernel.target))
     anchor = cast(Dot, anchor_of(job.kernel.body))
     kernel, dtype = job.kernel, anchor.precision
     batch, rows, columns = anchor.roles(kernel.indices)
@@ -52,7 +53,8 @@ def candidates(job: KernelJob, anchor: Dot) -> list[Candidate]:
     if len(dots) > 2:
         return []
     # Rows that are not evenly spaced, as those of a slice of each item, count as batch.
-    cuts = sorted(range(max(len(rows), 1)), key=lambda cut: not _is_even(kernel.target, rows[cut:]))
+    offset = offset_of(kernel.target)
+    cuts = sorted(range(max(len(rows), 1)), key=lambda cut: not is_even(offset, rows[cut:]))
     for cut, halves in product(cuts, permutations(dots)):
         outer = (*batch, *rows[:cut]), rows[cut:]
         left = view_of(kernel, anchor.left, dtype, [*outer, depth])
@@ -75,22 +77,6 @@ def candidates(job: KernelJob, anchor: Dot) -> list[Candidate]:
     call = Matmul(epilogue.out([*outer, wide]), left, right, **options)
     ranks = range(1 if kernel.symbols or dtype is _FLOAT8 else _RANKS)
     return [epilogue.after(replace(call, rank=rank), guard) for rank in ranks]
-
-
-def _with_items_apart(kernel: Kernel) -> Kernel:
-    """A piece of a concatenation has gaps between its items, which one index may count through."""
-    for term in walk(kernel.target):
-        if isinstance(term, dims.FloorDiv) and (split := with_index_split(kernel, *term.children)):
-            return split
-    return kernel
-
-
-def _is_even(target: Load, rows: Axis) -> bool:
-    steps = [dims.stride_along(offset_of(target), index) for index in rows]
-    return all(
-        b is not None and a == b * i.extent
-        for a, b, i in zip(steps, steps[1:], rows[1:], strict=False)
-    )
 
 
 def _side_by_side(views: Sequence[View | None]) -> View | None:

@@ -13,7 +13,7 @@ from planish.ir import dims
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Expr
-from planish.ir.terms import substitute
+from planish.ir.terms import substitute, walk
 
 Axis = Sequence[Index]
 """The indices that count through one axis of a view, outermost first."""
@@ -31,17 +31,23 @@ def view_of(kernel: Kernel, x: Expr, dtype: DType, axes: Sequence[Axis]) -> View
     return View(kernel.buffers.index(load.value), dtype, start, shape, tuple(strides))
 
 
-def with_index_split(kernel: Kernel, index: Dim, count: Dim) -> Kernel | None:
-    """Make indices of the quotient and the remainder of one of a kernel's, if it divides evenly."""
-    if not (isinstance(index, Index) and index in kernel.indices and isinstance(count, int)):
-        return None
-    if dims.mod(index.extent, count) != 0:
-        return None
-    high, low = Index(-5, index.extent // count), Index(-6, count)
-    at, spread = kernel.indices.index(index), {index: high * count + low}
-    indices = (*kernel.indices[:at], high, low, *kernel.indices[at + 1 :])
-    target, body = substitute(kernel.target, spread), substitute(kernel.body, spread)
-    return replace(kernel, indices=indices, target=target, body=body)
+def with_index_split(kernel: Kernel, x: Expr) -> Kernel:
+    """Where `x` has `index // n`, make the quotient and the remainder indices of the kernel."""
+    for index, count in (term.children for term in walk(x) if isinstance(term, dims.FloorDiv)):
+        is_own = isinstance(index, Index) and index in kernel.indices
+        if is_own and isinstance(count, int) and dims.mod(index.extent, count) == 0:
+            high, low = Index(-5, index.extent // count), Index(-6, count)
+            at, spread = kernel.indices.index(index), {index: high * count + low}
+            indices = (*kernel.indices[:at], high, low, *kernel.indices[at + 1 :])
+            target, body = substitute(kernel.target, spread), substitute(kernel.body, spread)
+            return replace(kernel, indices=indices, target=target, body=body)
+    return kernel
+
+
+def is_even(offset: Dim, axis: Axis) -> bool:
+    """Tell whether each of an axis's indices steps over all of the next one."""
+    steps = [(index, dims.stride_along(offset, index)) for index in axis]
+    return all(b is not None and a == b * i.extent for (_, a), (i, b) in pairwise(steps))
 
 
 def strided(offset: Dim, axes: Sequence[Axis]) -> list[Dim] | None:
@@ -49,10 +55,9 @@ def strided(offset: Dim, axes: Sequence[Axis]) -> list[Dim] | None:
     offset = dims.recombine(offset)
     form = [substitute(offset, {index: 0 for axis in axes for index in axis})]
     for axis in axes:
-        steps = [(index, dims.stride_along(offset, index)) for index in axis]
-        known = [(index, step) for index, step in steps if step is not None]
-        if known != steps or any(a != b * i.extent for (_, a), (i, b) in pairwise(known)):
+        stride = dims.stride_along(offset, axis[-1]) if axis else 0
+        if stride is None or not is_even(offset, axis):
             return None
-        form.append(known[-1][1] if known else 0)
+        form.append(stride)
     are_sizes = all(isinstance(x, int) or is_size(x) for x in form)
     return form if are_sizes else None
