@@ -469,7 +469,7 @@ def in_range(index: Sequence[Operand], shape: Sequence[Dim]) -> Expr:
     return all_of([bound for i, size in pairs for bound in (at_most(0, i), less(i, size))])
 
 
-def only_if(condition: Expr, x: Expr, safe: Sequence[Any] = ()) -> Expr:
+def only_if(condition: Expr, x: Expr, safe: Sequence[Dim] = ()) -> Expr:
     """Switch off the loads and checks of `x` where `condition` is false; it is junk there.
 
     Those in `condition` and in `safe` run anyway. Masking them would double their length.

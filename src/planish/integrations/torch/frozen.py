@@ -13,7 +13,7 @@ from planish.errors import InputError
 from planish.frontends.torch.region import RegionSource
 from planish.integrations.torch.fingerprints import Watch
 from planish.integrations.torch.samples import Samples, samples_of
-from planish.integrations.torch.signature import Bound
+from planish.integrations.torch.signature import BoundProgram
 from planish.integrations.torch.stamps import Stamp, Tensors
 from planish.jit.compiler import compile_source
 from planish.jit.program import Program
@@ -25,7 +25,7 @@ _ALL: weakref.WeakSet[Frozen] = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class _Packed:
-    bound: Bound
+    bound: BoundProgram
     stamp: Stamp
     watchers: Sequence[object]
     """Weak references that drop this before a weight's id or address can be used again."""
@@ -53,7 +53,7 @@ class Frozen:
         self._keep(program, weights, *checks)
         _ALL.add(self)
 
-    def bound(self, weights: Tensors) -> Bound:
+    def bound(self, weights: Tensors) -> BoundProgram:
         packed = self._packed.get(tuple(map(id, weights)))
         if packed and packed.stamp.holds(weights):
             for samples in packed.bound.samples:
@@ -62,7 +62,7 @@ class Frozen:
                 return packed.bound
         return self._pack(weights)
 
-    def _pack(self, weights: Tensors) -> Bound:
+    def _pack(self, weights: Tensors) -> BoundProgram:
         self._on_change()
         for other in [*self._packed.values()][-1:]:  # It may have compiled more variants by now.
             self._refill = other.bound.program._without_weights(self._names)
@@ -72,7 +72,7 @@ class Frozen:
 
     def _keep(
         self, program: Program, weights: Tensors, stamp: Stamp, samples: Sequence[Samples]
-    ) -> Bound:
+    ) -> BoundProgram:
         key = tuple(map(id, weights))
 
         def drop(_: object) -> None:
@@ -80,7 +80,7 @@ class Frozen:
                 self._drop(key)
 
         watched = [*weights, *(x.untyped_storage() for x in weights)]
-        bound = Bound(program, samples=samples)
+        bound = BoundProgram(program, samples=samples)
         self._packed[key] = _Packed(bound, stamp, [weakref.ref(x, drop) for x in watched])
         return bound
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from planish.integrations.torch.fingerprints import Watch
 from planish.integrations.torch.sharing import lent
-from planish.integrations.torch.signature import Bound, Signature
+from planish.integrations.torch.signature import BoundProgram, Signature
 from planish.integrations.torch.stamps import Stamp, Tensors, addresses_of
 from planish.jit.borrowing import BorrowingProgram
 from planish.jit.program import Program
@@ -23,22 +23,22 @@ class Live:
         self, program: Program, signature: Signature, on_change: Callable[[], None]
     ) -> None:
         self._program, self._signature, self._on_change = program, signature, on_change
-        self._binding: tuple[Stamp, Bound] | None = None
+        self._binding: tuple[Stamp, BoundProgram] | None = None
         self._latest: list[int] = []
         """The addresses at the last call, if they were not the binding's."""
 
-    def bound(self, weights: Tensors) -> Bound:
+    def bound(self, weights: Tensors) -> BoundProgram:
         binding = self._binding
         if not (binding and binding[0].holds(weights)):
             self._on_change()
             previous, self._latest = self._latest, addresses_of(weights)
             if binding and self._latest != previous:
-                return Bound(self._program, range(len(weights)), lasts=False)
+                return BoundProgram(self._program, range(len(weights)), lasts=False)
             binding = self._binding = Stamp(weights, Watch.address), self._bind(weights)
         self._latest = []
         return binding[1]
 
-    def _bind(self, weights: Tensors) -> Bound:
+    def _bind(self, weights: Tensors) -> BoundProgram:
         signature, borrowed, copied = self._signature, {}, []
         inputs = signature.tensor_inputs(signature.weights)
         for at, (each, weight) in enumerate(zip(inputs, weights, strict=True)):
@@ -46,4 +46,4 @@ class Live:
                 borrowed[each.port.name] = signature.adopt(tensor)
             else:
                 copied.append(at)
-        return Bound(BorrowingProgram(self._program, borrowed), copied)
+        return BoundProgram(BorrowingProgram(self._program, borrowed), copied)

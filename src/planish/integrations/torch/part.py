@@ -17,7 +17,7 @@ from planish.integrations.torch.live import Live
 from planish.integrations.torch.options import Options, describe
 from planish.integrations.torch.sharing import SharingDevice, lent
 from planish.integrations.torch.shortcuts import Shortcut, key_function, shortcut_for
-from planish.integrations.torch.signature import Bound, Signature
+from planish.integrations.torch.signature import BoundProgram, Signature
 from planish.integrations.torch.stamps import Tensors
 from planish.jit.compiler import compile_source
 from planish.jit.devices import open_device
@@ -64,7 +64,7 @@ class Part:
         self._bound = self._compile(tuple(weights[node] for node in self._held))
         self._has_failed = False
 
-    def _compile(self, weights: Tensors) -> Callable[[Tensors], Bound]:
+    def _compile(self, weights: Tensors) -> Callable[[Tensors], BoundProgram]:
         target, place, options = self._signature.device, self._signature.place, self._options
         precision = "tf32" if place.type == "cuda" and _allows_tf32(self.nodes) else None
         forget = self._shortcuts.clear
@@ -74,7 +74,9 @@ class Part:
             return Frozen(weights, source_for, device, precision, options.quantize, forget).bound
         source = RegionSource(self.nodes, self.reads, self._outputs, {})
         program = compile_source(source, target, precision)
-        return Live(program, self._signature, forget).bound if weights else lambda _: Bound(program)
+        if not weights:
+            return lambda _: BoundProgram(program)
+        return Live(program, self._signature, forget).bound
 
     def _frozen_source(self, device: SharingDevice, place: Any, weights: Tensors) -> RegionSource:
         arrays = {}

@@ -18,7 +18,7 @@ from planish.integrations.torch.fingerprints import Watch, fingerprint_of
 from planish.integrations.torch.results import is_as_stored
 from planish.integrations.torch.samples import Samples
 from planish.integrations.torch.sharing import lent
-from planish.integrations.torch.signature import Bound, Signature
+from planish.integrations.torch.signature import BoundProgram, Signature
 from planish.integrations.torch.stamps import Tensors
 from planish.runtime.straight import Run, picker
 
@@ -41,7 +41,11 @@ def key_function(
 
 
 def shortcut_for(
-    signature: Signature, bound: Bound, places: Sequence[int], values: Tensors, in_place: Set[int]
+    signature: Signature,
+    bound: BoundProgram,
+    places: Sequence[int],
+    values: Tensors,
+    in_place: Set[int],
 ) -> Shortcut | None:
     """`in_place` says which of the state a call with these values has updated where it lies."""
     arguments, fed = tuple(values[at] for at in places), signature.fed_to(bound)

@@ -20,7 +20,7 @@ from planish.jit.program import Program
 from planish.runtime.device import Device
 
 
-class Bound(NamedTuple):
+class BoundProgram(NamedTuple):
     """A program for one set of weights."""
 
     program: Program
@@ -49,7 +49,7 @@ class Signature:
         self.count = len(results) - len(self.state)
         """How many of the results are not the state's."""
 
-    def fed_to(self, bound: Bound) -> list[int]:
+    def fed_to(self, bound: BoundProgram) -> list[int]:
         """Return the numbers of the inputs that a call gives it, but for the state."""
         return [*range(self.weights.start), *(self.weights[at] for at in bound.fed)]
 
@@ -66,7 +66,7 @@ class Signature:
         pairs = ((self.inputs[at], arguments[at]) for at in numbers)
         return {each.port.name: self.adopt(each.feed(x)) for each, x in pairs}
 
-    def call(self, bound: Bound, arguments: Tensors) -> tuple[list[Any], Set[int]]:
+    def call(self, bound: BoundProgram, arguments: Tensors) -> tuple[list[Any], Set[int]]:
         """Update the state. Return the other results, and which state was updated where it lies."""
         donated, state = self.feeds(arguments, self.state), arguments[self.state.start :]
         feeds, count = self.feeds(arguments, self.fed_to(bound)) | donated, self.count

@@ -22,7 +22,7 @@ from planish.runtime.gpu import tensors
 from planish.runtime.gpu.autotune import Autotuner
 from planish.runtime.gpu.hardware import Hardware, Work
 from planish.runtime.gpu.ranges import Ranges
-from planish.runtime.gpu.trials import Bound, Choice, TuningTrial
+from planish.runtime.gpu.trials import BoundLaunch, Choice, TuningTrial
 
 _LAUNCHES_BEFORE_TRIAL = 2
 _REPEATS = 8
@@ -41,6 +41,8 @@ class Launches:
         self.fed = [value for value in inputs if value not in weights]
         self._nothing = tensors.empty(DType.uint8, [0], place)
         self._matrices = [*map(self._matrix_of, code.launches)]
+        distinct = (x for x in dict.fromkeys(self._matrices) if x is not None)
+        self._trial_weights = [self.weights[x] for x in distinct]
         self.ahead = [*map(self._start_of, self._matrices[1:]), self._nothing]
         """The bytes that each launch should prefetch for the next."""
         last_use = {value: n for n, launch in enumerate(code.launches) for value in launch.values}
@@ -91,7 +93,9 @@ class Launches:
     ) -> list[Any]:
         """Each tensor lives only while it is needed. Fills `choices` if it is empty."""
         live, sizes, chosen = self.given(inputs, placed), ranges.sizes, dict[object, Choice]()
-        latest: deque[Bound] = deque(maxlen=0 if self.segment.prepares else _LAUNCHES_BEFORE_TRIAL)
+        latest: deque[BoundLaunch] = deque(
+            maxlen=0 if self.segment.prepares else _LAUNCHES_BEFORE_TRIAL
+        )
         for number, launch in enumerate(self.code.launches):
             for value in launch.values:
                 if value not in live:
@@ -116,8 +120,8 @@ class Launches:
                 del live[value]
         return [live[value] for value in self.segment.results]
 
-    def _trial(self, number: int, live: Tensors, earlier: Sequence[Bound]) -> TuningTrial:
-        def bound(choices: Collection[Choice]) -> list[Bound]:
+    def _trial(self, number: int, live: Tensors, earlier: Sequence[BoundLaunch]) -> TuningTrial:
+        def bound(choices: Collection[Choice]) -> list[BoundLaunch]:
             count = max(x.scratch_bytes for x in choices)
             scratch = tensors.empty(DType.uint8, [count], self.place)
             return [self.bound(number, live, scratch, choice) for choice in choices]
@@ -129,8 +133,7 @@ class Launches:
             is_data = matrix.dtype.is_float or matrix.dtype is DType.uint32
             at = launch.values.index(matrix)
             slot = at if is_data and not launch.starts[at] else None
-        matrices = [self.weights[x] for x in dict.fromkeys(self._matrices) if x is not None]
-        return TuningTrial(bound, earlier, slot, matrices)
+        return TuningTrial(bound, earlier, slot, self._trial_weights)
 
     def _own_sizes(self, number: int, output: Any, ranges: Ranges) -> Sizes:
         launch = self.code.launches[number]
@@ -151,7 +154,9 @@ class Launches:
                 self.checkpoint.mark()
         return [live[value] for value in self.segment.results]
 
-    def bound(self, number: int, live: Mapping[Value, Any], scratch: Any, choice: Choice) -> Bound:
+    def bound(
+        self, number: int, live: Mapping[Value, Any], scratch: Any, choice: Choice
+    ) -> BoundLaunch:
         """Return one launch on these tensors. If `scratch` is None, it gets its own."""
         if not choice.scratch_bytes:
             scratch = self._nothing
@@ -162,7 +167,7 @@ class Launches:
         launch = self.code.launches[number]
         pairs = zip(launch.values, launch.starts, strict=True)
         buffers = [live[v].view(-1)[start:] if start else live[v] for v, start in pairs]
-        return Bound(choice, [*buffers, scratch, self.ahead[number], self.faults[number]])
+        return BoundLaunch(choice, [*buffers, scratch, self.ahead[number], self.faults[number]])
 
     def time_nodes(self, inputs: Sequence[Any], sizes: Sizes) -> list[float]:
         seconds: dict[int, float] = {}

@@ -27,7 +27,7 @@ class Choice:
 
 
 @dataclass(frozen=True, slots=True)
-class Bound:
+class BoundLaunch:
     """A launch that is ready to be made. It returns its output."""
 
     choice: Choice
@@ -40,19 +40,19 @@ class Bound:
             step(current)
         return current[0]
 
-    def having(self, slot: int, tensor: Any) -> Bound:
+    def having(self, slot: int, tensor: Any) -> BoundLaunch:
         tensors = [*self.tensors]
         tensors[slot] = tensor
-        return Bound(self.choice, tensors)
+        return BoundLaunch(self.choice, tensors)
 
 
 @dataclass(frozen=True)
 class TuningTrial:
     """A kernel's place in a real call."""
 
-    bound: Callable[[Collection[Choice]], list[Bound]]
+    bound: Callable[[Collection[Choice]], list[BoundLaunch]]
     """Returns launches on the call's tensors. They share their scratch."""
-    earlier: Sequence[Bound]
+    earlier: Sequence[BoundLaunch]
     """The launches just before it, with which a short kernel overlaps."""
     matrix: int | None
     """Which buffer is its matrix of weights, if any other numbers can stand in for them."""
@@ -72,7 +72,7 @@ class TuningTrial:
         ]
         return [time / repeats for time in hardware.seconds(series)]
 
-    def _on(self, launch: Bound, weights: Any) -> list[Bound]:
+    def _on(self, launch: BoundLaunch, weights: Any) -> list[BoundLaunch]:
         """Weights that were read again and again would be in the L2 cache, as a model's are not."""
         if self.matrix is None:
             return [*self.earlier, launch]
