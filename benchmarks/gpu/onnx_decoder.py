@@ -23,9 +23,10 @@ from onnx import TensorProto, helper
 
 import planish
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path += [str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "tests")]
 
 from generation import LLAMAS, copy_rate, random_llama
+from support.with_past import WithPast
 
 PROMPT, STEPS = 128, 64
 PAST, PRESENT = "past_key_values", "present"
@@ -39,20 +40,6 @@ def cache_names(config):
 def empty_cache(model, batch=1, length=0):
     shape = batch, model.config.num_key_value_heads, length, model.config.head_dim
     return torch.zeros(shape, dtype=model.dtype, device=model.device)
-
-
-class WithPast(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, tokens, mask, positions, *pasts):
-        cache = transformers.DynamicCache(config=self.model.config)
-        for layer, keys, values in zip(cache.layers, pasts[::2], pasts[1::2], strict=True):
-            layer.lazy_initialization(keys, values)
-            layer.keys, layer.values = keys, values
-        logits = self.model(tokens, mask, positions, cache).logits
-        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
 
 
 def optimum_form(model, path):

@@ -11,26 +11,13 @@ import planish
 from planish.errors import ModelError
 
 torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
 
 from support.language_models import greedy, ids  # noqa: E402
+from support.with_past import WithPast  # noqa: E402
 
 PROMPTS = [ids(1), ids(40, 1), ids(600, 2)]
 NAMES = [f"{layer}.{part}" for layer in range(2) for part in ("key", "value")]
-
-
-class WithPast(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, tokens, mask, positions, *pasts):
-        cache = transformers.DynamicCache(config=self.model.config)
-        for layer, keys, values in zip(cache.layers, pasts[::2], pasts[1::2], strict=True):
-            layer.lazy_initialization(keys, values)
-            layer.keys, layer.values = keys, values
-        logits = self.model(tokens, mask, positions, cache).logits
-        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
 
 
 def assert_as_transformers(generator, llama):
