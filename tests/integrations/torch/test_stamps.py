@@ -42,7 +42,7 @@ def weights(rank):
 @pytest.mark.parametrize(("rank", "has_fields"), [(2, True), (6, True), (2, False)])
 def test_a_change_is_noticed(change, rank, has_fields, monkeypatch):
     if not has_fields:
-        monkeypatch.setattr(fingerprints, "_method", lambda: None)
+        monkeypatch.setattr(fingerprints, "_code", lambda: None)
     tensors = weights(rank)
     stamp, unversioned = Stamp(tensors, Watch.version), Stamp(tensors, Watch.address)
     assert stamp.holds(tensors)

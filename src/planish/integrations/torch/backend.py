@@ -19,10 +19,18 @@ from torch.utils._pytree import tree_leaves
 
 from planish.errors import InputError
 from planish.integrations.torch.frozen import can_freeze
+from planish.integrations.torch.modules_as_inputs import is_called_by_dynamo, taking_modules
 from planish.integrations.torch.options import Options, describe
 from planish.integrations.torch.partition import compile_parts
 from planish.integrations.torch.trace_cache import TraceCache
-from planish.integrations.torch.tracing import NeedsGradientsError, Run, Trace, directly, trace
+from planish.integrations.torch.tracing import (
+    NeedsGradientsError,
+    Run,
+    Trace,
+    TupleRun,
+    directly,
+    trace,
+)
 from planish.jit.collector import collector_paused
 
 _NEEDS_GRADIENTS = "a call that needs gradients; make it under torch.no_grad() or inference_mode()"
@@ -65,7 +73,10 @@ def _traced(graph: Any, example_inputs: Sequence[Any], options: Options) -> Run:
         if not isinstance(made, Trace):
             return made
         entry.put(found := made)
-    return directly(compile_trace(found), found)
+    run = directly(compile_trace(found), found)
+    if is_called_by_dynamo(backend, graph) and (quicker := taking_modules(graph, run)):
+        return quicker
+    return lambda *arguments: run(arguments)
 
 
 def _refuse_gradients(graph: Any) -> None:
@@ -86,11 +97,11 @@ def _in_pytorch(graph: Any, options: Options, reason: str) -> Run:
     return run
 
 
-def _compiled_lazily(options: Options, trace: Trace) -> Run:
-    compiled: Run | None = None
+def _compiled_lazily(options: Options, trace: Trace) -> TupleRun:
+    compiled: TupleRun | None = None
     lock = threading.Lock()
 
-    def compile_for(arguments: Sequence[Any]) -> Run:
+    def compile_for(arguments: Sequence[Any]) -> TupleRun:
         nonlocal compiled
         with lock, collector_paused():
             if compiled is None:
@@ -100,4 +111,4 @@ def _compiled_lazily(options: Options, trace: Trace) -> Run:
                 compiled = compile_parts(trace.module, weights, options)
             return compiled
 
-    return lambda *arguments: (compiled or compile_for(arguments))(arguments)
+    return lambda arguments: (compiled or compile_for(arguments))(arguments)

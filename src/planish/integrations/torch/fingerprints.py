@@ -6,33 +6,27 @@ own structures, in a twentieth of the time.
 
 from __future__ import annotations
 
-import ctypes
 import enum
-import struct
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from planish.backends.cpu.codegen.llvm import I64, PTR, Block, Reg, Variable
-from planish.backends.cpu.codegen.objects import compile_function
-from planish.executable.cpu.abi import KERNEL_NAME
-from planish.executable.cpu.target import host_target
-from planish.export.linux.calls import LinuxModule
 from planish.export.module import Function, at, is_null, is_set, word
+from planish.integrations.torch.builtin_functions import (
+    FIRST_ITEM,
+    LENGTH,
+    TYPE,
+    NativeCode,
+    python_function,
+)
 from planish.integrations.torch.fields import INLINE_AXES, TYPE_MASK, Fields, fields
-from planish.runtime.cpu.loader import load
 
 Fingerprint = Callable[[tuple[Any, ...]], int]
 """It is 0 if it cannot be taken, as of a tensor subclass."""
 
-_TYPE, _LENGTH = 1, 2
-"""Words of a Python object."""
-_FIRST_ITEM = tuple.__basicsize__ // 8
-_FIRST_BYTE = bytes.__basicsize__ - 1
-_ONE_ARGUMENT = 8
-"""Python's METH_O."""
 _SALTS = 0x2D358DCCAA6C78A5, 0x4B33A62ED433D4A3
 """wyhash's."""
 
@@ -56,51 +50,24 @@ class _Table(enum.IntEnum):
     entries = 4
 
 
-class _Method(ctypes.Structure):
-    """Python's PyMethodDef."""
-
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
 def fingerprint_of(watched: Mapping[int, Watch]) -> Fingerprint:
-    """Return a function of a tuple, which has tensors at these places.
-
-    It is a built-in function, for a call through ctypes would take as long as its work.
-    """
-    if (method := _method()) is None:
+    """Return a function of a tuple, which has tensors at these places."""
+    if (code := _code()) is None:
         return lambda _: 0
-    make_integer = ctypes.cast(ctypes.pythonapi.PyLong_FromLongLong, ctypes.c_void_p).value
+    make_integer = python_function("PyLong_FromLongLong")
     head = make_integer, id(torch.Tensor), id(torch.nn.Parameter), len(watched)
-    words = *head, *(x for place, watch in watched.items() for x in (place, *watch.value))
-    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, *[ctypes.py_object] * 2)
-    new = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
-    function: Fingerprint = new(ctypes.addressof(method), struct.pack(f"{len(words)}q", *words), "")
-    return function
+    entries = (x for place, watch in watched.items() for x in (place, *watch.value))
+    return code.with_table([*head, *entries])
 
 
 @cache
-def _method() -> _Method | None:
-    if (found := fields()) is None:
-        return None
-    module = LinuxModule()  # It calls nothing of the system's, so it suits them all.
-    with module.define(KERNEL_NAME, PTR, PTR, PTR, is_public=True) as function:
-        _define(function, found)
-    image, offset = compile_function(str(module), host_target())
-    code = load(image)
-    method = _Method(b"fingerprint", code.address + offset, _ONE_ARGUMENT, None)
-    method.code = code
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # Its functions may outlive this module.
-    return method
+def _code() -> NativeCode | None:
+    found = fields()
+    return NativeCode(b"fingerprint", partial(_define, found)) if found else None
 
 
-def _define(f: Function, found: Fields) -> None:
-    top, (data, items) = f.block, f.arguments
-    table, total = top.offset(data, _FIRST_BYTE), top.variable(word(1))
+def _define(found: Fields, f: Function, table: Reg, items: Reg) -> None:
+    top, total = f.block, f.block.variable(word(1))
 
     def leave(b: Block, result: Reg) -> None:
         f.leave(b, b.call(b.word(table, _Table.make_integer, PTR), PTR, result))
@@ -112,10 +79,10 @@ def _define(f: Function, found: Fields) -> None:
     with top.loop(0, top.word(table, _Table.count)) as (b, number):
         entry = at(b, table, b.add(b.mul(number, 3), _Table.entries))
         place, address_mask, version_mask = (b.word(entry, n) for n in range(3))
-        give_up_if(b, b.compare("sge", place, b.word(items, _LENGTH)))
-        tensor = b.word(items, b.add(place, _FIRST_ITEM), PTR)
+        give_up_if(b, b.compare("sge", place, b.word(items, LENGTH)))
+        tensor = b.word(items, b.add(place, FIRST_ITEM), PTR)
         kinds = (b.word(table, x) for x in (_Table.tensor_type, _Table.parameter_type))
-        give_up_if(b, b.binary("and", *(b.compare("ne", b.word(tensor, _TYPE), x) for x in kinds)))
+        give_up_if(b, b.binary("and", *(b.compare("ne", b.word(tensor, TYPE), x) for x in kinds)))
         impl = b.word(tensor, found.impl, PTR)
         give_up_if(b, is_null(b, storage := b.word(impl, found.storage, PTR)))
         # Each tensor has a hash of its own, so that the processor can work on several at once.

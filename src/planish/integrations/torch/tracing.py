@@ -24,6 +24,8 @@ from planish.frontends.torch.packed_matmuls import packed_matmuls
 from planish.integrations.torch.options import Options
 
 Run = Callable[..., Any]
+TupleRun = Callable[[Sequence[Any]], Any]
+"""It takes its hundreds of arguments as one, which no wrapper has to copy."""
 
 _MARKERS = ("mark_dynamo_propagated_dynamic_indices", "maybe_mark_dynamic_helper")
 """What releases of PyTorch call the function that marks a result's axes as dynamic."""
@@ -47,7 +49,7 @@ def trace(
     graph: Any,
     example_inputs: Sequence[Any],
     options: Options,
-    compile_trace: Callable[[Trace], Run],
+    compile_trace: Callable[[Trace], TupleRun],
 ) -> Trace | Run:
     """Return a trace that can be called directly, or else a compiled one in its wrappers."""
     made: list[tuple[Trace, Any]] = []
@@ -81,10 +83,10 @@ def held_weights() -> Sequence[Any]:
     return TracingContext.get().params_flat or []
 
 
-def directly(run: Run, trace: Trace) -> Run:
-    """Return a compiled trace as Dynamo calls it, with only those wrappers that it needs."""
+def directly(run: TupleRun, trace: Trace) -> TupleRun:
+    """Return a compiled trace as a function of Dynamo's arguments, in the wrappers it needs."""
     if held := held_weights():
-        run = partial(run, *held)
+        run = partial(_after_weights, run, held)
     mark = next(filter(None, map(vars(runtime_wrappers).get, _MARKERS)), None)
     if trace.dynamic_axes and mark:
         run = _marking_dynamic(run, mark, [(at, {*axes}) for at, axes in trace.dynamic_axes])
@@ -93,11 +95,15 @@ def directly(run: Run, trace: Trace) -> Run:
     return run
 
 
-def _marking_dynamic(run: Run, mark: Run, dynamic: Sequence[tuple[int, set[int]]]) -> Run:
+def _after_weights(run: TupleRun, weights: Sequence[Any], arguments: Sequence[Any]) -> Any:
+    return run((*weights, *arguments))
+
+
+def _marking_dynamic(run: TupleRun, mark: Run, dynamic: Sequence[tuple[int, set[int]]]) -> TupleRun:
     """The marks save the graph that takes these results from being compiled twice."""
 
-    def marked(*arguments: Any) -> Any:
-        results = run(*arguments)
+    def marked(arguments: Sequence[Any]) -> Any:
+        results = run(arguments)
         for place, axes in dynamic:
             mark(results[place], axes)
         return results
@@ -105,20 +111,20 @@ def _marking_dynamic(run: Run, mark: Run, dynamic: Sequence[tuple[int, set[int]]
     return marked
 
 
-def _without_gradients_or_autocast(run: Run, *arguments: Any) -> Any:
+def _without_gradients_or_autocast(run: TupleRun, arguments: Sequence[Any]) -> Any:
     with torch.no_grad(), torch._C._DisableAutocast():
-        return run(*arguments)
+        return run(arguments)
 
 
 class _Boxed:
     _boxed_call = True
     """Tells AOTAutograd to pass the arguments as one list."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: TupleRun) -> None:
         self._run = run
 
     def __call__(self, arguments: list[Any]) -> Any:
-        return self._run(*arguments)
+        return self._run(tuple(arguments))
 
 
 def _refuse_training(*_: object) -> None:
