@@ -257,3 +257,51 @@ def test_several_lists_of_indices_are_read_on_each_call(gpu):
     for feeds, tensors in [(feeds, on(gpu, feeds)) for feeds in calls]:
         got = program.run(tensors | {"x": feeds["x"]})["y0"]
         assert_close(gpu.download(got), source.expected(feeds)[0], 1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 15, 16, 17, 8193, 600_001])
+def test_inputs_and_results_of_any_count_of_bytes_are_copied_whole(gpu, count):
+    def chain(x, y):
+        first = outer_sum(x, y)
+        return first, reduction.reduce(Op.max, first, [0]), reduction.reduce(Op.min, y, [0])
+
+    source = Built(chain, x=("int8", [count]), y=("int8", [count]))
+    program, calls = source.program(gpu), [source.feeds(seed) for seed in range(3)]
+    results = [program.run(tensors) for tensors in [on(gpu, feeds) for feeds in calls]]
+    assert runner_of(program).mailbox
+    for result, feeds in zip(results, calls, strict=True):
+        for got, want in zip(result.values(), source.expected(feeds), strict=True):
+            np.testing.assert_array_equal(gpu.download(got), want)
+
+
+def test_calls_that_are_queued_far_ahead_keep_their_own_tensors(gpu, monkeypatch):
+    monkeypatch.setattr("planish.runtime.gpu.mailbox.SLOTS", 4)
+    program, calls = LAYERS.program(gpu), [LAYERS.feeds(seed, n=5) for seed in range(14)]
+    inputs = [on(gpu, feeds) for feeds in calls]
+    results = [program.run(tensors) for tensors in inputs[:3]]
+    if torch.cuda.is_available():
+        torch.cuda._sleep(50_000_000)
+    results += [program.run(tensors) for tensors in inputs[3:]]
+    for result, feeds in zip(results, calls, strict=True):
+        assert_right(result, feeds)
+
+
+@pytest.mark.parametrize("is_launched", [False, True])
+def test_the_call_after_an_interrupted_one_is_right(gpu, monkeypatch, is_launched):
+    program, calls = LAYERS.program(gpu), [LAYERS.feeds(seed, n=5) for seed in range(6)]
+    inputs = [on(gpu, feeds) for feeds in calls]
+    for tensors in inputs[:3]:
+        program.run(tensors)
+    [captured] = (shape.captured for shape in runner_of(program).shapes.values())
+    replay = captured._replay
+
+    def interrupted():
+        if is_launched:
+            replay()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(captured, "_replay", interrupted)
+        program.run(inputs[3])
+    for tensors, feeds in zip(inputs[4:], calls[4:], strict=True):
+        assert_right(program.run(tensors), feeds)

@@ -17,6 +17,7 @@ from planish.backends.gpu.lowering import lowered
 from planish.backends.gpu.offsets import narrow_guards
 from planish.backends.gpu.pipeline import pipeline
 from planish.backends.gpu.schedules import candidates_for
+from planish.backends.gpu.transfers import transfers_for
 from planish.backends.kernel import Kernel
 from planish.executable.gpu.candidates import LENGTH, SPLITS, Candidate, TritonSource
 from planish.executable.gpu.code import GpuCode, GpuKernel, GpuLaunch
@@ -59,9 +60,13 @@ class GpuBackend(Backend):
         groups = [*map(tuple, map(launches, segments, tables))]
         kernels = dict.fromkeys(launch.kernel for group in groups for launch in group)
         candidates = (candidate for kernel in kernels for candidate in kernel.candidates)
-        images = self._images({routine.source: None for x in candidates for routine in x.routines})
-        pairs = zip(groups, tables, strict=True)
-        return [GpuCode(self.target, triton.__version__, x, images, table) for x, table in pairs]
+        sources = [routine.source for x in candidates for routine in x.routines]
+        transfers = transfers_for(self.target)
+        images = self._images(dict.fromkeys([*sources, transfers.receive, transfers.copy]))
+        return [
+            GpuCode(self.target, triton.__version__, group, transfers, images, table)
+            for group, table in zip(groups, tables, strict=True)
+        ]
 
     def _scheduled(self, kernel: Kernel, length: Dim, lengths: tuple[Symbol, ...]) -> GpuKernel:
         extents = tuple(index.extent for index in kernel.indices)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from planish.executable.gpu.candidates import Candidate, TritonSource
 from planish.executable.gpu.target import Target
@@ -43,12 +44,23 @@ class GpuLaunch:
     origins: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Transfers:
+    """The kernels that copy a call's inputs into a CUDA graph's memory, and its results out."""
+
+    STEP_BYTES: ClassVar[int] = 8192
+    """What a program copies at a time."""
+    receive: TritonSource
+    copy: TritonSource
+
+
 @dataclass(frozen=True, eq=False)
 class GpuCode:
     target: Target
     triton: str
     """The release that made the images. No other can load them."""
     launches: tuple[GpuLaunch, ...]
+    transfers: Transfers
     images: Mapping[TritonSource, bytes]
     """Triton's metadata, which is JSON, then a zero and the machine code. Segments share it."""
     lengths: tuple[Symbol, ...]

@@ -1,19 +1,22 @@
-"""Captures a segment's launches as CUDA graphs on an arena, and replays them."""
+"""Captures a segment's launches as a CUDA graph on an arena, and replays it."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 from typing import Any
+
+import numpy as np
+import torch
 
 from planish.ir.expr import Value
 from planish.runtime.device import Sizes, Tensors
 from planish.runtime.gpu import tensors
-from planish.runtime.gpu.hardware import Work
+from planish.runtime.gpu.hardware import in_turn
 from planish.runtime.gpu.launches import Launches, shape_of
+from planish.runtime.gpu.mailbox import Mailbox
 from planish.runtime.gpu.ranges import Ranges
 from planish.runtime.gpu.trials import Choice
 
@@ -43,7 +46,7 @@ class Layout:
 
 
 class Captured:
-    """One graph, or two if the host must hear of faults that the first may report."""
+    """One graph, which also copies the inputs that move and the results."""
 
     def __init__(
         self,
@@ -53,47 +56,62 @@ class Captured:
         given: Tensors,
         layout: Layout,
         arena: Any,
+        mailbox: Mailbox,
     ) -> None:
         """A tensor of `given` is used where it is, unless the layout has room for a copy."""
         segment, own = launches.segment, layout.carved(arena)
-        planned = {**given, **own}
-        live, scratch, results = dict(planned), arena[layout.scratch :], list[tuple[Value, Any]]()
+        planned, made = {**given, **own}, [x for x in segment.results if x in own]
+        live, scratch = dict(planned), arena[layout.scratch :]
+        self._copied = [(slot, x, own[x]) for slot, x in enumerate(launches.fed) if x in own]
+        self._results = [(x, own.get(x)) for x in segment.results]
+        """None for one that is updated in the caller's memory."""
 
         def launch(numbers: range) -> None:
             """An output that a library allocates is in the graph's own memory while it lives."""
             for n in numbers:
                 output = launches.code.launches[n].values[0]
                 live[output] = launches.bound(n, live, scratch, choices[n])()
+                if output in made and live[output] is not own[output]:
+                    live[output] = own[output].copy_(live[output])
                 live.update({value: planned[value] for value in launches.dying[n]})
-            results[:] = [(x, live[x] if x in own else None) for x in segment.results]
 
-        def graph_of(numbers: range) -> list[Work]:
-            if any(choices[n].steps for n in numbers):  # PyTorch warns of an empty graph.
-                return [launches.hardware.capture(partial(launch, numbers))]
-            launch(numbers)
-            return []
+        def head() -> None:
+            mailbox.receive()
+            mailbox.copy(0, [tensor.nbytes for *_, tensor in self._copied])
+            launch(range(launches.fallible))
 
-        fallible = launches.fallible
-        head = [*graph_of(range(fallible)), launches.checkpoint.mark] if fallible else []
-        self._steps = head + graph_of(range(fallible, len(choices)))
-        self._results = results
-        """None for one that is updated in the caller's memory."""
+        def tail() -> None:
+            launch(range(launches.fallible, len(choices)))
+            mailbox.copy(len(self._copied), [own[x].nbytes for x in made])
+
+        if launches.fallible:
+            self._replay = launches.hardware.capture_marking(head, launches.checkpoint, tail)
+        else:
+            self._replay = launches.hardware.capture(in_turn(head, tail))
         self._varying = {x for x in own if ranges.varies(*x.shape)}
-        self._copied = [(slot, x, own[x]) for slot, x in enumerate(launches.fed) if x in own]
-        self.arena_bytes = layout.bytes
+        self._send, self.arena_bytes = mailbox.send, layout.bytes
 
     def replay(self, inputs: Sequence[Any], sizes: Sizes, placed: Tensors) -> list[Any]:
-        varying, pairs, results = self._varying, [], []
+        varying, jobs, results = self._varying, list[int](), []
         for slot, x, tensor in self._copied:
-            pairs.append((_start_of(tensor, x, sizes) if x in varying else tensor, inputs[slot]))
-        tensors.fill_all(pairs)
-        for step in self._steps:
-            step()
+            if isinstance(source := inputs[slot], tensors.ON_HOST):
+                array = np.asarray(source)
+                tensors.fill(_start_of(tensor, x, sizes) if x in varying else tensor, array)
+                jobs += 0, 0, 0
+            else:
+                jobs += source.data_ptr(), tensor.data_ptr(), source.nbytes
         for x, tensor in self._results:
             if tensor is None:
                 results.append(placed[x])
             else:
-                results.append((_start_of(tensor, x, sizes) if x in varying else tensor).clone())
+                new = (
+                    tensor.new_empty(shape_of(x, sizes))
+                    if x in varying
+                    else torch.empty_like(tensor)
+                )
+                jobs += tensor.data_ptr(), new.data_ptr(), new.nbytes
+                results.append(new)
+        self._send(jobs, self._replay)
         return results
 
 

@@ -28,6 +28,10 @@ Work = Callable[[], Any]
 _capturing = threading.Lock()
 
 
+def in_turn(*works: Work) -> Work:
+    return lambda: [work() for work in works]
+
+
 class Hardware:
     """This one runs everything at once, in Triton's interpreter."""
 
@@ -48,6 +52,10 @@ class Hardware:
         """Return a quick way to launch the same kernels again, on the same addresses."""
         return work
 
+    def capture_marking(self, head: Work, checkpoint: Timeline, tail: Work) -> Work:
+        """Like `capture`, for two series of launches with a mark between them."""
+        return in_turn(self.capture(head), checkpoint.mark, self.capture(tail))
+
     def library_step(self, call: LibraryCall) -> Step:
         """It, or the step, raises RuntimeError if the library cannot make the call."""
         from planish.runtime.gpu.interpreter import imitate
@@ -58,9 +66,12 @@ class Hardware:
         """Return how long each series of launches takes. They may be made many times."""
         return [sum(map(seconds_of, works)) for works in trials]
 
-    def words_on_host(self, count: int) -> Any:
-        """Return zeros that kernels can write, and that the host can read once they are done."""
-        return torch.zeros(count, dtype=torch.int32, device="cpu")
+    def words_on_host(self, count: int, dtype: Any) -> Any:
+        """Return zeros that both kernels and the host can read and write."""
+        return torch.zeros(count, dtype=dtype, device="cpu")
+
+    def outlive(self, owner: object, words: Any) -> None:
+        """Keep words on the host for the kernels that are still queued when their owner goes."""
 
     def timeline(self) -> Timeline:
         return Timeline()
@@ -98,13 +109,16 @@ class Card(Hardware):
         self._capture_stream = torch.cuda.Stream(self.place, priority=-1)
         self._modules = weakref.WeakValueDictionary[tuple[TritonSource, bool], modules.Module]()
         self._unused: list[Any] = []
+        self._unused_words: list[Any] = []
 
     def prepare(self, images: Mapping[TritonSource, bytes]) -> None:
-        """Also unloads the modules of the programs that have gone since the last time."""
+        """Also frees what is left of the programs that have gone since the last time."""
         with _capturing:
-            if count := len(self._unused):
+            count, word_count = len(self._unused), len(self._unused_words)
+            if count or word_count:
                 with torch.cuda.device(self.place):
                     torch.cuda.synchronize()
+                    del self._unused_words[:word_count]
                     for _ in range(count):
                         modules.unload(self._unused.pop(0))
         modules.build_launchers(images, self.target)
@@ -118,6 +132,12 @@ class Card(Hardware):
 
     def capture(self, work: Work) -> Work:
         replay: Work = self._graph([work], None).replay
+        return replay
+
+    def capture_marking(self, head: Work, checkpoint: Timeline, tail: Work) -> Work:
+        if not isinstance(checkpoint, _StreamTimeline) or torch.version.hip:
+            return super().capture_marking(head, checkpoint, tail)
+        replay: Work = self._graph([head, checkpoint.event.record, tail], None).replay
         return replay
 
     def _graph(self, works: Sequence[Work], pool: Any) -> Any:
@@ -160,8 +180,11 @@ class Card(Hardware):
                 torch.cuda.empty_cache()  # What libraries took during the captures.
         return [min(times[n :: len(trials)]) / 1000 for n in range(len(trials))]
 
-    def words_on_host(self, count: int) -> Any:
-        return torch.zeros(count, dtype=torch.int32, device="cpu", pin_memory=True)
+    def words_on_host(self, count: int, dtype: Any) -> Any:
+        return torch.zeros(count, dtype=dtype, device="cpu", pin_memory=True)
+
+    def outlive(self, owner: object, words: Any) -> None:
+        weakref.finalize(owner, self._unused_words.append, words)
 
     def timeline(self) -> Timeline:
         return _StreamTimeline(self.place.index)
@@ -177,21 +200,22 @@ class _StreamTimeline(Timeline):
         self._current_handle = triton.runtime.driver.active.get_current_stream
         self._stream = torch.cuda.current_stream(number)
         self._handle = self._stream.cuda_stream
-        self._mark = self._stream.record_event()
+        # A graph can record an external event for the host to wait on. ROCm has none.
+        self.event = self._stream.record_event(torch.cuda.Event(external=not torch.version.hip))
 
     def follow(self, memory: Iterable[Any]) -> bool:
         if self._current_handle(self._number) == self._handle:
             return False
         self._stream = torch.cuda.current_stream(self._number)
         self._handle = self._stream.cuda_stream
-        self._stream.wait_event(self._mark)
+        self._stream.wait_event(self.event)
         # Once freed, it must not be handed out again before this stream is done with it.
         for tensor in memory:
             tensor.record_stream(self._stream)
         return True
 
     def mark(self) -> None:
-        self._mark.record(self._stream)
+        self.event.record(self._stream)
 
     def wait(self) -> None:
-        self._mark.synchronize()
+        self.event.synchronize()

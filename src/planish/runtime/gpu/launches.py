@@ -54,7 +54,7 @@ class Launches:
         failing = (n for n, launch in enumerate(code.launches, 1) if launch.kernel.can_fail)
         self.fallible = len(code.launches) if segment.prepares else max(failing, default=0)
         """A call waits for this many launches, to hear of faults. The rest run on after it."""
-        faults = gpu.words_on_host(len(code.launches))
+        faults = gpu.words_on_host(len(code.launches), torch.int32)
         self.faults, self.faults_on_host = faults.split(1), faults.numpy()
         self._no_faults = bytes(faults.nbytes)
         self.checkpoint = gpu.timeline()

@@ -21,6 +21,7 @@ from planish.runtime.gpu import tensors
 from planish.runtime.gpu.capture import Captured, Layout
 from planish.runtime.gpu.hardware import Hardware
 from planish.runtime.gpu.launches import Launches, Shapes, shape_of
+from planish.runtime.gpu.mailbox import Mailbox
 from planish.runtime.gpu.ranges import Ranges, limits_of
 from planish.runtime.gpu.trials import Choice
 from planish.runtime.state import when_copied
@@ -69,6 +70,7 @@ class GpuRunner:
         self.fed = self.launches.fed
         self.shapes: OrderedDict[Key, _Shape] = OrderedDict()
         self.arena, self.small_calls = tensors.empty(DType.uint8, [0], place), 0
+        self.mailbox: Mailbox | None = None
         self.fallible = self.launches.fallible
         self.lock, self.timeline = threading.Lock(), gpu.timeline()
         self.checkpoint = self.launches.checkpoint
@@ -105,8 +107,7 @@ class GpuRunner:
     def _call(self, key: Key, ranges: Ranges, placed: Tensors, inputs: Sequence[Any]) -> list[Any]:
         """`placed` has the results whose memory is the caller's."""
         with self.lock:
-            if self.timeline.follow(self._memory()):
-                self.checkpoint.follow(())
+            self._follow()
             try:
                 if self.code.lengths:
                     self.launches.send_lengths(ranges.sizes)
@@ -127,8 +128,7 @@ class GpuRunner:
 
     def time_nodes(self, given: Tensors, sizes: Sizes) -> list[float]:
         with self.lock, tensors.reporting_memory():
-            if self.timeline.follow(self._memory()):
-                self.checkpoint.follow(())
+            self._follow()
             inputs = [given[value] for value in self.fed]
             return self.launches.time_nodes(inputs, when_copied(self.segment.states, sizes))
 
@@ -139,8 +139,14 @@ class GpuRunner:
             names[launch.node] = choice.candidate.name if choice.candidate else ""
         return names
 
+    def _follow(self) -> None:
+        if self.timeline.follow(self._memory()):
+            self.checkpoint.follow(())
+
     def _memory(self) -> Iterator[Any]:
         yield from (self.arena, self.launches.lengths, *self.launches.weights.values())
+        if self.mailbox:
+            yield self.mailbox.memory
 
     def _run(self, key: Key, inputs: Sequence[Any], ranges: Ranges, placed: Tensors) -> list[Any]:
         if (shape := self.shapes.get(key)) is None:
@@ -192,7 +198,13 @@ class GpuRunner:
         if layout.bytes > len(self.arena):
             self._replace_arena(layout.bytes)
         given = self.launches.given(inputs, placed)
-        return Captured(self.launches, shape.choices, shape.ranges, given, layout, self.arena)
+        if self.mailbox is None:
+            self.mailbox = Mailbox(
+                self.code, self.hardware, len(self.fed) + len(self.segment.results)
+            )
+        return Captured(
+            self.launches, shape.choices, shape.ranges, given, layout, self.arena, self.mailbox
+        )
 
     def _shrink(self, needed: int) -> None:
         is_small = self.arena.numel() > max(4 * needed, SMALL_ARENA)

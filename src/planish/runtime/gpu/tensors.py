@@ -59,20 +59,6 @@ def fill(tensor: Any, source: Array) -> None:
         tensor.view(-1).view(torch.uint8).copy_(data, non_blocking=is_small)
 
 
-def fill_all(pairs: Sequence[tuple[Any, Any]]) -> None:
-    """Fill each tensor from its source. One launch copies all those of indices."""
-    indices = []
-    for tensor, source in pairs:
-        if isinstance(source, np.ndarray):
-            fill(tensor, source)
-        elif len(pairs) > 1 and source.dtype is torch.int64:
-            indices.append((tensor, source))
-        else:
-            tensor.copy_(source)
-    if indices:
-        torch._foreach_copy_(*zip(*indices, strict=True))
-
-
 def _in_place(source: Array) -> Any:
     return (ctypes.c_char * source.nbytes).from_address(source.ctypes.data)
 
