@@ -5,11 +5,11 @@
 Each call starts on an idle GPU, with inputs that have moved. Figures are medians, in microseconds.
 
     own       from Dynamo's call of the back end until that returns, with any wait for a check
-    before    of that, until the model's first CUDA graph is launched, while the GPU idles
-    launches  of that, in launching the model's CUDA graphs
-    weights   of that, in checking that the weights have not moved or changed
+    before    of that, until the model's CUDA graph is launched, while the GPU idles
+    launches  of that, in launching the model's CUDA graph
+    weights   of that, in finding the weights, and checking that they have not moved or changed
     extra     the host's whole time, less that with a back end which returns ready results;
-              unlike `own` it counts what Dynamo loses to colder caches
+              unlike `own` it counts the lookups of weights that Dynamo is spared
     whole     until the GPU is idle again, with Dynamo's time
 
 `before`, `launches` and `weights` come from a second compile with probes, which slow it a little.
@@ -27,8 +27,10 @@ import torch
 from measuring import at_two_addresses, converted
 from models import MODELS
 
+from planish.integrations.torch import backend as back_end
 from planish.integrations.torch import shortcuts
 from planish.integrations.torch.backend import backend
+from planish.integrations.torch.lookups import Lookups
 from planish.integrations.torch.samples import Samples
 from planish.runtime.gpu.hardware import Card
 
@@ -56,6 +58,8 @@ def _probes():
     probes = ExitStack()
     for owner, name, wrap in [
         (Card, "capture", partial(_making_probed, "launches")),
+        (Card, "capture_marking", partial(_making_probed, "launches")),
+        (Lookups, "find", partial(_probed, "weights")),
         (shortcuts, "fingerprint_of", partial(_making_probed, "weights")),
         (Samples, "start", partial(_probed, "weights")),
         (Samples, "are_same", partial(_probed, "weights")),
@@ -79,9 +83,10 @@ def prepare(case, device="cuda"):
     input_sets = at_two_addresses(converted(model.inputs, torch.float16).values())
 
     def warmed(compiler, **settings):
-        function = torch.compile(module, backend=_making_probed("own", compiler), **settings)
-        for inputs in input_sets * 4:
-            function(*inputs)
+        function = torch.compile(module, backend=compiler, **settings)
+        with patch.object(back_end, "_traced", _making_probed("own", back_end._traced)):
+            for inputs in input_sets * 4:
+                function(*inputs)
         return function
 
     functions = {"nothing": warmed(_doing_nothing)}

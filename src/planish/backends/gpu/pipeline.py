@@ -12,6 +12,7 @@ from planish.backends.gpu.passes.epilogues import fuse_reshaped_epilogues
 from planish.backends.gpu.passes.float8 import quantize_activations
 from planish.backends.gpu.passes.gates import fuse_gates
 from planish.backends.gpu.passes.inlining import inline_into_only_user
+from planish.backends.gpu.passes.interleaving import interleave_channels
 from planish.backends.gpu.passes.keys import transpose_keys
 from planish.backends.gpu.passes.moments import fuse_mean_and_variance
 from planish.backends.gpu.passes.packing import pack_weights
@@ -20,6 +21,7 @@ from planish.backends.gpu.passes.row_scales import fuse_row_scales
 from planish.backends.gpu.passes.sibling_maps import merge_sibling_maps
 from planish.backends.gpu.passes.siblings import merge_sibling_matmuls
 from planish.backends.gpu.passes.tf32 import allow_tf32
+from planish.backends.gpu.passes.upsampling import fold_upsampling
 from planish.backends.gpu.passes.words import pack_quantized_weights
 from planish.backends.gpu.passes.zero_points import remove_zero_points
 from planish.backends.integers import convert_quantized_activations
@@ -75,6 +77,8 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         isolate_updates,
         check_writes_first,
         # Lay out their operands for the GPU's schedules, and save launches.
+        partial(fold_upsampling, target=target),
+        interleave_channels,
         remove_zero_points,
         pack_quantized_weights,
         partial(allow_tf32, precision=precision),

@@ -29,6 +29,7 @@ _RESIZES = {
     aten._upsample_bilinear2d_aa.vec: ("bilinear", True),
     aten._upsample_bicubic2d_aa.vec: ("bicubic", True),
 }
+_EXACT_SCALES = (1, 2, 4, 8)
 _SMALL_IMAGE = 128
 """Up to this sum of height and width, the CPU resizes an image with its channels-last kernel."""
 
@@ -74,12 +75,28 @@ def interpolate(
         scales = scale_factor if is_each else [scale_factor] * (input.ndim - 2)
         scale_factor = _scales_used(input, scales, mode, antialias)
     settings = mode, align_corners, recompute_scale_factor, antialias
-    return functional.interpolate(input, size, scale_factor, *settings)
+    resized = functional.interpolate(input, size, scale_factor, *settings)
+    return _as_repeats(resized, input, scale_factor, mode)
 
 
 def _resize(spell: Callable[..., Any], mode: str, antialias: bool, x: Any, *rest: Any) -> Any:
     *settings, scales = rest
-    return spell(x, *settings, scales and _scales_used(x, scales, mode, antialias))
+    scales = scales and _scales_used(x, scales, mode, antialias)
+    return _as_repeats(spell(x, *settings, scales), x, scales, mode)
+
+
+def _as_repeats(resized: Any, x: Any, scales: Any, mode: str) -> Any:
+    """PyTorch gathers at indices that it works out in floats, which no pass could see through.
+
+    With a power of two those are exact, so each pixel is only repeated.
+    """
+    if not (mode.startswith("nearest") and isinstance(scales, list | tuple)):
+        return resized
+    if not all(isinstance(scale, int | float) and scale in _EXACT_SCALES for scale in scales):
+        return resized
+    for axis, scale in enumerate(scales, 2):
+        x = x.repeat_interleave(int(scale), axis)
+    return torch.empty_like(resized).copy_(x)
 
 
 def _scales_used(x: Any, scales: Sequence[Any], mode: str, antialias: bool) -> Sequence[Any]:

@@ -92,6 +92,11 @@ def cheaper(x: Apply) -> Expr | None:
     match x.op, x.operands:
         case Op.div, (dividend, Const(value=divisor)) if 1e-9 < abs(divisor) < 1e9:
             return apply(Op.mul, dividend, 1 / divisor)
+        case Op.add, (Apply(op=Op.tanh) as tanh, Const(value=1)) | (
+            Const(value=1),
+            Apply(op=Op.tanh) as tanh,
+        ):
+            return apply(Op.div, 2, apply(Op.exp, tanh.operands[0] * -2) + 1)  # As in a GELU.
     return None
 
 

@@ -404,13 +404,9 @@ class Emitter:
         dtype = DType.float64 if x.dtype.is_float and x.op is Op.add and not is_short else x.dtype
         start = self.writer.broadcast(self.of(expr.cast(identity, dtype)), shape)
         total = self.writer.variable(block, start.name, shape)
-        # One load to a step would leave each lane waiting for memory.
-        is_thin = (
-            count == 1
-            and isinstance(steps, int)
-            and len(expr.loads_in(body)) == 1
-            and not body.loops
-        )
+        # A load or two to a step would leave each lane waiting for memory.
+        loads = sum(index in load.variables for load in expr.loads_in(body))
+        is_thin = count == 1 and isinstance(steps, int) and loads <= 2 and not body.loops
         options = {"loop_unroll_factor": _LOADS_IN_FLIGHT} if is_thin else {}
         with self.writer.loop(block, 0, self.dim(steps), **options) as step:
             inner = self.spanning(index, 1, count, step) if count > 1 else self.given(index, step)

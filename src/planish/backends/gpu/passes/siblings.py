@@ -48,6 +48,8 @@ class _Linear:
     row_scale: Expr | None
     bias: Expr
     is_fed: bool
+    row: tuple[Dim, ...]
+    """Which row of the matmul each row of the last node is. A bias may follow a reshape."""
 
     @property
     def width(self) -> int:
@@ -121,7 +123,7 @@ def _linear(node: Map, uses: Uses) -> _Linear | None:
     gathers = any(expr.loads_in(*load.children) for load in expr.loads_in(weight))
     if column in left.variables or depth not in left.variables or gathers:
         return None
-    nodes = [node]
+    nodes, row = [node], [*node.axes[:-1]]
     makers = (uses.graph.producers.get(load.value) for load in expr.loads_in(left))
     made_before = {value for maker in makers if maker for value in maker.inputs}
 
@@ -135,12 +137,22 @@ def _linear(node: Map, uses: Uses) -> _Linear | None:
         """If the last node's only user applies `op` to it and to what suits, take that node in."""
         last = nodes[-1].output
         match uses.users[last]:
-            case [Map(body=Apply() as body) as user] if body.op is op:
-                own = expr.cast(expr.load(last, node.axes), body.dtype)
+            case [Map(body=Apply() as body) as user] if body.op is op and body.dtype.is_float:
+                is_bias = op is Op.add and user.output.shape[-1:] == last.shape[-1:]
+                read = next(x for x in user.loads if x.value is last)
+                place = (*read.index[:-1], user.axes[-1]) if is_bias else node.axes
+                own = expr.cast(expr.load(last, place), body.dtype)
                 other = body.operands[body.operands[0] is own]
-                fits = user.output.shape == last.shape and body.dtype.is_float
-                if own in body.operands and fits and suits(other):
+                fits = (
+                    other.variables <= {place[-1]} if is_bias else user.output.shape == last.shape
+                )
+                if (
+                    own in body.operands
+                    and fits
+                    and suits(other := substitute(other, {place[-1]: column}))
+                ):
                     nodes.append(user)
+                    row[:] = place[:-1]
                     return other
         return None
 
@@ -150,7 +162,9 @@ def _linear(node: Map, uses: Uses) -> _Linear | None:
         return None
     bias = next_operand(Op.add, is_by_column)
     bias = expr.const(-0.0, nodes[-1].body.dtype) if bias is None else bias
-    return _Linear(tuple(nodes), depth, left, weight, dot.precision, scale, row_scale, bias, is_fed)
+    return _Linear(
+        tuple(nodes), depth, left, weight, dot.precision, scale, row_scale, bias, is_fed, (*row,)
+    )
 
 
 def _is_input(x: Expr, uses: Uses) -> bool:
@@ -205,8 +219,7 @@ def _merged(siblings: Sequence[_Linear], rewriter: Rewriter) -> list[Map]:
         result += joined(biases, total.dtype if is_stored_so else result.dtype)
     bodies[total] = result
     for sibling, start in zip(siblings, starts, strict=True):
-        *row, column = sibling.nodes[-1].axes
-        output = sibling.nodes[-1].output
-        rewriter.inline(Map(output, expr.load(total, [*row, column + start])))
+        last = sibling.nodes[-1]
+        rewriter.inline(Map(last.output, expr.load(total, [*sibling.row, last.axes[-1] + start])))
     origins = tuple(dict.fromkeys(o for s in siblings for x in s.nodes for o in x.origins))
     return [Map(value, body, origins=origins) for value, body in bodies.items()]

@@ -10,6 +10,7 @@ from planish.backends.gpu.schedules import (
     grouped,
     iterate,
     matmul,
+    phases,
     rows,
     scan,
     scatter,
@@ -22,6 +23,7 @@ from planish.ir.reductions import Attend, Dot, anchor_of
 
 def candidates_for(job: KernelJob) -> list[Candidate]:
     """Return the candidates that are worth compiling. Each is right within its guards."""
+    job = phases.with_phases_apart(job)
     match job.kernel.kind, anchor_of(job.kernel.body):
         case "scan", _:
             return [scan.candidate(job)]

@@ -19,17 +19,25 @@ from planish.ir.terms import substitute
 _LONGEST_RUN = 8
 _FEWEST_OUTPUTS = 1 << 18
 """Fewer leave SMs idle unless each has a lane to itself."""
-_AREAS = (512, 1024)
+_AREAS = (512, 1024, 256, 128)
+_FEWEST_TUNED = 1 << 20
+"""Multiplications."""
 
 
 def candidates(job: KernelJob, dot: Dot) -> list[Candidate]:
     """Return alternatives to `rows`, if the window slides across channels-last data."""
     along, outputs = _sliding_index(job.kernel, dot), dims.extent_of(job.kernel.indices)
-    if along is None or dims.estimate(outputs) < _FEWEST_OUTPUTS:
+    is_tuned = not job.kernel.symbols and dims.at_most(_FEWEST_TUNED, outputs * dot.extent)
+    if along is None or not (is_tuned or dims.estimate(outputs) >= _FEWEST_OUTPUTS):
         return []
     run = max(n for n in range(1, _LONGEST_RUN + 1) if dims.mod(along.extent, n) == 0)
     areas = _AREAS[: 1 if job.kernel.symbols else None]
-    return [_candidate(job, dot, along, run, area) for area in areas if run > 1]
+    return [
+        _candidate(job, dot, along, run, area, u)
+        for area in areas
+        for u in (False, True)
+        if run > 1
+    ]
 
 
 def _sliding_index(kernel: Kernel, dot: Dot) -> Index | None:
@@ -45,7 +53,9 @@ def _sliding_index(kernel: Kernel, dot: Dot) -> Index | None:
     return next((index for index in kernel.indices[:-1] if stride(index) in shifts), None)
 
 
-def _candidate(job: KernelJob, dot: Dot, along: Index, run: int, area: int) -> Candidate:
+def _candidate(
+    job: KernelJob, dot: Dot, along: Index, run: int, area: int, unrolls: bool
+) -> Candidate:
     *outer, channel = job.kernel.indices
     number = Index(along.number, dims.floordiv(along.extent, run))
     terms = [
@@ -60,7 +70,7 @@ def _candidate(job: KernelJob, dot: Dot, along: Index, run: int, area: int) -> C
     counts = dims.ceildiv(row.extent, area // width), dims.ceildiv(channel.extent, width)
     down, across = emitter.program(*counts)
     emitter = emitter.spanning(row, 0, area // width, down).spanning(channel, 1, width, across)
-    totals = _sums(emitter, dots, (area // width, width))
+    totals = _sums(emitter, dots, (area // width, width), unrolls)
     for target, body, each, total in zip(targets, bodies, dots, totals, strict=True):
         emitter.store(target, emitter.given(each, total).of(body))
 
@@ -68,12 +78,15 @@ def _candidate(job: KernelJob, dot: Dot, along: Index, run: int, area: int) -> C
     return Candidate((emitter.writer.finish(dims.product(counts), warps=4),), cost)
 
 
-def _sums(emitter: Emitter, dots: tuple[Dot, ...], shape: tuple[int, int]) -> list[Tile]:
+def _sums(
+    emitter: Emitter, dots: tuple[Dot, ...], shape: tuple[int, int], unrolls: bool
+) -> list[Tile]:
     """Only the window's last axis is unrolled, tap by tap, so that few loads are kept at a time."""
     writer, (*outer, tap) = emitter.writer, dots[0].over
     line, factors = flattened(outer, *(x for dot in dots for x in dot.children))
     totals = [writer.filled(writer.body, shape, 0, DType.float32) for _ in dots]
-    with writer.loop(writer.body, 0, emitter.dim(line.extent)) as step:
+    options = {"loop_unroll_factor": dims.estimate(line.extent)} if unrolls else {}
+    with writer.loop(writer.body, 0, emitter.dim(line.extent), **options) as step:
         inner = emitter.given(line, step)
         for place in range(dims.estimate(tap.extent)):
             taken = (expr.cast(substitute(x, {tap: place}), DType.float32) for x in factors)
