@@ -15,6 +15,8 @@ from measuring import AsFunction, at_two_addresses, converted, error, holding_gp
 import planish
 
 _PAUSE_CYCLES = 5_000_000
+_own_seconds = []
+"""What planish itself takes of torch.compile's time to a first result."""
 
 
 @dataclass(frozen=True)
@@ -91,9 +93,22 @@ def _prepare_to_autotune():
 
 
 def _by_planish(case, **options):
-    from planish.integrations.torch.backend import backend
+    from planish.integrations.torch import backend
 
-    return _compiled(case, backend=backend, options={"fallback": False, **options})
+    def timed(function, *arguments):
+        start = time.perf_counter()
+        result = function(*arguments)
+        _own_seconds.append(time.perf_counter() - start)
+        return result
+
+    def compile_parts(*arguments):
+        """Only the first call is timed, which autotunes."""
+        calls = [partial(timed, run := timed(untimed, *arguments))]
+        return lambda values: calls.pop()(values) if calls else run(values)
+
+    untimed, backend.compile_parts = backend.compile_parts, compile_parts
+    backend._traced = partial(timed, backend._traced)
+    return _compiled(case, backend=backend.backend, options={"fallback": False, **options})
 
 
 ENGINES = {
@@ -106,6 +121,7 @@ ENGINES = {
     "planish-export": _exported,
     "planish-torch": _by_planish,
     "planish-torch-frozen": partial(_by_planish, freeze=True),
+    "planish-torch-frozen-warm": partial(_by_planish, freeze=True),
     "quantized-fp8": partial(_by_planish, freeze=True, quantize="fp8"),
 }
 PEERS = ("max-autotune", "reduce-overhead")
@@ -202,7 +218,8 @@ class Engine:
     def figures(self, case):
         peak, want = torch.cuda.max_memory_allocated(), torch.load(case.folder / "exact.pt").cuda()
         worst = torch.stack([error(got.cuda(), want) for got in self.results]).max()
-        return {"error": float(worst), "peak_mib": peak >> 20}
+        own = {"own_s": round(sum(_own_seconds) - self.waited, 2)} if _own_seconds else {}
+        return {"error": float(worst), "peak_mib": peak >> 20} | own
 
     @torch.no_grad()
     def profile(self):

@@ -58,7 +58,6 @@ def _probes():
     probes = ExitStack()
     for owner, name, wrap in [
         (Card, "capture", partial(_making_probed, "launches")),
-        (Card, "capture_marking", partial(_making_probed, "launches")),
         (Lookups, "find", partial(_probed, "weights")),
         (shortcuts, "fingerprint_of", partial(_making_probed, "weights")),
         (Samples, "start", partial(_probed, "weights")),
@@ -92,8 +91,8 @@ def prepare(case, device="cuda"):
     functions = {"nothing": warmed(_doing_nothing)}
     for name, options in _OPTIONS.items():
         functions[name] = warmed(backend, options=options)
-        with _probes():
-            functions[f"{name}, probed"] = warmed(backend, options=options)
+        with _probes():  # With equal options, Dynamo would reuse the first compile.
+            functions[f"{name}, probed"] = warmed(backend, options=options | {"quantize": None})
     return functions, input_sets
 
 

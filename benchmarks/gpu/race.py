@@ -33,6 +33,7 @@ RACE = ["unet-sd15:2", "bert-large:1x384", "resnet50:32", "resnet50:1", "vit-bas
 RACE += ["bert-base:32x128", "bert-base:1x128", "distilgpt2:1x128"]
 RACERS = ",".join([*PEERS, "planish,planish-warm,planish-saved,planish-export"])
 BACKEND = ["resnet50:32", "resnet50:1", "vit-base:8", "bert-base:32x128", "bert-base:1x128"]
+WARM = ["bert-base:1x128", "resnet50:1"]
 COMPILED = ["unet-sd15:2", "swin-t:8", "llama-300m:4x200", "vae-decoder:1024", "resnext50:16"]
 COMPILED = [f"{case}:float16" for case in (*COMPILED, "convnext-t:4", *RACE[1:])]
 COMPILED += ["flux:1024:bfloat16", "llama-1b:1x4096:bfloat16", "bert-base:32x128:float32"]
@@ -51,10 +52,12 @@ SUITES = {
     "zoo": [f"{name}:1:{dtype}:dynamic" for name in ZOO for dtype in ("float32", "float16")],
     "race": [f"{case}:float16={RACERS}" for case in RACE],
     "backend": [f"{case}:float16=planish,planish-torch,planish-torch-frozen" for case in BACKEND],
+    "warm": [f"{case}:float16=planish-torch-frozen,planish-torch-frozen-warm" for case in WARM],
     "sdxl": ["unet-sdxl:2:float16=reduce-overhead,planish-export"],
 }
-RESTARTS = ("planish-warm", "planish-saved")
-"""They start from what `planish` left, and end after their first results."""
+RESTARTS = dict.fromkeys(["planish-warm", "planish-saved"], "planish")
+RESTARTS["planish-torch-frozen-warm"] = "planish-torch-frozen"
+"""Each starts from what another engine left, and ends after its first results."""
 _IMPORTED_ONCE = ["torch._dynamo", "transformers.modeling_utils", "diffusers.models.transformers"]
 FLOAT32_TOLERANCE = 1e-4
 
@@ -118,8 +121,11 @@ class Heat:
 
     def chains(self):
         """Return lists of engines. Those of one list must start in order."""
-        from_onnx = [name for name in self.figures if name in ("eager", "planish", *RESTARTS)]
-        return [from_onnx, *([name] for name in self.figures if name not in from_onnx)]
+        chains = {}
+        for name in self.figures:
+            first = RESTARTS.get(name, name)
+            chains.setdefault("eager" if first == "planish" else first, []).append(name)
+        return [*chains.values()]
 
     def start(self, chain):
         for name in chain:
@@ -140,7 +146,7 @@ class Heat:
         cache = case.folder / name.removesuffix("-warm")
         if name == "max-autotune" and self.kept:
             cache = self.kept.resolve() / case.name.replace(":", "-")
-        is_cold = name == "planish-warm" or not cache.exists()
+        is_cold = name in RESTARTS or not cache.exists()
         process = Process()
         seconds = process.call(Engine.start, name, case, cache, deadline=deadline)
         self.figures[name]["first_result_s" if is_cold else "first_result_kept_s"] = seconds

@@ -22,6 +22,7 @@ import planish
 
 ATTENTION = [((1, 24, 4608, 128), False), ((2, 10, 4096, 64), False)]
 ATTENTION += [((1, 32, 8192, 128), True), ((1, 32, 4096, 64), True)]
+WINDOW = (1, 32, 8192, 128), 1024
 MATMULS = [(4608, 3072, 12288), (4608, 15360, 3072)]
 _CALLS, _TURNS = 10, 5
 _FOLDER = tempfile.TemporaryDirectory()
@@ -42,6 +43,22 @@ def attention(shape, is_causal):
     peers = {name: sdpa_kernel(kind)(function) for name, kind in kinds.items()}
     operations = 4 * torch.Size(shape).numel() * shape[2] / (1 + is_causal)
     name = "attention " + "x".join(map(str, shape)) + ", causal" * is_causal
+    return name, *compare(function, [shape] * 3, peers, operations)
+
+
+def windowed(shape, width):
+    """Only the scores inside the window count as work."""
+    length = shape[2]
+
+    def function(q, k, v):
+        at = torch.arange(length, device=q.device)
+        return scaled_dot_product_attention(
+            q, k, v, (at <= at[:, None]) & (at > at[:, None] - width)
+        )
+
+    operations = 4 * torch.Size(shape).numel() * width * (1 - width / length / 2)
+    name = f"attention {'x'.join(map(str, shape))}, window of {width}"
+    peers = {"cuDNN with a mask": sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(function)}
     return name, *compare(function, [shape] * 3, peers, operations)
 
 
@@ -89,6 +106,7 @@ def milliseconds(function, inputs):
 
 def main():
     jobs = [*((attention, case) for case in ATTENTION), *((matmul, case) for case in MATMULS)]
+    jobs.insert(len(ATTENTION), (windowed, WINDOW))
     with multiprocessing.get_context("spawn").Pool(len(jobs)) as pool:
         results = [x.get() for x in [pool.apply_async(*job) for job in jobs]]
         pool.close()

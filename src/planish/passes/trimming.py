@@ -18,6 +18,8 @@ from planish.ir.terms import substitute, variables_of
 from planish.rewrite.analysis import has_checks
 from planish.rewrite.rewriter import Rewriter
 
+_MANY_ROWS = 256
+
 
 class _Span(NamedTuple):
     start: Dim
@@ -47,7 +49,7 @@ def trim_unread(graph: Graph) -> Graph:
 def _read(loads: list[Load], axis: int, size: Dim) -> _Span:
     """Return the part of an axis to compute: all of it, unless every load reads one small part."""
     span, *others = {_span(load.index[axis], size) for load in loads}
-    if span is None or others or 2 * dims.estimate(span.length) > dims.estimate(size):
+    if span is None or others or not _is_worth_it(span, size):
         return _Span(0, size)
     if not variables_of(*span) <= variables_of(size):  # Other sizes may not be known yet.
         return _Span(0, size)
@@ -56,6 +58,13 @@ def _read(loads: list[Load], axis: int, size: Dim) -> _Span:
     last = span.start + (span.length - 1) * span.step
     is_inside = dims.is_nonnegative(span.start) and dims.at_most(last + 1, size)
     return span if is_an_end or is_inside else _Span(0, size)
+
+
+def _is_worth_it(span: _Span, size: Dim) -> bool:
+    """A small saving may cost more, in matmuls that no longer merge or fill their tiles."""
+    kept, whole = dims.estimate(span.length), dims.estimate(size)
+    is_fixed = isinstance(size, int) and span.step == 1
+    return 2 * kept <= whole or (is_fixed and whole - kept >= _MANY_ROWS)
 
 
 def _span(position: Dim, size: Dim) -> _Span | None:

@@ -1,10 +1,10 @@
-"""Convolutions whose images are repeated pixels, or have a few channels."""
+"""Convolutions of repeated pixels."""
 
 import numpy as np
 import pytest
 from support.built import Built, assert_close, weight
 
-from planish.backends.gpu.passes import interleaving, upsampling
+from planish.backends.gpu.passes import upsampling
 from planish.ir.dims import estimate
 from planish.ir.reductions import Dot, anchor_of
 from planish.ops.core import linear
@@ -17,7 +17,6 @@ TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5}
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(upsampling, "_FEWEST_ROWS", 0)
-    monkeypatch.setattr(interleaving, "_FEWEST_ROWS", 0)
 
 
 def depth_of(program):
@@ -77,19 +76,3 @@ def test_sums_of_large_fed_weights_do_not_overflow(gpu):
     assert depth_of(program) == 4 * 16
     for channel in range(8):
         assert_close(got[:, channel] * 8, want[:, channel] * 8, 2e-3)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "shape", "windows", "depth"),
-    [
-        ("float16", [2, 3, 12, 14], [Window(7, 2, before=3, after=3)] * 2, 4 * 49),
-        ("bfloat16", ["n", 2, "h", 6], [same(3)] * 2, 4 * 9),
-        ("float16", [1, 4, 3, 4, 5], [same(3)] * 3, 4 * 27),
-        ("float16", [1, 3, 8, 8], [Window(4, 4)] * 2, 3 * 16),
-    ],
-)
-def test_a_few_channels_are_read_as_four(gpu, dtype, shape, windows, depth):
-    source = Built(lambda x: convolved(x, windows), x=(dtype, shape))
-    feeds = source.feeds(n=2, h=5)
-    feeds["x"].flat[[5, -7]] = np.nan
-    assert depth_of(source.check(feeds, device=gpu, tolerance=TOLERANCES[dtype])) == depth

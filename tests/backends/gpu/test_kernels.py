@@ -11,8 +11,8 @@ from support.attention import softmax
 from support.awkward import INTEGERS, awkward
 from support.built import Built, weight
 
-from planish.backends.gpu.schedules import depthwise, gemv, tilings
-from planish.ir import scalar
+from planish.backends.gpu.schedules import depthwise, gemv, rows, tilings
+from planish.ir import expr, scalar
 from planish.ir.dtypes import DType
 from planish.ir.reductions import Zeroed, reductions_in
 from planish.ir.scalar import Op
@@ -99,6 +99,7 @@ def test_persistent_matmuls(gpu, check_every_candidate, monkeypatch, dtype):
         pytest.skip("only a card's TMA stores tell it from float16")
     persistent = [tiling for tiling in tilings._HALF if tiling.persistent]
     monkeypatch.setattr(tilings, "_HALF", persistent)
+    monkeypatch.setattr(tilings, "_SHALLOW", ())
     monkeypatch.setattr(tilings, "_MOST_TUNED", None)
     rows = 128 * gpu.hardware.target.processors + 50
 
@@ -126,9 +127,9 @@ def test_convolutions(check_every_candidate, dtype, channels):
 @pytest.mark.parametrize(
     ("dtype", "shape", "window", "candidates"),
     [
-        ("float16", [2, 5, 14, 72], linear.Window(7, before=3, after=3), 3),
+        ("float16", [2, 5, 14, 72], linear.Window(7, before=3, after=3), 4),
         ("float32", ["n", 6, 16, 40], linear.Window(3, 2, after=1), 2),
-        ("bfloat16", [2, 24, 200], linear.Window(4, before=3), 3),
+        ("bfloat16", [2, 24, 200], linear.Window(4, before=3), 4),
         ("float16", [2, 6, 12, 24], linear.Window(3, dilation=2, before=2, after=2), 1),
         ("float16", [2, 6, 11, 24], linear.Window(3, before=1, after=1), 1),
     ],
@@ -348,6 +349,24 @@ def test_gelu_is_within_one_float16_step_everywhere(gpu):
     with np.errstate(invalid="ignore"):
         want = np.array([v / 2 * math.erfc(-v / math.sqrt(2)) for v in x.tolist()], np.float16)
     np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=2**-10, atol=2**-23)
+
+
+def test_gelu_spelled_with_tanh_is_within_one_float16_step_everywhere(gpu):
+    def gelu(a):
+        return a * 0.5 * (expr.apply(Op.tanh, (a + a * a * a * 0.044715) * 0.7978846) + 1)
+
+    x = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    source = Built(lambda x: elementwise.pointwise(gelu, x), x=("float16", [1 << 16]))
+    [got], a = source.program(gpu).run({"x": x}).values(), x.astype(float)
+    with np.errstate(all="ignore"):
+        want = (a * 0.5 * (np.tanh((a + a**3 * 0.044715) * 0.7978846) + 1)).astype(np.float16)
+    np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=2**-10, atol=2**-23)
+
+
+def test_a_long_sum_across_memory_is_serial_or_shared(check_every_candidate, monkeypatch):
+    monkeypatch.setattr(rows, "_ENOUGH_OUTPUTS", 0)
+    source = Built(lambda x: reduction.mean(x, [1]), x=("float16", [3, 49, 40]))
+    assert check_every_candidate(source, tolerance=1e-3) == 2
 
 
 def test_scaled_softmax_of_a_masked_row_is_uniform(gpu):

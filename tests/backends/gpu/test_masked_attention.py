@@ -68,3 +68,45 @@ def test_a_fed_mask_skips_the_blocks_that_it_hides(gpu):
     [want] = source.expected(feeds)
     feeds["v"][:, :, :128] = feeds["v"][:, :, 512:] = np.nan
     assert_close(source.program(gpu).run(feeds)["y0"], want, TOLERANCES["float16"])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "length", "batch"),
+    [
+        ("window", "bfloat16", 320, 2),
+        ("causal", "float16", 300, 1),
+        ("strict finite", "float16", 320, 1),
+        ("causal fed", "float16", 320, 1),
+    ],
+)
+def test_one_loop_that_branches_at_the_edges(gpu, monkeypatch, name, dtype, length, batch):
+    def last_only(job, anchor):
+        chosen = candidates(job, anchor)[-1]
+        texts.append(chosen.routines[0].source.text)
+        return [chosen]
+
+    candidates, texts = attention.candidates, []
+    monkeypatch.setattr(attention, "candidates", last_only)
+    monkeypatch.setattr(attention, "_split", lambda *_, **__: [])
+    monkeypatch.setattr(attention, "_FEWEST_KEYS_BY_TMA", 0)
+    monkeypatch.setattr(attention, "_TMA", attention._TMA[:1])
+    fed = {"mask": (dtype, [length, length])} if "fed" in name else {}
+    sizes = {"queries": length, "keys": length, "heads": (2, 1), "head": 64, "batch": batch}
+    source = masked(name, dtype, **sizes, **fed)
+    feeds = source.feeds() | {key: awkward_mask(length, length, np.dtype(dtype)) for key in fed}
+    source.check(feeds, device=gpu, tolerance=TOLERANCES[dtype])
+    assert [text.count("    if ") for text in texts] == [1]
+
+
+@pytest.mark.parametrize("size", [1, 300, 20_000])
+def test_huge_scores_do_not_overflow_their_weights(gpu, size):
+    source = masked("causal", "float16", queries=70, keys=70, head=80)
+    feeds = source.feeds()
+    feeds["q"], feeds["k"] = feeds["q"] * size, feeds["k"] * size
+    [got] = source.program(gpu).run(feeds).values()
+    q, k, v = (feeds[name].astype(float) for name in "qkv")
+    scores = np.where(np.tri(70, dtype=bool), q @ k.swapaxes(2, 3) / 80**0.5, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    want = weights / weights.sum(-1, keepdims=True) @ v
+    assert np.isfinite(got).all()
+    assert np.mean(abs(got - want) < 1e-2) > 0.99  # Rounding may break a tie.

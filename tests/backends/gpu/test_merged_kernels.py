@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support.built import Built, assert_close
+from support.built import Built, assert_close, weight
 from support.kernels import dense
 
 from planish.backends.gpu.passes import residuals
@@ -12,6 +12,7 @@ from planish.ir.graph import FirstPiece
 from planish.ir.reductions import reductions_in
 from planish.ir.scalar import Op
 from planish.ops.core import elementwise, ordering, views
+from planish.ops.core.linear import matmul
 from planish.ops.nn import normalization, paging
 from planish.ops.nn.attention import attend, merge_heads, rotate, split_heads
 
@@ -137,3 +138,18 @@ def test_an_argmax_over_a_vocabulary_is_shared_among_programs(request, device):
         nodes = runner_of(program).segment.nodes
         assert max(x.extent for node in nodes for x in reductions_in(node.body)) == 4096
         assert not any(x.body.loops for node in nodes for x in reductions_in(node.body))
+
+
+def test_siblings_take_in_biases_that_follow_a_reshape(gpu):
+    def projected(x):
+        def linear(seed):
+            y = views.reshape(
+                matmul(views.reshape(x, [40, 32]), weight(x, 32, 32, seed=seed)), x.shape
+            )
+            return split_heads(elementwise.apply(Op.add, y, weight(x, 32, seed=seed)), 2)
+
+        return attend(linear(1), linear(2), linear(3)).output
+
+    program = Built(projected, x=("float16", [2, 20, 32])).check(device=gpu, tolerance=2e-2)
+    projection, attention = runner_of(program).segment.nodes
+    assert attention.inputs == (projection.output,)

@@ -98,7 +98,7 @@ def test_depthwise_convolutions_compile(target):
         return views.transpose(y, [0, 2, 1])
 
     [node] = Built(depthwise, x=("float16", [4, 1024, 96])).kernels()
-    _, sliding, _ = candidates_for(KernelJob(launches(node)[0].kernel, target, wide=False))
+    *_, sliding = candidates_for(KernelJob(launches(node)[0].kernel, target, wide=False))
     assert build.compiled(sliding.routines[0].source, target).kernel.startswith(b"\x7fELF")
 
 

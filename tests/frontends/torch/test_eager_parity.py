@@ -176,3 +176,18 @@ def test_derived_dimensions_are_checked():
     for long, short in [(8, 3), (9, 3)]:
         with pytest.raises(planish.PlanishError, match="exported for"):
             program.run({x: ones[:long], y: ones[:short]})
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_nearest_upsampling_by_powers_of_two(mode, layout):
+    def function(x):
+        scales = [2, (1, 1), (4, 2)]
+        return [F.interpolate(x, scale_factor=scale, mode=mode) for scale in scales]
+
+    x = torch.randn(2, 5, 6, 7).contiguous(memory_format=layout)
+    for fast in compiled(function), compiled(function, dynamic=True):
+        results = fast(x)
+        assert_same(results, function(x))
+        assert [y.stride() for y in results] == [y.stride() for y in function(x)]
+        assert results[1].data_ptr() != x.data_ptr()

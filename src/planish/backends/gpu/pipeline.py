@@ -12,7 +12,6 @@ from planish.backends.gpu.passes.epilogues import fuse_reshaped_epilogues
 from planish.backends.gpu.passes.float8 import quantize_activations
 from planish.backends.gpu.passes.gates import fuse_gates
 from planish.backends.gpu.passes.inlining import inline_into_only_user
-from planish.backends.gpu.passes.interleaving import interleave_channels
 from planish.backends.gpu.passes.keys import transpose_keys
 from planish.backends.gpu.passes.moments import fuse_mean_and_variance
 from planish.backends.gpu.passes.packing import pack_weights
@@ -78,7 +77,6 @@ def pipeline(target: Target, precision: Precision | None = None) -> Pipeline:
         check_writes_first,
         # Lay out their operands for the GPU's schedules, and save launches.
         partial(fold_upsampling, target=target),
-        interleave_channels,
         remove_zero_points,
         pack_quantized_weights,
         partial(allow_tf32, precision=precision),

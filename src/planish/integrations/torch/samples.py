@@ -106,14 +106,14 @@ class _GpuGather:
         hardware = open_gpu(span.get_device()).hardware
         gather = partial(torch.index_select, span, 0, self._offsets, out=self._mapped)
         gather()  # Its module cannot be loaded during a capture.
-        self._replay, self._timeline = hardware.capture(gather), hardware.timeline()
+        self._timeline = hardware.timeline()
+        self._replay = hardware.capture(gather, self._timeline)
         self._lock = threading.Lock()
 
     def start(self) -> None:
         with self._lock:
             self._timeline.follow([self._offsets])
             self._replay()
-            self._timeline.mark()
 
     def finish(self) -> Array:
         self._timeline.wait()

@@ -14,7 +14,6 @@ import torch
 from planish.ir.expr import Value
 from planish.runtime.device import Sizes, Tensors
 from planish.runtime.gpu import tensors
-from planish.runtime.gpu.hardware import in_turn
 from planish.runtime.gpu.launches import Launches, shape_of
 from planish.runtime.gpu.mailbox import Mailbox
 from planish.runtime.gpu.ranges import Ranges
@@ -84,10 +83,8 @@ class Captured:
             launch(range(launches.fallible, len(choices)))
             mailbox.copy(len(self._copied), [own[x].nbytes for x in made])
 
-        if launches.fallible:
-            self._replay = launches.hardware.capture_marking(head, launches.checkpoint, tail)
-        else:
-            self._replay = launches.hardware.capture(in_turn(head, tail))
+        checkpoint = [launches.checkpoint] if launches.fallible else []
+        self._replay = launches.hardware.capture(head, *checkpoint, tail)
         self._varying = {x for x in own if ranges.varies(*x.shape)}
         self._send, self.arena_bytes = mailbox.send, layout.bytes
 

@@ -28,10 +28,6 @@ Work = Callable[[], Any]
 _capturing = threading.Lock()
 
 
-def in_turn(*works: Work) -> Work:
-    return lambda: [work() for work in works]
-
-
 class Hardware:
     """This one runs everything at once, in Triton's interpreter."""
 
@@ -48,13 +44,13 @@ class Hardware:
 
         return Interpreted(routine.source)
 
-    def capture(self, work: Work) -> Work:
-        """Return a quick way to launch the same kernels again, on the same addresses."""
-        return work
+    def capture(self, *steps: Work | Timeline) -> Work:
+        """Return a quick way to launch the same kernels again, on the same addresses.
 
-    def capture_marking(self, head: Work, checkpoint: Timeline, tail: Work) -> Work:
-        """Like `capture`, for two series of launches with a mark between them."""
-        return in_turn(self.capture(head), checkpoint.mark, self.capture(tail))
+        A timeline among the steps is marked there.
+        """
+        works = [x.mark if isinstance(x, Timeline) else x for x in steps]
+        return lambda: [work() for work in works]
 
     def library_step(self, call: LibraryCall) -> Step:
         """It, or the step, raises RuntimeError if the library cannot make the call."""
@@ -86,6 +82,9 @@ class Timeline:
 
     def mark(self) -> None:
         """Note how far the current stream has been filled."""
+
+    def mark_in_graph(self) -> None:
+        """Have the graph that is being captured make a mark at each replay."""
 
     def wait(self) -> None:
         """Block until the GPU reaches the last mark."""
@@ -130,14 +129,12 @@ class Card(Hardware):
             module = self._modules[key] = modules.Module(kernel, self.place, self._unused)
         return module
 
-    def capture(self, work: Work) -> Work:
-        replay: Work = self._graph([work], None).replay
-        return replay
-
-    def capture_marking(self, head: Work, checkpoint: Timeline, tail: Work) -> Work:
-        if not isinstance(checkpoint, _StreamTimeline) or torch.version.hip:
-            return super().capture_marking(head, checkpoint, tail)
-        replay: Work = self._graph([head, checkpoint.event.record, tail], None).replay
+    def capture(self, *steps: Work | Timeline) -> Work:
+        if torch.version.hip:  # Its graphs cannot record an event, so each step has its own.
+            parts = (x if isinstance(x, Timeline) else self._graph([x], None).replay for x in steps)
+            return super().capture(*parts)
+        works = [x.mark_in_graph if isinstance(x, Timeline) else x for x in steps]
+        replay: Work = self._graph(works, None).replay
         return replay
 
     def _graph(self, works: Sequence[Work], pool: Any) -> Any:
@@ -168,17 +165,21 @@ class Card(Hardware):
         for works in trials:
             graphs.append(self._graph(works, graphs[0].pool() if graphs else None))
         stream = torch.cuda.current_stream(self.place)
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(4 * len(graphs))]
-        for number, mark in enumerate(marks):
-            graphs[number % len(graphs)].replay()
+        # In one fixed order, a periodic interruption could hit the same trial each time.
+        numbers = [*range(len(graphs))]
+        order = (numbers + numbers[::-1]) * 2 + numbers
+        marks = [torch.cuda.Event(enable_timing=True) for _ in order]
+        for number, mark in zip(order, marks, strict=True):
+            graphs[number].replay()
             mark.record(stream)
         marks[-1].synchronize()
-        times = [*map(torch.cuda.Event.elapsed_time, marks, marks[1:])][len(graphs) - 1 :]
+        times = zip(order[1:], map(torch.cuda.Event.elapsed_time, marks, marks[1:]), strict=True)
+        least = dict(sorted(times, reverse=True))
         graphs.clear()
         if torch.cuda.memory_reserved(self.place) > reserved:
             with _capturing:
                 torch.cuda.empty_cache()  # What libraries took during the captures.
-        return [min(times[n :: len(trials)]) / 1000 for n in range(len(trials))]
+        return [least[number] / 1000 for number in numbers]
 
     def words_on_host(self, count: int, dtype: Any) -> Any:
         return torch.zeros(count, dtype=dtype, device="cpu", pin_memory=True)
@@ -200,22 +201,24 @@ class _StreamTimeline(Timeline):
         self._current_handle = triton.runtime.driver.active.get_current_stream
         self._stream = torch.cuda.current_stream(number)
         self._handle = self._stream.cuda_stream
-        # A graph can record an external event for the host to wait on. ROCm has none.
-        self.event = self._stream.record_event(torch.cuda.Event(external=not torch.version.hip))
+        self._mark = self._stream.record_event(torch.cuda.Event(external=not torch.version.hip))
 
     def follow(self, memory: Iterable[Any]) -> bool:
         if self._current_handle(self._number) == self._handle:
             return False
         self._stream = torch.cuda.current_stream(self._number)
         self._handle = self._stream.cuda_stream
-        self._stream.wait_event(self.event)
+        self._stream.wait_event(self._mark)
         # Once freed, it must not be handed out again before this stream is done with it.
         for tensor in memory:
             tensor.record_stream(self._stream)
         return True
 
     def mark(self) -> None:
-        self.event.record(self._stream)
+        self._mark.record(self._stream)
+
+    def mark_in_graph(self) -> None:
+        self._mark.record()
 
     def wait(self) -> None:
-        self.event.synchronize()
+        self._mark.synchronize()

@@ -21,6 +21,18 @@ _HALF = (
     Tiling(128, 128, warps=8, stages=3),
     Tiling(16, 128, warps=4, stages=2),
 )
+_TMA = (
+    Tiling(64, 64, warps=4, stages=3, tma=True),
+    Tiling(64, 64, warps=4, stages=3, tma=True, resident=True),
+    Tiling(64, 128, warps=4, stages=2, tma=True),
+    Tiling(64, 128, warps=4, stages=2, tma=True, resident=True),
+    Tiling(128, 128, warps=8, stages=3, tma=True),
+    Tiling(128, 128, warps=8, stages=3, tma=True, resident=True),
+    Tiling(128, 64, warps=8, stages=3, tma=True, resident=True),
+    Tiling(128, 64, warps=8, stages=2, tma=True),
+    Tiling(64, 32, warps=4, stages=3, tma=True, resident=True),
+)
+_FEWEST_KEYS_BY_TMA = 512
 _TF32 = (
     Tiling(128, 32, warps=8, stages=2),
     Tiling(64, 64, warps=4, stages=1),
@@ -56,6 +68,8 @@ def candidates(job: KernelJob, anchor: Attend) -> list[Candidate]:
     is_decoding = dims.at_most(queries, _FEW_QUERIES)
     tilings = _tilings(attention, is_decoding)[: None if is_tuned else 1]
     whole = [Candidate((attention.routine(tiling),)) for tiling in tilings]
+    if is_tuned and not is_decoding:
+        whole += [Candidate((attention.routine(tiling),)) for tiling in _tma_tilings(attention)]
     if _is_better_halved(job, anchor) and not is_decoding:
         halved = FlashAttention(job, halves_values=True)
         whole = [
@@ -120,6 +134,23 @@ def _tilings(attention: FlashAttention, is_decoding: bool) -> list[Tiling]:
         tilings = [*_HALF[1 if attention.job.kernel.symbols and is_long else 0 :]]
     rows = _FEW_QUERIES if is_decoding else attention.row.extent
     return [*dict.fromkeys(_fitted(attention, tiling, rows, width) for tiling in tilings)]
+
+
+def _tma_tilings(attention: FlashAttention) -> list[Tiling]:
+    target, is_half = attention.job.target, attention.attend.precision.bits == 16
+    is_long = dims.at_most(_FEWEST_KEYS_BY_TMA, attention.key.extent)
+    if not (is_half and is_long and (target.copies_in_bulk or target.interpreted)):
+        return []
+    matrices = attention.matrices
+    bytes_of_key = 2 * sum(x.width for x in matrices)
+    return [
+        tiling
+        for tiling in _TMA
+        if matrices
+        and all(x.suits(tiling.keys) for x in matrices)
+        and bytes_of_key * (tiling.keys * tiling.stages + tiling.queries // 2)
+        <= target.shared_bytes
+    ]
 
 
 def _fitted(attention: FlashAttention, tiling: Tiling, rows: Dim, width: int) -> Tiling:

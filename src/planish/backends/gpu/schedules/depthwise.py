@@ -19,7 +19,9 @@ from planish.ir.terms import substitute
 _LONGEST_RUN = 8
 _FEWEST_OUTPUTS = 1 << 18
 """Fewer leave SMs idle unless each has a lane to itself."""
-_AREAS = (512, 1024, 256, 128)
+_TILINGS = ((512, False), (512, True), (256, True))
+"""A program's lanes, and whether all of the window is unrolled, to have more loads in flight."""
+_MOST_TAPS_UNROLLED = 81
 _FEWEST_TUNED = 1 << 20
 """Multiplications."""
 
@@ -31,13 +33,9 @@ def candidates(job: KernelJob, dot: Dot) -> list[Candidate]:
     if along is None or not (is_tuned or dims.estimate(outputs) >= _FEWEST_OUTPUTS):
         return []
     run = max(n for n in range(1, _LONGEST_RUN + 1) if dims.mod(along.extent, n) == 0)
-    areas = _AREAS[: 1 if job.kernel.symbols else None]
-    return [
-        _candidate(job, dot, along, run, area, u)
-        for area in areas
-        for u in (False, True)
-        if run > 1
-    ]
+    is_small = dims.at_most(dot.extent, _MOST_TAPS_UNROLLED)
+    tilings = _TILINGS[: None if is_small and not job.kernel.symbols else 1]
+    return [_candidate(job, dot, along, run, *tiling) for tiling in tilings if run > 1]
 
 
 def _sliding_index(kernel: Kernel, dot: Dot) -> Index | None:
@@ -81,7 +79,7 @@ def _candidate(
 def _sums(
     emitter: Emitter, dots: tuple[Dot, ...], shape: tuple[int, int], unrolls: bool
 ) -> list[Tile]:
-    """Only the window's last axis is unrolled, tap by tap, so that few loads are kept at a time."""
+    """The window's last axis is written out tap by tap, so that few loads are kept at a time."""
     writer, (*outer, tap) = emitter.writer, dots[0].over
     line, factors = flattened(outer, *(x for dot in dots for x in dot.children))
     totals = [writer.filled(writer.body, shape, 0, DType.float32) for _ in dots]

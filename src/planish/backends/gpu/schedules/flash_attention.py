@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from planish.backends.gpu.codegen import float32
 from planish.backends.gpu.codegen.arithmetic import without_scale
@@ -15,6 +16,7 @@ from planish.backends.gpu.codegen.emitter import Emitter, flattened
 from planish.backends.gpu.codegen.writer import Block, Tile, Writer, power_of_two
 from planish.backends.gpu.job import KernelJob
 from planish.backends.gpu.schedules.key_blocks import KeyBlocks, Keys
+from planish.backends.gpu.schedules.key_matrices import KeyMatrix
 from planish.backends.kernel import Kernel
 from planish.executable.gpu.candidates import Routine
 from planish.ir import dims, expr
@@ -38,6 +40,10 @@ class Tiling:
     keys: int
     warps: int
     stages: int
+    tma: bool = False
+    """Whether TMA loads the keys and values, in one loop that branches to mask a block."""
+    resident: bool = False
+    """Whether the queries stay in registers, which spares the bandwidth of shared memory."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,14 @@ def _substituted(kernel: Kernel, new: dict[Index, Dim]) -> Kernel:
     return replace(kernel, target=substitute(kernel.target, new), body=substitute(kernel.body, new))
 
 
+def _in_registers(writer: Writer, x: Tile) -> Tile:
+    """Triton keeps a matmul's left operand there only if another matmul has made it."""
+    shapes = (x.shape[0], 16), (16, x.shape[1])
+    zeros = (writer.let("tl.zeros({}, {}.dtype)", shape, x) for shape in shapes)
+    text = "tl.dot({0}, {1}, {2}.to(tl.float32)).to({2}.dtype)"
+    return writer.let(text, *zeros, x)
+
+
 def _attend_in(x: Expr) -> Attend:
     attend = anchor_of(x)
     assert isinstance(attend, Attend)
@@ -90,6 +104,7 @@ class FlashAttention:
         self.column, (self.target, self.body) = flattened(roles.columns, *terms)
         self.attend = attend = _attend_in(self.body)
         self.product, [self.key] = attend.product, attend.over
+        self._has_query_for_each_key = self.key.extent in (x.extent for x in roles.rows)
         # Exporters scale query and key. Scaling their product instead leaves them bare loads.
         (query, a), (key, b) = map(without_scale, self.product.children)
         self.depth, self.factors = flattened(self.product.over, query, key)
@@ -105,6 +120,20 @@ class FlashAttention:
         self.scores = {True: without_scale(plain), False: without_scale(score)}
         """For the interior and for the edges: an expression, and what is still to scale it."""
         self.method = float32.method_for(self.product, job.target)
+
+    @cached_property
+    def matrices(self) -> list[KeyMatrix]:
+        """Return the keys and the values, if TMA can load both, a whole block at a time.
+
+        It cannot in a cache, which may hold NaN past a length or a mask that is fed.
+        """
+        is_uncached = self.is_clear is not expr.TRUE and self._has_query_for_each_key
+        if any(x.reads_memory for x in self.attend.bounds) and not is_uncached:
+            return []
+        dtype, job = self.attend.precision, self.job
+        keys = KeyMatrix.of(job, self.factors[1], dtype, (self.batch, self.key, self.depth))
+        values = KeyMatrix.of(job, self.attend.value, dtype, (self.batch, self.key, self.column))
+        return [keys, values] if keys and values and dtype is self.product.precision else []
 
     def tiles(self, tiling: Tiling) -> Dim:
         return self.batch.extent * dims.ceildiv(self.row.extent, tiling.queries)
@@ -183,38 +212,67 @@ class FlashAttention:
             [writer.filled(block, (column[0], x.count(self.column)), 0, _FLOAT) for x in outputs],
         )
         has_interior = self._has_interior(tiling, blocks.size)
-        for keys in blocks.loops(block, self.is_clear if has_interior else None, tiling.stages):
+        loops = blocks.loops(block, self.is_clear if has_interior else None, tiling.stages)
+        for keys in blocks.one_loop(block, self.is_clear) if has_interior and tiling.tma else loops:
             ratio = self.scores[True][1] / self.scores[False][1]
-            if has_interior and not keys.is_interior and ratio != 1:
+            if has_interior and not (keys.is_interior or keys.is_edge) and ratio != 1:
                 block.do("{0} = {0} * {1!r}", state.peak, ratio)
             scores = self._scores(emitter, tiling, blocks, keys)
             weights, decay = self._weighed(emitter, state, keys, scores)
             precision = self.attend.precision
             weights = writer.let("{}.to(tl.{})", weights, emitter.factor_type(precision))
             for piece, weighted in zip(outputs, state.sums, strict=True):
-                values = blocks.bound(piece, keys, 0)
-                value = values.factor(self.attend.value, precision, self.key, self.column, self.key)
+                if self._uses_tma(tiling):
+                    value = self.matrices[1].block(emitter, keys.number, blocks.size)
+                else:
+                    sides = self.key, self.column, self.key
+                    value = blocks.bound(piece, keys, 0).factor(
+                        self.attend.value, precision, *sides
+                    )
                 added = emitter.multiply(weights, value, writer.let("{} * {}", weighted, decay))
                 keys.number.block.do("{} = {}", weighted, added)
         return state
 
+    def _uses_tma(self, tiling: Tiling) -> bool:
+        """The interpreter runs the same loop with plain loads."""
+        return tiling.tma and self.job.target.copies_in_bulk
+
     def _scores(self, emitter: Emitter, tiling: Tiling, blocks: KeyBlocks, keys: Keys) -> Tile:
-        inner, precision = blocks.bound(emitter, keys, 1), self.product.precision
-        score, _ = self.scores[keys.is_interior]
-        inner.preload(score)
-        product = None
+        writer, inner = emitter.writer, blocks.bound(emitter, keys, 1)
+        score, scale = self.scores[keys.is_interior]
+        if keys.is_edge is None:
+            inner.preload(score)
+            inner = inner.given(self.product, self._product(inner, tiling, keys))
+            return blocks.masked(inner, keys, inner.of(score), _LOWEST)
+        product, (plain, own_scale) = self._product(inner, tiling, keys), self.scores[True]
+        plain = plain if own_scale == scale else plain * (own_scale / scale)
+        scores = inner.given(self.product, product).of(plain)
+        scores = writer.variable(keys.number.block, scores.name, scores.shape)
+        with keys.number.block.nested("if {}", keys.is_edge) as branch:
+            edge = blocks.bound(emitter, replace(keys, number=keys.number.inside(branch)), 1)
+            edge = edge.given(self.product, product.inside(branch))
+            branch.do("{} = {}", scores, blocks.masked(edge, keys, edge.of(score), _LOWEST))
+        return scores
+
+    def _product(self, emitter: Emitter, tiling: Tiling, keys: Keys) -> Tile:
+        writer, precision, product = emitter.writer, self.product.precision, None
         for left, right in zip(
             self._pieces(emitter, tiling, self.depth, 1),
-            self._pieces(inner, tiling, self.depth, 0),
+            self._pieces(emitter, tiling, self.depth, 0),
             strict=True,
         ):
             query = left.factor(self.factors[0], precision, self.row, self.depth, self.depth)
-            key = right.factor(self.factors[1], precision, self.depth, self.key, self.depth)
+            if tiling.resident and self._uses_tma(tiling):
+                query = _in_registers(writer, query)
+            if self._uses_tma(tiling):
+                key = writer.transposed(self.matrices[0].block(emitter, keys.number, tiling.keys))
+            else:
+                key = right.factor(self.factors[1], precision, self.depth, self.key, self.depth)
             product = emitter.multiply(query, key, product)
         assert product is not None
         if emitter.method is float32.Method.compensated:
-            product = float32.nan_if_infinite(emitter.writer, product)  # Or -inf would go unseen.
-        return blocks.masked(inner, keys, inner.given(self.product, product).of(score), _LOWEST)
+            return float32.nan_if_infinite(writer, product)  # Or -inf would go unseen.
+        return product
 
     def _weighed(
         self, emitter: Emitter, state: _Softmax, keys: Keys, scores: Tile
@@ -231,8 +289,20 @@ class FlashAttention:
     def _exp(self, emitter: Emitter, scores: Tile, peak: Tile, scale: float) -> Tile:
         let = emitter.writer.let
         shift = let("tl.where({0} == {1}, 0.0, {0})", peak, emitter.of(_LOWEST))
-        power = let("({} - {}) * {!r}", scores, shift, scale * math.log2(math.e))
-        is_rounded = self.attend.precision.bits <= 16
+        rate, is_rounded = scale * math.log2(math.e), self.attend.precision.bits <= 16
+        if is_rounded and scores.shape != peak.shape:
+            # An FMA keeps the rounding error of shift * rate, which is no more than a score's own.
+            # Where that could overflow the weights, a power of two has none.
+            exact = min(2.0 ** math.floor(math.log2(rate)), 1.0)
+            own = let("tl.where(tl.abs({}) < {!r}, {!r}, {!r})", shift, 2**24 / rate, rate, exact)
+            terms = own, let("{} * {} * -1.0", shift, own)
+            power = let(
+                "tl.fma({}, {}, {})",
+                scores,
+                *(emitter.writer.broadcast(x, scores.shape) for x in terms),
+            )
+        else:
+            power = let("({} - {}) * {!r}", scores, shift, rate)
         return emitter.flushed_exp2(power) if is_rounded else let("tl.exp2({})", power)
 
     def _store(self, emitter: Emitter, weighted: Tile, total: Tile) -> None:

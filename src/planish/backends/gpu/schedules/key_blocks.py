@@ -20,6 +20,8 @@ class Keys:
     number: Tile
     is_interior: bool
     """Whether every query of the tile sees all of them."""
+    is_edge: Tile | None = None
+    """The opposite, where only the running kernel can tell."""
 
 
 class KeyBlocks:
@@ -54,12 +56,7 @@ class KeyBlocks:
             with writer.loop(block, self.start, self.stop) as step:
                 yield Keys(step, False)
             return
-        first, stop = self.bounds
-        if is_clear is not expr.TRUE:
-            stop = self.emitter.choose(self.emitter.of(is_clear), stop, 0)
-        clamp = "tl.minimum(tl.maximum({}, {}), {})"
-        low = let(clamp, self._blocks_up_to(self._most(first)), self.start, self.stop)
-        high = let(clamp, let("{} // {}", self._least(stop), self.size), low, self.stop)
+        low, high = self._interior(is_clear)
         with writer.loop(block, low, high) as step:
             yield Keys(step, True)
         count = let("{} - {}", high, low)
@@ -68,6 +65,20 @@ class KeyBlocks:
         with writer.loop(block, self.start, let("{} - {}", self.stop, count), **options) as step:
             is_before = writer.condition("{} < {}", step, low)
             yield Keys(let("tl.where({0}, {1}, {1} + {2})", is_before, step, count), False)
+
+    def one_loop(self, block: Block, is_clear: Expr) -> Iterator[Keys]:
+        """Like `loops`, but with one for all the blocks, so that their loads never run dry."""
+        writer, (low, high) = self.emitter.writer, self._interior(is_clear)
+        with writer.loop(block, self.start, self.stop) as step:
+            yield Keys(step, False, writer.let("({0} < {1}) | ({0} >= {2})", step, low, high))
+
+    def _interior(self, is_clear: Expr) -> tuple[Tile, Tile]:
+        let, (first, stop) = self.emitter.writer.let, self.bounds
+        if is_clear is not expr.TRUE:
+            stop = self.emitter.choose(self.emitter.of(is_clear), stop, 0)
+        clamp = "tl.minimum(tl.maximum({}, {}), {})"
+        low = let(clamp, self._blocks_up_to(self._most(first)), self.start, self.stop)
+        return low, let(clamp, let("{} // {}", self._least(stop), self.size), low, self.stop)
 
     def bound(self, emitter: Emitter, keys: Keys, axis: int) -> Emitter:
         """Bind the key to a block's lanes. Down the rows, those that no query sees are off.

@@ -14,7 +14,7 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
 from planish.ir.expr import Apply, Expr, Load
-from planish.ir.reductions import Dot, Reduction, anchor_of, reductions_in
+from planish.ir.reductions import Dot, Reduce, Reduction, anchor_of, reductions_in
 from planish.ir.scalar import TRANSCENDENTALS
 from planish.ir.terms import substitute, walk
 
@@ -32,14 +32,19 @@ def candidates(job: KernelJob) -> list[Candidate]:
         return [_elementwise(job, 128 if _has_long_functions(job.kernel.body) else 1024)]
     first = min(reductions, key=lambda r: len(dims.indices_in(r.variables)))
     outer = [index for index in indices if index in first.variables]
+    serial = []
     if len(outer) == len(indices) and all(_is_better_serial(r, indices) for r in reductions):
-        return [_elementwise(job, 512)]
+        serial = [_elementwise(job, 512)]
+        # A thread that loops alone has few loads in flight, so a long loop may be better shared.
+        is_long = isinstance(first, Reduce) and dims.at_most(MOST_UNROLLED + 1, first.extent)
+        if job.kernel.symbols or not (is_long and _runs_along(first, outer[-1:])):
+            return serial
     inner = [index for index in indices if index not in outer]
     lengths = [r.extent for r in reductions if r.variables.isdisjoint(inner)]
     length = max([*lengths, dims.extent_of(inner)], key=dims.estimate)
     across = bool(outer) and not _runs_along(first, first.over) and _runs_along(first, outer[-1:])
     tiles = _row_tiles(job, dims.extent_of(outer), length, across)
-    return [_by_rows(job, outer, inner, length, *tile) for tile in tiles]
+    return [*serial, *(_by_rows(job, outer, inner, length, *tile) for tile in tiles)]
 
 
 def _has_long_functions(x: Expr) -> bool:

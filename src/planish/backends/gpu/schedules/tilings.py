@@ -76,9 +76,18 @@ _HALF = (
     Tiling(128, 320, 64, warps=8, stages=3, tma=True),
     Tiling(128, 96, 64, warps=8, stages=4),
     Tiling(64, 16, 128, warps=4, stages=5),
+    Tiling(64, 128, 64, warps=4, stages=6, tma=True),
+    Tiling(128, 128, 128, warps=8, stages=3, tma=True),
     Tiling(128, 256, 64, warps=8, stages=3, tma=True, tma_store=True, persistent=1),
     Tiling(128, 128, 64, warps=8, stages=4, tma=True, tma_store=True, persistent=1),
 )
+_SHALLOW = (
+    Tiling(64, 128, 64, warps=4, stages=3, tma=True, tma_store=True),
+    Tiling(64, 256, 64, warps=4, stages=2, tma=True, tma_store=True),
+    Tiling(64, 64, 64, warps=4, stages=2, tma=True, tma_store=True),
+)
+"""A short sum waits for memory, which many small programs to an SM hide best."""
+_DEEPEST_SHALLOW = 512
 _BYTE = (
     Tiling(64, 32, 128, warps=4, stages=4),
     Tiling(64, 64, 128, warps=4, stages=4),
@@ -135,7 +144,12 @@ def options(problem: Problem) -> list[tuple[Tiling, int]]:
     every.sort(key=lambda option: dims.estimate(cost(problem, *option)))
     codes = list(dict.fromkeys((tiling, splits > 1) for tiling, splits in every))[:_MOST_TUNED]
     tuned = [(tiling, splits) for tiling, splits in every if (tiling, splits > 1) in codes]
-    return tuned if work >= _WORTH_TUNING else every[:1]
+    if kind is _HALF and dims.at_most(problem.depth, _DEEPEST_SHALLOW):
+        small = (_fitted(problem, tiling) for tiling in _SHALLOW)
+        tuned += [
+            (x, 1) for x in small if dims.at_most(2 * problem.target.processors, problem.tiles(x))
+        ]
+    return [*dict.fromkeys(tuned)] if work >= _WORTH_TUNING else every[:1]
 
 
 def _fitted(problem: Problem, tiling: Tiling) -> Tiling:
