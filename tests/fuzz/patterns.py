@@ -137,6 +137,12 @@ def grouped_convolution(g, x):
     return moves.convolve(g, g.add("Relu", y))
 
 
+def upsampled_convolution(g, x):
+    image, taps = g.input("float32", [1, 8, 12, g.rng.choice([11, 12])]), g.rng.choice([3, 5])
+    doubled = g.add("Resize", image, None, g.constant(np.float32([1, 1, 2, 2])), exact=True)
+    return g.add("Conv", doubled, g.weight("float32", 4, 8, taps, taps), pads=[taps // 2] * 4)
+
+
 def joined_activation(g, x):
     require(x.rank and is_float(x))
     return g.add("Concat", g.add("Tanh", x), x, axis=-1)
@@ -203,6 +209,7 @@ PATTERNS = {
     "derive_key_ranges": masked_attention,
     "derive_cache_ranges": cached_attention,
     "fuse_reshaped_epilogues": grouped_convolution,
+    "fold_upsampling": upsampled_convolution,
     "inline_into_only_user": joined_activation,
     "fuse_residual_norms": residual_and_norm,
     "allow_tf32": moves.dense,

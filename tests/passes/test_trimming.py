@@ -44,6 +44,16 @@ def test_one_token_of_each_sequence_in_flattened_rows(token, length):
     built.check({"b": 3, "s": 9}, {"b": 1, "s": 1}, {"b": 0, "s": 3})
 
 
+@pytest.mark.parametrize(("dropped", "rows"), [(256, 744), (8, 1000)])
+def test_many_rows_are_trimmed_even_if_most_stay(dropped, rows):
+    def image_tokens(x):
+        return views.python_slice(reduction.softmax(dense(x, 1), [-1]), 1, dropped, None, 1)
+
+    built = Built(image_tokens, x=[2, 1000, 16])
+    assert built.kernels()[0].output.shape == (2, rows, 16)
+    built.check()
+
+
 def test_a_stride_trims_the_convolution_before_it():
     def strided(x):
         image = linear.conv(x, weight(x, 8, 4, 3, 3), [linear.Window(3, before=1, after=1)] * 2)

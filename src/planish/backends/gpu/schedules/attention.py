@@ -23,14 +23,9 @@ _HALF = (
 )
 _TMA = (
     Tiling(64, 64, warps=4, stages=3, tma=True),
-    Tiling(64, 64, warps=4, stages=3, tma=True, resident=True),
     Tiling(64, 128, warps=4, stages=2, tma=True),
-    Tiling(64, 128, warps=4, stages=2, tma=True, resident=True),
     Tiling(128, 128, warps=8, stages=3, tma=True),
-    Tiling(128, 128, warps=8, stages=3, tma=True, resident=True),
-    Tiling(128, 64, warps=8, stages=3, tma=True, resident=True),
     Tiling(128, 64, warps=8, stages=2, tma=True),
-    Tiling(64, 32, warps=4, stages=3, tma=True, resident=True),
 )
 _FEWEST_KEYS_BY_TMA = 512
 _TF32 = (

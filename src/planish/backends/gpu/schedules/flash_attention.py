@@ -42,8 +42,6 @@ class Tiling:
     stages: int
     tma: bool = False
     """Whether TMA loads the keys and values, in one loop that branches to mask a block."""
-    resident: bool = False
-    """Whether the queries stay in registers, which spares the bandwidth of shared memory."""
 
 
 @dataclass(frozen=True)
@@ -72,14 +70,6 @@ def _with_groups_apart(kernel: Kernel, attend: Attend) -> Kernel:
 
 def _substituted(kernel: Kernel, new: dict[Index, Dim]) -> Kernel:
     return replace(kernel, target=substitute(kernel.target, new), body=substitute(kernel.body, new))
-
-
-def _in_registers(writer: Writer, x: Tile) -> Tile:
-    """Triton keeps a matmul's left operand there only if another matmul has made it."""
-    shapes = (x.shape[0], 16), (16, x.shape[1])
-    zeros = (writer.let("tl.zeros({}, {}.dtype)", shape, x) for shape in shapes)
-    text = "tl.dot({0}, {1}, {2}.to(tl.float32)).to({2}.dtype)"
-    return writer.let(text, *zeros, x)
 
 
 def _attend_in(x: Expr) -> Attend:
@@ -140,14 +130,14 @@ class FlashAttention:
 
     def routine(self, tiling: Tiling, splits: Dim = 1) -> Routine:
         writer = Writer(self.job)
-        emitter, part = self._placed(Emitter(writer), tiling, splits)
+        emitter, tile, part = self._placed(Emitter(writer), tiling, splits)
         outputs = self._pieces(emitter, tiling, self.column, 1)
 
         def softmax(method: float32.Method, block: Block) -> _Softmax:
             # The fallback takes a key at a time, which keeps its code short.
             size = tiling.keys if block is writer.body else 1
             inner = replace(emitter, method=method)
-            blocks = KeyBlocks(inner, self.attend, self.row, size)
+            blocks = KeyBlocks(inner, self.attend, self.row, tile, size)
             if splits != 1:
                 blocks.keep_share(part, splits)
             return self._softmax(inner, tiling, blocks, block)
@@ -165,8 +155,8 @@ class FlashAttention:
                 self._store(piece, weighted, total)
         return writer.finish(self.tiles(tiling) * splits, tiling.warps, tiling.stages)
 
-    def _placed(self, emitter: Emitter, tiling: Tiling, splits: Dim) -> tuple[Emitter, Tile]:
-        """Bind this program's item and queries, and return its part of the keys too."""
+    def _placed(self, emitter: Emitter, tiling: Tiling, splits: Dim) -> tuple[Emitter, Tile, Tile]:
+        """Bind this program's item and queries, and return their tile and its part of the keys."""
         let, count = emitter.writer.let, dims.ceildiv(self.row.extent, tiling.queries)
         if self.row in variables_of(*self.attend.bounds):
             # Late queries see the most keys, so they start first, in as many items as fit L2.
@@ -178,7 +168,8 @@ class FlashAttention:
             down = let("{} - {}", emitter.dim(count - 1), up)
         else:
             item, down, part = emitter.program(self.batch.extent, count, splits)
-        return emitter.given(self.batch, item).spanning(self.row, 0, tiling.queries, down), part
+        emitter = emitter.given(self.batch, item).spanning(self.row, 0, tiling.queries, down)
+        return emitter, down, part
 
     def _pieces(self, emitter: Emitter, tiling: Tiling, index: Index, axis: int) -> list[Emitter]:
         return emitter.pieces(index, axis, self._padded(tiling, index))
@@ -262,8 +253,6 @@ class FlashAttention:
             strict=True,
         ):
             query = left.factor(self.factors[0], precision, self.row, self.depth, self.depth)
-            if tiling.resident and self._uses_tma(tiling):
-                query = _in_registers(writer, query)
             if self._uses_tma(tiling):
                 key = writer.transposed(self.matrices[0].block(emitter, keys.number, tiling.keys))
             else:

@@ -11,6 +11,7 @@ from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.expr import Expr
 from planish.ir.reductions import Attend
+from planish.ir.terms import substitute, variables_of
 
 
 @dataclass(frozen=True)
@@ -27,15 +28,18 @@ class Keys:
 class KeyBlocks:
     """The blocks from `start` to `stop` hold every key that a query of the tile sees."""
 
-    def __init__(self, emitter: Emitter, attend: Attend, row: Index, size: int) -> None:
-        self.emitter, self.row, self.size = emitter, row, size
+    def __init__(self, emitter: Emitter, attend: Attend, row: Index, tile: Tile, size: int) -> None:
+        """`tile` is the number of this one among the tiles of queries."""
+        self.emitter, self.row, self._tile, self.size = emitter, row, tile, size
+        self._dims = [*map(expr.as_dim, attend.bounds)]
         [self.key], let = attend.over, emitter.writer.let
         self.bounds = [emitter.writer.as_index(emitter.of(x)) for x in attend.bounds]
         self.start = emitter.dim(0)
         self.stop = emitter.dim(dims.ceildiv(self.key.extent, size))
         self.has_first = bool(attend.bounds) and expr.as_dim(attend.bounds[0]) != 0
         if self.bounds:
-            self.lowest, self.highest = self._least(self.bounds[0]), self._most(self.bounds[1])
+            self.lowest = self._extreme(0, highest=False)
+            self.highest = self._extreme(1, highest=True)
             self.start = let("{} // {}", self.lowest, size)
             self.stop = let("tl.maximum({}, {})", self.start, self._blocks_up_to(self.highest))
 
@@ -73,12 +77,15 @@ class KeyBlocks:
             yield Keys(step, False, writer.let("({0} < {1}) | ({0} >= {2})", step, low, high))
 
     def _interior(self, is_clear: Expr) -> tuple[Tile, Tile]:
-        let, (first, stop) = self.emitter.writer.let, self.bounds
-        if is_clear is not expr.TRUE:
-            stop = self.emitter.choose(self.emitter.of(is_clear), stop, 0)
+        emitter, let = self.emitter, self.emitter.writer.let
+        first = self._extreme(0, highest=True)
+        if is_clear is expr.TRUE:
+            stop = self._extreme(1, highest=False)
+        else:
+            stop = self._reduced(emitter.choose(emitter.of(is_clear), self.bounds[1], 0), False)
         clamp = "tl.minimum(tl.maximum({}, {}), {})"
-        low = let(clamp, self._blocks_up_to(self._most(first)), self.start, self.stop)
-        return low, let(clamp, let("{} // {}", self._least(stop), self.size), low, self.stop)
+        low = let(clamp, self._blocks_up_to(first), self.start, self.stop)
+        return low, let(clamp, let("{} // {}", stop, self.size), low, self.stop)
 
     def bound(self, emitter: Emitter, keys: Keys, axis: int) -> Emitter:
         """Bind the key to a block's lanes. Down the rows, those that no query sees are off.
@@ -106,16 +113,35 @@ class KeyBlocks:
     def _blocks_up_to(self, count: Tile) -> Tile:
         return self.emitter.writer.let("({} + {}) // {}", count, self.size - 1, self.size)
 
-    def _most(self, x: Tile) -> Tile:
-        return self._over_queries("highest", x, 0)
+    def _extreme(self, side: int, *, highest: bool) -> Tile:
+        """Return the lowest or the highest of the queries' first keys (0) or stops (1)."""
+        emitter, x, dim = self.emitter, self.bounds[side], self._dims[side]
+        if dim is None or not x.shape or not _rises(dim, self.row):
+            return self._reduced(x, highest)
+        count = emitter.count(self.row)
+        tile = Index(-9, dims.ceildiv(self.row.extent, count))
+        query = dims.minimum(tile * count + highest * (count - 1), self.row.extent - 1)
+        return emitter.given(tile, self._tile).dim(substitute(dim, {self.row: query}))
 
-    def _least(self, x: Tile) -> Tile:
-        return self._over_queries("lowest", x, self.emitter.dim(self.key.extent))
-
-    def _over_queries(self, function: str, x: Tile, idle: object) -> Tile:
-        """Lanes past the last query count as `idle`."""
+    def _reduced(self, x: Tile, highest: bool) -> Tile:
+        """Lanes past the last query do not count."""
+        emitter = self.emitter
         if not x.shape:
             return x
-        live = self.emitter.live(self.row)
-        x = x if live is None else self.emitter.choose(live, x, idle)
-        return self.emitter.writer.let("lanes.{}({})", function, x, shape=())
+        if (live := emitter.live(self.row)) is not None:
+            x = emitter.choose(live, x, 0 if highest else emitter.dim(self.key.extent))
+        return emitter.writer.let(f"lanes.{'highest' if highest else 'lowest'}({{}})", x, shape=())
+
+
+def _rises(dim: Dim, index: Index) -> bool:
+    """Tell whether a dim is sure never to fall as the index grows."""
+    if index not in variables_of(dim) or dim is index:
+        return True
+    if isinstance(dim, dims.Sum):
+        terms = ((atoms, scale) for atoms, scale in dim.terms if index in variables_of(*atoms))
+        return all(
+            scale > 0 and len(atoms) == 1 and _rises(atoms[0], index) for atoms, scale in terms
+        )
+    if isinstance(dim, dims.FloorDiv):
+        return isinstance(dim.right, int) and dim.right > 0 and _rises(dim.left, index)
+    return isinstance(dim, dims.Min | dims.Max) and all(_rises(x, index) for x in dim.children)
