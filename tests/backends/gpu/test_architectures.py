@@ -64,10 +64,11 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("target", [T4, A100, L4, H100, B200, RTX5090, MI300], ids=lambda x: x.arch)
 def test_a_family_compiles(target, family, monkeypatch):
-    """Of each kernel's candidates, the one with the longest source stands for them all."""
+    """Of each kernel's candidates, the longest stands for them all, and one more for TMA."""
 
     def longest(job):
-        return [max(candidates_for(job), key=lambda x: len(x.routines[0].source.text))]
+        candidates = sorted(candidates_for(job), key=lambda x: -len(x.routines[0].source.text))
+        return candidates[:1] + [x for x in candidates[1:] if x.routines[0].matrices][:1]
 
     needs = []
     monkeypatch.setattr(backend, "candidates_for", longest)

@@ -12,6 +12,7 @@ from support.built import Built, weight
 from support.caches import CONCAT
 from support.forests import random_forest
 from support.gpus import L4, MI300, T4
+from support.masks import masked
 from support.onnx_text import parse, read
 
 from planish.backends.gpu import build
@@ -224,3 +225,16 @@ def test_kernels_that_read_a_length_on_the_device_compile(target):
 def test_a_compilers_worker_does_not_import_pytorch():
     script = "import sys, planish.backends.gpu.build; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_scan_of_a_mask_of_positions_takes_narrow_tiles(monkeypatch):
+    """Triton 3.6 would write a wide one out element by element, and take many minutes."""
+    texts = []
+
+    def noted(self, sources):
+        texts.extend(source.text for source in sources if "reduce_min" in source.text)
+        return dict.fromkeys(sources, b"")
+
+    monkeypatch.setattr(GpuBackend, "_images", noted)
+    GpuBackend(H100).build(*masked("chunks", queries=8192, keys=8192).build())
+    assert max(map(int, re.findall(r"arange\(0, (\d+)", "".join(texts)))) == 128

@@ -20,6 +20,7 @@ from planish.ir.terms import substitute, walk
 
 _LONGEST_ROW_IN_REGISTERS = 1 << 14
 _SHORTEST_STREAMED = 256
+_WIDEST_COMPUTED = 128
 _FEW_TERMS, _FEW_OUTPUTS = 8, 128
 _ENOUGH_OUTPUTS = 1 << 15
 """With this many, a thread to each output fills the GPU."""
@@ -44,6 +45,9 @@ def candidates(job: KernelJob) -> list[Candidate]:
     length = max([*lengths, dims.extent_of(inner)], key=dims.estimate)
     across = bool(outer) and not _runs_along(first, first.over) and _runs_along(first, outer[-1:])
     tiles = _row_tiles(job, dims.extent_of(outer), length, across)
+    if dims.at_most(dims.extent_of(inner), _WIDEST_COMPUTED) and not all(map(_loads, reductions)):
+        # With no load to lay a tile out by, Triton 3.6 may give each thread a whole row.
+        tiles = [(height, min(width, _WIDEST_COMPUTED), 8) for height, width, _ in tiles[:1]]
     return [*serial, *(_by_rows(job, outer, inner, length, *tile) for tile in tiles)]
 
 
@@ -71,6 +75,10 @@ def _is_read_once(load: Load, row: Index) -> bool:
     """Only a long row is a matrix's; a convolution's windows overlap."""
     stride = dims.stride_along(offset_of(load), row)
     return stride is not None and dims.at_most(_SHORTEST_STREAMED, stride)
+
+
+def _loads(reduction: Reduction) -> bool:
+    return any(not x.variables.isdisjoint(reduction.over) for x in expr.loads_in(reduction))
 
 
 def _only_needs(reduction: Reduction, indices: Sequence[Index]) -> bool:
