@@ -1,6 +1,6 @@
 """Has Dynamo pass a graph the modules that hold its weights, in place of the weights.
 
-Its bytecode would look each weight up on every call, which takes as long as all its guards.
+Its bytecode would look each weight up on every call, which takes over half as long as its guards.
 """
 
 from __future__ import annotations
@@ -47,6 +47,7 @@ def taking_modules(graph: Any, run: TupleRun) -> Callable[..., Any] | None:
         numbers[node] = starts[root.name]
         for table, key in path:
             numbers[node] = steps.setdefault(Step(numbers[node], table, key), count + len(steps))
+    find = Lookups(count, [*steps], [numbers[node] for node in inputs]).find
 
     with graph.graph.inserting_before(inputs[-1].next):
         for name, node in roots.items():
@@ -56,7 +57,6 @@ def taking_modules(graph: Any, run: TupleRun) -> Callable[..., Any] | None:
     for node in weights:
         node.replace_all_uses_with(module)
         graph.graph.erase_node(node)
-    find = Lookups(count, [*steps], [numbers[node] for node in inputs]).find
     return lambda *given: run(find(given))
 
 

@@ -199,12 +199,10 @@ class GpuRunner:
             self._replace_arena(layout.bytes)
         given = self.launches.given(inputs, placed)
         if self.mailbox is None:
-            self.mailbox = Mailbox(
-                self.code, self.hardware, len(self.fed) + len(self.segment.results)
-            )
-        return Captured(
-            self.launches, shape.choices, shape.ranges, given, layout, self.arena, self.mailbox
-        )
+            most_jobs = len(self.fed) + len(self.segment.results)
+            self.mailbox = Mailbox(self.code, self.hardware, most_jobs)
+        memory = layout, self.arena, self.mailbox
+        return Captured(self.launches, shape.choices, shape.ranges, given, *memory)
 
     def _shrink(self, needed: int) -> None:
         is_small = self.arena.numel() > max(4 * needed, SMALL_ARENA)

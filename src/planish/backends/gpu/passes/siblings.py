@@ -12,7 +12,7 @@ from functools import cache
 from itertools import accumulate
 
 from planish.ir import dims, expr
-from planish.ir.dims import Dim, Index
+from planish.ir.dims import Dim, Index, Shape
 from planish.ir.dtypes import DType
 from planish.ir.expr import TRUE, Apply, Expr, Load, Value
 from planish.ir.graph import Graph, Map, Node
@@ -48,7 +48,7 @@ class _Linear:
     row_scale: Expr | None
     bias: Expr
     is_fed: bool
-    row: tuple[Dim, ...]
+    row: Shape
     """Which row of the matmul each row of the last node is. A bias may follow a reshape."""
 
     @property
@@ -123,7 +123,7 @@ def _linear(node: Map, uses: Uses) -> _Linear | None:
     gathers = any(expr.loads_in(*load.children) for load in expr.loads_in(weight))
     if column in left.variables or depth not in left.variables or gathers:
         return None
-    nodes, row = [node], [*node.axes[:-1]]
+    nodes = [node]
     makers = (uses.graph.producers.get(load.value) for load in expr.loads_in(left))
     made_before = {value for maker in makers if maker for value in maker.inputs}
 
@@ -133,38 +133,46 @@ def _linear(node: Map, uses: Uses) -> _Linear | None:
     def is_by_row(x: Expr) -> bool:
         return isinstance(x, Load) and x.value in made_before and column not in x.variables
 
-    def next_operand(op: Op, suits: Callable[[Expr], bool]) -> Expr | None:
-        """If the last node's only user applies `op` to it and to what suits, take that node in."""
+    def next_factor(suits: Callable[[Expr], bool]) -> Expr | None:
+        """If the last node's only user multiplies it by what suits, take that node in."""
         last = nodes[-1].output
         match uses.users[last]:
-            case [Map(body=Apply() as body) as user] if body.op is op and body.dtype.is_float:
-                is_bias = op is Op.add and user.output.shape[-1:] == last.shape[-1:]
-                read = next(x for x in user.loads if x.value is last)
-                place = (*read.index[:-1], user.axes[-1]) if is_bias else node.axes
-                own = expr.cast(expr.load(last, place), body.dtype)
+            case [Map(body=Apply() as body) as user] if body.op is Op.mul:
+                own = expr.cast(expr.load(last, node.axes), body.dtype)
                 other = body.operands[body.operands[0] is own]
-                fits = (
-                    other.variables <= {place[-1]} if is_bias else user.output.shape == last.shape
-                )
-                if (
-                    own in body.operands
-                    and fits
-                    and suits(other := substitute(other, {place[-1]: column}))
-                ):
+                fits = user.output.shape == last.shape and body.dtype.is_float
+                if own in body.operands and fits and suits(other):
                     nodes.append(user)
-                    row[:] = place[:-1]
                     return other
         return None
 
-    scale = next_operand(Op.mul, is_by_column) if dot.precision.bits == 8 else None
-    row_scale = None if scale is None else next_operand(Op.mul, is_by_row)
+    scale = next_factor(is_by_column) if dot.precision.bits == 8 else None
+    row_scale = None if scale is None else next_factor(is_by_row)
     if not nodes[-1].output.dtype.is_float:
         return None
-    bias = next_operand(Op.add, is_by_column)
-    bias = expr.const(-0.0, nodes[-1].body.dtype) if bias is None else bias
-    return _Linear(
-        tuple(nodes), depth, left, weight, dot.precision, scale, row_scale, bias, is_fed, (*row,)
-    )
+    bias: Expr = expr.const(-0.0, nodes[-1].body.dtype)
+    row = node.axes[:-1]
+    if (found := _bias_after(nodes[-1].output, column, uses)) and is_by_column(found[1]):
+        user, bias, row = found
+        nodes.append(user)
+    operands = left, weight, dot.precision, scale, row_scale, bias
+    return _Linear(tuple(nodes), depth, *operands, is_fed, row)
+
+
+def _bias_after(value: Value, column: Dim, uses: Uses) -> tuple[Map, Expr, Shape] | None:
+    """Return a value's only user if that adds a vector, the vector, and the row that it reads."""
+    match uses.users[value]:
+        case [Map(body=Apply(op=Op.add) as body) as user] if body.dtype.is_float:
+            if user.output.shape[-1:] == value.shape[-1:]:
+                row, last = (
+                    next(x for x in user.loads if x.value is value).index[:-1],
+                    user.axes[-1],
+                )
+                own = expr.cast(expr.load(value, [*row, last]), body.dtype)
+                bias = body.operands[body.operands[0] is own]
+                if own in body.operands and bias.variables <= {last}:
+                    return user, substitute(bias, {last: column}), row
+    return None
 
 
 def _is_input(x: Expr, uses: Uses) -> bool:

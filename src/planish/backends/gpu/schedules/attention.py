@@ -137,15 +137,13 @@ def _tma_tilings(attention: FlashAttention) -> list[Tiling]:
     if not (is_half and is_long and (target.copies_in_bulk or target.interpreted)):
         return []
     matrices = attention.matrices
-    bytes_of_key = 2 * sum(x.width for x in matrices)
-    return [
-        tiling
-        for tiling in _TMA
-        if matrices
-        and all(x.suits(tiling.keys) for x in matrices)
-        and bytes_of_key * (tiling.keys * tiling.stages + tiling.queries // 2)
-        <= target.shared_bytes
-    ]
+
+    def suits(tiling: Tiling) -> bool:
+        in_flight = tiling.stages * tiling.keys * sum(x.width for x in matrices)
+        fits = 2 * (in_flight + tiling.queries * matrices[0].width) <= target.shared_bytes
+        return fits and all(x.suits(tiling.keys) for x in matrices)
+
+    return [*filter(suits, _TMA)] if matrices else []
 
 
 def _fitted(attention: FlashAttention, tiling: Tiling, rows: Dim, width: int) -> Tiling:

@@ -145,10 +145,8 @@ def options(problem: Problem) -> list[tuple[Tiling, int]]:
     codes = list(dict.fromkeys((tiling, splits > 1) for tiling, splits in every))[:_MOST_TUNED]
     tuned = [(tiling, splits) for tiling, splits in every if (tiling, splits > 1) in codes]
     if kind is _HALF and dims.at_most(problem.depth, _DEEPEST_SHALLOW):
-        small = (_fitted(problem, tiling) for tiling in _SHALLOW)
-        tuned += [
-            (x, 1) for x in small if dims.at_most(2 * problem.target.processors, problem.tiles(x))
-        ]
+        small, enough = (_fitted(problem, x) for x in _SHALLOW), 2 * problem.target.processors
+        tuned += [(x, 1) for x in small if dims.at_most(enough, problem.tiles(x))]
     return [*dict.fromkeys(tuned)] if work >= _WORTH_TUNING else every[:1]
 
 
