@@ -38,12 +38,13 @@ COMPILED = ["unet-sd15:2", "swin-t:8", "llama-300m:4x200", "vae-decoder:1024", "
 COMPILED = [f"{case}:float16" for case in (*COMPILED, "convnext-t:4", *RACE[1:])]
 COMPILED += ["flux:1024:bfloat16", "llama-1b:1x4096:bfloat16", "bert-base:32x128:float32"]
 UNSEEN = ["pixart:1024", "latte:16", "whisper-large-encoder:2", "w2v-bert:4", "mobilevit-v2:16"]
-UNSEEN = [f"{case}:float16" for case in (*UNSEEN, "modernbert:4x2048")] + ["gemma3:1x4096:bfloat16"]
+UNSEEN = [f"{case}:float16" for case in UNSEEN]
 """Nothing is tuned on these, so that they show what a model of one's own may expect."""
 OTHERS = [
     f"{x}:bfloat16" for x in ("sd3:1024", "sana:1024", "wan:17", "cogvideox:9", "mistral:1x4096")
 ]
 OTHERS += [f"{x}:float16" for x in ("wav2vec2:4", "regnet-y:16", "efficientnet-b0:32")]
+OTHERS += ["modernbert:4x2048:float16", "gemma3:1x4096:bfloat16"]
 SUITES = {
     "compile": [f"{case}=planish-torch-frozen,reduce-overhead" for case in COMPILED],
     "fp8": ["flux:1024:bfloat16=quantized-fp8,planish-torch-frozen,reduce-overhead"],

@@ -52,14 +52,12 @@ def windowed(shape, width):
 
     def function(q, k, v):
         at = torch.arange(length, device=q.device)
-        return scaled_dot_product_attention(
-            q, k, v, (at <= at[:, None]) & (at > at[:, None] - width)
-        )
+        mask = (at <= at[:, None]) & (at > at[:, None] - width)
+        return scaled_dot_product_attention(q, k, v, mask)
 
     operations = 4 * torch.Size(shape).numel() * width * (1 - width / length / 2)
     name = f"attention {'x'.join(map(str, shape))}, window of {width}"
-    peers = {"cuDNN with a mask": sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(function)}
-    return name, *compare(function, [shape] * 3, peers, operations)
+    return name, *compare(function, [shape] * 3, {"PyTorch": function}, operations)
 
 
 def matmul(rows, depth, columns):
