@@ -9,7 +9,7 @@ Each call starts on an idle GPU, with inputs that have moved. Figures are median
     launches  of that, in launching the model's CUDA graph
     weights   of that, in finding the weights, and checking that they have not moved or changed
     extra     the host's whole time, less that with a back end which returns ready results;
-              unlike `own` it counts the lookups of weights that Dynamo is spared
+              unlike `own` it counts Dynamo's colder caches, and the lookups that it is spared
     whole     until the GPU is idle again, with Dynamo's time
 
 `before`, `launches` and `weights` come from a second compile with probes, which slow it a little.

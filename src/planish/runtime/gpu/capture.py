@@ -101,11 +101,7 @@ class Captured:
             if tensor is None:
                 results.append(placed[x])
             else:
-                new = (
-                    tensor.new_empty(shape_of(x, sizes))
-                    if x in varying
-                    else torch.empty_like(tensor)
-                )
+                new = torch.empty_like(_start_of(tensor, x, sizes) if x in varying else tensor)
                 jobs += tensor.data_ptr(), new.data_ptr(), new.nbytes
                 results.append(new)
         self._send(jobs, self._replay)

@@ -203,8 +203,11 @@ class FlashAttention:
             [writer.filled(block, (column[0], x.count(self.column)), 0, _FLOAT) for x in outputs],
         )
         has_interior = self._has_interior(tiling, blocks.size)
-        loops = blocks.loops(block, self.is_clear if has_interior else None, tiling.stages)
-        for keys in blocks.one_loop(block, self.is_clear) if has_interior and tiling.tma else loops:
+        if has_interior and tiling.tma:
+            loops = blocks.one_loop(block, self.is_clear)
+        else:
+            loops = blocks.loops(block, self.is_clear if has_interior else None, tiling.stages)
+        for keys in loops:
             ratio = self.scores[True][1] / self.scores[False][1]
             if has_interior and not (keys.is_interior or keys.is_edge) and ratio != 1:
                 block.do("{0} = {0} * {1!r}", state.peak, ratio)
@@ -213,13 +216,7 @@ class FlashAttention:
             precision = self.attend.precision
             weights = writer.let("{}.to(tl.{})", weights, emitter.factor_type(precision))
             for piece, weighted in zip(outputs, state.sums, strict=True):
-                if self._uses_tma(tiling):
-                    value = self.matrices[1].block(emitter, keys.number, blocks.size)
-                else:
-                    sides = self.key, self.column, self.key
-                    value = blocks.bound(piece, keys, 0).factor(
-                        self.attend.value, precision, *sides
-                    )
+                value = self._values(piece, tiling, blocks, keys)
                 added = emitter.multiply(weights, value, writer.let("{} * {}", weighted, decay))
                 keys.number.block.do("{} = {}", weighted, added)
         return state
@@ -227,6 +224,12 @@ class FlashAttention:
     def _uses_tma(self, tiling: Tiling) -> bool:
         """The interpreter runs the same loop with plain loads."""
         return tiling.tma and self.job.target.copies_in_bulk
+
+    def _values(self, emitter: Emitter, tiling: Tiling, blocks: KeyBlocks, keys: Keys) -> Tile:
+        if self._uses_tma(tiling):
+            return self.matrices[1].block(emitter, keys.number, tiling.keys)
+        inner, attend = blocks.bound(emitter, keys, 0), self.attend
+        return inner.factor(attend.value, attend.precision, self.key, self.column, self.key)
 
     def _scores(self, emitter: Emitter, tiling: Tiling, blocks: KeyBlocks, keys: Keys) -> Tile:
         writer, inner = emitter.writer, blocks.bound(emitter, keys, 1)
