@@ -6,7 +6,7 @@ Kernels of equal structure are equal, so twelve equal layers compile once.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, Literal
@@ -62,6 +62,15 @@ class Kernel:
     def sequential_loops(self) -> int:
         """How many of the last indices are not rows. `earlier` or `state` is the last but one."""
         return {"scan": 1, "sort": 1, "suppress": 2, "iterate": 2}.get(self.kind, 0)
+
+    def substituted(self, new: Mapping[Index, Dim]) -> Kernel:
+        return replace(self, target=substitute(self.target, new), body=substitute(self.body, new))
+
+    def split(self, index: Index, outer: Index, inner: Index) -> Kernel:
+        """Make two loops of one."""
+        at = self.indices.index(index)
+        indices = (*self.indices[:at], outer, inner, *self.indices[at + 1 :])
+        return replace(self.substituted({index: outer * inner.extent + inner}), indices=indices)
 
 
 @dataclass(frozen=True)

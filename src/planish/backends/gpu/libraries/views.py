@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 
 from planish.backends.gpu.codegen.emitter import bare_load, is_size
@@ -36,11 +35,7 @@ def with_index_split(kernel: Kernel, x: Expr) -> Kernel:
     for index, count in (term.children for term in walk(x) if isinstance(term, dims.FloorDiv)):
         is_own = isinstance(index, Index) and index in kernel.indices
         if is_own and isinstance(count, int) and dims.mod(index.extent, count) == 0:
-            high, low = Index(-5, index.extent // count), Index(-6, count)
-            at, spread = kernel.indices.index(index), {index: high * count + low}
-            indices = (*kernel.indices[:at], high, low, *kernel.indices[at + 1 :])
-            target, body = substitute(kernel.target, spread), substitute(kernel.body, spread)
-            return replace(kernel, indices=indices, target=target, body=body)
+            return kernel.split(index, Index(-5, index.extent // count), Index(-6, count))
     return kernel
 
 

@@ -64,12 +64,8 @@ def _with_groups_apart(kernel: Kernel, attend: Attend) -> Kernel:
             apart = {head: group * size + member}
             if member not in variables_of(*(substitute(x, apart) for x in keyed)):
                 indices = (*(group if i is head else i for i in kernel.indices), member)
-                return replace(_substituted(kernel, apart), indices=indices)
+                return replace(kernel.substituted(apart), indices=indices)
     return kernel
-
-
-def _substituted(kernel: Kernel, new: dict[Index, Dim]) -> Kernel:
-    return replace(kernel, target=substitute(kernel.target, new), body=substitute(kernel.body, new))
 
 
 def _attend_in(x: Expr) -> Attend:
@@ -87,7 +83,7 @@ class FlashAttention:
         if halves_values:  # Each half has programs of its own, which both compute the scores.
             [column], half = roles.columns, Index(-7, 2)
             rest = Index(column.number, column.extent // 2)
-            kernel = _substituted(kernel, {column: half * rest.extent + rest})
+            kernel = kernel.substituted({column: half * rest.extent + rest})
             roles = Roles((*roles.batch, half), roles.rows, (rest,))
         self.batch, terms = flattened(roles.batch, kernel.target, kernel.body)
         self.row, terms = flattened(roles.rows, *terms)

@@ -55,12 +55,11 @@ class _BlockDiagonal(Matmul):
         dense = dot.rebind(over, [left, _or_zero(is_own, right, dot.precision)])
         assert isinstance(dense, Dot)
         exact = substitute(dot, own)
-        indices = tuple(x for i in kernel.indices for x in ((outer, member) if i is group else [i]))
-        body = swapped(substitute(kernel.body, own), exact, dense)
-        kernel = replace(kernel, indices=indices, target=substitute(kernel.target, own), body=body)
+        kernel = kernel.split(group, outer, member)
+        kernel = replace(kernel, body=swapped(kernel.body, exact, dense))
         super().__init__(replace(job, kernel=kernel), dense)
         for flat, role in zip(
-            (self.batch, self.row, self.column), dense.roles(indices), strict=True
+            (self.batch, self.row, self.column), dense.roles(kernel.indices), strict=True
         ):
             exact = substitute(exact, row_major.spread(flat, role))
         self.exact = exact

@@ -18,16 +18,9 @@ def with_phases_apart(job: KernelJob) -> KernelJob:
         return job
     for index, count in (x.children for x in walk(dot.right) if isinstance(x, dims.Mod)):
         if index in dot.roles(kernel.indices).batch and dims.mod(index.extent, count) == 0:
-            pixel, phase = (
-                Index(index.number, index.extent // count),
-                Index(-8 - index.number, count),
-            )
-            apart = {index: pixel * count + phase}
-            if isinstance(count, int) and pixel not in substitute(dot.right, apart).variables:
-                indices = [
-                    x for i in kernel.indices for x in ((pixel, phase) if i is index else [i])
-                ]
-                target, body = substitute(kernel.target, apart), substitute(kernel.body, apart)
-                kernel = replace(kernel, indices=tuple(indices), target=target, body=body)
-                return with_phases_apart(replace(job, kernel=kernel))
+            pixel = Index(index.number, index.extent // count)
+            phase = Index(-8 - index.number, count)
+            weight = substitute(dot.right, {index: pixel * count + phase})
+            if isinstance(count, int) and pixel not in weight.variables:
+                return with_phases_apart(replace(job, kernel=kernel.split(index, pixel, phase)))
     return job
