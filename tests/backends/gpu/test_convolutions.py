@@ -1,5 +1,7 @@
 """Convolutions of repeated pixels."""
 
+import re
+
 import numpy as np
 import pytest
 from support.built import Built, assert_close, weight
@@ -62,6 +64,25 @@ def test_taps_on_one_repeated_pixel_are_added(gpu, dtype, shape, factors, window
     feeds["x"].flat[[5, -7]] = np.nan
     program = source.check(feeds, device=gpu, tolerance=TOLERANCES[dtype])
     assert depth_of(program) == taps * shape[1] // groups
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_an_infinite_pixel_is_nan_under_weights_of_both_signs(gpu, dtype):
+    def model(x):
+        return convolved(upsampled(x, [2, 2]), [same(3)] * 2)
+
+    source = Built(model, x=(dtype, [1, 32, 4, 6]))
+    feeds = source.feeds()
+    feeds["x"][0, 3, 1, 1], feeds["x"][0, 7, 3, 5] = np.inf, -np.inf
+    [want] = source.expected(feeds)
+    assert all(test(want).any() for test in (np.isnan, np.isposinf, np.isneginf, np.isfinite))
+    program = source.check(feeds, device=gpu, tolerance=TOLERANCES[dtype])
+    assert depth_of(program) == 4 * 32
+    [runner] = program._variants[0].runners.values()
+    [shape] = runner.shapes.values()
+    text = "".join(x.source.text for choice in shape.choices for x in choice.candidate.routines)
+    assert "tl.dot" in text
+    assert re.search(r'if .* == float\("inf"\).*:\n +for ', text), "finite tiles skip the long sum"
 
 
 def test_sums_of_large_fed_weights_do_not_overflow(gpu):

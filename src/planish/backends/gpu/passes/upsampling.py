@@ -1,4 +1,4 @@
-"""Convolves an image whose pixels are repeated at its own size, as a sub-pixel convolution.
+"""Turns nearest upsampling and the convolution after it into one sub-pixel convolution.
 
 Taps that fall on one pixel have their weights added, so after a doubling 3x3 becomes 2x2.
 Which taps those are depends on the output's phase: its position modulo the factor.
@@ -6,6 +6,7 @@ Which taps those are depends on the output's phase: its position modulo the fact
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -16,7 +17,7 @@ from planish.executable.gpu.target import Target
 from planish.ir import dims, expr
 from planish.ir.dims import Dim, Index
 from planish.ir.dtypes import DType
-from planish.ir.expr import TRUE, Expr, Load
+from planish.ir.expr import TRUE, Expr, Load, Select
 from planish.ir.graph import Graph
 from planish.ir.reductions import Dot, Reduce
 from planish.ir.scalar import Op
@@ -68,9 +69,26 @@ def fold_upsampling(graph: Graph, target: Target) -> Graph:
         order = [*batch, *phases, *columns, *by_falling_stride(over, pixel)]
         weight = expr.load(rewriter.store(order, sums, dot.precision), order)
         weight = substitute(weight, {phase: x.position % x.factor for phase, x in phases.items()})
-        return dot.rebind(over, [pixel, weight]) * scale
+        unfolded = Reduce(Op.add, dot.over, image * filters)
+        return _repaired(dot.rebind(over, [pixel, weight]), unfolded) * scale
 
     return rewriter.replace_anchors(Dot, folded)
+
+
+def unfolded_sums(body: Expr) -> dict[Select, Reduce]:
+    """Return the choices that `fold_upsampling` made, each with what it adds to an infinity."""
+    choices = (x for x in walk(body) if isinstance(x, Select) and isinstance(x.otherwise, Dot))
+    return {
+        choice: x
+        for choice in choices
+        for x in choice.then.children
+        if isinstance(x, Reduce) and x.op is Op.add and choice is _repaired(choice.otherwise, x)
+    }
+
+
+def _repaired(total: Expr, unfolded: Reduce) -> Expr:
+    """Weights of both signs make NaN of an infinite pixel, which their sum would not."""
+    return expr.select(expr.equal(abs(total), math.inf), total + unfolded, total)
 
 
 def _fresh(extent: Dim) -> Index:

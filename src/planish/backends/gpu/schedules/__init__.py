@@ -36,7 +36,8 @@ def candidates_for(job: KernelJob) -> list[Candidate]:
         case "scatter", _:
             return [scatter.candidate(job)]
         case _, Dot() as anchor if matmul.suits(job.kernel, anchor):
-            gemm = grouped.merged_groups(job, anchor) or matmul.Matmul(job, anchor)
+            special = phases.sub_pixel(job, anchor) or grouped.merged_groups(job, anchor)
+            gemm = special or matmul.Matmul(job, anchor)
             gemvs = gemv.candidates(gemm)
             return gemvs + (matmul.candidates(gemm) if gemm.row.extent != 1 else [])
         case _, Dot() as anchor:
