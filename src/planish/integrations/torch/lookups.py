@@ -1,6 +1,6 @@
 """Finds a graph's weights in their modules, by checking that no dict on the way has changed.
 
-Each dict has a version (PEP 509). Reading those takes a tenth as long as the lookups themselves.
+Each dict has a version (PEP 509). Reading those is quicker than the lookups themselves.
 """
 
 from __future__ import annotations
@@ -85,12 +85,15 @@ class Lookups:
         return _code().with_table([*head, *(x for pair in checks.items() for x in pair), *items])
 
 
-_dict_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)
+@cache
+def _get_dict_pointer() -> Callable[[Any], int]:
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)
+    return signature(("_PyObject_GetDictPtr", ctypes.pythonapi))
 
 
 def _watched(module: Any, name: str) -> Iterator[tuple[int, int]]:
     """Yield addresses and their words. Each may be read only while those before it hold."""
-    yield _dict_pointer(("_PyObject_GetDictPtr", ctypes.pythonapi))(module), id(vars(module))
+    yield _get_dict_pointer()(module), id(vars(module))
     yield _version_of(vars(module))
     yield _version_of(vars(module).get(name, {}))
 

@@ -1,6 +1,6 @@
 """Has Dynamo pass a graph the modules that hold its weights, in place of the weights.
 
-Its bytecode would look each weight up on every call, which takes over half as long as its guards.
+Its bytecode would look each weight up on every call.
 """
 
 from __future__ import annotations
