@@ -47,7 +47,7 @@ def trim_unread(graph: Graph) -> Graph:
 
 
 def _read(loads: list[Load], axis: int, size: Dim) -> _Span:
-    """Return the part of an axis to compute: all of it, unless every load reads one small part."""
+    """Return the part of an axis to compute: all of it, unless every load reads the same part."""
     span, *others = {_span(load.index[axis], size) for load in loads}
     if span is None or others or not _is_worth_it(span, size):
         return _Span(0, size)

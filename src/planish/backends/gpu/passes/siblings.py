@@ -164,10 +164,8 @@ def _bias_after(value: Value, column: Dim, uses: Uses) -> tuple[Map, Expr, Shape
     match uses.users[value]:
         case [Map(body=Apply(op=Op.add) as body) as user] if body.dtype.is_float:
             if user.output.shape[-1:] == value.shape[-1:]:
-                row, last = (
-                    next(x for x in user.loads if x.value is value).index[:-1],
-                    user.axes[-1],
-                )
+                row = next(x for x in user.loads if x.value is value).index[:-1]
+                last = user.axes[-1]
                 own = expr.cast(expr.load(value, [*row, last]), body.dtype)
                 bias = body.operands[body.operands[0] is own]
                 if own in body.operands and bias.variables <= {last}:

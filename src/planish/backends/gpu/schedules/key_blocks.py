@@ -36,7 +36,7 @@ class KeyBlocks:
         self.bounds = [emitter.writer.as_index(emitter.of(x)) for x in attend.bounds]
         self.start = emitter.dim(0)
         self.stop = emitter.dim(dims.ceildiv(self.key.extent, size))
-        self.has_first = bool(attend.bounds) and expr.as_dim(attend.bounds[0]) != 0
+        self.has_first = bool(self._dims) and self._dims[0] != 0
         if self.bounds:
             self.lowest = self._extreme(0, highest=False)
             self.highest = self._extreme(1, highest=True)
